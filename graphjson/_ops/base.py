@@ -1,0 +1,199 @@
+"""What every node kind declares, and the node that binds one to its tensors."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, Strict
+from pydantic_core import core_schema
+
+from graphjson._diagnostics import Finding, Rule, quote
+from graphjson._dtypes import INT64_MAX, DataType
+from graphjson._layout import Dims, axis_order, packed, row_major
+from graphjson._rules import structure
+from graphjson._scalars import Float32
+from graphjson._tensor import Kept, Tensor, label
+
+Findings = Iterable[Finding]
+
+
+def _hex_float_schema(*_: object) -> core_schema.CoreSchema:
+    digits = core_schema.str_schema(pattern="^[0-9A-Fa-f]{8}$", max_length=8, strict=True)
+    return core_schema.no_info_wrap_validator_function(
+        lambda value, check: value if isinstance(value, Float32) else Float32(check(value)), digits
+    )
+
+
+def _number_schema(*_: object) -> core_schema.CoreSchema:
+    def keep_as_written(value: object, check: Callable[[object], float]) -> object:
+        check(value)
+        return value
+
+    number = core_schema.float_schema(allow_inf_nan=False, strict=True)
+    return core_schema.no_info_wrap_validator_function(keep_as_written, number)
+
+
+Int = Annotated[int, Field(strict=True, ge=-INT64_MAX - 1, le=INT64_MAX)]
+Ints = Annotated[tuple[Int, ...], Strict(False)]
+HexFloat = Annotated[Float32, GetPydanticSchema(_hex_float_schema)]
+Number = Annotated[float, GetPydanticSchema(_number_schema)]
+
+
+def attribute(description: str, default: object = ...) -> Any:
+    return Field(default, description=description)
+
+
+class Ports:
+    """The ports on one side of a node kind, as space-separated names. Numbered ports are "0" to "n-1"."""
+
+    def __init__(self, required: str = "", optional: str = "", *, numbered: bool = False) -> None:
+        self.required = tuple(required.split())
+        self.optional = tuple(optional.split())
+        self.names = self.required + self.optional
+        self.numbered = numbered
+
+
+class Inferred(NamedTuple):
+    """What a node says of one output. `dim` is compared with a declared one; the rest only fills what is empty."""
+
+    dim: Dims
+    stride: Callable[[Dims], Dims] = row_major
+    data_type: DataType | None = None
+    ragged_offset: Tensor | None = None
+    ragged_offset_multiplier: int = 1
+
+
+def copy_of(tensor: Tensor) -> Inferred:
+    """The tensor's shape and strides, gaps included."""
+    return Inferred(tensor.dim, lambda _: tensor.stride)
+
+
+def ordered_like(tensor: Tensor) -> Callable[[Dims], Dims]:
+    """Packed strides, with the axes nested as the tensor's are."""
+    return lambda dim: packed(dim, axis_order(tensor.stride))
+
+
+class Checks:
+    """The stages in which a node is verified. Each may trust the stages and the traits before it."""
+
+    def check_ports(self, node: "Node") -> Findings:
+        """Ports and attributes that need or exclude each other. Shapes may still be empty."""
+        return ()
+
+    def check(self, node: "Node") -> Findings:
+        """Inputs, which now have types, shapes and strides, and the attributes against them."""
+        return ()
+
+    def infer(self, node: "Node") -> Mapping[str, Inferred]:
+        """The outputs, by port; ports that the node lacks are ignored. Pure."""
+        return {}
+
+    def check_outputs(self, node: "Node") -> Findings:
+        """Outputs, which are now filled and of the inferred shape."""
+        return ()
+
+
+Traits = tuple[Checks, ...]
+
+
+class Op(Checks, BaseModel):
+    """A node kind and its attributes. Immutable, so nodes may share one."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
+
+    tag: ClassVar[str]
+    inputs: ClassVar[Ports]
+    outputs: ClassVar[Ports]
+    traits: ClassVar[Traits] = ()
+    #: Ports on which a ragged tensor has a meaning.
+    ragged_ports: ClassVar[frozenset[str]] = frozenset()
+    #: Attributes that some frontends from 1.27 on do not write.
+    optional_keys: ClassVar[frozenset[str]] = frozenset()
+    #: Attributes that are written only when they are set.
+    omitted_when_unset: ClassVar[frozenset[str]] = frozenset()
+    has_peer_stats: ClassVar[bool] = False
+
+    def input_defaults(self, node: "Node") -> Mapping[str, Inferred]:
+        """Shapes for the inputs that cudnn-frontend lets a caller leave empty."""
+        return {}
+
+
+class Computing(Op):
+    """A node kind that has a compute type of its own."""
+
+    #: Whether cuDNN refuses the node when neither it nor the context names a compute type.
+    needs_compute_type: ClassVar[bool] = False
+
+    compute_data_type: DataType | None = attribute("The type to compute in; null takes the context's.", None)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    """An operation and the tensors on its ports. `op` holds the attributes, under their names in the document."""
+
+    op: Op
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    name: str = ""
+    peer_stats: tuple[Tensor, ...] = ()
+    _kept: Kept | None = None
+
+    @property
+    def tag(self) -> str:
+        return self.op.tag
+
+    def __getitem__(self, port: str) -> Tensor:
+        return self.inputs[port] if port in self.inputs else self.outputs[port]
+
+    def __contains__(self, port: str) -> bool:
+        return port in self.inputs or port in self.outputs
+
+    def __repr__(self) -> str:
+        return f"<Node {title(self)}>"
+
+
+def title(node: Node) -> str:
+    """How messages name a node: `MATMUL "fc1"`."""
+    return f"{node.tag} {quote(node.name)}" if node.name else node.tag
+
+
+def operand(node: Node, port: str) -> str:
+    """How messages name a port with its tensor: `A "x" (uid 1)`."""
+    tensor = node[port]
+    return f"{port} {label(tensor)}" if tensor.name else f"{port} ({label(tensor)})"
+
+
+def shaped(node: Node, port: str) -> str:
+    """`A "x" (uid 1) has dim [8, 128]`."""
+    return f"{operand(node, port)} has dim {list(node[port].dim)}"
+
+
+def fault(rule: Rule, node: Node, where: str, message: str, help: str | None = None) -> Finding:
+    """A finding at one of the node's ports or keys."""
+    path = ("inputs", where) if where in node.inputs else ("outputs", where) if where in node.outputs else (where,)
+    return rule.at(node, path, f"{title(node)}: {message}", help)
+
+
+def present(node: Node, ports: str) -> Iterator[tuple[str, Tensor]]:
+    """Those of the space-separated ports that the node has, with their tensors."""
+    for port in ports.split():
+        if tensor := node.inputs.get(port) or node.outputs.get(port):
+            yield port, tensor
+
+
+def numbered(ports: Mapping[str, Tensor]) -> list[Tensor]:
+    """The tensors on numbered ports, in numeric order."""
+    return [ports[str(index)] for index in range(len(ports))]
+
+
+def require(node: Node, ports: str, cause: str) -> Iterator[Finding]:
+    """One finding if any of the space-separated ports, which `cause` calls for, is missing."""
+    if missing := [port for port in ports.split() if port not in node]:
+        side = "outputs" if missing[0] in node.op.outputs.names else "inputs"
+        yield fault(structure.MISSING_PORT, node, side, f"{cause} needs {' and '.join(missing)}, which the node lacks")
+
+
+def exclude(node: Node, ports: str, cause: str) -> Iterator[Finding]:
+    """One finding if any of the space-separated ports, which `cause` rules out, is there."""
+    if extra := [port for port, _ in present(node, ports)]:
+        yield fault(structure.UNEXPECTED_PORT, node, extra[0], f"{cause} has no {' or '.join(extra)}")

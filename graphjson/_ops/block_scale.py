@@ -1,0 +1,106 @@
+"""Quantization with one scale for each block of elements."""
+
+from collections.abc import Mapping
+
+from graphjson._layout import Dims
+from graphjson._ops.base import (
+    Computing,
+    Findings,
+    Inferred,
+    Int,
+    Ints,
+    Node,
+    Ports,
+    attribute,
+    copy_of,
+    fault,
+    operand,
+    ordered_like,
+    shaped,
+)
+from graphjson._ops.traits import AttributesSet, Rank
+from graphjson._rules import shapes, tensors
+from graphjson._tensor import Tensor
+
+
+def block_counts(dim: Dims, block: Dims) -> Dims:
+    return tuple(-(-extent // size) for extent, size in zip(dim, block, strict=True))
+
+
+def covers(scale: Tensor, counts: Dims) -> bool:
+    """Whether there is one scale for each block. A tiled scale may declare the padding of its last two axes."""
+    if scale.reordering_type == "NONE" or len(scale.dim) != len(counts):
+        return scale.dim == counts
+    return scale.dim[:-2] == counts[:-2] and all(a >= b for a, b in zip(scale.dim[-2:], counts[-2:], strict=True))
+
+
+class BlockScaleQuantize(Computing):
+    """scale = max |X| / the largest value of Y's type, for each block along one axis; Y = X / scale."""
+
+    tag = "BLOCK_SCALE_QUANTIZE"
+    inputs = Ports("X")
+    outputs = Ports("Y scale")
+    traits = (AttributesSet("block_size"),)
+
+    block_size: Int | None = attribute("Elements that share a scale.")
+    axis: Int | None = attribute("The axis that is cut into blocks; null is the last.", None)
+
+    def block(self, node: Node) -> Dims:
+        """A block's extent on each axis of X."""
+        block = [1] * len(node["X"].dim)
+        block[-1 if self.axis is None else self.axis] = self.block_size or 1
+        return tuple(block)
+
+    def check(self, node: Node) -> Findings:
+        rank = len(node["X"].dim)
+        if (self.block_size or 0) < 1:
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "block_size", f"block_size is {self.block_size}, not positive")
+        if not -rank <= (self.axis or 0) < rank:
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {self.axis}, but {shaped(node, 'X')}")
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        source, scale = node["X"], node["scale"]
+        counts = block_counts(source.dim, self.block(node))
+        return {
+            "Y": copy_of(source),
+            "scale": Inferred(scale.dim if covers(scale, counts) else counts, ordered_like(source)),
+        }
+
+
+class BlockScaleDequantize(Computing):
+    """Y = X times the scale of its block. Y is virtual."""
+
+    tag = "BLOCK_SCALE_DEQUANTIZE"
+    inputs = Ports("X scale")
+    outputs = Ports("Y")
+    traits = (Rank("X scale"),)
+
+    block_size: Ints = attribute("A block's extent on each of the last axes.")
+    is_negative_scale: bool = attribute("Whether scales may be negative.", False)
+
+    def block(self, node: Node) -> Dims:
+        """A block's extent on each axis of X."""
+        dim = node["X"].dim
+        block = (1,) * (len(dim) - len(self.block_size)) + self.block_size
+        if len(self.block_size) == 1:
+            # A lone size names no axis, and writers use it for the rows of a matmul's B too.
+            for shift in range(len(dim)):
+                moved = block[shift:] + block[:shift]
+                if covers(node["scale"], block_counts(dim, moved)) and node["scale"].dim[-1 - shift] < dim[-1 - shift]:
+                    return moved
+        return block
+
+    def check(self, node: Node) -> Findings:
+        dim = node["X"].dim
+        if not 0 < len(self.block_size) <= len(dim) or min(self.block_size) < 1:
+            message = f"block_size is {list(self.block_size)}, but must be 1 to {len(dim)} positive extents"
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "block_size", message)
+        elif not covers(node["scale"], counts := block_counts(dim, self.block(node))):
+            message = f"{shaped(node, 'scale')}, but {operand(node, 'X')} has {list(counts)} blocks"
+            yield fault(shapes.OPERAND_SHAPES, node, "scale", message)
+        if not node["Y"].is_virtual:
+            help = "Make Y virtual; to see its values, copy it with a POINTWISE IDENTITY."
+            yield fault(tensors.CONFLICTING_ROLES, node, "Y", f"{operand(node, 'Y')} must be virtual", help)
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        return {"Y": copy_of(node["X"])}

@@ -1,0 +1,176 @@
+"""Nodes that slide a window over [N, C, spatial...] tensors: convolutions and pooling."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from graphjson._dtypes import INT32_MAX
+from graphjson._layout import Dims, channels_last
+from graphjson._ops.base import (
+    Checks,
+    Computing,
+    Findings,
+    Inferred,
+    Ints,
+    Node,
+    Op,
+    Ports,
+    attribute,
+    exclude,
+    fault,
+    operand,
+    require,
+    shaped,
+)
+from graphjson._ops.traits import AttributesSet, Declared, Rank
+from graphjson._rules import shapes
+from graphjson._tensor import element_count
+
+
+@dataclass(frozen=True)
+class _PerSpatialAxis(Checks):
+    """Attributes with one entry for each spatial axis of `port`."""
+
+    port: str
+    positive: str
+
+    def check(self, node: Node) -> Findings:
+        axes = len(node[self.port].dim) - 2
+        for name in ("pre_padding", "post_padding", *self.positive.split()):
+            values, least = getattr(node.op, name), 0 if name.endswith("padding") else 1
+            if len(values) != axes:
+                message = f"{name} has {len(values)} entries, but {operand(node, self.port)} has {axes} spatial axes"
+                yield fault(shapes.ATTRIBUTE_VALUE, node, name, message)
+            elif min(values) < least:
+                message = f"{name} is {list(values)}, but each entry must be at least {least}"
+                yield fault(shapes.ATTRIBUTE_VALUE, node, name, message)
+
+
+def _window_positions(extents: Dims, windows: Dims, op: "Convolution | Resample") -> Dims:
+    per_axis = zip(extents, windows, op.pre_padding, op.post_padding, op.stride, strict=True)
+    return tuple((extent + before + after - window) // step + 1 for extent, window, before, after, step in per_axis)
+
+
+class Convolution(Computing):
+    """What the three convolutions share: the gradients carry the attributes of the forward one."""
+
+    needs_compute_type = True
+    #: The ports that have the shapes of the forward convolution's image, filter and result.
+    roles: ClassVar[tuple[str, str, str]]
+
+    pre_padding: Ints = attribute("Zeros before each spatial axis.")
+    post_padding: Ints = attribute("Zeros after each spatial axis.")
+    stride: Ints = attribute("The filter's step along each spatial axis.")
+    dilation: Ints = attribute("The distance between the filter's taps along each spatial axis.")
+    math_mode: Literal["CROSS_CORRELATION", "CONVOLUTION"] = attribute(
+        "CONVOLUTION flips the filter; deep learning uses CROSS_CORRELATION.", "CROSS_CORRELATION"
+    )
+
+    def _forward_dim(self, node: Node) -> Dims:
+        image, weight = node[self.roles[0]].dim, node[self.roles[1]].dim
+        windows = tuple(gap * (taps - 1) + 1 for gap, taps in zip(self.dilation, weight[2:], strict=True))
+        return (image[0], weight[0], *_window_positions(image[2:], windows, self))
+
+    def check(self, node: Node) -> Findings:
+        image, weight, result = self.roles
+        both = f"{shaped(node, weight)} and {shaped(node, image)}"
+        groups, spare = divmod(node[image].dim[1], node[weight].dim[1])
+        forward = self._forward_dim(node)
+        if spare:
+            message = f"the filter's {node[weight].dim[1]} channels do not divide the image's {node[image].dim[1]}"
+            yield fault(shapes.OPERAND_SHAPES, node, weight, f"{message}: {both}")
+        elif node[weight].dim[0] % groups:
+            message = f"{groups} groups do not divide the {node[weight].dim[0]} filters: {both}"
+            yield fault(shapes.OPERAND_SHAPES, node, weight, message)
+        elif min(forward) < 1:
+            yield fault(shapes.OPERAND_SHAPES, node, weight, f"the filter is larger than the padded image: {both}")
+        elif element_count(node[weight]) > INT32_MAX:
+            yield fault(shapes.OPERAND_SHAPES, node, weight, f"{shaped(node, weight)}, over {INT32_MAX} elements")
+        elif result in node.inputs and node[result].dim != forward:
+            message = f"{shaped(node, result)}, but the forward convolution gives {list(forward)}: {both}"
+            yield fault(shapes.OPERAND_SHAPES, node, result, message)
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        ((port, tensor),) = node.outputs.items()
+        return {port: Inferred(self._forward_dim(node) if port == "Y" else tensor.dim, channels_last)}
+
+
+class ConvFprop(Convolution):
+    """Y [N, K, ...] is X [N, C, ...] convolved with W [K, C / groups, ...]."""
+
+    tag = "CONV_FPROP"
+    inputs = Ports("X W")
+    outputs = Ports("Y")
+    roles = ("X", "W", "Y")
+    traits = (Rank("X W", at_least=3), _PerSpatialAxis("X", "stride dilation"))
+
+
+class ConvDgrad(Convolution):
+    """DX is the gradient of CONV_FPROP for its image. Its shape must be declared."""
+
+    tag = "CONV_DGRAD"
+    inputs = Ports("DY W")
+    outputs = Ports("DX")
+    roles = ("DX", "W", "DY")
+    traits = (Declared("DX"), Rank("DY W DX", at_least=3), _PerSpatialAxis("DY", "stride dilation"))
+
+
+class ConvWgrad(Convolution):
+    """DW is the gradient of CONV_FPROP for its filter. Its shape must be declared."""
+
+    tag = "CONV_WGRAD"
+    inputs = Ports("DY X")
+    outputs = Ports("DW")
+    roles = ("X", "DW", "DY")
+    traits = (Declared("DW"), Rank("DY X DW", at_least=3), _PerSpatialAxis("DY", "stride dilation"))
+
+
+ResampleMode = Literal["MAXPOOL", "AVGPOOL_INCLUDE_PADDING", "AVGPOOL_EXCLUDE_PADDING", "BILINEAR", "NEAREST"]
+PaddingMode = Literal["ZERO_PAD", "NEG_INF_PAD", "EDGE_VAL_PAD"]
+
+
+class Resample(Op):
+    """Pools or interpolates X. The sizes are numerators of fractions whose denominators are not written."""
+
+    tag = "RESAMPLE"
+    inputs = Ports("X")
+    outputs = Ports("Y", optional="Index")
+    traits = (
+        AttributesSet("resample_mode generate_index"),
+        Rank("X", at_least=3),
+        _PerSpatialAxis("X", "window stride"),
+    )
+
+    resample_mode: ResampleMode | None = attribute("How a window becomes one value.")
+    padding_mode: PaddingMode | None = attribute("What the padding holds.", None)
+    generate_index: bool | None = attribute("MAXPOOL: whether Index records where each maximum was.", False)
+    window: Ints = attribute("The window's size along each spatial axis.")
+    stride: Ints = attribute("The window's step along each spatial axis.")
+    pre_padding: Ints = attribute("Padding before each spatial axis.")
+    post_padding: Ints = attribute("Padding after each spatial axis.")
+
+    @property
+    def interpolates(self) -> bool:
+        return self.resample_mode in ("BILINEAR", "NEAREST")
+
+    def check_ports(self, node: Node) -> Findings:
+        if self.generate_index and self.resample_mode == "MAXPOOL":
+            return require(node, "Index", "generate_index")
+        return exclude(node, "Index", "any node but a MAXPOOL with generate_index")
+
+    def _result_dim(self, node: Node) -> Dims:
+        source, declared = node["X"].dim, node["Y"].dim
+        if self.interpolates and len(declared) == len(source):
+            return source[:2] + declared[2:]
+        return source[:2] + _window_positions(source[2:], self.window, self)
+
+    def check(self, node: Node) -> Findings:
+        if min(self._result_dim(node)) < 1:
+            message = f"window {list(self.window)} is larger than the padded input: {shaped(node, 'X')}"
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "window", message)
+        elif self.interpolates:
+            message = f"{self.resample_mode} takes fractions, and the document holds only their numerators"
+            yield fault(shapes.NOT_CHECKABLE, node, "stride", message)
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        return dict.fromkeys(("Y", "Index"), Inferred(self._result_dim(node), channels_last))

@@ -1,0 +1,177 @@
+"""Nodes that move elements without changing them."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Annotated, Literal
+
+from pydantic import Strict
+
+from graphjson._layout import MAX_RANK, Dims, channels_last, span
+from graphjson._ops.base import (
+    Checks,
+    Computing,
+    Findings,
+    Inferred,
+    Int,
+    Ints,
+    Node,
+    Op,
+    Ports,
+    attribute,
+    fault,
+    numbered,
+    operand,
+    ordered_like,
+    shaped,
+)
+from graphjson._ops.traits import AttributesSet, Declared, KeepsType
+from graphjson._rules import shapes
+from graphjson._tensor import element_count
+
+
+class ShapedByAttributes(Checks):
+    """Y's shape is the declared one, else that of the `dim` and `stride` attributes."""
+
+    @staticmethod
+    def _attributes(node: Node) -> tuple[Dims, Dims]:
+        return vars(node.op)["dim"], vars(node.op)["stride"]
+
+    def check(self, node: Node) -> Findings:
+        dim, stride = self._attributes(node)
+        if not dim:
+            yield from Declared("Y").check(node)
+        elif min(dim) < 1 or len(dim) > MAX_RANK:
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "dim", f"dim must be up to {MAX_RANK} positive extents")
+        elif stride and len(stride) != len(node["Y"].dim or dim):
+            message = f"stride has {len(stride)} entries for rank {len(node['Y'].dim or dim)}"
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "stride", message)
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        dim, stride = self._attributes(node)
+        return {"Y": Inferred(node["Y"].dim or dim, lambda dim: stride or channels_last(dim))}
+
+
+class Reshape(Computing):
+    """Y is X in another shape."""
+
+    tag = "RESHAPE"
+    inputs = Ports("X")
+    outputs = Ports("Y")
+    traits = (ShapedByAttributes(),)
+
+    dim: Ints = attribute("Y's extents, where Y declares none.", ())
+    stride: Ints = attribute("Y's strides, where Y declares none.", ())
+    reshape_mode: Literal["VIEW_ONLY", "LOGICAL"] | None = attribute(
+        "LOGICAL keeps the row-major order of the values; VIEW_ONLY reads X's memory through Y's strides.", "VIEW_ONLY"
+    )
+
+    def check(self, node: Node) -> Findings:
+        dim = node["Y"].dim or self.dim
+        if prod(dim) != element_count(node["X"]):
+            message = (
+                f"{operand(node, 'Y')} has {prod(dim)} elements, dim {list(dim)}, "
+                f"but {operand(node, 'X')} has {element_count(node['X'])}, dim {list(node['X'].dim)}"
+            )
+            yield fault(shapes.OUTPUT_SHAPE, node, "Y", message, "Give Y as many elements as X.")
+
+    def check_outputs(self, node: Node) -> Findings:
+        if self.reshape_mode == "LOGICAL":
+            yield from KeepsType().check_outputs(node)
+            return
+        held, read = (span(node[port].dim, node[port].stride) for port in "XY")
+        if read > held:
+            message = f"{operand(node, 'Y')} spans {read} elements, but {operand(node, 'X')} only {held}"
+            yield fault(shapes.VIEW_PAST_END, node, "Y", message)
+
+
+class Transpose(Computing):
+    """Axis i of Y is axis permutation[i] of X."""
+
+    tag = "TRANSPOSE"
+    inputs = Ports("X")
+    outputs = Ports("Y")
+    traits = (KeepsType(),)
+
+    permutation: Ints = attribute("For each axis of Y, the axis of X.")
+
+    def check(self, node: Node) -> Findings:
+        rank = len(node["X"].dim)
+        if sorted(self.permutation) != list(range(rank)):
+            message = f"permutation is {list(self.permutation)}, but must name each axis from 0 to {rank - 1} once"
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "permutation", message)
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        source = node["X"]
+        dim, stride = (tuple(values[axis] for axis in self.permutation) for values in (source.dim, source.stride))
+        return {"Y": Inferred(dim, lambda _: stride)}
+
+
+class Slice(Computing):
+    """Y = X[start:limit:step] on each axis."""
+
+    tag = "SLICE"
+    inputs = Ports("X")
+    outputs = Ports("Y")
+    traits = (KeepsType(),)
+
+    slices: Annotated[tuple[Annotated[tuple[Int, Int], Strict(False)], ...], Strict(False)] = attribute(
+        "The half-open [start, limit] of each axis."
+    )
+    slice_strides: Ints = attribute("The step along each axis; missing entries are 1.", (1,))
+
+    def ranges(self) -> list[range]:
+        """The indices taken on each axis."""
+        steps = self.slice_strides + (1,) * len(self.slices)
+        return [range(start, limit, step) for (start, limit), step in zip(self.slices, steps, strict=False)]
+
+    def check(self, node: Node) -> Findings:
+        dim, steps = node["X"].dim, self.slice_strides
+        if len(self.slices) != len(dim):
+            message = f"slices has {len(self.slices)} ranges, but {shaped(node, 'X')}"
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "slices", message)
+            return
+        if len(steps) > len(dim) or min(steps, default=1) < 1:
+            message = f"slice_strides is {list(steps)}, but must be up to {len(dim)} positive steps"
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "slice_strides", message)
+        for axis, ((start, limit), extent) in enumerate(zip(self.slices, dim, strict=True)):
+            if not 0 <= start < limit <= extent:
+                message = f"[{start}, {limit}] is empty or outside axis {axis}: {shaped(node, 'X')}"
+                yield fault(shapes.ATTRIBUTE_VALUE, node, "slices", message)
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        ranges = self.ranges()
+        stride = tuple(step * taken.step for step, taken in zip(node["X"].stride, ranges, strict=True))
+        return {"Y": Inferred(tuple(map(len, ranges)), lambda _: stride)}
+
+
+class Concatenate(Op):
+    """Y joins the inputs, in numeric order, along one axis."""
+
+    tag = "CONCATENATE"
+    inputs = Ports(numbered=True)
+    outputs = Ports("Y")
+    traits = (AttributesSet("axis"),)
+
+    axis: Int | None = attribute("The axis to join along.")
+    in_place_index: Int | None = attribute("The input that already lies in Y's buffer.", None)
+
+    def _dim_with(self, dim: Dims, joined: int) -> Dims:
+        return tuple(joined if axis == self.axis else extent for axis, extent in enumerate(dim))
+
+    def check(self, node: Node) -> Findings:
+        first = node["0"].dim
+        if self.axis not in range(len(first)):
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {self.axis}, but input {shaped(node, '0')}")
+            return
+        if self.in_place_index is not None and str(self.in_place_index) not in node.inputs:
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "in_place_index", f"there is no input {self.in_place_index}")
+        for port, tensor in node.inputs.items():
+            if self._dim_with(tensor.dim, 0) != self._dim_with(first, 0):
+                message = f"input {shaped(node, port)} and input {shaped(node, '0')}; only axis {self.axis} may differ"
+                yield fault(shapes.OPERAND_SHAPES, node, port, message)
+                return
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        parts = numbered(node.inputs)
+        joined = sum(part.dim[self.axis or 0] for part in parts)
+        return {"Y": Inferred(self._dim_with(parts[0].dim, joined), ordered_like(parts[0]))}

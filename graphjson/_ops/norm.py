@@ -1,0 +1,176 @@
+"""Layer, adaptive layer, RMS and instance normalization. INV_VARIANCE is 1 / sqrt(variance + EPSILON)."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from graphjson._layout import Dims, channels_last, row_major
+from graphjson._ops.base import (
+    Computing,
+    Findings,
+    Inferred,
+    Node,
+    Ports,
+    Traits,
+    attribute,
+    copy_of,
+    exclude,
+    fault,
+    ordered_like,
+    present,
+    require,
+    shaped,
+)
+from graphjson._ops.traits import AttributesSet, BroadcastTo, Needs, PerChannel, Rank, SameShape, Scalars, per_channel
+from graphjson._rules import shapes
+
+_STATISTICS = "MEAN INV_VARIANCE"
+
+
+class Normalization(Computing):
+    """What these norms share, forward and backward."""
+
+    def normalized_axes(self, node: Node) -> Dims:
+        """The axes that the statistics are taken over: SCALE's, else the declared statistics', else all but 0."""
+        dim = node["X"].dim
+        if "SCALE" in node:
+            return tuple(axis for axis, extent in enumerate(node["SCALE"].dim) if extent != 1)
+        for _, statistic in present(node, _STATISTICS):
+            if len(statistic.dim) == len(dim):
+                return tuple(axis for axis, extent in enumerate(statistic.dim) if extent == 1)
+        return tuple(range(1, len(dim)))
+
+    def statistics_dim(self, node: Node) -> Dims:
+        axes = self.normalized_axes(node)
+        return tuple(1 if axis in axes else extent for axis, extent in enumerate(node["X"].dim))
+
+    def check(self, node: Node) -> Findings:
+        wanted = self.statistics_dim(node)
+        for port, tensor in present(node, _STATISTICS):
+            if port in node.inputs and tensor.dim != wanted:
+                message = f"{shaped(node, port)}, but the statistics of X are {list(wanted)}"
+                yield fault(shapes.OPERAND_SHAPES, node, port, message)
+
+
+class _Adaptive(Normalization):
+    def normalized_axes(self, node: Node) -> Dims:
+        return tuple(axis for axis in super().normalized_axes(node) if axis != 0)
+
+
+class _PerInstance(Normalization):
+    def normalized_axes(self, node: Node) -> Dims:
+        return tuple(range(2, len(node["X"].dim)))
+
+
+class ForwardNorm(Normalization):
+    traits: ClassVar[Traits] = (AttributesSet("forward_phase"), BroadcastTo("X", "SCALE BIAS"), Scalars("EPSILON"))
+
+    forward_phase: Literal["TRAINING", "INFERENCE"] | None = attribute("TRAINING also gives the statistics.")
+
+    def check_ports(self, node: Node) -> Findings:
+        port_rule = require if self.forward_phase == "TRAINING" else exclude
+        return port_rule(node, " ".join(self.outputs.optional), f"forward_phase {self.forward_phase}")
+
+    def input_defaults(self, node: Node) -> Mapping[str, Inferred]:
+        source = node["X"]
+        affine = Inferred((1, *source.dim[1:]), ordered_like(source))
+        return {"SCALE": affine, "BIAS": affine, "EPSILON": Inferred((1,) * len(source.dim))}
+
+    def check(self, node: Node) -> Findings:
+        declared = any(statistic.dim for _, statistic in present(node, _STATISTICS))
+        if "SCALE" not in node and not declared and sum(extent > 1 for extent in node["X"].dim[1:]) > 1:
+            message = f"{shaped(node, 'X')}, and neither SCALE nor the statistics say which axes to normalize"
+            yield fault(shapes.OPERAND_SHAPES, node, "X", message, "Add SCALE, or reshape X to [rows, features].")
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        stride = channels_last if isinstance(self, _PerInstance) else ordered_like(node["X"])
+        statistic = Inferred(self.statistics_dim(node), stride)
+        return {"Y": copy_of(node["X"]), "MEAN": statistic, "INV_VARIANCE": statistic}
+
+
+class LayerNorm(ForwardNorm):
+    """Y = (X - MEAN) * INV_VARIANCE * SCALE + BIAS, over the axes on which SCALE's extent is not 1."""
+
+    tag = "LAYER_NORM"
+    inputs = Ports("X EPSILON", optional="SCALE BIAS")
+    outputs = Ports("Y", optional=_STATISTICS)
+    traits = (Needs("BIAS", "SCALE"), *ForwardNorm.traits)
+
+
+class AdaLayerNorm(_Adaptive, ForwardNorm):
+    """LAYER_NORM whose SCALE and BIAS may vary along axis 0, which is never normalized."""
+
+    tag = "ADA_LAYER_NORM"
+    inputs = Ports("X SCALE EPSILON", optional="BIAS")
+    outputs = Ports("Y", optional=_STATISTICS)
+
+
+class RmsNorm(ForwardNorm):
+    """LAYER_NORM with no mean: the variance is the mean of the squares."""
+
+    tag = "RMS_NORM"
+    inputs = Ports("X EPSILON", optional="SCALE BIAS")
+    outputs = Ports("Y", optional="INV_VARIANCE")
+
+
+class InstanceNorm(_PerInstance, ForwardNorm):
+    """Normalizes each channel of each sample of X [N, C, ...]."""
+
+    tag = "INSTANCE_NORM"
+    inputs = Ports("X SCALE BIAS EPSILON")
+    outputs = Ports("Y", optional=_STATISTICS)
+    traits = (Rank("X", at_least=3), PerChannel("X", "SCALE BIAS"), *ForwardNorm.traits)
+
+
+class BackwardNorm(Normalization):
+    traits: ClassVar[Traits] = (
+        Needs("DSCALE DBIAS", "SCALE"),
+        SameShape("X DY"),
+        BroadcastTo("X", "SCALE"),
+        Scalars("EPSILON"),
+    )
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        affine = dict.fromkeys(("DSCALE", "DBIAS"), copy_of(node["SCALE"])) if "SCALE" in node else {}
+        return {"DX": copy_of(node["X"]), **affine}
+
+
+class LayerNormBackward(BackwardNorm):
+    """The gradients of LAYER_NORM."""
+
+    tag = "LAYER_NORM_BPROP"
+    inputs = Ports("DY X MEAN INV_VARIANCE", optional="SCALE EPSILON")
+    outputs = Ports("DX", optional="DSCALE DBIAS")
+    traits = (Needs("SCALE", "DSCALE DBIAS"), *BackwardNorm.traits)
+
+
+class AdaLayerNormBackward(_Adaptive, BackwardNorm):
+    """The gradients of ADA_LAYER_NORM."""
+
+    tag = "ADA_LAYER_NORM_BPROP"
+    inputs = Ports("DY X SCALE MEAN INV_VARIANCE", optional="EPSILON")
+    outputs = Ports("DX DSCALE DBIAS")
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        return {port: Inferred(shape.dim, row_major) for port, shape in super().infer(node).items()}
+
+
+class RmsNormBackward(BackwardNorm):
+    """The gradients of RMS_NORM."""
+
+    tag = "RMS_NORM_BPROP"
+    inputs = Ports("DY X INV_VARIANCE", optional="SCALE")
+    outputs = Ports("DX", optional="DSCALE DBIAS")
+    traits = (Needs("SCALE", "DSCALE"), *BackwardNorm.traits)
+
+
+class InstanceNormBackward(_PerInstance, BackwardNorm):
+    """The gradients of INSTANCE_NORM."""
+
+    tag = "INSTANCE_NORM_BPROP"
+    inputs = Ports("DY X SCALE", optional=_STATISTICS)
+    outputs = Ports("DX DSCALE DBIAS")
+    traits = (Rank("X", at_least=3), SameShape("X DY"), PerChannel("X", "SCALE"))
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        affine = Inferred(per_channel(node["X"].dim), channels_last)
+        return {"DX": Inferred(node["X"].dim, channels_last), "DSCALE": affine, "DBIAS": affine}

@@ -1,0 +1,59 @@
+"""Rotary position embedding."""
+
+from collections.abc import Mapping
+
+from graphjson._ops.base import (
+    Computing,
+    Findings,
+    HexFloat,
+    Inferred,
+    Int,
+    Node,
+    Ports,
+    attribute,
+    copy_of,
+    fault,
+    shaped,
+)
+from graphjson._ops.traits import Rank
+from graphjson._rules import shapes
+from graphjson._scalars import Float32
+
+
+class Rotation(Computing):
+    """What RoPE and its gradient share."""
+
+    output_scale: HexFloat = attribute("Multiplies the result.", Float32.of(1))
+    rope_dim: Int = attribute("How many of the last features are rotated; 0 is all.", 0)
+
+    def check(self, node: Node) -> Findings:
+        source = self.inputs.required[0]
+        _, _, length, width = node[source].dim
+        rotated = self.rope_dim or width
+        if rotated % 2 or not 0 < rotated <= width:
+            message = f"cannot rotate {rotated} features in pairs: {shaped(node, source)}"
+            yield fault(shapes.ATTRIBUTE_VALUE, node, "rope_dim", message)
+        elif node["FREQS"].dim[0] < length or node["FREQS"].dim[1:] != (1, 1, rotated):
+            message = f"{shaped(node, 'FREQS')}, but the angles of {source} are {[length, 1, 1, rotated]}"
+            yield fault(shapes.OPERAND_SHAPES, node, "FREQS", message)
+
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        return {self.outputs.required[0]: copy_of(node[self.inputs.required[0]])}
+
+
+class Rope(Rotation):
+    """Rotates the two halves of INPUT [b, h, s, d]'s last features by the angles in FREQS [s, 1, 1, rope_dim]."""
+
+    tag = "ROPE"
+    inputs = Ports("INPUT FREQS")
+    outputs = Ports("OUTPUT")
+    traits = (Rank("INPUT FREQS", 4, 4),)
+
+
+class RopeBackward(Rotation):
+    """The gradient of ROPE: the same map with the angles negated."""
+
+    tag = "ROPE_BWD"
+    inputs = Ports("DY FREQS")
+    outputs = Ports("DX")
+    traits = (Rank("DY FREQS", 4, 4),)

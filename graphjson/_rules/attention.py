@@ -1,0 +1,96 @@
+"""Rules on attention nodes."""
+
+from graphjson._diagnostics import Rule
+
+ATTENTION_SHAPES = Rule(
+    "GJ501",
+    "attention-shapes",
+    "error",
+    "Batch, heads, lengths or head sizes disagree across an attention node's tensors. cudnn-frontend does not "
+    "compare them. Q is [b,hq,sq,d], K [b,hk,skv,d], V [b,hv,skv,dv] and O [b,hq,sq,dv], whatever their layout in "
+    "memory.",
+    "Correct `dim`; a layout such as BSHD goes in `stride`.",
+)
+ATTENTION_OPTIONS = Rule(
+    "GJ502",
+    "attention-options",
+    "error",
+    "The node combines options or sizes that cuDNN's attention rejects on every GPU and version.",
+    "Change one of them.",
+)
+ATTENTION_LAYOUT = Rule(
+    "GJ503",
+    "attention-layout",
+    "error",
+    "Attention needs rows that are contiguous (a last stride of 1) and that start on the tensor's alignment.",
+    "Make the last axis the innermost one and pad the rows.",
+)
+BUILT_DOCUMENT = Rule(
+    "GJ504",
+    "built-document",
+    "note",
+    "The document was taken after `build_operation_graph()`, which transposes K (in backward, V too) and writes the "
+    "scale twice. graphjson checks and runs the graph that it came from; cudnn-frontend cannot read it back.",
+    "`graphjson upgrade` writes the graph as it was before the build.",
+)
+TRANSPOSED_KEY = Rule(
+    "GJ505",
+    "transposed-key",
+    "warning",
+    "K or V has its last two axes swapped, and only its strides show it. A build does that, and graphjson swaps "
+    "them back, but a wrongly transposed tensor looks the same.",
+    "If the document was not taken after a build, declare the tensor as [b,h,s,d] with a last stride of 1.",
+)
+NEEDS_NEWER_CUDNN = Rule(
+    "GJ506",
+    "needs-newer-cudnn",
+    "warning",
+    "The node uses something that the cuDNN named in `cudnn_backend_version` lacks or refuses. Where the document "
+    "names none, 9.19 is assumed.",
+    "Run it with the version named; `validate --target` asks the installed cuDNN.",
+)
+NEEDS_OTHER_GPU = Rule(
+    "GJ507",
+    "needs-other-gpu",
+    "warning",
+    "The node runs only on some of the GPUs that run attention, and the document does not say which one is meant.",
+    "Check the condition against your GPU; `validate --target` asks cuDNN.",
+)
+BATCH_TOO_LARGE = Rule(
+    "GJ508",
+    "batch-too-large",
+    "warning",
+    "A batch above 65,535 passes all of cuDNN's checks, and has been reported to fail when the kernel is launched.",
+    "Split the batch.",
+)
+STATS_LAYOUT = Rule(
+    "GJ509",
+    "stats-layout",
+    "warning",
+    "Before 9.26, cuDNN's backward attention gives wrong gradients unless dense `Stats` is packed as [b,h,s,1].",
+    "Give `Stats` the strides [h*s, s, 1, 1].",
+)
+IMPLEMENTATION = Rule(
+    "GJ510",
+    "implementation",
+    "warning",
+    "The implementation that the node names cannot do what the node asks. graphjson leaves the choice to cuDNN, but "
+    "cudnn-frontend would refuse the document.",
+    "Change `implementation`.",
+)
+ATTENTION_TYPES = Rule(
+    "GJ511",
+    "attention-types",
+    "warning",
+    "The tensors have types that the format allows and that cuDNN's attention is not known to take: Q, K and V of "
+    "different types, or INT64 lengths.",
+    "Use one type for Q, K and V, and INT32 for lengths.",
+)
+UNALIGNED_ROWS = Rule(
+    "GJ512",
+    "unaligned-rows",
+    "warning",
+    "Rows that do not start on a multiple of 16 bytes pass cudnn-frontend's checks here, and have been reported to "
+    "give wrong results or faults.",
+    "Pad the rows to a multiple of 16 bytes.",
+)
