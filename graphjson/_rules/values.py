@@ -1,0 +1,148 @@
+"""Rules on the arrays that a graph is run on."""
+
+from graphjson._diagnostics import Rule
+
+TENSOR_FILE = Rule(
+    "GJ601",
+    "tensor-file",
+    "error",
+    "A tensor file is damaged, is in another format, or holds something that is not an array of numbers.",
+    "Write it with `safetensors` or `numpy.savez`.",
+)
+UNKNOWN_KEY = Rule(
+    "GJ602",
+    "unknown-key",
+    "error",
+    "An array's key names no tensor that the caller supplies.",
+    "Use an input's name or its decimal uid.",
+)
+AMBIGUOUS_KEY = Rule(
+    "GJ603",
+    "ambiguous-key",
+    "error",
+    "One key names several tensors, or several keys name one.",
+    "Give each tensor once, and by its uid where names repeat.",
+)
+ARRAY_SHAPE = Rule(
+    "GJ604",
+    "array-shape",
+    "error",
+    "A dense tensor is an array of shape `dim` in logical order, whatever its strides. A ragged one is its packed "
+    "buffer, flat or [tokens, heads, width]. Axes of extent 1 may be left out.",
+    "Transpose or reshape the array.",
+)
+ARRAY_VALUES = Rule(
+    "GJ605",
+    "array-values",
+    "error",
+    "The tensor cannot hold the array: a value is outside its type, or elements that share an address differ. "
+    "Rounding a float to a narrower floating type is allowed.",
+    "Give values that the tensor can hold, or change its `data_type`.",
+)
+MISSING_INPUT = Rule(
+    "GJ606",
+    "missing-input",
+    "error",
+    "An input has no value, and none can be made up for it.",
+    "Give it with the other inputs.",
+)
+OFFSETS_ORDER = Rule(
+    "GJ610",
+    "offsets-order",
+    "error",
+    "Ragged offsets and running totals of lengths are never negative and never decrease.",
+    "Give the start of each sequence in order, then the end of the last.",
+)
+OFFSETS_WRAPPED = Rule(
+    "GJ611",
+    "offsets-wrapped",
+    "error",
+    "The sequences reach past 2^31 - 1, where INT32 offsets wrap.",
+    "Use INT64 offsets, or count tokens and set `ragged_offset_multiplier`.",
+)
+OFFSETS_IN_TOKENS = Rule(
+    "GJ612",
+    "offsets-in-tokens",
+    "error",
+    "Ragged offsets count elements, and these look like counts of tokens.",
+    "Multiply the offsets by the token stride, or set `ragged_offset_multiplier` to it.",
+)
+OFFSETS_TOO_CLOSE = Rule(
+    "GJ613",
+    "offsets-too-close",
+    "error",
+    "A sequence is longer than the room between its offset and the next. Gaps are legal; overlaps are not.",
+    "Make each step, times the multiplier, at least the length times the token stride.",
+)
+OFFSETS_PAST_BUFFER = Rule(
+    "GJ614",
+    "offsets-past-buffer",
+    "error",
+    "Ragged offsets lead past the end of the tensor's buffer.",
+    "Give the whole packed buffer, or correct the offsets or the multiplier.",
+)
+OFFSETS_UNALIGNED = Rule(
+    "GJ615",
+    "offsets-unaligned",
+    "warning",
+    "A sequence does not start on a multiple of 16 bytes. cuDNN's attention has been reported to fault on such rows, "
+    "or to give wrong results.",
+    "Start each sequence on a multiple of 16 bytes.",
+)
+LENGTH_RANGE = Rule(
+    "GJ616",
+    "length-range",
+    "error",
+    "A sequence length, or a matmul's M, N or K override, is negative or above the extent that the graph declares.",
+    "Correct the value, or declare a larger `dim`.",
+)
+TOKEN_TOTAL = Rule(
+    "GJ617",
+    "token-total",
+    "error",
+    "The lengths add up to more than `max_total_seq_len_q` or `max_total_seq_len_kv`, from which cuDNN sizes its "
+    "workspace.",
+    "Raise the declared total.",
+)
+NO_KEYS = Rule(
+    "GJ618",
+    "no-keys",
+    "warning",
+    "Before 9.25, cuDNN has been reported to give NaN rows for a sequence that has queries and no keys.",
+    "Drop the sequence, or use cuDNN 9.25 or later.",
+)
+PAGE_RANGE = Rule(
+    "GJ619",
+    "page-range",
+    "error",
+    "A page table entry that a sequence uses is outside the pool. Entries past the sequence's length are not read.",
+    "Number the pages from 0 to the pool's `dim[0]` minus 1.",
+)
+GROUP_OFFSETS = Rule(
+    "GJ620",
+    "group-offsets",
+    "error",
+    "`FirstTokenOffset` and `Group_offset` count rows: they never decrease, and lie from 0 to the number of rows.",
+    "Give the first row of each group, in order.",
+)
+ROUTING = Rule(
+    "GJ621",
+    "routing",
+    "error",
+    "`TokenIndex` or `TokenKs` leads outside its tensor, or scatters two rows to one place.",
+    "Correct the indices.",
+)
+NO_REFERENCE = Rule(
+    "GJ630",
+    "no-reference",
+    "error",
+    "The graph is valid, but the document does not say enough for its result to be worked out.",
+    "Remove or replace what the message names.",
+)
+TOO_LARGE = Rule(
+    "GJ631",
+    "too-large",
+    "error",
+    "Running the graph would take more memory than this machine has.",
+    "Reduce the batch or the lengths.",
+)

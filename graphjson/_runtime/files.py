@@ -1,0 +1,93 @@
+"""Tensor files: safetensors, or .npz by its suffix. Nothing is ever unpickled."""
+
+import io
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from graphjson._diagnostics import GraphError, quote
+from graphjson._files import StrPath, write_atomically
+from graphjson._rules import values
+from graphjson._runtime.numbers import Array, is_whole, numpy_type
+from graphjson._runtime.storage import unpack
+
+_NUMPY_TYPES = {
+    "BOOL": np.dtype(bool),
+    **{f"{kind.upper()}{bits}": np.dtype(f"<{kind}{bits // 8}") for kind in "iu" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+}
+_SAFETENSORS_TYPES = {
+    **_NUMPY_TYPES,
+    "BF16": numpy_type("BFLOAT16"),
+    "F8_E4M3": numpy_type("FP8_E4M3"),
+    "F8_E5M2": numpy_type("FP8_E5M2"),
+    "F8_E8M0": numpy_type("FP8_E8M0"),
+}
+
+
+def read_tensors(path: StrPath) -> dict[str, Array]:
+    data = Path(path).read_bytes()
+    try:
+        return _read_npz(data) if _is_npz(path) else _read_safetensors(data)
+    except Exception as error:  # zipfile, its decompressors and NumPy's header parser each have errors of their own
+        message = f"cannot be read as {'an .npz' if _is_npz(path) else 'a safetensors'} file: {error}"
+        raise GraphError([values.TENSOR_FILE.at(None, (), message).diagnostic(file=os.fspath(path))]) from None
+
+
+def write_tensors(path: StrPath, arrays: Mapping[str, Array]) -> None:
+    """A type that the format lacks is written as float32 or int8, which hold its values exactly."""
+    held = (_NUMPY_TYPES if _is_npz(path) else _SAFETENSORS_TYPES).values()
+    # safetensors takes an array's bytes as they lie, whatever its strides.
+    plain = {
+        key: np.ascontiguousarray(array, None if array.dtype in held else np.int8 if is_whole(array) else np.float32)
+        for key, array in arrays.items()
+    }
+    write_atomically(path, _npz(plain) if _is_npz(path) else safetensors.numpy.save(plain))
+
+
+def _is_npz(path: StrPath) -> bool:
+    return Path(path).suffix.lower() == ".npz"
+
+
+def _read_safetensors(data: bytes) -> dict[str, Array]:
+    arrays = {}
+    for key, entry in sorted(safetensors.deserialize(data)):  # the one reader that takes FP8
+        raw = np.frombuffer(entry["data"], np.uint8)
+        if entry["dtype"] == "F4":
+            elements = unpack(raw, 4).view(numpy_type("FP4_E2M1"))
+        elif entry["dtype"] in _SAFETENSORS_TYPES:
+            elements = raw.view(_SAFETENSORS_TYPES[entry["dtype"]])
+        else:
+            raise ValueError(f"{quote(key)} is of type {entry['dtype']}, which no tensor takes")
+        arrays[key] = elements.reshape(entry["shape"])
+    return arrays
+
+
+def _read_npz(data: bytes) -> dict[str, Array]:
+    arrays = {}
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for name, count in Counter(archive.namelist()).items():
+            key = name.removesuffix(".npy")
+            if count > 1 or key in arrays:
+                raise ValueError(f"it holds {quote(key)} twice")
+            with archive.open(name) as member:
+                arrays[key] = np.lib.format.read_array(member, allow_pickle=False)
+            if arrays[key].dtype.kind == "V":
+                raise ValueError(f"{quote(key)} has lost its type; save BFLOAT16 and FP8 as float32, or as safetensors")
+    return arrays
+
+
+def _npz(arrays: Mapping[str, Array]) -> bytes:
+    # numpy.savez takes the keys as keyword arguments, and so cannot write a tensor that is named "file".
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+    return buffer.getvalue()

@@ -1,0 +1,87 @@
+"""Where the sequences of a ragged tensor lie in its packed buffer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from graphjson._layout import span
+from graphjson._runtime.numbers import Array, Arrays
+from graphjson._tensor import Tensor
+
+
+def strided(buffer: Array, dim: Sequence[int], stride: Sequence[int], start: int = 0) -> Array:
+    """A view of a flat buffer. Nothing outside the buffer is ever addressed."""
+    if 0 in dim:
+        return buffer[:0].reshape(dim)
+    if start < 0 or start + span(dim, stride) > buffer.size:
+        raise IndexError("the view leaves its buffer")
+    steps = [step * buffer.strides[0] if extent > 1 else 0 for extent, step in zip(dim, stride, strict=True)]
+    # as_strided describes the type in words that the types of ml_dtypes lack.
+    raw = buffer[start:].view(f"u{buffer.itemsize}")
+    return np.lib.stride_tricks.as_strided(raw, dim, steps).view(buffer.dtype)
+
+
+def token_stride(tensor: Tensor) -> int:
+    return max(tensor.stride[2], 1)
+
+
+def sequence_span(tensor: Tensor, length: int) -> int:
+    """Elements from the first to the last one of a sequence of this length."""
+    return span((tensor.dim[1], length, tensor.dim[3]), tensor.stride[1:]) if length else 0
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A ragged tensor and the values of its offsets."""
+
+    tensor: Tensor
+    offsets: list[int]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The element at which each sequence starts, and then the end."""
+        return [offset * self.tensor.ragged_offset_multiplier for offset in self.offsets]
+
+    @cached_property
+    def rows(self) -> list[int]:
+        """The whole rows that fit between each offset and the next."""
+        stride = token_stride(self.tensor)
+        return [min(self.tensor.dim[2], (end - start) // stride) for start, end in pairwise(self.starts)]
+
+    @cached_property
+    def size(self) -> int:
+        """The elements of a buffer that holds every sequence."""
+        placed = zip(self.starts, self.rows, strict=False)
+        return max(self.starts[-1], *(start + sequence_span(self.tensor, rows) for start, rows in placed))
+
+    def sequences(self, buffer: Array, lengths: Sequence[int] | None = None) -> Iterator[Array]:
+        """A [heads, length, width] view of each sequence; of all the rows that fit, unless lengths are given."""
+        _, heads, _, width = self.tensor.dim
+        for start, length in zip(self.starts, self.rows if lengths is None else lengths, strict=False):
+            yield strided(buffer, (heads, length, width), self.tensor.stride[1:], start)
+
+    def mask(self, size: int, lengths: Sequence[int] | None = None) -> Array:
+        """Which elements of a buffer belong to a sequence."""
+        used = np.zeros(size, bool)
+        for sequence in self.sequences(used, lengths):
+            sequence[...] = True
+        return used
+
+
+def entries(tensor: Tensor, arrays: Arrays) -> list[int]:
+    """The values of offsets or lengths, one for each index of axis 0. They may be ragged themselves, to any depth."""
+    chain = [tensor]
+    while (outer := chain[-1].ragged_offset) is not None:
+        chain.append(outer)
+    values: list[int] = arrays[chain.pop()].ravel().tolist()
+    for inner in reversed(chain):
+        values = arrays[inner][Packing(inner, values).starts[: inner.dim[0]]].tolist()
+    return values
+
+
+def packing(tensor: Tensor, arrays: Arrays) -> Packing:
+    assert tensor.ragged_offset is not None
+    return Packing(tensor, entries(tensor.ragged_offset, arrays))

@@ -1,0 +1,132 @@
+"""From host form to the bytes of a device buffer, and back."""
+
+from math import prod
+
+import numpy as np
+
+from graphjson._dtypes import BITS, byte_size
+from graphjson._graph import Graph
+from graphjson._layout import Dims, row_major, same_layout, span
+from graphjson._ops.attention import MX_BLOCK, Attention
+from graphjson._ops.base import Node
+from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize, block_counts
+from graphjson._runtime.numbers import Array, Arrays, compact, numpy_type, type_obstacle
+from graphjson._runtime.ragged import packing, strided
+from graphjson._tensor import Tensor, type_of
+
+#: NaN in every floating type that has one.
+POISON = 0xFF
+_TILE = (128, 4)
+#: [matrix, tile row, row // 32, row % 32, tile column, column] to the order in memory. It is its own inverse.
+_TILE_ORDER = (0, 1, 4, 3, 2, 5)
+
+
+def mx_block(node: Node, port: str) -> Dims:
+    scaled = port.removeprefix("Descale_")
+    along_tokens = scaled.endswith("_T") or (scaled == "V" and "dO" not in node)
+    return (1, 1, MX_BLOCK, 1) if along_tokens else (1, 1, 1, MX_BLOCK)
+
+
+def obstacle(graph: Graph, tensor: Tensor) -> str | None:
+    """Why the bytes of a tensor are not known, if they are not."""
+    if reason := type_obstacle(type_of(tensor)):
+        return reason
+    if tensor.reordering_type == "NONE":
+        return None
+    if tensor.reordering_type != "F8_128x4":
+        return f"the {tensor.reordering_type} reordering is cuDNN's own, and not documented"
+    if len(tensor.dim) < 2 or tensor.ragged_offset or max(_block(graph, tensor)[:-2], default=1) > 1:
+        return "F8_128x4 tiles are known only for a dense scale whose blocks lie along one of its last two axes"
+    return None
+
+
+def memory_size(graph: Graph, tensor: Tensor, arrays: Arrays) -> int:
+    """The bytes of a tensor's buffer. A ragged tensor needs itself or its offsets in `arrays`."""
+    if tensor.ragged_offset:
+        elements = arrays[tensor].size if tensor in arrays else packing(tensor, arrays).size
+    elif tensor.reordering_type == "F8_128x4":
+        elements = prod(_padded_dim(graph, tensor))
+    else:
+        elements = span(tensor.dim, tensor.stride)
+    return byte_size(type_of(tensor), elements)
+
+
+def to_memory(graph: Graph, tensor: Tensor, array: Array, *, poison: bool = False) -> Array:
+    """The bytes of a tensor's buffer. Gaps between its rows are zero, or NaN with `poison`."""
+    if tensor.ragged_offset:
+        elements = array.ravel()
+    elif tensor.reordering_type == "F8_128x4":
+        # Tensor cores multiply by a tile's padding too, so it is never poisoned.
+        padded = np.zeros(_padded_dim(graph, tensor), array.dtype)
+        _untiled_view(graph, tensor, padded)[...] = array
+        rows, columns = padded.shape[-2:]
+        elements = padded.reshape(-1, rows // 128, 4, 32, columns // 4, 4).transpose(_TILE_ORDER).ravel()
+    else:
+        elements = lay_out(array, tensor.stride, POISON if poison else 0)
+    raw, bits = elements.view(np.uint8), BITS[type_of(tensor)]
+    if bits >= 8:
+        return raw
+    return np.packbits(np.unpackbits(raw[:, None], axis=1, count=bits, bitorder="little"), bitorder="little")
+
+
+def from_memory(graph: Graph, tensor: Tensor, memory: Array) -> Array:
+    """The host form of the bytes of a tensor's buffer."""
+    bits = BITS[type_of(tensor)]
+    elements = (unpack(memory, bits) if bits < 8 else memory).view(numpy_type(type_of(tensor)))
+    if tensor.ragged_offset:
+        return elements
+    if tensor.reordering_type == "F8_128x4":
+        *_, rows, columns = dim = _padded_dim(graph, tensor)
+        padded = elements[: prod(dim)].reshape(-1, rows // 128, columns // 4, 32, 4, 4).transpose(_TILE_ORDER)
+        return _untiled_view(graph, tensor, padded.reshape(dim))
+    return np.ascontiguousarray(strided(elements, tensor.dim, tensor.stride))
+
+
+def unpack(memory: Array, bits: int) -> Array:
+    """A byte for each value of fewer than 8 bits. The first value is in the lowest bits."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return np.ravel((memory[:, None] >> shifts) & ((1 << bits) - 1))
+
+
+def lay_out(array: Array, stride: Dims, gap_byte: int = 0) -> Array:
+    """A flat buffer that holds the array at these strides."""
+    if same_layout(array.shape, stride, row_major(array.shape)):
+        return array.ravel()
+    buffer = np.full(span(array.shape, stride) * array.itemsize, gap_byte, np.uint8).view(array.dtype)
+    distinct = compact(strided(buffer, array.shape, stride))
+    distinct[...] = array[tuple(map(slice, distinct.shape))]
+    return buffer
+
+
+def survives(array: Array, stride: Dims) -> bool:
+    """Whether the elements that these strides give one address are equal."""
+    raw = array.view(f"u{array.itemsize}")
+    stored = strided(lay_out(raw, stride), raw.shape, stride)
+    return bool((compact(stored) == compact(raw)).all())
+
+
+def _block(graph: Graph, scale: Tensor) -> Dims:
+    """The elements that each entry of a scale stands for. A tiled tensor's strides do not say; its node does."""
+    for node in graph.nodes:
+        if isinstance(node.op, BlockScaleQuantize | BlockScaleDequantize) and node["scale"] is scale:
+            return node.op.block(node)
+        for port, tensor in node.inputs.items():
+            if tensor is scale and isinstance(node.op, Attention):
+                return mx_block(node, port)
+    return (1, 1)
+
+
+def _is_transposed(graph: Graph, scale: Tensor) -> bool:
+    """The columns of a tile count blocks, so a scale whose blocks lie along its rows is tiled transposed."""
+    rows, columns = _block(graph, scale)[-2:]
+    return rows > columns
+
+
+def _padded_dim(graph: Graph, scale: Tensor) -> Dims:
+    matrix = scale.dim[:-3:-1] if _is_transposed(graph, scale) else scale.dim[-2:]
+    return (*scale.dim[:-2], *(count * size for count, size in zip(block_counts(matrix, _TILE), _TILE, strict=True)))
+
+
+def _untiled_view(graph: Graph, scale: Tensor, padded: Array) -> Array:
+    upright = padded.swapaxes(-1, -2) if _is_transposed(graph, scale) else padded
+    return upright[..., : scale.dim[-2], : scale.dim[-1]]
