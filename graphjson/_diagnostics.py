@@ -108,6 +108,10 @@ def listing(items: Sequence[object], conjunction: str = "and") -> str:
     return f"{', '.join(most)} {conjunction} {last}" if most else last
 
 
+def did_you_mean(meant: str | None) -> str:
+    return f"; did you mean {quote(meant)}?" if meant else ""
+
+
 def closest(word: str, known: Iterable[str]) -> str | None:
     """The known word that `word` is most likely a slip for."""
     import difflib  # only a faulty document pays for it

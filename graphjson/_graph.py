@@ -74,10 +74,11 @@ class Graph:
     def clone(self) -> tuple[Self, dict[Tensor, Tensor]]:
         """An independent copy, and the map from each tensor to its copy. The nodes keep their order."""
         copies = {tensor: Tensor(*_tensor_fields(tensor)) for tensor in reachable(self, peer_stats=True)}
+        twin = type(self)()
         for tensor in copies.values():
+            tensor._owner = twin
             if tensor.ragged_offset is not None:
                 tensor.ragged_offset = copies[tensor.ragged_offset]
-        twin = type(self)()
         twin.nodes = [
             Node(
                 node.op,

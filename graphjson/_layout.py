@@ -32,6 +32,11 @@ def axis_order(stride: Sequence[int]) -> list[int]:
     return sorted(range(len(stride)), key=stride.__getitem__)[::-1]
 
 
+def as_column(values: Dims) -> Dims:
+    """Offsets and lengths are [n] or [n,1,1,1]; this gives the latter, for extents and strides alike."""
+    return (*values, 1, 1, 1) if len(values) == 1 else values
+
+
 def span(dim: Sequence[int], stride: Sequence[int]) -> int:
     """Elements from the first to the last one addressed, gaps included."""
     return 1 + sum((extent - 1) * step for extent, step in zip(dim, stride, strict=True))

@@ -45,6 +45,7 @@ class Tensor:
     ragged_offset_multiplier: int = 1
     alignment: int = DEFAULT_ALIGNMENT
     _kept: Kept | None = None
+    _owner: object = None
 
     def __repr__(self) -> str:
         ragged = f" ragged over {label(self.ragged_offset)}" if self.ragged_offset else ""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal, NamedTuple
 
 from graphjson._dtypes import FP8, INDEX_TYPES, DataType
-from graphjson._layout import Dims, broadcasts_to
+from graphjson._layout import Dims, as_column, broadcasts_to
 from graphjson._ops.base import (
     Findings,
     HexFloat,
@@ -75,6 +75,7 @@ class Attention(Op):
     )
     ragged_ports = frozenset(f"{QUERY_SIDE} {KEY_SIDE} Page_table_K Page_table_V".split())
     optional_keys = _TOTALS
+    is_attention = True
 
     attn_scale_value: HexFloat | None = attribute("Multiplies the scores; null takes Attn_scale, or else 1.", None)
     padding_mask: bool = attribute("Whether only the tokens within each sequence's length take part.", False)
@@ -117,7 +118,7 @@ class Attention(Op):
                 return
         wanted = self._expected_dims(node, sizes)
         for port, tensor in node.inputs.items():
-            if port in wanted and tensor.dim != wanted[port]:
+            if port in wanted and (as_column(tensor.dim) if "SEQ_LEN" in port else tensor.dim) != wanted[port]:
                 message = f"{shaped(node, port)}, but Q, K and V call for {list(wanted[port])}"
                 yield fault(attention.ATTENTION_SHAPES, node, port, message, f"Give {port} dim {list(wanted[port])}.")
         scores = sizes[:4]
@@ -172,14 +173,19 @@ class Attention(Op):
         }
 
 
+def mx_block(node: Node, port: str) -> Dims:
+    """The extent, on each axis of its operand, of what one MXFP8 scale on a Descale port covers."""
+    along_tokens = port.endswith("_T") or (port == "Descale_V" and "dO" not in node)
+    return (1, 1, MX_BLOCK, 1) if along_tokens else (1, 1, 1, MX_BLOCK)
+
+
 class _BlockScales(Typed):
     """MXFP8: each Descale_X holds one tiled E8M0 scale for each 32 elements of X."""
 
     def check(self, node: Node) -> Findings:
         for port, scale in present(node, self.ports):
             scaled = port.removeprefix("Descale_")
-            along_tokens = scaled.endswith("_T") or (scaled == "V" and "dO" not in node)
-            block = (1, 1, MX_BLOCK, 1) if along_tokens else (1, 1, 1, MX_BLOCK)
+            block = mx_block(node, port)
             if scale.reordering_type != "F8_128x4":
                 message = f"{operand(node, port)} has reordering_type {scale.reordering_type}, but must have F8_128x4"
                 yield fault(shapes.OPERAND_TYPE, node, port, message, "Tile the scales as F8_128x4.")

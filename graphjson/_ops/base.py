@@ -112,10 +112,11 @@ class Op(Checks, BaseModel):
     #: Attributes that are written only when they are set.
     omitted_when_unset: ClassVar[frozenset[str]] = frozenset()
     has_peer_stats: ClassVar[bool] = False
+    is_attention: ClassVar[bool] = False
 
-    def input_defaults(self, node: "Node") -> Mapping[str, Inferred]:
-        """Shapes for the inputs that cudnn-frontend lets a caller leave empty."""
-        return {}
+    def input_default(self, node: "Node", port: str) -> Inferred | None:
+        """The shape of an input that cudnn-frontend lets a caller leave empty. Nothing has been checked yet."""
+        return None
 
 
 class Computing(Op):

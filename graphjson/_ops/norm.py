@@ -70,10 +70,13 @@ class ForwardNorm(Normalization):
         port_rule = require if self.forward_phase == "TRAINING" else exclude
         return port_rule(node, " ".join(self.outputs.optional), f"forward_phase {self.forward_phase}")
 
-    def input_defaults(self, node: Node) -> Mapping[str, Inferred]:
+    def input_default(self, node: Node, port: str) -> Inferred | None:
         source = node["X"]
-        affine = Inferred((1, *source.dim[1:]), ordered_like(source))
-        return {"SCALE": affine, "BIAS": affine, "EPSILON": Inferred((1,) * len(source.dim))}
+        if port == "EPSILON":
+            return Inferred((1,) * len(source.dim))
+        if port == "X" or isinstance(self, _PerInstance) or len(node[port].dim or source.dim) != len(source.stride):
+            return None
+        return Inferred((1, *source.dim[1:]), ordered_like(source))
 
     def check(self, node: Node) -> Findings:
         declared = any(statistic.dim for _, statistic in present(node, _STATISTICS))

@@ -1,0 +1,57 @@
+"""The public functions that read, write and validate graphs."""
+
+import os
+from collections.abc import Mapping
+
+from graphjson._builder.graph import Graph
+from graphjson._diagnostics import Diagnostic, GraphError
+from graphjson._files import StrPath, write_atomically
+from graphjson._gc import collector_paused
+from graphjson._graph import reachable
+from graphjson._links import duplicate_uids, offset_cycles
+from graphjson._verify import check
+from graphjson._wire.document import Document, read, read_file, read_value
+from graphjson._wire.text import render
+from graphjson._wire.writer import serialize
+
+
+def load(path: StrPath) -> Graph:
+    """Read a document. Nothing is inferred or changed.
+
+    Raises GraphError if it cannot be linked into a graph, and OSError if the file cannot be read. A graph that loads
+    may still be invalid: ask `validate`.
+    """
+    return read_file(path, Graph()).require()
+
+
+def loads(text: str | bytes) -> Graph:
+    """Like `load`, from a document's text or bytes."""
+    return read(text, Graph()).require()
+
+
+def dumps(graph: Graph) -> str:
+    """The graph as a document of format 2.0. Tensors with no uid get one in the document, and stay as they are.
+
+    Raises GraphError if two tensors claim one uid, or ragged offsets form a cycle.
+    """
+    with collector_paused():
+        tensors = reachable(graph, peer_stats=True)
+        if broken := [*duplicate_uids(tensors), *offset_cycles(tensors)]:
+            raise GraphError(Document(graph).diagnostics(broken))
+        return render(serialize(graph))
+
+
+def dump(graph: Graph, path: StrPath) -> None:
+    """Write `dumps(graph)` as UTF-8. If that fails, the file stays as it was."""
+    write_atomically(path, dumps(graph).encode())
+
+
+def validate(graph: Graph | StrPath | Mapping[str, object]) -> list[Diagnostic]:
+    """Every finding about a graph, the document at a path, or a parsed document.
+
+    A bad graph never raises; a path that cannot be read raises OSError.
+    """
+    if isinstance(graph, Graph):
+        return check(graph).diagnostics()
+    reader = read_file if isinstance(graph, str | os.PathLike) else read_value
+    return check(reader(graph, Graph())).diagnostics()  # type: ignore[arg-type]

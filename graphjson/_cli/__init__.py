@@ -1,0 +1,24 @@
+"""The command line. Each command is a module with `add_arguments(parser)` and `main(arguments) -> int`."""
+
+import sys
+
+from graphjson._diagnostics import printable
+
+CLEAN, FINDINGS, UNUSABLE = 0, 1, 2
+
+
+class UsageError(Exception):
+    """Wrong usage or a missing installation: exit status 2."""
+
+
+def remark(message: str) -> None:
+    """Remarks go to standard error, so that standard output holds only results."""
+    print(printable(message), file=sys.stderr)
+
+
+def describe(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename is not None else str(error)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,79 @@
+"""From the paths on a command line to documents."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, counted, describe, remark
+from graphjson._graph import Graph
+from graphjson._wire.document import Document, read, read_file
+from graphjson._wire.text import read_limited
+
+STANDARD_INPUT = "-"
+
+
+def open_document(path: str) -> Document:
+    """The document at a path, or on standard input. Raises OSError if it cannot be read."""
+    if path == STANDARD_INPUT:
+        return read(read_limited(sys.stdin.buffer), Graph(), "<stdin>")
+    return read_file(path, Graph())
+
+
+def add_paths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a document, a folder of them, or - for standard input"
+    )
+    parser.add_argument(
+        "--only-graphs",
+        action="store_true",
+        help="skip JSON that is not a graph even where it is named, and accept finding none; for commit hooks",
+    )
+
+
+class Batch:
+    """The documents that many paths stand for. A path that cannot be read is reported, and does not stop the rest."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._paths: list[str] = arguments.paths
+        self._only_graphs: bool = arguments.only_graphs
+        self._read = self._skipped = self._unusable = 0
+
+    def __iter__(self) -> Iterator[tuple[str, Document]]:
+        files: dict[str, bool] = {}
+        for path in self._paths:
+            if path != STANDARD_INPUT and Path(path).is_dir():
+                files = dict.fromkeys(self._json_files(path), False) | files
+            else:
+                files[path] = not self._only_graphs
+        for path, must_be_graph in files.items():
+            try:
+                document = open_document(path)
+            except OSError as error:
+                self.report(error)
+                continue
+            if document.is_foreign and not must_be_graph:
+                self._skipped += 1
+            else:
+                self._read += 1
+                yield path, document
+
+    def _json_files(self, folder: str) -> list[str]:
+        walk = os.walk(folder, onerror=self.report)
+        paths = (Path(parent, name) for parent, _, names in walk for name in names if name.lower().endswith(".json"))
+        return sorted(str(path) for path in paths if path.is_file() or not path.exists())
+
+    def report(self, error: OSError) -> None:
+        remark(f"graphjson: {describe(error)}")
+        self._unusable += 1
+
+    def finish(self, outcome: str, *, failed: bool) -> int:
+        """Print the summary, and give the exit status."""
+        skipped = f"; skipped {counted(self._skipped, 'other JSON file')}" if self._skipped else ""
+        if not self._read and not self._only_graphs:
+            if not self._unusable:
+                remark(f"graphjson: found no graph document in {', '.join(self._paths)}{skipped}")
+            return UNUSABLE
+        remark(f"{counted(self._read, 'document')}: {outcome}{skipped}")
+        return UNUSABLE if self._unusable else FINDINGS if failed else CLEAN

@@ -1,0 +1,16 @@
+"""graphjson schema"""
+
+import argparse
+import sys
+
+from graphjson._cli import CLEAN
+from graphjson._wire.schema import schema_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def main(arguments: argparse.Namespace) -> int:
+    sys.stdout.write(schema_text())
+    return CLEAN

@@ -1,0 +1,86 @@
+"""graphjson validate"""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from graphjson._cli import UsageError, counted
+from graphjson._cli.explain import find_rule
+from graphjson._cli.paths import Batch, add_paths
+from graphjson._cli.report import FORMATS, write_text
+from graphjson._diagnostics import Diagnostic, Finding
+from graphjson._graph import Graph
+from graphjson._verify import Checked, check
+
+_Examined = tuple[Checked, list[Finding]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_paths(parser)
+    parser.add_argument("--format", choices=["text", *FORMATS], default="text")
+    parser.add_argument("--strict", action="store_true", help="fail on warnings too")
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="CODE", help="leave out a rule; repeat it, or use commas"
+    )
+    parser.add_argument("--inputs", metavar="FILE", help="check the offsets, lengths and page tables in a tensor file")
+    parser.add_argument("--schema", metavar="FILE", help="also apply your own JSON Schema")
+    parser.add_argument("--target", metavar="GPU", help="ask cuDNN to compile for h100, h200 or a saved profile")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    ignored = {find_rule(code).code for codes in arguments.ignore for code in codes.split(",")}
+    check_values = _value_checker(arguments.inputs)
+    check_schema = _schema_checker(arguments.schema)
+    batch = Batch(arguments)
+    checks = (check(document) for _, document in batch)
+    examined: Iterable[_Examined] = ((c, check_values(c.require()) if c.is_valid else []) for c in checks)
+    if arguments.target is not None:
+        examined = _with_verdicts(list(examined), arguments.target)
+
+    reported: list[Diagnostic] = []
+    for checked, more in examined:
+        if checked.document.is_json and not checked.document.is_foreign:
+            more += check_schema(checked.document.value)
+        diagnostics = [found for found in checked.diagnostics(more) if found.code not in ignored]
+        if arguments.format == "text":
+            write_text(diagnostics, sys.stdout, checked.document.text)
+        reported += diagnostics
+    if arguments.format != "text":
+        sys.stdout.write(FORMATS[arguments.format](reported))
+
+    sys.stdout.flush()
+    totals = Counter(found.severity for found in reported)
+    outcome = ", ".join(counted(totals[severity], severity) for severity in sorted(totals)) or "no findings"
+    return batch.finish(outcome, failed=bool(totals["error"] or (arguments.strict and totals["warning"])))
+
+
+def _value_checker(path: str | None) -> Callable[[Graph], list[Finding]]:
+    if path is None:
+        return lambda graph: []
+    from graphjson._runtime.files import read_tensors
+    from graphjson._runtime.values import check_inputs
+
+    arrays = read_tensors(path)
+    return lambda graph: check_inputs(graph, arrays)
+
+
+def _schema_checker(path: str | None) -> Callable[[object], list[Finding]]:
+    if path is None:
+        return lambda value: []
+    from graphjson._cli.team_schema import TeamSchema
+
+    return TeamSchema(path).check
+
+
+def _with_verdicts(examined: list[_Examined], target: str) -> Iterator[_Examined]:
+    from graphjson._runtime.cudnn.libraries import InstallationError
+    from graphjson._runtime.cudnn.profiles import ProfileError
+    from graphjson._runtime.cudnn.verdict import ask_cudnn
+
+    try:
+        verdicts = iter(ask_cudnn([checked.require() for checked, _ in examined if checked.is_valid], target))
+    except (InstallationError, ProfileError) as error:
+        raise UsageError(str(error)) from None
+    for checked, more in examined:
+        yield checked, more + next(verdicts) if checked.is_valid else more

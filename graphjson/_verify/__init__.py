@@ -1,0 +1,76 @@
+"""Checking a graph, and filling in what it leaves to inference."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from graphjson._diagnostics import Diagnostic, Finding, GraphError, any_error
+from graphjson._graph import Graph
+from graphjson._ops.base import Node
+from graphjson._tensor import Tensor
+from graphjson._verify.analysis import Analysis, analyse
+from graphjson._wire.document import Document
+
+
+@dataclass
+class Checked:
+    """A document with every finding about it."""
+
+    document: Document
+    analysis: Analysis
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.document.findings + self.analysis.findings
+
+    @property
+    def is_valid(self) -> bool:
+        return not any_error(self.findings)
+
+    def require(self) -> Graph:
+        """The resolved graph (see `resolve`), or a GraphError."""
+        if not self.is_valid:
+            raise GraphError(self.diagnostics())
+        return self.analysis.resolved
+
+    def diagnostics(self, more: Iterable[Finding] = ()) -> list[Diagnostic]:
+        """Every finding, and `more` about the resolved graph, placed in the document."""
+        return self.document.diagnostics(self.document.findings + self._at_origin([*self.analysis.findings, *more]))
+
+    def place(self, findings: Iterable[Finding]) -> list[Diagnostic]:
+        """Only these findings about the resolved graph, or a graph derived from it, placed in the document."""
+        return self.document.diagnostics(self._at_origin(list(findings)))
+
+    def _at_origin(self, findings: list[Finding]) -> list[Finding]:
+        if not findings:
+            return []
+        origin = self.analysis.origins()
+        by_uid = {tensor.uid: tensor for tensor in origin if isinstance(tensor, Tensor)}
+        writers = {t.uid: node for node in origin if isinstance(node, Node) for t in node.outputs.values()}
+
+        def traced(finding: Finding) -> Finding:
+            subject = finding.subject
+            if isinstance(subject, Tensor) and subject not in origin:
+                subject = by_uid.get(subject.uid)
+            elif isinstance(subject, Node) and subject not in origin:
+                subject = next((writers[t.uid] for t in subject.outputs.values() if t.uid in writers), None)
+            if subject is None and finding.subject is not None:
+                return replace(finding, subject=None, path=())
+            return replace(finding, subject=origin.get(subject))
+
+        return [traced(finding) for finding in findings]
+
+
+def check(source: Graph | Document) -> Checked:
+    document = source if isinstance(source, Document) else Document(source)
+    if not document.is_checkable:
+        return Checked(document, analyse(Graph()))
+    return Checked(document, analyse(document.graph, is_whole=not any_error(document.findings)))
+
+
+def resolve(graph: Graph) -> Graph:
+    """A copy that is ready to run, or a GraphError if the graph is invalid.
+
+    Its nodes are in dependency order; every uid, type, extent and stride is filled; what a build changed is undone;
+    colliding ports are repaired; and the results of elementwise nodes are ragged where their operands are.
+    """
+    return check(graph).require()

@@ -1,0 +1,129 @@
+"""How values flow between nodes: one producer each, no cycles, nothing left over."""
+
+from collections.abc import Iterator, Mapping
+
+from graphjson._diagnostics import Finding
+from graphjson._graph import Graph
+from graphjson._ops.base import Node, fault, operand, title
+from graphjson._rules import structure, tensors
+from graphjson._tensor import Tensor, label
+
+#: A port of a node, and the node that must run before it can be read or written.
+_Dependency = tuple[str, Node]
+
+
+def check_dataflow(
+    nodes: list[Node], table: list[Tensor], producer_of: Mapping[Tensor, Node], *, is_whole: bool
+) -> tuple[list[Node], list[Finding], set[Tensor]]:
+    """The nodes in dependency order, the findings, and the tensors that later stages must not trust."""
+    findings: list[Finding] = []
+    doubtful: set[Tensor] = set()
+    written: dict[Tensor, Node] = {}
+    in_order = True
+    for node in nodes:
+        for tensor in node.inputs.values():
+            if tensor not in written and tensor in producer_of:
+                in_order = False
+        for port, tensor in node.outputs.items():
+            if tensor in written:
+                message = f"{operand(node, port)} is also written by {title(written[tensor])}"
+                findings.append(fault(structure.TWO_PRODUCERS, node, port, message))
+                doubtful.add(tensor)
+            written[tensor] = node
+    for tensor in table:
+        if tensor.ragged_offset in producer_of:
+            in_order = False
+        if tensor in producer_of:
+            if tensor.is_pass_by_value:
+                message = f"{label(tensor)} is a host scalar, but {title(producer_of[tensor])} writes it"
+                findings.append(tensors.CONFLICTING_ROLES.at(tensor, ("is_pass_by_value",), message))
+                doubtful.add(tensor)
+        elif not is_whole and (tensor.is_virtual or not tensor.dim or not tensor.stride or not tensor.data_type):
+            doubtful.add(tensor)  # its producer may be among the entries that could not be read
+        elif tensor.is_virtual:
+            message = f"{label(tensor)} is virtual, but no node produces it"
+            findings.append(structure.VIRTUAL_NEVER_PRODUCED.at(tensor, ("is_virtual",), message))
+            doubtful.add(tensor)
+    if in_order:
+        return nodes, findings, doubtful
+    sorter = _Sorter(nodes, producer_of)
+    if not doubtful or sorter.in_cycles:
+        findings += sorter.findings()
+    return sorter.ordered, findings, doubtful | {node[port] for node, port in sorter.in_cycles}
+
+
+class _Sorter:
+    """A depth-first sort that keeps the written order where it can, and blames a cycle on a port that reads ahead."""
+
+    def __init__(self, nodes: list[Node], producer_of: Mapping[Tensor, Node]) -> None:
+        self._producer_of = producer_of
+        self._position = {node: position for position, node in enumerate(nodes)}
+        self._offsets_producer: dict[Tensor, Node | None] = {}
+        self._finished: dict[Node, bool] = {}
+        self._first_read_ahead: tuple[Node, str] | None = None
+        self.in_cycles: dict[tuple[Node, str], None] = {}
+        self.ordered: list[Node] = []
+        for node in nodes:
+            if node not in self._finished:
+                self._visit(node)
+
+    def findings(self) -> Iterator[Finding]:
+        for node, port in self.in_cycles:
+            yield fault(structure.NODE_CYCLE, node, port, f"{operand(node, port)} depends on this node's own result")
+        if self._first_read_ahead and not self.in_cycles:
+            node, port = self._first_read_ahead
+            yield fault(structure.NODE_ORDER, node, port, f"{operand(node, port)} needs the result of a later node")
+
+    def _visit(self, root: Node) -> None:
+        self._finished[root] = False
+        stack = [(root, self._dependencies(root), (root, ""))]
+        while stack:
+            node, dependencies, read_ahead = stack[-1]
+            port, needed = next(dependencies, ("", None))
+            if needed is None:
+                self._finished[node] = True
+                self.ordered.append(node)
+                stack.pop()
+                continue
+            if self._position[needed] >= self._position[node]:
+                read_ahead = node, port
+                self._first_read_ahead = self._first_read_ahead or read_ahead
+            if needed not in self._finished:
+                self._finished[needed] = False
+                stack.append((needed, self._dependencies(needed), read_ahead))
+            elif not self._finished[needed]:
+                self.in_cycles[read_ahead] = None
+
+    def _dependencies(self, node: Node) -> Iterator[_Dependency]:
+        for port, tensor in node.inputs.items():
+            if tensor in self._producer_of:
+                yield port, self._producer_of[tensor]
+        for port, tensor in (*node.inputs.items(), *node.outputs.items()):
+            if producer := self._producer_of_offsets(tensor):
+                yield port, producer
+
+    def _producer_of_offsets(self, tensor: Tensor) -> Node | None:
+        """The node that computes the nearest computed link of the tensor's chain of offsets."""
+        chain, producer = [], None
+        while tensor.ragged_offset is not None and producer is None and tensor not in self._offsets_producer:
+            chain.append(tensor)
+            tensor = tensor.ragged_offset
+            producer = self._producer_of.get(tensor)
+        producer = producer or self._offsets_producer.get(tensor)
+        self._offsets_producer.update(dict.fromkeys(chain, producer))
+        return producer
+
+
+def check_use(graph: Graph) -> Iterator[Finding]:
+    """Tensors and nodes that have no effect."""
+    read: set[Tensor | None] = set()
+    for node in graph.nodes:
+        read.update(node.inputs.values())
+    written = {tensor: node for node in graph.nodes for tensor in node.outputs.values()}
+    read.update([tensor.ragged_offset for tensor in graph.tensors])
+    for tensor in graph._declared:
+        if tensor not in read and tensor not in written:
+            yield structure.UNUSED_TENSOR.at(tensor, (), f"nothing refers to {label(tensor)}")
+    for node in {node: None for tensor, node in written.items() if tensor.is_virtual and tensor not in read}:
+        if all(tensor.is_virtual and tensor not in read for tensor in node.outputs.values()):
+            yield fault(structure.UNUSED_RESULT, node, "outputs", "its outputs are virtual, and nothing reads them")

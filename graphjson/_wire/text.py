@@ -1,0 +1,117 @@
+"""Between bytes and JSON values: strict parsing within stated limits, and the one layout that graphjson writes."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from pydantic_core import from_json, to_json
+
+from graphjson._diagnostics import Finding, JsonPath, Rule, quote
+from graphjson._rules import structure
+
+MAX_BYTES = 512 * 2**20
+#: The parser's own limit.
+MAX_DEPTH = 200
+
+_CHUNK = 2**24
+_PARSER_MESSAGE = re.compile(r"(.*) at line (\d+) column (\d+)", re.DOTALL)
+_ESCAPED_COLON = re.compile(r"\\u003[aA]")
+_NUMBER_ON_ITS_LINE = re.compile(r"\n +(?=[-\d])")
+_BRACKET_AFTER_NUMBER = re.compile(r"\n(?<=\d\n) +\]")
+
+
+class UnreadableText(Exception):
+    """Input that gives no JSON value. `offset` counts characters into the text."""
+
+    def __init__(self, rule: Rule, message: str, help: str | None = None, offset: int = 0) -> None:
+        self.finding = rule.at(None, (), message, help)
+        self.offset = offset
+
+
+def read_limited(stream: BinaryIO) -> bytes:
+    """The stream's bytes, or enough of them to show that it is past the limit."""
+    chunks, size = [], 0
+    while size <= MAX_BYTES and (chunk := stream.read(_CHUNK)):
+        chunks.append(chunk)
+        size += len(chunk)
+    return b"".join(chunks)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise UnreadableText(structure.PAST_LIMIT, f"the document is larger than the limit of {MAX_BYTES >> 20} MiB")
+
+
+def decode(data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        message = f"the file is not {error.encoding.upper()} text: {error.reason} at byte {error.start}"
+        raise UnreadableText(structure.SYNTAX, message, "Save the file as UTF-8.") from None
+
+
+def parse(text: str) -> tuple[Any, list[Finding]]:
+    """The JSON value, and findings for what it cannot hold: repeated keys, and numbers beyond a double."""
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except (ValueError, TypeError) as error:
+        raise _syntax_error(text, str(error)) from None
+    # A repeated key drops at least one colon, so the slow search is needed only if writing the value back loses one.
+    rewritten = to_json(value)
+    if rewritten.count(b":") == text.count(":") and b"Infinity" not in rewritten and not _ESCAPED_COLON.search(text):
+        return value, []
+    return value, list(_lost_in_parsing(json.loads(text, object_pairs_hook=tuple), ()))
+
+
+def _syntax_error(text: str, report: str) -> UnreadableText:
+    parts = _PARSER_MESSAGE.fullmatch(report)
+    if parts is None:
+        return UnreadableText(structure.SYNTAX, "the text is not valid Unicode")
+    cause, line_number, byte_column = parts[1], int(parts[2]), int(parts[3])
+    start = 0
+    for _ in range(line_number - 1):
+        start = text.index("\n", start) + 1
+    before = text[start : start + byte_column].encode()[: max(byte_column - 1, 0)]
+    offset = start + len(before.decode(errors="ignore"))
+    if cause.startswith("recursion limit"):
+        return UnreadableText(structure.PAST_LIMIT, f"nesting is deeper than the limit of {MAX_DEPTH}", None, offset)
+    if not text.strip():
+        return UnreadableText(structure.SYNTAX, "the file is empty", "Write the document again.")
+    if cause.startswith("EOF"):
+        return UnreadableText(structure.SYNTAX, f"the document is truncated ({cause})", "Copy all of it.", offset)
+    if text.startswith(("<<<<<<<", "=======", ">>>>>>>"), start):
+        return UnreadableText(structure.SYNTAX, "a merge conflict marker is not JSON", "Resolve the conflict.", start)
+    help = "If this is a log, `graphjson extract` takes the graphs from it." if "[cudnn_frontend]" in text else None
+    return UnreadableText(structure.SYNTAX, f"invalid JSON: {cause}", help, offset)
+
+
+def _lost_in_parsing(value: object, path: JsonPath) -> Iterator[Finding]:
+    """Objects come as tuples of pairs."""
+    if isinstance(value, tuple):
+        members = dict(value)
+        if len(members) < len(value):
+            for key, times in Counter(key for key, _ in value).items():
+                if times > 1:
+                    yield structure.DUPLICATE_KEY.at(None, (*path, key), f"the key {quote(key)} appears {times} times")
+        for key, member in members.items():
+            yield from _lost_in_parsing(member, (*path, key))
+    elif isinstance(value, list):
+        for index, member in enumerate(value):
+            yield from _lost_in_parsing(member, (*path, index))
+    elif isinstance(value, float) and not math.isfinite(value):
+        yield structure.WRONG_VALUE.at(None, path, "the number is too large for a double")
+
+
+def with_sorted_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: with_sorted_keys(value[key]) for key in sorted(value)}
+    return [with_sorted_keys(member) for member in value] if isinstance(value, list) else value
+
+
+def render(value: object) -> str:
+    """JSON laid out as cudnn-frontend prints it: indented by four, with arrays of numbers on one line."""
+    indented = to_json(value, indent=4).decode()
+    return _BRACKET_AFTER_NUMBER.sub("]", _NUMBER_ON_ITS_LINE.sub("", indented)) + "\n"
