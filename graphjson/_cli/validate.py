@@ -11,9 +11,11 @@ from graphjson._cli.paths import Batch, add_paths
 from graphjson._cli.report import FORMATS, write_text
 from graphjson._diagnostics import Diagnostic, Finding
 from graphjson._graph import Graph
-from graphjson._verify import Checked, check
+from graphjson._verify import Checked, check, unknown_parts
+from graphjson._wire.document import Document
 
 _Examined = tuple[Checked, list[Finding]]
+_ValueChecker = Callable[[Graph], list[Finding]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
     check_values = _value_checker(arguments.inputs)
     check_schema = _schema_checker(arguments.schema)
     batch = Batch(arguments)
-    checks = (check(document) for _, document in batch)
-    examined: Iterable[_Examined] = ((c, check_values(c.require()) if c.is_valid else []) for c in checks)
+    examined: Iterable[_Examined] = (_examine(document, check_values) for _, document in batch)
     if arguments.target is not None:
         examined = _with_verdicts(list(examined), arguments.target)
 
@@ -55,9 +56,16 @@ def main(arguments: argparse.Namespace) -> int:
     return batch.finish(outcome, failed=bool(totals["error"] or (arguments.strict and totals["warning"])))
 
 
-def _value_checker(path: str | None) -> Callable[[Graph], list[Finding]]:
+def _examine(document: Document, check_values: _ValueChecker | None) -> _Examined:
+    checked = check(document)
+    if check_values is None or not checked.is_valid:
+        return checked, []
+    return checked, unknown_parts(checked.require()) or check_values(checked.require())
+
+
+def _value_checker(path: str | None) -> _ValueChecker | None:
     if path is None:
-        return lambda graph: []
+        return None
     from graphjson._runtime.files import read_tensors
     from graphjson._runtime.values import check_inputs
 
@@ -78,9 +86,12 @@ def _with_verdicts(examined: list[_Examined], target: str) -> Iterator[_Examined
     from graphjson._runtime.cudnn.profiles import ProfileError
     from graphjson._runtime.cudnn.verdict import ask_cudnn
 
+    valid = {index: checked.require() for index, (checked, _) in enumerate(examined) if checked.is_valid}
+    verdicts = {index: unknown_parts(graph) for index, graph in valid.items()}
+    asked = [index for index, unknown in verdicts.items() if not unknown]
     try:
-        verdicts = iter(ask_cudnn([checked.require() for checked, _ in examined if checked.is_valid], target))
+        verdicts |= zip(asked, ask_cudnn([valid[index] for index in asked], target), strict=True)
     except (InstallationError, ProfileError) as error:
         raise UsageError(str(error)) from None
-    for checked, more in examined:
-        yield checked, more + next(verdicts) if checked.is_valid else more
+    for index, (checked, more) in enumerate(examined):
+        yield checked, list(dict.fromkeys(more + verdicts.get(index, [])))

@@ -163,6 +163,14 @@ NODE_ORDER = Rule(
     "shapes in the order of the list.",
     "Move the node after its producer.",
 )
+CANNOT_RUN_UNKNOWN = Rule(
+    "GJ123",
+    "cannot-run-unknown",
+    "error",
+    "The graph was to be run or compiled, and holds something from a newer cudnn-frontend (see GJ117). Leaving that "
+    "out could give a wrong result.",
+    "Update graphjson, or remove it from the document if you know that it changes nothing.",
+)
 TEAM_SCHEMA = Rule(
     "GJ901",
     "team-schema",

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from graphjson._diagnostics import Diagnostic, Finding, GraphError, any_error
+from graphjson._diagnostics import Diagnostic, Finding, GraphError, any_error, listing, quote
 from graphjson._graph import Graph
-from graphjson._ops.base import Node
-from graphjson._tensor import Tensor
+from graphjson._ops import Opaque
+from graphjson._ops.base import Node, fault
+from graphjson._rules import structure as rules
+from graphjson._tensor import Kept, Tensor
 from graphjson._verify.analysis import Analysis, analyse
 from graphjson._wire.document import Document
 
@@ -65,6 +67,28 @@ def check(source: Graph | Document) -> Checked:
     if not document.is_checkable:
         return Checked(document, analyse(Graph()))
     return Checked(document, analyse(document.graph, is_whole=not any_error(document.findings)))
+
+
+def unknown_parts(graph: Graph) -> list[Finding]:
+    """What a newer frontend wrote and graphjson does not know. Running without it could give a wrong result."""
+    holders: list[tuple[object, Kept | None]] = [(None, graph._envelope.kept), (None, graph.context._kept)]
+    holders += [(part, part._kept) for part in (*graph.nodes, *graph.tensors) if part._kept]
+    findings = []
+    for holder, kept in holders:
+        if isinstance(holder, Node) and isinstance(holder.op, Opaque):
+            findings.append(fault(rules.CANNOT_RUN_UNKNOWN, holder, "tag", "its tag, mode or ports are unknown"))
+        elif kept and kept.unknown:
+            message = f"{listing([quote(key) for key in kept.unknown])} may change the result in an unknown way"
+            findings.append(rules.CANNOT_RUN_UNKNOWN.at(holder, (next(iter(kept.unknown)),), message))
+    return findings
+
+
+def require_runnable(checked: Checked) -> Graph:
+    """The resolved graph, or a GraphError if it is invalid or not wholly understood."""
+    graph = checked.require()
+    if unknown := unknown_parts(graph):
+        raise GraphError(checked.place(unknown))
+    return graph
 
 
 def resolve(graph: Graph) -> Graph:
