@@ -1,0 +1,74 @@
+"""Rewrites a graph into one with the same results, made only of what cuDNN or a generated kernel runs."""
+
+from dataclasses import dataclass, replace
+
+from graphjson._dtypes import INTEGERS, DataType
+from graphjson._graph import Graph, uids
+from graphjson._ops.base import Computing, Node
+from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
+from graphjson._ops.pointwise import Pointwise
+from graphjson._runtime.glue.editor import AxisChange, Editor, real_scalar
+from graphjson._runtime.glue.expansions import EXPANSIONS
+from graphjson._runtime.glue.support import ELEMENT_TYPES, compute_type
+from graphjson._runtime.glue.views import View, place_views
+from graphjson._runtime.numbers import embedded, store
+from graphjson._scalars import Embedded
+from graphjson._tensor import Tensor, type_of
+
+_LAYOUT_KINDS = (Slice, Transpose, Reshape, Concatenate)
+
+
+@dataclass(frozen=True, slots=True)
+class Rewritten:
+    graph: Graph
+    #: For each node of `graph`, the node of the original that it stands for.
+    origins: dict[Node, Node]
+    #: The tensors that lie in another's memory. The nodes that produce them have nothing to do.
+    views: dict[Tensor, View]
+    axis_changes: list[AxisChange]
+
+
+def rewrite(resolved: Graph) -> Rewritten:
+    """The result is resolved too, and shares no tensor with its source. Inputs and outputs keep their uids."""
+    graph, _ = resolved.clone()
+    for tensor in graph.tensors:
+        if tensor.scalar is not None and tensor.scalar.value is None:
+            tensor.scalar = None  # the document lost the value, so the caller supplies it
+    edit = Editor()
+    for edit.origin, node in zip(resolved.nodes, graph.nodes, strict=True):
+        _rewrite_node(edit, node)
+    origins, views = place_views(edit.origins)
+    rewritten = Graph(origins, graph.context)
+    for tensor, uid in uids([*rewritten.tensors, *graph.tensors]).items():
+        tensor.uid = uid
+    return Rewritten(rewritten, origins, views, edit.axis_changes)
+
+
+def _rewrite_node(edit: Editor, node: Node) -> None:
+    op = node.op
+    compute = compute_type(op) if isinstance(op, Computing) else "FLOAT"
+    edit.precision = "DOUBLE" if compute == "DOUBLE" else "FLOAT"
+    for port, tensor in node.inputs.items():
+        if isinstance(op, Pointwise):
+            tensor = edit.at_rank(tensor, len(node["OUT_0"].dim))
+        if tensor.scalar and tensor.data_type in ELEMENT_TYPES and not isinstance(op, _LAYOUT_KINDS):
+            # A pointwise node converts its operands anyway; elsewhere, a whole number must stay one.
+            wanted = compute if isinstance(op, Pointwise) else type_of(tensor)
+            tensor = _recast(tensor, wanted, edit.precision)
+        node.inputs[port] = tensor
+    if expand := EXPANSIONS.get(type(op)):
+        expand(edit, op, node)
+    else:
+        edit.keep(node)
+
+
+def _recast(tensor: Tensor, wanted: DataType, precision: DataType) -> Tensor:
+    """A run-time scalar that holds the value as `wanted` would, in a type that cuDNN compiles.
+
+    cuDNN fails on a DOUBLE among floats, and its older releases on any compile-time constant.
+    """
+    if wanted in INTEGERS:
+        scalar = Embedded("INT64" if wanted in ("INT64", "UINT32") else "INT32", store(embedded(tensor), wanted).item())
+    else:
+        scalar = real_scalar(embedded(tensor).item(), precision)
+    return replace(tensor, data_type=scalar.data_type, scalar=scalar, uid=None, _kept=None)

@@ -1,0 +1,272 @@
+"""Writes a loop as a CUDA kernel. Only numbers come from the graph; every name is made here."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from math import prod
+from typing import NamedTuple
+
+from graphjson._dtypes import BITS, INTEGERS, DataType
+from graphjson._layout import Dims, axis_order
+from graphjson._ops.base import Node
+from graphjson._runtime.glue.formulas import POINTWISE, Formula, literal
+from graphjson._runtime.glue.fusion import Loop
+from graphjson._runtime.glue.statements import Counter, Folding, Statement
+from graphjson._runtime.glue.support import ELEMENT_TYPES, exact_type
+from graphjson._runtime.glue.views import View, base_of
+from graphjson._runtime.numbers import embedded, widen
+from graphjson._runtime.ragged import token_stride
+from graphjson._tensor import Tensor, type_of
+
+PRELUDE = files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
+#: Contraction would skip the rounding between two nodes.
+NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
+
+_ENTRY = "graphjson_kernel"
+_BLOCK = 256
+_VECTOR_BITS = 128
+_GRID_LIMITS = (2**31 - 1, 2**16 - 1)
+#: A ragged tensor's declared length may be far above its real one, so it gets no more blocks than fill a GPU.
+_RAGGED_BLOCKS, _RAGGED_BLOCKS_PER_SEQUENCE = 4096, 32
+
+Operand = Tensor | Counter
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """Each argument is a pointer to the start of a tensor, or the value of a host scalar."""
+
+    source: str
+    entry: str
+    arguments: tuple[Tensor, ...]
+    written: frozenset[Tensor]
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    nodes: tuple[Node, ...]
+
+
+class _Axis(NamedTuple):
+    """One coordinate of a loop, and the elements by which it moves each operand."""
+
+    name: str
+    extent: int
+    steps: Mapping[Operand, int]
+
+
+def write(loop: Loop, views: Mapping[Tensor, View]) -> Kernel:
+    return _Writer(loop, views).kernel()
+
+
+class _Writer:
+    def __init__(self, loop: Loop, views: Mapping[Tensor, View]) -> None:
+        self.loop, self.views = loop, views
+        results = dict.fromkeys(statement.result for statement in loop.statements)
+        operands = dict.fromkeys(operand for statement in loop.statements for operand in statement.operands)
+        self.names = {value: f"v{index}" for index, value in enumerate({**operands, **results})}
+        self.inputs = [operand for operand in operands if operand not in results]
+        self.stored = [result for result in results if result in loop.stored]
+        self.addressed = [x for x in (*self.inputs, *self.stored) if not self._is_host_scalar(x)]
+        self.parameters: dict[Tensor, str] = {}
+
+    def kernel(self) -> Kernel:
+        last = self.loop.statements[-1]
+        body, (across, down) = self._fold(last) if isinstance(last, Folding) else self._map()
+        written = frozenset(base_of(result, self.views) for result in self.stored)
+        parameters = ", ".join(
+            f"{'' if tensor in written else 'const '}{_type(tensor)}{'' if tensor.is_pass_by_value else '*'} {name}"
+            for tensor, name in self.parameters.items()
+        )
+        lines = _block(f'extern "C" __global__ void __launch_bounds__({_BLOCK}) {_ENTRY}({parameters})', body)
+        return Kernel(
+            source="\n".join([PRELUDE, *lines, ""]),
+            entry=_ENTRY,
+            arguments=tuple(self.parameters),
+            written=written,
+            grid=(min(across, _GRID_LIMITS[0]), min(down, _GRID_LIMITS[1]), 1),
+            block=(_BLOCK, 1, 1),
+            nodes=tuple(dict.fromkeys(statement.node for statement in self.loop.statements)),
+        )
+
+    def _map(self) -> tuple[list[str], tuple[int, int]]:
+        """Each thread takes a pack of neighbours on the innermost axis. Ragged sequences go down the grid."""
+        space, order = self.loop.space, axis_order(self.stored[0].stride)
+        dim, offsets = space.dim, space.ragged_offset
+        *outer, inner = self._merged("c", dim, [axis for axis in order if not offsets or axis in (1, 3)])
+        if offsets:
+            outer.insert(0, self._axis("row", dim, 2))
+        sizes = [BITS[type_of(x)] for x in self.addressed if isinstance(x, Tensor) and inner.steps[x] == 1]
+        width = min(_VECTOR_BITS // max(8, *sizes), 1 << inner.extent.bit_length() - 1) if sizes else 1
+        packs = _Axis(inner.name, -(-inner.extent // width), {x: step * width for x, step in inner.steps.items()})
+        axes = [*outer, packs]
+        sequences = [self._axis("sequence", dim, 0)] if offsets else []
+        body = [
+            _coordinates("item", axes),
+            f"const int count = least({width}, {inner.extent} - {inner.name} * {width});",
+            *self._elements(self.loop.statements, [*sequences, *axes], width, inner.steps),
+        ]
+        items = prod(axis.extent for axis in axes)
+        if not offsets:
+            return _each_item(items, body), (_blocks(items), 1)
+        room = f"({self._offset(offsets, '(sequence + 1)')} - start) * {space.ragged_offset_multiplier}"
+        sequence = [
+            f"const Index start = {self._offset(offsets, 'sequence')};",
+            f"const Index rows = least({dim[2]}, {room} / {token_stride(space)});",
+            *_each_item(f"rows * {items // dim[2]}", body),
+        ]
+        lines = _block(f"for (Index sequence = blockIdx.y; sequence < {dim[0]}; sequence += gridDim.y)", sequence)
+        return lines, (min(_blocks(items), max(_RAGGED_BLOCKS // dim[0], _RAGGED_BLOCKS_PER_SEQUENCE)), dim[0])
+
+    def _fold(self, fold: Folding) -> tuple[list[str], tuple[int, int]]:
+        """Each thread totals one element of the result on its own."""
+        terms, result = self.loop.space, fold.result
+        dim = (fold.lanes, *terms.dim)
+        kept = _at_rank(result.dim, len(dim), 1)
+        lane = Counter.along(0, dim)
+        self.addressed.append(lane)
+        order = [axis + 1 for axis in axis_order(terms.stride)]
+        folded = self._merged("f", dim, [axis for axis in order if kept[axis] == 1])
+        threads = self._merged("c", kept, axis_order(result.stride) if fold.lanes > 1 else order)
+        combine = _evaluation("total", fold.combine, ["total", self.names[terms]], fold.before, fold.before)
+        accumulate = [f"if (term == first) total = {self.names[terms]};", f"else {combine}"]
+        loop = f"for (Index term = first; term < {prod(axis.extent for axis in folded)}; term += {fold.lanes})"
+        elements = self._elements(self.loop.statements[:-1], [*threads, *folded], 1, {}, accumulate)
+        body = [
+            _coordinates("item", threads),
+            "const int count = 1;",
+            f"const Index first = {self._address(lane, threads)};",
+            f"{_type(terms)} total = 0;",
+            "#pragma unroll 4",
+            *_block(loop, [_coordinates("term", folded), *elements]),
+            f"{_type(result)} result;",
+            _evaluation("result", fold.formula, ["total", literal(fold.count)], fold.before, fold.after),
+            f"put({self._parameter(result)}, {self._address(result, threads)}, result);",
+        ]
+        return _each_item(prod(kept), body), (_blocks(prod(kept)), 1)
+
+    def _elements(
+        self,
+        statements: Sequence[Statement],
+        axes: Sequence[_Axis],
+        width: int,
+        steps: Mapping[Operand, int],
+        then: Sequence[str] = (),
+    ) -> list[str]:
+        """Loads a pack of each input, runs the statements on each element, and stores the packs of results."""
+        before, each, after = [], [], []
+        for operand in self.inputs:
+            name, step = self.names[operand], steps.get(operand, 0)
+            if isinstance(operand, Counter):
+                value = f"Index({self._address(operand, axes)} + k * {step})"
+            elif (base := base_of(operand, self.views)).scalar is not None:
+                value = literal(widen(embedded(base)).item())
+            elif base.is_pass_by_value:
+                value = self._parameter(base)
+            else:
+                place = f"{self._parameter(operand)}, {self._address(operand, axes)}, count"
+                before.append(f"const auto {name}s = load<{width}, {step}>({place});")
+                value = f"{name}s.at[k]"
+            each.append(f"const auto {name} = {value};")
+        for statement in statements:
+            result, name = statement.result, self.names[statement.result]
+            each += [f"{_type(result)} {name};", self._assignment(statement)]
+            if result in self.loop.stored:
+                place = f"{self._parameter(result)}, {self._address(result, axes)}, count"
+                before.append(f"Pack<{_type(result)}, {width}> {name}s;")
+                each.append(f"{name}s.at[k] = {name};")
+                after.append(f"store<{width}, {steps.get(result, 0)}>({place}, {name}s);")
+        return [*before, "#pragma unroll", *_block(f"for (int k = 0; k < {width}; ++k)", [*each, *then]), *after]
+
+    def _assignment(self, statement: Statement) -> str:
+        result, first = statement.result, statement.operands[0]
+        names = [self.names[operand] for operand in statement.operands]
+        keeps_type = isinstance(first, Tensor) and first.data_type == result.data_type
+        is_exact = statement.formula == POINTWISE["IDENTITY"] and statement.before == exact_type(type_of(result))
+        if keeps_type and is_exact and not self._is_host_scalar(first):
+            return f"{self.names[result]} = {names[0]};"
+        return _evaluation(self.names[result], statement.formula, names, statement.before, statement.after)
+
+    def _axis(self, name: str, dim: Dims, axis: int) -> _Axis:
+        return _Axis(name, dim[axis], {operand: _steps(operand, len(dim))[axis] for operand in self.addressed})
+
+    def _merged(self, prefix: str, dim: Dims, order: Iterable[int]) -> list[_Axis]:
+        """At least one axis, outermost first. Neighbours along which every operand is contiguous become one."""
+        axes: list[_Axis] = []
+        for index in order:
+            if dim[index] > 1:
+                axis = self._axis(f"{prefix}{index}", dim, index)
+                if axes and all(axes[-1].steps[x] == step * axis.extent for x, step in axis.steps.items()):
+                    axis = axis._replace(extent=axes.pop().extent * axis.extent)
+                axes.append(axis)
+        return axes or [_Axis(prefix, 1, dict.fromkeys(self.addressed, 0))]
+
+    def _address(self, operand: Operand, axes: Iterable[_Axis]) -> str:
+        terms = [f"{axis.name} * {axis.steps[operand]}" for axis in axes if axis.steps[operand]]
+        if isinstance(operand, Tensor):
+            if operand.ragged_offset:
+                terms.append(f"start * {operand.ragged_offset_multiplier}")
+            if operand in self.views:
+                terms.append(str(self.views[operand].offset))
+        return " + ".join(terms) or "0"
+
+    def _offset(self, offsets: Tensor, position: str) -> str:
+        """One entry of ragged offsets, which may be ragged themselves."""
+        if offsets.ragged_offset:
+            at = f"{self._offset(offsets.ragged_offset, position)} * {offsets.ragged_offset_multiplier}"
+        else:
+            at = f"{position} * {offsets.stride[0]} + {self.views[offsets].offset if offsets in self.views else 0}"
+        return f"Index({self._parameter(offsets)}[{at}])"
+
+    def _parameter(self, tensor: Tensor) -> str:
+        return self.parameters.setdefault(base_of(tensor, self.views), f"p{len(self.parameters)}")
+
+    def _is_host_scalar(self, operand: Operand) -> bool:
+        return isinstance(operand, Tensor) and base_of(operand, self.views).is_pass_by_value
+
+
+def _evaluation(target: str, formula: Formula, operands: Sequence[str], before: DataType, after: DataType) -> str:
+    is_whole = before in INTEGERS and after in INTEGERS and formula.whole is not None
+    real = "Index" if is_whole else "double" if "DOUBLE" in (before, after) or before in INTEGERS else "float"
+    bindings = ", ".join(
+        f"{letter} = convert<Real>(convert<{ELEMENT_TYPES[before]}>({operand}))"
+        for letter, operand in zip("abt", operands, strict=False)
+    )
+    rounded = ELEMENT_TYPES[after]
+    value = f"{rounded}({formula.whole})" if is_whole else f"convert<{rounded}>(Real({formula.real}))"
+    return f"{{ using Real = {real}; const Real {bindings}; assign({target}, value({value})); }}"
+
+
+def _type(tensor: Tensor) -> str:
+    return ELEMENT_TYPES[type_of(tensor)]
+
+
+def _at_rank(values: Dims, rank: int, filler: int) -> Dims:
+    return (filler,) * (rank - len(values)) + values
+
+
+def _steps(operand: Operand, rank: int) -> Dims:
+    """The strides, with 0 where the operand broadcasts or its offsets decide."""
+    steps = [step if extent > 1 else 0 for extent, step in zip(operand.dim, operand.stride, strict=True)]
+    if isinstance(operand, Tensor) and operand.ragged_offset:
+        steps[0] = 0
+    return _at_rank(tuple(steps), rank, 0)
+
+
+def _coordinates(index: str, axes: Sequence[_Axis]) -> str:
+    """Splits an index into coordinates. The outermost extent is not used, so it may be known only at run time."""
+    parts = []
+    for position, axis in enumerate(axes):
+        below = prod(inner.extent for inner in axes[position + 1 :])
+        parts.append(f"{axis.name} = {index} / {below}" + (f" % {axis.extent}" if position else ""))
+    return f"const Index {', '.join(parts)};"
+
+
+def _each_item(count: int | str, body: Iterable[str]) -> list[str]:
+    return _block(f"for (Index item = first_item(); item < {count}; item += item_step())", body)
+
+
+def _block(head: str, body: Iterable[str]) -> list[str]:
+    return [f"{head} {{", *(f"  {line}" for line in body), "}"]
+
+
+def _blocks(items: int) -> int:
+    return -(-items // _BLOCK)
