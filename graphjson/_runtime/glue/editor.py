@@ -1,13 +1,13 @@
 """Adds nodes to a graph that is being rewritten, and remembers where each came from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from graphjson._diagnostics import listing
 from graphjson._dtypes import DataType
 from graphjson._layout import row_major
 from graphjson._ops.base import Node, Op
-from graphjson._ops.layout import Reshape
+from graphjson._ops.layout import Concatenate, Reshape, Slice
 from graphjson._ops.pointwise import Pointwise, PointwiseMode
 from graphjson._ops.reduction import Reduction, ReductionMode
 from graphjson._runtime.numbers import store
@@ -66,6 +66,15 @@ class Editor:
 
     def fold(self, mode: ReductionMode, source: Tensor, into: Tensor) -> Tensor:
         return self.add(Reduction(mode=mode, compute_data_type=self.precision), {"X": source}, into)
+
+    def take(self, tensor: Tensor, ranges: Mapping[int, range]) -> Tensor:
+        """A slice with these ranges on some axes, and all of the others."""
+        taken = [ranges.get(axis, range(extent)) for axis, extent in enumerate(tensor.dim)]
+        op = Slice(slices=tuple((r[0], r[-1] + 1) for r in taken), slice_strides=tuple(r.step for r in taken))
+        return self.add(op, {"X": tensor}, self.temporary(tensor.data_type))
+
+    def join(self, parts: Sequence[Tensor], axis: int, into: Tensor | None = None) -> Tensor:
+        return self.add(Concatenate(axis=axis), {str(index): part for index, part in enumerate(parts)}, into)
 
     def at_rank(self, tensor: Tensor, rank: int) -> Tensor:
         """The tensor with leading axes of extent 1 added or dropped."""

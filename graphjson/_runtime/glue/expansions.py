@@ -2,16 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
+from math import inf, prod
 from typing import Any
 
 from graphjson._ops import batchnorm
 from graphjson._ops.base import Node, Op
-from graphjson._ops.layout import Concatenate, Slice, Transpose
+from graphjson._ops.convolution import PaddingMode, Resample
+from graphjson._ops.layout import Transpose
 from graphjson._ops.matmul import Matmul, MatmulFp8
 from graphjson._ops.pointwise import PointwiseMode
 from graphjson._ops.rope import Rope, RopeBackward, Rotation
 from graphjson._runtime.glue.editor import Editor
 from graphjson._tensor import Tensor, element_count
+
+#: Pooling takes a few nodes for each position along a window.
+_MOST_TAPS = 1024
 
 
 def _normalized(edit: Editor, node: Node) -> Tensor:
@@ -69,27 +75,62 @@ def _matmul_fp8(edit: Editor, _: Op, node: Node) -> None:
     edit.fold("AMAX", descaled, node["Amax_C"])
 
 
-def _columns(edit: Editor, tensor: Tensor, start: int, limit: int, *, outer: int) -> Tensor:
-    """tensor[:outer, :, :, start:limit]."""
-    slices = ((0, outer), (0, tensor.dim[1]), (0, tensor.dim[2]), (start, limit))
-    return edit.add(Slice(slices=slices), {"X": tensor}, edit.temporary(tensor.data_type))
-
-
 def _rope(edit: Editor, op: Rotation, node: Node) -> None:
     source, result, apply = node[op.inputs.required[0]], node[op.outputs.required[0]], edit.apply
-    batch, _, length, width = source.dim
+    _, _, length, width = source.dim
     half = (op.rope_dim or width) // 2
     start = width - 2 * half
-    angles = _columns(edit, node["FREQS"], 0, half, outer=length)
+    angles = edit.take(node["FREQS"], {0: range(length), 3: range(half)})
     angles = edit.add(Transpose(permutation=(1, 2, 0, 3)), {"X": angles}, edit.temporary(angles.data_type))
     cos, sin = apply("COS", angles), apply("SIN", angles)
-    low, high = (_columns(edit, source, first, first + half, outer=batch) for first in (start, start + half))
+    low, high = (edit.take(source, {3: range(first, first + half)}) for first in (start, start + half))
     modes: tuple[PointwiseMode, ...] = ("SUB", "ADD") if isinstance(op, Rope) else ("ADD", "SUB")
-    parts = [_columns(edit, source, 0, start, outer=batch)] if start else []
+    parts = [edit.take(source, {3: range(start)})] if start else []
     for mode, own, other in zip(modes, (low, high), (high, low), strict=True):
         parts.append(apply(mode, apply("MUL", own, cos), apply("MUL", other, sin)))
-    scaled = [apply("MUL", part, op.output_scale, into=edit.temporary(result.data_type)) for part in parts]
-    edit.add(Concatenate(axis=3), {str(index): part for index, part in enumerate(scaled)}, result)
+    edit.join([apply("MUL", part, op.output_scale) for part in parts], 3, into=result)
+
+
+def _pool(edit: Editor, op: Resample, node: Node) -> None:
+    if op.interpolates or "Index" in node or max(*op.window, *op.pre_padding, *op.post_padding) > _MOST_TAPS:
+        edit.keep(node)
+        return
+    source, result = node["X"], node["Y"]
+    edit.precision = "DOUBLE" if source.data_type in ("DOUBLE", "INT32", "INT64") else "FLOAT"
+    if op.resample_mode == "MAXPOOL":
+        edit.apply("IDENTITY", _windows(edit, op, source, op.padding_mode or "NEG_INF_PAD"), into=result)
+    elif op.resample_mode == "AVGPOOL_INCLUDE_PADDING":
+        edit.apply("DIV", _windows(edit, op, source, op.padding_mode or "ZERO_PAD"), prod(op.window), into=result)
+    else:
+        ones = _filled(edit, edit.take(source, {0: range(1), 1: range(1)}), 1)
+        edit.apply("DIV", *(_windows(edit, op, tensor, "ZERO_PAD") for tensor in (source, ones)), into=result)
+
+
+def _windows(edit: Editor, op: Resample, source: Tensor, padding: PaddingMode) -> Tensor:
+    """The sum or the maximum of each window, taken along one axis after another."""
+    apply = edit.apply
+
+    def combine(a: Tensor, b: Tensor) -> Tensor:
+        if op.resample_mode != "MAXPOOL":
+            return apply("ADD", a, b)
+        wins = apply("LOGICAL_OR", apply("CMP_GT", a, b), apply("CMP_NEQ", a, a))  # MAX would drop a NaN
+        return apply("BINARY_SELECT", a, b, wins)
+
+    def margin(axis: int, index: int, size: int) -> list[Tensor]:
+        edge = edit.take(source, {axis: range(index, index + 1)})
+        return size * [edge if padding == "EDGE_VAL_PAD" else _filled(edit, edge, 0 if padding == "ZERO_PAD" else -inf)]
+
+    geometry = zip(op.window, op.stride, op.pre_padding, op.post_padding, strict=True)
+    for axis, (window, step, before, after) in enumerate(geometry, 2):
+        if before or after:
+            source = edit.join([*margin(axis, 0, before), source, *margin(axis, source.dim[axis] - 1, after)], axis)
+        starts = source.dim[axis] - window + 1
+        source = reduce(combine, [edit.take(source, {axis: range(tap, tap + starts, step)}) for tap in range(window)])
+    return source
+
+
+def _filled(edit: Editor, like: Tensor, value: float) -> Tensor:
+    return edit.apply("BINARY_SELECT", like, value, 0)
 
 
 EXPANSIONS: dict[type[Op], Callable[[Editor, Any, Node], None]] = {
@@ -98,6 +139,7 @@ EXPANSIONS: dict[type[Op], Callable[[Editor, Any, Node], None]] = {
     batchnorm.BatchNormFinalize: _batchnorm_finalize,
     batchnorm.BatchNormWeightBackward: _batchnorm_weight_backward,
     MatmulFp8: _matmul_fp8,
+    Resample: _pool,
     Rope: _rope,
     RopeBackward: _rope,
 }

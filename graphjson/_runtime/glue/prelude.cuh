@@ -75,6 +75,18 @@ __device__ inline float value(Half x) {
 template <class S> __device__ void assign(Half& to, S x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(float(x)));
 }
+#if __CUDA_ARCH__ >= 890
+template <class S> __device__ void assign(Fp8E4M3& to, S x) {
+  unsigned short twice;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(twice) : "f"(float(x)));
+  to.bits = Byte(twice);
+}
+template <class S> __device__ void assign(Fp8E5M2& to, S x) {
+  unsigned short twice;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(twice) : "f"(float(x)));
+  to.bits = Byte(twice);
+}
+#endif
 #endif
 
 template <class T, class S> __device__ T convert(S x) {
@@ -95,34 +107,9 @@ __device__ inline void put(Bit* memory, Index at, Bit x) {  // other threads wri
   x.bits ? atomicOr(word, mask) : atomicAnd(word, ~mask);
 }
 
-// The elements that one thread handles: `count` of at most `width`, `step` apart.
-template <class T, int width> struct alignas(width * sizeof(T) < 16 ? width * sizeof(T) : 16) Pack { T at[width]; };
-
-template <int width, class T> __device__ bool moves_at_once(const T* memory, Index at, int count) {
-  return count == width && Size(memory + at) % alignof(Pack<T, width>) == 0;
-}
-template <int width> __device__ bool moves_at_once(const Bit*, Index, int) { return false; }
-
-template <int width, Index step, class T> __device__ Pack<T, width> load(const T* memory, Index at, int count) {
-  if (step == 1 && width > 1 && moves_at_once<width>(memory, at, count)) {
-    return *reinterpret_cast<const Pack<T, width>*>(memory + at);
-  }
-  Pack<T, width> pack;
-#pragma unroll
-  for (int k = 0; k < width; ++k) pack.at[k] = get(memory, at + (k < count ? k : 0) * step);
-  return pack;
-}
-
-template <int width, Index step, class T> __device__ void store(T* memory, Index at, int count, Pack<T, width> pack) {
-  if (step == 1 && width > 1 && moves_at_once<width>(static_cast<const T*>(memory), at, count)) {
-    *reinterpret_cast<Pack<T, width>*>(memory + at) = pack;
-    return;
-  }
-#pragma unroll
-  for (int k = 0; k < width; ++k) {
-    if (k < count) put(memory, at + k * step, pack.at[k]);
-  }
-}
+// Neighbouring elements that move in one access, of at most 16 bytes.
+template <class T, int width> struct alignas(width * sizeof(T)) Pack { T at[width]; };
+template <int width, class T> __device__ bool starts_pack(const T* at) { return Size(at) % (width * sizeof(T)) == 0; }
 
 __device__ inline Index first_item() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ inline Index item_step() { return Index(gridDim.x) * blockDim.x; }

@@ -1,6 +1,6 @@
 """Writes a loop as a CUDA kernel. Only numbers come from the graph; every name is made here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from math import prod
@@ -88,23 +88,15 @@ class _Writer:
         )
 
     def _map(self) -> tuple[list[str], tuple[int, int]]:
-        """Each thread takes a pack of neighbours on the innermost axis. Ragged sequences go down the grid."""
+        """Each thread takes a few neighbours on the innermost axis. Ragged sequences go down the grid."""
         space, order = self.loop.space, axis_order(self.stored[0].stride)
         dim, offsets = space.dim, space.ragged_offset
         *outer, inner = self._merged("c", dim, [axis for axis in order if not offsets or axis in (1, 3)])
         if offsets:
-            outer.insert(0, self._axis("row", dim, 2))
-        sizes = [BITS[type_of(x)] for x in self.addressed if isinstance(x, Tensor) and inner.steps[x] == 1]
-        width = min(_VECTOR_BITS // max(8, *sizes), 1 << inner.extent.bit_length() - 1) if sizes else 1
-        packs = _Axis(inner.name, -(-inner.extent // width), {x: step * width for x, step in inner.steps.items()})
-        axes = [*outer, packs]
-        sequences = [self._axis("sequence", dim, 0)] if offsets else []
-        body = [
-            _coordinates("item", axes),
-            f"const int count = least({width}, {inner.extent} - {inner.name} * {width});",
-            *self._elements(self.loop.statements, [*sequences, *axes], width, inner.steps),
-        ]
-        items = prod(axis.extent for axis in axes)
+            outer = [self._axis("sequence", dim, 0), self._axis("row", dim, 2), *outer]
+        packs, body = self._packs(outer, inner)
+        threads = [*outer[1:], packs] if offsets else [*outer, packs]
+        body, items = [_coordinates("item", threads), *body], prod(axis.extent for axis in threads)
         if not offsets:
             return _each_item(items, body), (_blocks(items), 1)
         room = f"({self._offset(offsets, '(sequence + 1)')} - start) * {space.ragged_offset_multiplier}"
@@ -116,6 +108,34 @@ class _Writer:
         lines = _block(f"for (Index sequence = blockIdx.y; sequence < {dim[0]}; sequence += gridDim.y)", sequence)
         return lines, (min(_blocks(items), max(_RAGGED_BLOCKS // dim[0], _RAGGED_BLOCKS_PER_SEQUENCE)), dim[0])
 
+    def _packs(self, outer: Sequence[_Axis], inner: _Axis) -> tuple[_Axis, list[str]]:
+        """The innermost axis counted in packs, and the work on one. A short or misaligned pack goes one by one."""
+        unit_steps = [x for x in self.addressed if isinstance(x, Tensor) and inner.steps[x] == 1]
+        packed = [tensor for tensor in unit_steps if tensor.data_type != "BOOLEAN"]
+        widest = max((BITS[type_of(tensor)] for tensor in packed), default=_VECTOR_BITS)
+        width = min(_VECTOR_BITS // widest, 1 << (inner.extent.bit_length() - 1))
+        if width == 1:
+            return inner, self._element(self.loop.statements, [*outer, inner])
+        packs = _Axis(inner.name, -(-inner.extent // width), {x: step * width for x, step in inner.steps.items()})
+        axes = [*outer, packs, inner._replace(name="k")]
+        conditions, loads, stores = [f"count == {width}"], [], []
+        for tensor in packed:
+            name, pack = f"{self.names[tensor]}s", f"Pack<{_type(tensor)}, {width}>"
+            start = f"{self._parameter(tensor)} + ({self._address(tensor, axes[:-1])})"
+            conditions.append(f"starts_pack<{width}>({start})")
+            if tensor in self.loop.stored:
+                loads.append(f"{pack} {name};")
+                stores.append(f"*reinterpret_cast<{pack}*>({start}) = {name};")
+            else:
+                loads.append(f"const {pack} {name} = *reinterpret_cast<const {pack}*>({start});")
+        together = _block(f"for (int k = 0; k < {width}; ++k)", self._element(self.loop.statements, axes, packed))
+        singly = _block("for (Index k = 0; k < count; ++k)", self._element(self.loop.statements, axes))
+        return packs, [
+            f"const Index count = least({width}, {inner.extent} - {inner.name} * {width});",
+            *_block(f"if ({' && '.join(conditions)})", [*loads, "#pragma unroll", *together, *stores]),
+            *_block("else", ["#pragma unroll 1", *singly]),
+        ]
+
     def _fold(self, fold: Folding) -> tuple[list[str], tuple[int, int]]:
         """Each thread totals one element of the result on its own."""
         terms, result = self.loop.space, fold.result
@@ -126,55 +146,47 @@ class _Writer:
         order = [axis + 1 for axis in axis_order(terms.stride)]
         folded = self._merged("f", dim, [axis for axis in order if kept[axis] == 1])
         threads = self._merged("c", kept, axis_order(result.stride) if fold.lanes > 1 else order)
-        combine = _evaluation("total", fold.combine, ["total", self.names[terms]], fold.before, fold.before)
-        accumulate = [f"if (term == first) total = {self.names[terms]};", f"else {combine}"]
-        loop = f"for (Index term = first; term < {prod(axis.extent for axis in folded)}; term += {fold.lanes})"
-        elements = self._elements(self.loop.statements[:-1], [*threads, *folded], 1, {}, accumulate)
+        each_term = [
+            _coordinates("term", folded),
+            *self._element(self.loop.statements[:-1], [*threads, *folded]),
+            f"if (term == first) total = {self.names[terms]};",
+            "else " + _evaluation("total", fold.combine, ["total", self.names[terms]], fold.before, fold.before),
+        ]
+        count = prod(axis.extent for axis in folded)
         body = [
             _coordinates("item", threads),
-            "const int count = 1;",
             f"const Index first = {self._address(lane, threads)};",
             f"{_type(terms)} total = 0;",
             "#pragma unroll 4",
-            *_block(loop, [_coordinates("term", folded), *elements]),
+            *_block(f"for (Index term = first; term < {count}; term += {fold.lanes})", each_term),
             f"{_type(result)} result;",
             _evaluation("result", fold.formula, ["total", literal(fold.count)], fold.before, fold.after),
             f"put({self._parameter(result)}, {self._address(result, threads)}, result);",
         ]
         return _each_item(prod(kept), body), (_blocks(prod(kept)), 1)
 
-    def _elements(
-        self,
-        statements: Sequence[Statement],
-        axes: Sequence[_Axis],
-        width: int,
-        steps: Mapping[Operand, int],
-        then: Sequence[str] = (),
+    def _element(
+        self, statements: Sequence[Statement], axes: Sequence[_Axis], packed: Collection[Tensor] = ()
     ) -> list[str]:
-        """Loads a pack of each input, runs the statements on each element, and stores the packs of results."""
-        before, each, after = [], [], []
-        for operand in self.inputs:
-            name, step = self.names[operand], steps.get(operand, 0)
-            if isinstance(operand, Counter):
-                value = f"Index({self._address(operand, axes)} + k * {step})"
-            elif (base := base_of(operand, self.views)).scalar is not None:
-                value = literal(widen(embedded(base)).item())
-            elif base.is_pass_by_value:
-                value = self._parameter(base)
-            else:
-                place = f"{self._parameter(operand)}, {self._address(operand, axes)}, count"
-                before.append(f"const auto {name}s = load<{width}, {step}>({place});")
-                value = f"{name}s.at[k]"
-            each.append(f"const auto {name} = {value};")
+        """Reads the inputs, runs the statements and writes the results. `packed` tensors have it as element k."""
+        lines = [f"const auto {self.names[x]} = {self._read(x, axes, packed)};" for x in self.inputs]
         for statement in statements:
             result, name = statement.result, self.names[statement.result]
-            each += [f"{_type(result)} {name};", self._assignment(statement)]
-            if result in self.loop.stored:
-                place = f"{self._parameter(result)}, {self._address(result, axes)}, count"
-                before.append(f"Pack<{_type(result)}, {width}> {name}s;")
-                each.append(f"{name}s.at[k] = {name};")
-                after.append(f"store<{width}, {steps.get(result, 0)}>({place}, {name}s);")
-        return [*before, "#pragma unroll", *_block(f"for (int k = 0; k < {width}; ++k)", [*each, *then]), *after]
+            lines.append(f"{_type(result)} {name}; {self._assignment(statement)}")
+            if result in packed:
+                lines.append(f"{name}s.at[k] = {name};")
+            elif result in self.loop.stored:
+                lines.append(f"put({self._parameter(result)}, {self._address(result, axes)}, {name});")
+        return lines
+
+    def _read(self, operand: Operand, axes: Sequence[_Axis], packed: Collection[Tensor]) -> str:
+        if isinstance(operand, Counter):
+            return f"Index({self._address(operand, axes)})"
+        if (base := base_of(operand, self.views)).is_pass_by_value:
+            return literal(widen(embedded(base)).item()) if base.scalar else self._parameter(base)
+        if operand in packed:
+            return f"{self.names[operand]}s.at[k]"
+        return f"get({self._parameter(operand)}, {self._address(operand, axes)})"
 
     def _assignment(self, statement: Statement) -> str:
         result, first = statement.result, statement.operands[0]
@@ -200,7 +212,7 @@ class _Writer:
         return axes or [_Axis(prefix, 1, dict.fromkeys(self.addressed, 0))]
 
     def _address(self, operand: Operand, axes: Iterable[_Axis]) -> str:
-        terms = [f"{axis.name} * {axis.steps[operand]}" for axis in axes if axis.steps[operand]]
+        terms = [f"{axis.name} * {axis.steps[operand]}LL" for axis in axes if axis.steps[operand]]
         if isinstance(operand, Tensor):
             if operand.ragged_offset:
                 terms.append(f"start * {operand.ragged_offset_multiplier}")

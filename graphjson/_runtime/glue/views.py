@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from graphjson._dtypes import BITS
+from graphjson._dtypes import BITS, DataType
 from graphjson._graph import with_offsets
 from graphjson._layout import Dims, axis_order, overlaps, packed, row_major, same_layout, span
 from graphjson._ops.base import Node
@@ -36,6 +36,11 @@ def place_views(origins: Mapping[Node, Node]) -> tuple[dict[Node, Node], dict[Te
 def base_of(tensor: Tensor, views: Mapping[Tensor, View]) -> Tensor:
     """The tensor that owns this one's memory."""
     return views[tensor].base if tensor in views else tensor
+
+
+def copying(data_type: DataType) -> Pointwise:
+    """An IDENTITY that changes no value of this type."""
+    return Pointwise(mode="IDENTITY", compute_data_type=exact_type(data_type))
 
 
 class _Placer(Editor):
@@ -78,8 +83,7 @@ class _Placer(Editor):
             self._copy(viewed, result)
 
     def _copy(self, source: Tensor, target: Tensor) -> Tensor:
-        copy = Pointwise(mode="IDENTITY", compute_data_type=exact_type(type_of(source)))
-        return self.add(copy, {"IN_0": source}, target)
+        return self.add(copying(type_of(source)), {"IN_0": source}, target)
 
     def _make_storable(self, tensor: Tensor) -> None:
         """Inference copies an input's strides, which for a result may overlap, or skip elements as cuDNN cannot."""
