@@ -16,6 +16,10 @@ class InstallationError(RuntimeError):
     """A library or a GPU is missing. This says nothing about the graph."""
 
 
+class CudaError(RuntimeError):
+    """The GPU, its driver or cuDNN failed while running a plan."""
+
+
 @functools.cache
 def frontend() -> Any:
     """cudnn-frontend's compiled bindings.

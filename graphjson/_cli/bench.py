@@ -1,0 +1,44 @@
+"""graphjson bench"""
+
+import argparse
+
+from graphjson._cli import CLEAN, remark
+from graphjson._cli.execution import add_document, add_tune, print_table, runnable
+from graphjson._runtime.cudnn.cost import operations, traffic
+from graphjson._runtime.cudnn.describe import describe
+from graphjson._runtime.cudnn.program import CudnnStep
+from graphjson._runtime.draw import draw_inputs
+from graphjson._runtime.plan import why_reference
+from graphjson._runtime.reference import with_derived
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_document(parser)
+    add_tune(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    with runnable(arguments.document) as (graph, _):
+        why_reference("cudnn")
+        from graphjson._runtime.cudnn.runner import start
+
+        inputs = draw_inputs(graph, {}, agreeing=False)
+        with start(graph, progress=remark if arguments.tune else None) as runner:
+            for line in describe(runner.program, runner.identity):
+                remark(line)
+            with runner.prepare(inputs, {}, runner.device.stream) as call:
+                seconds = runner.seconds(call)
+        arrays, program = with_derived(graph, inputs), runner.program
+        engines = [step.plan.engine if isinstance(step, CudnnStep) else "generated kernel" for step in program.steps]
+        arithmetic = operations(graph, arrays)
+        print_table(
+            [
+                ("device", runner.device.target.name),
+                ("time", f"{seconds * 1e6:,.1f} µs"),
+                ("TFLOP/s", f"{arithmetic / seconds / 1e12:.4g}" if arithmetic else "no products to count"),
+                ("GB/s", f"{traffic(graph, arrays) / seconds / 1e9:,.1f}"),
+                ("workspace", f"{program.workspace_size:,} bytes"),
+                ("engine", ", ".join(dict.fromkeys(engines))),
+            ]
+        )
+    return CLEAN

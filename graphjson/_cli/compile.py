@@ -1,0 +1,42 @@
+"""graphjson compile"""
+
+import argparse
+import contextlib
+
+from graphjson._cli import CLEAN, UsageError
+from graphjson._cli.execution import add_document, add_no_split, runnable
+from graphjson._diagnostics import printable
+from graphjson._files import write_atomically
+from graphjson._runtime.cudnn.cache import Cache
+from graphjson._runtime.cudnn.describe import describe
+from graphjson._runtime.cudnn.identity import identify
+from graphjson._runtime.cudnn.libraries import missing_gpu
+from graphjson._runtime.cudnn.planfile import encode
+from graphjson._runtime.cudnn.profiles import Target, load_target
+from graphjson._runtime.cudnn.programs import obtain
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_document(parser)
+    parser.add_argument("--target", metavar="GPU", help="h100, h200 or a saved profile (default: this machine's GPU)")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the plan file, for `run --plan`")
+    add_no_split(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    with runnable(arguments.document) as (graph, _), contextlib.ExitStack() as stack:
+        target = _local_target(stack) if arguments.target is None else load_target(arguments.target)
+        identity = identify(graph)
+        program = obtain(identity, target, Cache.of_user(), may_split=not arguments.no_split)
+        write_atomically(arguments.output, encode(program, identity, target))
+        for line in (f"compiled for {target}", *describe(program, identity)):
+            print(printable(line))
+    return CLEAN
+
+
+def _local_target(stack: contextlib.ExitStack) -> Target:
+    if missing := missing_gpu():
+        raise UsageError(f"{missing}; to compile with no GPU, name one with --target")
+    from graphjson._runtime.cudnn.device import open_device
+
+    return stack.enter_context(open_device()).target

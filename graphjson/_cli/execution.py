@@ -1,0 +1,57 @@
+"""What `run`, `compile` and `bench` share."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+
+from graphjson._cli import UsageError
+from graphjson._cli.paths import open_document
+from graphjson._cli.report import write_text
+from graphjson._diagnostics import Finding, GraphError, printable
+from graphjson._graph import Graph
+from graphjson._rules import backends
+from graphjson._runtime.cudnn.libraries import CudaError, InstallationError
+from graphjson._runtime.cudnn.profiles import ProfileError
+from graphjson._runtime.plan import placing_errors
+from graphjson._verify import Checked, check, require_runnable
+
+
+def add_document(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("document", metavar="DOC", help="a document, or - for standard input")
+
+
+def add_no_split(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-split", action="store_true", help="hand cuDNN the document as it is written, known faults included"
+    )
+
+
+def add_tune(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tune", action="store_true", help="time cuDNN's engines, and cache the fastest")
+
+
+@contextlib.contextmanager
+def runnable(path: str) -> Iterator[tuple[Graph, Checked]]:
+    """The resolved graph, after its warnings. What goes wrong in the block becomes a message and an exit status."""
+    checked = check(open_document(path))
+    graph = require_runnable(checked)
+    write_text(checked.diagnostics(), sys.stderr, checked.document.text)
+    try:
+        with placing_errors(checked):
+            yield graph, checked
+    except (InstallationError, ProfileError) as error:
+        raise UsageError(str(error)) from None
+    except CudaError as error:
+        raise GraphError(checked.place([backends.LAUNCH_FAILED.at(None, (), str(error))])) from None
+
+
+def show_warnings(checked: Checked, findings: list[Finding]) -> None:
+    write_text(checked.place(findings), sys.stderr, checked.document.text)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

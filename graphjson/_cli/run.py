@@ -1,0 +1,126 @@
+"""graphjson run"""
+
+import argparse
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+
+from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
+from graphjson._cli.execution import add_document, add_no_split, add_tune, print_table, runnable, show_warnings
+from graphjson._diagnostics import listing, printable
+from graphjson._graph import Graph
+from graphjson._runtime import reference
+from graphjson._runtime.binding import bind, inputs_of, keys_of
+from graphjson._runtime.compare import check_outputs, poisoned, random_outputs
+from graphjson._runtime.cudnn.describe import describe
+from graphjson._runtime.cudnn.identity import identify
+from graphjson._runtime.cudnn.planfile import PlanFile
+from graphjson._runtime.draw import draw_inputs
+from graphjson._runtime.errors import refuse
+from graphjson._runtime.files import read_tensors, write_tensors
+from graphjson._runtime.numbers import Array, Arrays, widen
+from graphjson._runtime.plan import Backend, why_reference
+from graphjson._runtime.values import check_values
+from graphjson._tensor import Tensor, label
+from graphjson._verify import Checked
+
+_MOST_NAMED = 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_document(parser)
+    parser.add_argument("--inputs", metavar="FILE", help="a safetensors or .npz file; inputs that it lacks are drawn")
+    parser.add_argument("--output", metavar="FILE", help="write the outputs as safetensors, or as .npz")
+    parser.add_argument(
+        "--backend", choices=get_args(Backend), default="auto", help="auto takes cuDNN where there is a GPU"
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the drawn inputs (default: 0)")
+    parser.add_argument("--check", action="store_true", help="compare cuDNN with the reference; exit 1 if they differ")
+    add_no_split(parser)
+    add_tune(parser)
+    parser.add_argument("--plan", metavar="FILE", help="use the plans that `graphjson compile` built")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    backend = _backend(arguments)
+    with runnable(arguments.document) as (graph, checked):
+        given = bind(graph, read_tensors(arguments.inputs)) if arguments.inputs is not None else {}
+        plan = None
+        if arguments.plan is not None:
+            plan = PlanFile.parse(arguments.plan, Path(arguments.plan).read_bytes(), identify(graph))
+        why = why_reference(backend)
+        if why or arguments.check:
+            refuse(reference.refusals(graph))
+        inputs = _complete(graph, checked, given, arguments.seed)
+        if why:
+            remark(f"backend: reference ({why})")
+            outputs = reference.execute(graph, inputs)
+        else:
+            outputs = _run_on_cudnn(graph, inputs, plan, arguments)
+        keys = keys_of(graph)
+        if chance := random_outputs(graph):
+            remark(f"a random stream, which differs between the backends, decides {_named(chance)}")
+        if arguments.output is not None:
+            write_tensors(arguments.output, {keys[tensor]: array for tensor, array in outputs.items()})
+        rows = [(keys[tensor], *_summary(tensor, array)) for tensor, array in outputs.items()]
+        print_table([("output", "shape", "type", "min", "max", "NaN"), *rows])
+        return _check(graph, inputs, outputs) if arguments.check else CLEAN
+
+
+def _backend(arguments: argparse.Namespace) -> str:
+    """The flags that concern only cuDNN ask for it."""
+    flags = [
+        f"--{name}".replace("_", "-") for name in ("check", "no_split", "tune", "plan") if getattr(arguments, name)
+    ]
+    if flags and arguments.backend == "reference":
+        raise UsageError(f"{flags[0]} needs cuDNN, so it does not go with --backend reference")
+    if arguments.plan and (arguments.no_split or arguments.tune):
+        raise UsageError("--plan runs the plans as they were compiled, so it does not go with --no-split or --tune")
+    if arguments.seed < 0:
+        raise UsageError("--seed must not be negative")
+    return "cudnn" if flags else str(arguments.backend)
+
+
+def _named(tensors: list[Tensor]) -> str:
+    more = [f"{len(tensors) - _MOST_NAMED} more"] if len(tensors) > _MOST_NAMED else []
+    return listing([*map(label, tensors[:_MOST_NAMED]), *more])
+
+
+def _complete(graph: Graph, checked: Checked, given: Arrays, seed: int) -> Arrays:
+    inputs = draw_inputs(graph, given, seed)
+    if drawn := [tensor for tensor in inputs_of(graph) if tensor not in given]:
+        remark(f"drew {_named(drawn)} with seed {seed}")
+    findings = check_values(graph, inputs)
+    refuse(findings)
+    show_warnings(checked, findings)
+    return inputs
+
+
+def _run_on_cudnn(graph: Graph, inputs: Arrays, plan: PlanFile | None, arguments: argparse.Namespace) -> Arrays:
+    from graphjson._runtime.cudnn.runner import load, start
+
+    progress = remark if arguments.tune else None
+    with load(graph, plan) if plan else start(graph, may_split=not arguments.no_split, progress=progress) as runner:
+        remark(f"backend: cudnn on {runner.device.target.name}")
+        for line in describe(runner.program, runner.identity):
+            remark(line)
+        return runner.run(poisoned(graph, inputs), poison=True) if arguments.check else runner.run(inputs)
+
+
+def _summary(tensor: Tensor, array: Array) -> tuple[str, ...]:
+    values = widen(array)
+    is_nan = np.isnan(values)
+    numbers = values[~is_nan]
+    extremes = [f"{extreme(numbers):.6g}" if numbers.size else "-" for extreme in (np.min, np.max)]
+    shape = f"{list(array.shape)} ragged" if tensor.ragged_offset else str(list(array.shape))
+    return shape, str(tensor.data_type), *extremes, str(is_nan.sum())
+
+
+def _check(graph: Graph, inputs: Arrays, outputs: Arrays) -> int:
+    keys, comparisons = keys_of(graph), check_outputs(graph, inputs, outputs)
+    print()
+    for result in comparisons:
+        verdict = "" if result.skipped else "matches: " if result.matches else "MISMATCH: "
+        print(printable(f"{keys[result.tensor]}: {verdict}{result}"))
+    return CLEAN if all(result.matches for result in comparisons) else FINDINGS

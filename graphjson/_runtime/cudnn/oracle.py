@@ -1,0 +1,40 @@
+"""The splitter's questions to cuDNN. Parts that are alike, as the layers of a model are, are built once."""
+
+from graphjson._runtime.cudnn.engines import Built, Refusal, ask, build
+from graphjson._runtime.cudnn.lowering import Inexpressible
+from graphjson._runtime.cudnn.parts import Part
+from graphjson._runtime.cudnn.profiles import Target
+from graphjson._runtime.cudnn.trust import distrust
+from graphjson._wire.writer import serialize
+
+
+class Oracle:
+    """Each method gives the reason against a part as a string."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.questions = 0
+        self._plans: dict[str, Built | str] = {}
+
+    def objection(self, part: Part) -> str | None:
+        """Quick, since nothing is compiled; a part that passes may still fail to build."""
+        answer = distrust(part.graph) or self._answer(part, must_build=False)
+        return answer if isinstance(answer, str) else None
+
+    def plan(self, part: Part) -> Built | str:
+        if doubt := distrust(part.graph):
+            return doubt
+        key = repr(serialize(part.graph))
+        if key not in self._plans:
+            self._plans[key] = self._answer(part, must_build=True) or ""
+        return self._plans[key]
+
+    def _answer(self, part: Part, must_build: bool) -> Built | str | None:
+        self.questions += 1
+        try:
+            lowered = ask(part.graph, self.target)
+            return build(lowered) if must_build else None
+        except Refusal as refusal:
+            return f"cuDNN refuses it: {refusal}"
+        except Inexpressible as error:
+            return str(error)

@@ -1,0 +1,45 @@
+"""Cuts nodes out of a graph, as a graph of their own for cuDNN."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+
+from graphjson._graph import Context, Graph, producers
+from graphjson._ops.base import Node
+from graphjson._scalars import Constant
+from graphjson._tensor import DEFAULT_ALIGNMENT, Tensor
+
+
+@dataclass(frozen=True)
+class Part:
+    """`graph` has no names, and its uids count from 1, so that no text of a document reaches cuDNN's compiler and
+    parts that are alike are written alike.
+    """
+
+    #: The nodes that were cut out, in the order of their copies in `graph`.
+    nodes: tuple[Node, ...]
+    graph: Graph
+    #: For each uid that takes an address at launch, the tensor that it stands for.
+    sources: dict[int, Tensor]
+    #: Which axes were added or dropped, if any were.
+    note: str = ""
+
+
+def cut(nodes: Sequence[Node], context: Context, stored: Container[Tensor] = (), keep_constants: bool = False) -> Part:
+    """A virtual tensor becomes a real one if it comes from outside the nodes or is among the `stored`.
+
+    A scalar's value stays behind, to be passed at launch, unless it is a compile-time constant that is to be kept.
+    """
+    graph, copies = Graph(nodes, context).clone()
+    written = producers(graph)
+    sources = {}
+    for uid, (source, tensor) in enumerate(copies.items(), 1):
+        tensor.uid, tensor.name, tensor._kept = uid, "", None
+        if tensor.is_virtual and (tensor not in written or source in stored):
+            tensor.is_virtual, tensor.alignment = False, DEFAULT_ALIGNMENT
+        if not (keep_constants and isinstance(tensor.scalar, Constant)):
+            tensor.scalar = None
+        if not tensor.is_virtual and tensor.scalar is None:
+            sources[uid] = source
+    graph.nodes = [replace(node, name="", _kept=None) for node in graph.nodes]
+    graph.context = replace(context, name="", _kept=None)
+    return Part(tuple(nodes), graph, sources)

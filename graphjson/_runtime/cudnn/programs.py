@@ -1,0 +1,40 @@
+"""Gets a graph's program: from the cache if it is there, and otherwise from the compiler."""
+
+import contextlib
+from collections.abc import Callable
+
+from graphjson._runtime.cudnn.cache import Cache
+from graphjson._runtime.cudnn.engines import Refusal
+from graphjson._runtime.cudnn.identity import Identity
+from graphjson._runtime.cudnn.planfile import PlanFile, encode, stamp
+from graphjson._runtime.cudnn.profiles import Target
+from graphjson._runtime.cudnn.program import Program
+from graphjson._runtime.errors import RunError
+
+
+def obtain(
+    identity: Identity,
+    target: Target,
+    cache: Cache | None,
+    may_split: bool = True,
+    tune: Callable[[Program], Program] | None = None,
+) -> Program:
+    """A tuned program takes the place of the untuned one in the cache."""
+    # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
+    implementations = [dict(node.op).get("implementation") for node in identity.nodes]
+    key = repr((stamp(identity, target), target.provenance, may_split, implementations))
+    if data := cache and cache.read(key):
+        with contextlib.suppress(RunError):
+            program = PlanFile.parse("the cached plan", data, identity).load(identity, target)
+            if program.is_tuned or not tune:
+                return program
+
+    from graphjson._runtime.cudnn.compiler import compile_program  # a hit does not pay for importing it
+
+    program = compile_program(identity, target, may_split)
+    if tune:
+        program = tune(program)
+    if cache:
+        with contextlib.suppress(Refusal):
+            cache.write(key, encode(program, identity, target))
+    return program

@@ -1,0 +1,56 @@
+"""Condenses cuDNN's refusals, which give a call stack for each engine that it tried, into a line."""
+
+import re
+
+_ENGINE_HEADING = re.compile(r'^\{"engineId".*$', re.MULTILINE)
+_INNERMOST_REASON = re.compile(r"CUDNN_STATUS_\w+; Reason: (.*?)(?: at: .*)?$", re.MULTILINE)
+_LIFTING_VERSION = re.compile(r"(?:requires|starting|since)[^.]*?(9\.\d+)", re.IGNORECASE)
+_OTHER_GPU = re.compile(r"FORT_NATIVE_1|cannot run on device|is_cutlass_sm7x")
+_CONDITION = re.compile(r"[(=]|^!|^Unsupported node")
+_WRAPPING = re.compile(r"^\[cudnn_frontend\] Error:|^detail::\S+ failed with message:|,? (and code|cudnn_status): \w+")
+_MOST_REASONS = 3
+_LONGEST_REASON = 160
+
+# What cuDNN's less telling messages mean.
+_GLOSSES = {
+    "COMPILATION_FAILED": "its generated kernel does not compile",
+    "OPERATIONGRAPH_DESCRIPTOR: cudnnFinalize Failed cudnn_status: CUDNN_STATUS_NOT_SUPPORTED": (
+        "no engine fuses these nodes into one plan"
+    ),
+    "finalize(reduction_descriptor": "no engine has this reduction mode",
+    "No suitable implementation": "attention in this form needs a later cuDNN",
+    "create_cublas_handle": "the cuBLASLt engine can only be asked on a GPU",
+    "is_NHWC": "the layout must be channels-last",
+    "isNSpatialC_ordered_fullyPacked": "the layout must be packed and channels-last",
+    "isColumnReduction": "only rows, columns or everything can be reduced",
+    "mmaNodeCount == 0": "without a matmul or convolution, only pointwise nodes are fused",
+}
+
+
+def _readable(reason: str) -> str:
+    for sign, gloss in _GLOSSES.items():
+        if sign in reason:
+            return gloss
+    line = " ".join(_WRAPPING.sub("", reason).split()).rstrip(".") or reason
+    return line if len(line) <= _LONGEST_REASON else line[:_LONGEST_REASON] + "…"
+
+
+def _rank(reason: str) -> int:
+    """Sentences say more than C++ conditions, and those more than an engine that is meant for another GPU."""
+    return 2 if _OTHER_GPU.search(reason) else 1 if _CONDITION.search(reason) else 0
+
+
+def condense(message: str) -> str:
+    summary, *engines = _ENGINE_HEADING.split(message)
+    found = [_readable(match[1]) for engine in engines if (match := _INNERMOST_REASON.search(engine))]
+    if not found:
+        return "no engine takes it" if summary.startswith("No valid engine configs") else _readable(summary)
+    best = min(map(_rank, found))
+    reasons = dict.fromkeys(reason for reason in found if _rank(reason) == best)
+    return "; ".join(list(reasons)[:_MOST_REASONS])
+
+
+def lifting_version(reason: str) -> str | None:
+    """The version of cuDNN that a refusal asks for, if it names one."""
+    match = _LIFTING_VERSION.search(reason)
+    return match[1] if match else None

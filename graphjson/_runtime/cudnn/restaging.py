@@ -1,0 +1,171 @@
+"""Other forms of an anchor, for when cuDNN does not take it as it is: generated kernels convert its operands."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from graphjson._dtypes import BITS, DataType
+from graphjson._layout import Dims, channels_last, packed, row_major, same_layout
+from graphjson._ops.attention import Attention
+from graphjson._ops.base import Node, Op
+from graphjson._ops.norm import Normalization
+from graphjson._ops.pointwise import Pointwise, PointwiseMode
+from graphjson._runtime.cudnn.batches import is_foldable
+from graphjson._runtime.cudnn.trust import is_plain_matrix
+from graphjson._runtime.glue import View, refusal
+from graphjson._runtime.glue.views import copying
+from graphjson._scalars import Embedded
+from graphjson._tensor import Tensor, element_count, type_of
+
+#: The ports that cuDNN wants of one type: the operands of products, and their gradients.
+_DATA_PORTS = frozenset({
+    "A", "B", "X", "W", "Y", "DX", "DW", "DY", "Q", "K", "V", "O", "dO", "dQ", "dK", "dV", "Token", "Weight", "DOutput",
+})  # fmt: skip
+#: The types whose every value FLOAT holds.
+_WITHIN_FLOAT = frozenset({"FLOAT", "HALF", "BFLOAT16", "FP8_E4M3", "FP8_E5M2", "INT8", "UINT8"})
+
+
+@dataclass
+class Restaged:
+    """`before`, `node` and `after` in turn do what the anchor does."""
+
+    node: Node
+    #: Gains the tensors that lie in another's memory.
+    views: dict[Tensor, View]
+    before: list[Node] = field(default_factory=list)
+    after: list[Node] = field(default_factory=list)
+
+    def alias(self, tensor: Tensor, start: int = 0, **changes: object) -> Tensor:
+        """Another description of the tensor's memory."""
+        alias = replace(tensor, uid=None, is_virtual=True, **changes)  # type: ignore[arg-type]
+        view = self.views.get(tensor, View(tensor, 0))
+        self.views[alias] = View(view.base, view.offset + start)
+        return alias
+
+    def compute(self, op: Op, data_type: DataType, *operands: Tensor) -> Tensor:
+        dim = operands[0].dim
+        result = Tensor(dim, row_major(dim), data_type, is_virtual=True)
+        self.before.append(Node(op, dict(zip(op.inputs.names, operands, strict=False)), {"OUT_0": result}))
+        return result
+
+    def convert(self, port: str, data_type: DataType | None = None, stride: Dims = ()) -> None:
+        """Puts a copy on the port, unless its tensor is of this type and layout already."""
+        tensor = self.node[port]
+        data_type, stride = data_type or type_of(tensor), stride or tensor.stride
+        if tensor.is_pass_by_value or (
+            data_type == tensor.data_type and same_layout(tensor.dim, stride, tensor.stride)
+        ):
+            return
+        copy = replace(tensor, uid=None, is_virtual=True, data_type=data_type, stride=stride)
+        if port in self.node.inputs:
+            self.node.inputs[port] = copy
+            self.before.append(Node(copying(type_of(tensor)), {"IN_0": tensor}, {"OUT_0": copy}))
+        else:
+            self.node.outputs[port] = copy
+            self.after.insert(0, Node(copying(data_type), {"IN_0": copy}, {"OUT_0": tensor}))
+
+
+def restagings(anchor: Node, views: dict[Tensor, View]) -> Iterator[Restaged]:
+    """The forms to offer cuDNN, those with fewer copies first."""
+    attempts: list[tuple[Callable[[Restaged], None], ...]] = [(_widen,), (_repack,), (_widen, _repack)]
+    if isinstance(anchor.op, Attention):
+        attempts = [(_plain_offsets, *edits) for edits in [(), (_match_results,), (_match_results, _repack), *attempts]]
+    for edits in attempts:
+        restaged = Restaged(replace(anchor, inputs=dict(anchor.inputs), outputs=dict(anchor.outputs)), views)
+        for edit in edits:
+            edit(restaged)
+        copies = restaged.before + restaged.after
+        if (copies or restaged.node.op != anchor.op) and not any(map(refusal, copies)):
+            yield restaged
+
+
+def _ports(node: Node) -> dict[str, Tensor]:
+    return node.inputs | node.outputs
+
+
+def _widen(restaged: Restaged) -> None:
+    """Everything in FLOAT, which changes no value. An integer product is instead cast after it is complete."""
+    node = restaged.node
+    compute_type = dict(node.op).get("compute_data_type")
+    if compute_type == "INT32":
+        for port in list(node.outputs):
+            restaged.convert(port, "INT32")
+        return
+    if compute_type in ("HALF", "BFLOAT16"):
+        node.op = node.op.model_copy(update={"compute_data_type": "FLOAT"})
+    is_norm = "EPSILON" in node or "SCALE" in node
+    ports = {port: tensor for port, tensor in _ports(node).items() if is_norm or port in _DATA_PORTS}
+    if "Descale_Q" not in node and all(
+        tensor.data_type in _WITHIN_FLOAT or tensor.is_pass_by_value for tensor in ports.values()
+    ):
+        for port in ports:
+            restaged.convert(port, "FLOAT")
+
+
+def _match_results(restaged: Restaged) -> None:
+    """Attention's results in the type of its 16-bit operands, to which it rounds its probabilities anyway."""
+    node = restaged.node
+    if BITS[data_type := type_of(node["Q"])] == 16:
+        for port in _DATA_PORTS & node.outputs.keys():
+            restaged.convert(port, data_type)
+
+
+def _repack(restaged: Restaged) -> None:
+    node = restaged.node
+    for port, tensor in _ports(node).items():
+        if tensor.ragged_offset or tensor.reordering_type != "NONE" or element_count(tensor) == 1:
+            continue
+        if node.tag == "MATMUL":
+            tensor = _with_whole_batch(restaged, port)
+            # Only 8-bit operands need one particular axis innermost.
+            if BITS[type_of(tensor)] > 8 and is_foldable(tensor) and is_plain_matrix(tensor):
+                continue
+        restaged.convert(port, stride=_usual_stride(node, port))
+
+
+def _with_whole_batch(restaged: Restaged, port: str) -> Tensor:
+    """cuDNN has one batch axis, so an operand that is broadcast along only some of several must be repeated."""
+    node = restaged.node
+    tensor, batch = node[port], node["C"].dim[:-2]
+    if tensor.dim[:-2] != batch and max(tensor.dim[:-2]) > 1:
+        stride = tuple(step if extent > 1 else 0 for extent, step in zip(tensor.dim[:-2], tensor.stride, strict=False))
+        node.inputs[port] = restaged.alias(tensor, dim=batch + tensor.dim[-2:], stride=stride + tensor.stride[-2:])
+    return node[port]
+
+
+def _usual_stride(node: Node, port: str) -> Dims:
+    dim = node[port].dim
+    axes = range(len(dim))
+    if port in ("B", "Weight"):
+        return packed(dim, (*axes[:-2], axes[-1], axes[-2]))
+    if isinstance(node.op, Normalization) and "INSTANCE" not in node.tag:
+        normalized = node.op.normalized_axes(node)
+        return packed(dim, sorted(axes, key=normalized.__contains__))
+    return channels_last(dim) if "X" in node or "W" in node else row_major(dim)
+
+
+def _plain_offsets(restaged: Restaged) -> None:
+    """Offsets in elements and lengths one by one, as cuDNN needs before 9.24."""
+    node = restaged.node
+    for side in ("Q", "KV"):
+        if (totals := node.inputs.get(f"CU_SEQ_LEN_{side}")) and totals.ragged_offset is None:
+            dim = (totals.dim[0] - 1, *totals.dim[1:])
+            ends, starts = restaged.alias(totals, totals.stride[0], dim=dim), restaged.alias(totals, dim=dim)
+            node.inputs[f"SEQ_LEN_{side}"] = restaged.compute(_whole("SUB"), "INT32", ends, starts)
+            del node.inputs[f"CU_SEQ_LEN_{side}"]
+    ragged = {
+        port: (t.ragged_offset, t.ragged_offset_multiplier) for port, t in _ports(node).items() if t.ragged_offset
+    }
+    if all(multiplier == 1 for _, multiplier in ragged.values()) or any(o.ragged_offset for o, _ in ragged.values()):
+        return
+    scaled = {}
+    for offsets, multiplier in dict.fromkeys(ragged.values()):
+        ones = (1,) * len(offsets.dim)
+        factor = Tensor(ones, ones, "INT64", is_pass_by_value=True, scalar=Embedded("INT64", multiplier))
+        scaled[offsets, multiplier] = restaged.compute(_whole("MUL"), "INT64", offsets, factor)
+    for port, key in ragged.items():
+        side_of_port = node.inputs if port in node.inputs else node.outputs
+        side_of_port[port] = restaged.alias(node[port], ragged_offset=scaled[key], ragged_offset_multiplier=1)
+
+
+def _whole(mode: PointwiseMode) -> Pointwise:
+    return Pointwise(mode=mode, compute_data_type="INT64")

@@ -1,0 +1,123 @@
+"""A graph on one GPU: compiled or loaded, and ready to be called."""
+
+from collections.abc import Callable, Mapping
+from statistics import median
+from typing import Self
+
+from graphjson._graph import Graph
+from graphjson._runtime.compare import compare
+from graphjson._runtime.cudnn.cache import Cache
+from graphjson._runtime.cudnn.calls import Call, allocate, prepare
+from graphjson._runtime.cudnn.device import Device, open_device
+from graphjson._runtime.cudnn.dlpack import View
+from graphjson._runtime.cudnn.executable import Executable
+from graphjson._runtime.cudnn.identity import Identity, identify
+from graphjson._runtime.cudnn.operands import Arguments
+from graphjson._runtime.cudnn.planfile import PlanFile
+from graphjson._runtime.cudnn.program import Program
+from graphjson._runtime.cudnn.programs import obtain
+from graphjson._runtime.cudnn.tuning import tune
+from graphjson._runtime.draw import draw_inputs
+from graphjson._runtime.numbers import Arrays
+from graphjson._runtime.storage import POISON
+from graphjson._tensor import Tensor
+
+_SECONDS_PER_ROUND = 0.02
+_MOST_CALLS_PER_ROUND = 1000
+_ROUNDS = 5
+
+
+class Runner:
+    """A context manager, which frees what the program holds on the GPU."""
+
+    def __init__(self, identity: Identity, program: Program, device: Device) -> None:
+        self.identity, self.program, self.device = identity, program, device
+        with device:
+            self._executable = Executable(
+                program, device, allocate(device, program.workspace_size, "its workspace takes")
+            )
+
+    def prepare(self, on_host: Arrays, borrowed: Mapping[Tensor, View], stream: int, poison: bool = False) -> Call:
+        with self.device:
+            return prepare(self.identity, self.program.ragged, self.device, stream, on_host, borrowed, poison)
+
+    def launch(self, arguments: Arguments, stream: int) -> None:
+        with self.device:
+            self._executable.launch(arguments, stream)
+
+    def run(self, inputs: Arrays, poison: bool = False) -> Arrays:
+        """From host arrays to host arrays."""
+        with self.device, self.prepare(inputs, {}, self.device.stream, poison) as call:
+            return self.results(call)
+
+    def results(self, call: Call) -> Arrays:
+        with self.device:
+            self.launch(call.arguments, call.stream)
+            return {tensor: call.fetch(tensor) for tensor in call.graph.outputs}
+
+    def seconds(self, call: Call) -> float:
+        """The median time of a launch on the device's own stream, once it is replayed."""
+        with self.device:
+            return steady_seconds(self.device, lambda: self.launch(call.arguments, call.stream))
+
+    def close(self) -> None:
+        with self.device:
+            self._executable.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def steady_seconds(device: Device, launch: Callable[[], object]) -> float:
+    device.seconds_per_call(launch, 3)
+    estimate = max(device.seconds_per_call(launch, 3), _SECONDS_PER_ROUND / _MOST_CALLS_PER_ROUND)
+    calls = max(1, round(_SECONDS_PER_ROUND / estimate))
+    return median(device.seconds_per_call(launch, calls) for _ in range(_ROUNDS))
+
+
+def start(
+    graph: Graph,
+    ordinal: int | None = None,
+    may_split: bool = True,
+    use_cache: bool = True,
+    progress: Callable[[str], None] | None = None,
+) -> Runner:
+    """Compiles a resolved graph for a GPU. Giving `progress`, which is told how that goes, has it tuned."""
+    identity = identify(graph)
+
+    def tuned(program: Program) -> Program:
+        assert progress is not None
+        inputs = draw_inputs(graph, {}, agreeing=False)
+        with Runner(identity, program, device) as first, first.prepare(inputs, {}, device.stream) as call:
+            return tune(program, device.target, _Judge(first, call, inputs), progress)
+
+    with open_device(ordinal) as device:
+        cache = Cache.of_user() if use_cache else None
+        return Runner(identity, obtain(identity, device.target, cache, may_split, tuned if progress else None), device)
+
+
+def load(graph: Graph, file: PlanFile) -> Runner:
+    identity = identify(graph)
+    with open_device() as device:
+        return Runner(identity, file.load(identity, device.target), device)
+
+
+class _Judge:
+    """Runs candidates on the buffers of one call."""
+
+    def __init__(self, first: Runner, call: Call, inputs: Arrays) -> None:
+        self._first, self._call, self._inputs = first, call, inputs
+        self._expected = first.results(call)
+
+    def seconds(self, program: Program) -> float:
+        with Runner(self._first.identity, program, self._first.device) as candidate:
+            return candidate.seconds(self._call)
+
+    def agrees(self, program: Program) -> bool:
+        self._call.reset_outputs(POISON)
+        with Runner(self._first.identity, program, self._first.device) as candidate:
+            got = candidate.results(self._call)
+        return all(result.matches for result in compare(self._call.graph, self._inputs, got, self._expected))

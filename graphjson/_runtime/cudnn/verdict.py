@@ -1,0 +1,111 @@
+"""cuDNN's own verdict on documents, with no GPU: worker processes compile each for a device profile."""
+
+import functools
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from queue import SimpleQueue
+
+from graphjson._api import loads
+from graphjson._diagnostics import Finding
+from graphjson._graph import Graph
+from graphjson._rules import backends
+from graphjson._runtime.cudnn.isolation import Crash, Worker
+from graphjson._runtime.cudnn.libraries import InstallationError
+from graphjson._runtime.cudnn.profiles import load_target
+from graphjson._wire.writer import serialize
+
+_PATIENCE_SECONDS = 600
+
+_target = functools.cache(load_target)
+
+
+def ask_cudnn(graphs: Sequence[Graph], target: str) -> list[list[Finding]]:
+    """The findings for each resolved graph. Raises InstallationError or ProfileError if cuDNN cannot be asked."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = [Worker(_PATIENCE_SECONDS) for _ in range(max(1, min(cores, len(graphs))))]
+    idle: SimpleQueue[Worker] = SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def examine(graph: Graph) -> list[Finding]:
+        worker = idle.get()
+        try:
+            return _examine(graph, target, worker)
+        finally:
+            idle.put(worker)
+
+    threads = ThreadPoolExecutor(len(workers))
+    try:
+        workers[0].call(_check_target, target)
+        return list(threads.map(examine, graphs))
+    except Crash as crash:
+        raise InstallationError(f"the process that loads cuDNN {crash}") from None
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.stop()
+
+
+def _examine(graph: Graph, target: str, worker: Worker) -> list[Finding]:
+    if not graph.nodes:
+        return []
+    document = json.dumps(serialize(graph))
+    try:
+        verdict = worker.call(_as_written, document, target)
+    except Crash as crash:
+        verdict = backends.CUDNN_CRASHES.at(None, (), f"the process in which cuDNN compiled the graph {crash}")
+    try:
+        obstacle = worker.call(_obstacle, document, target, verdict is None)
+    except Crash as crash:
+        obstacle = f"the process that compiled it {crash}"
+    if verdict is None:
+        message = f"cuDNN compiles the graph, but graphjson does not run it: {obstacle}"
+        return [backends.COMPILED_BUT_NOT_RUN.at(None, (), message)] if obstacle else []
+    outlook = f"graphjson cannot run it on this GPU either: {obstacle}." if obstacle else _CAN_RUN
+    subject = graph.nodes[verdict.subject] if isinstance(verdict.subject, int) else None
+    return [replace(verdict, subject=subject, help=f"{verdict.help} {outlook}")]
+
+
+_CAN_RUN = "graphjson can run it on this GPU, with generated kernels for what cuDNN does not take."
+
+
+# The rest runs in the workers.
+
+
+def _check_target(target: str) -> None:
+    _target(target)
+
+
+def _as_written(document: str, target: str) -> Finding | None:
+    """The subject is the node's position."""
+    from graphjson._runtime.cudnn.written import plan_as_written
+    from graphjson._runtime.errors import RunError
+
+    graph = loads(document)
+    try:
+        plan_as_written(graph, _target(target))
+    except RunError as error:
+        (found,) = error.findings
+        if found.rule is backends.NOT_ON_GPU:
+            found = backends.CUDNN_NOT_ASKED.at(found.subject, found.path, found.message)
+        return replace(found, subject=next((i for i, node in enumerate(graph.nodes) if node is found.subject), None))
+    return None
+
+
+def _obstacle(document: str, target: str, is_accepted: bool) -> str | None:
+    """Why `graphjson run` could not run the graph on this GPU."""
+    from graphjson._runtime.cudnn.compiler import compile_program, obstacles
+    from graphjson._runtime.cudnn.identity import identify
+    from graphjson._runtime.cudnn.trust import distrust
+    from graphjson._runtime.errors import RunError
+
+    graph = loads(document)
+    try:
+        if not is_accepted or any(obstacles(graph)) or distrust(graph):
+            compile_program(identify(graph), _target(target))
+    except RunError as error:
+        return error.findings[0].message
+    return None

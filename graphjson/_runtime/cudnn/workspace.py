@@ -1,0 +1,38 @@
+"""Lays the tensors between steps out in one workspace, reusing the room of those no longer needed."""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+ALIGNMENT = 256
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Lifetime(NamedTuple):
+    """The first and the last step that use a buffer, and its size in bytes."""
+
+    first: int
+    last: int
+    size: int
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def lay_out(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
+    """Each buffer's offset, and the size of the whole. A buffer takes the lowest gap that holds it."""
+    offsets: dict[Key, int] = {}
+    live: list[tuple[int, int, int]] = []
+    total = 0
+    for key, (first, last, size) in sorted(lifetimes.items(), key=lambda item: (item[1].first, -item[1].size)):
+        live = sorted(block for block in live if block[2] >= first)
+        offset = 0
+        for start, end, _ in live:
+            if offset + size <= start:
+                break
+            offset = end
+        offsets[key] = offset
+        live.append((offset, offset + aligned(size), last))
+        total = max(total, offset + aligned(size))
+    return offsets, total

@@ -1,0 +1,52 @@
+"""Hands cuDNN a document as it is written, known faults and all, and says which node it stumbles on."""
+
+from graphjson._diagnostics import Finding
+from graphjson._graph import Graph
+from graphjson._ops.base import Node, fault, title
+from graphjson._rules import backends
+from graphjson._runtime.cudnn.engines import Built, Refusal, ask, build, require_health
+from graphjson._runtime.cudnn.libraries import versions
+from graphjson._runtime.cudnn.lowering import Inexpressible
+from graphjson._runtime.cudnn.parts import Part, cut
+from graphjson._runtime.cudnn.profiles import Target
+from graphjson._runtime.cudnn.reasons import lifting_version
+from graphjson._runtime.cudnn.split import MOST_FUSED
+from graphjson._runtime.errors import RunError
+
+
+def plan_as_written(graph: Graph, target: Target) -> tuple[Part, Built]:
+    """Raises RunError with one finding: CUDNN_REFUSES, or NOT_ON_GPU if cuDNN cannot be asked."""
+    part = cut(graph.nodes, graph.context, keep_constants=True)
+    try:
+        return part, build(ask(part.graph, target))
+    except Inexpressible as error:
+        raise RunError([fault(backends.NOT_ON_GPU, graph.nodes[error.index], error.key, str(error))]) from None
+    except Refusal as refusal:
+        require_health(target)
+        raise RunError([_refused(graph, target, str(refusal))]) from None
+
+
+def _refused(graph: Graph, target: Target, reason: str) -> Finding:
+    culprit = _first_too_many(graph, target)
+    what = "the graph"
+    if culprit:
+        what = title(culprit) if culprit is graph.nodes[0] else f"{title(culprit)} after the nodes before it"
+    version = lifting_version(reason)
+    return backends.CUDNN_REFUSES.at(
+        culprit,
+        ("tag",) if culprit else ("nodes",),
+        f"cuDNN {versions()['cuDNN']} refuses {what} on {target.name}: {reason}",
+        f"cuDNN {version} lifts this limit." if version else None,
+    )
+
+
+def _first_too_many(graph: Graph, target: Target) -> Node | None:
+    """The node after the longest run of first nodes that cuDNN takes."""
+    for count in range(min(len(graph.nodes) - 1, MOST_FUSED), 0, -1):
+        later_inputs = {tensor for node in graph.nodes[count:] for tensor in node.inputs.values()}
+        try:
+            ask(cut(graph.nodes[:count], graph.context, later_inputs, keep_constants=True).graph, target)
+        except (Refusal, Inexpressible):
+            continue
+        return graph.nodes[count]
+    return next(iter(graph.nodes), None)

@@ -1,0 +1,213 @@
+"""The public way to execute a graph, on either backend."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+
+import numpy as np
+
+from graphjson._diagnostics import GraphError
+from graphjson._graph import Graph
+from graphjson._layout import same_layout
+from graphjson._runtime import reference
+from graphjson._runtime.binding import bind, inputs_of, keys_of, match_keys, require_all
+from graphjson._runtime.cudnn.arrays import unfit
+from graphjson._runtime.cudnn.dlpack import gpu_of
+from graphjson._runtime.cudnn.libraries import InstallationError, missing_gpu
+from graphjson._runtime.errors import RunError, refuse
+from graphjson._runtime.numbers import Array, numpy_type
+from graphjson._runtime.values import check_values
+from graphjson._tensor import Tensor, type_of
+from graphjson._verify import Checked, check, require_runnable
+
+if TYPE_CHECKING:
+    from graphjson._runtime.cudnn.runner import Runner
+
+Backend = Literal["auto", "cudnn", "reference"]
+#: Arrays by a tensor's name, its uid, or the tensor itself.
+Keyed = Mapping[Any, Any]
+
+
+class Plan:
+    """A graph that is ready to be called many times. `graphjson.compile` makes one.
+
+    Closing it, or leaving its `with` block, frees what it holds on the GPU; so does losing the last reference to it.
+    """
+
+    def __init__(self, checked: Checked, runner: "Runner | None") -> None:
+        self._checked, self._graph, self._runner = checked, checked.require(), runner
+        self._keys = keys_of(self._graph)
+        self._release = weakref.finalize(self, runner.close if runner else lambda: None)
+        self._release.atexit = False
+
+    @property
+    def backend(self) -> Literal["cudnn", "reference"]:
+        return "cudnn" if self._runner else "reference"
+
+    def __call__(self, inputs: Keyed, outputs: Keyed | None = None, *, stream: int | None = None) -> dict[str, Any]:
+        """Run the graph. Returns every output, by its name where that is unique and otherwise by its decimal uid.
+
+        GPU arrays are used where they lie, and results go into `outputs` as far as it has arrays for them. The other
+        results are NumPy arrays, or GPU arrays for `from_dlpack` if an input is one. `stream` is a CUDA stream's
+        handle; it defaults to the current stream of the arrays' library.
+        """
+        with self._placing_errors():
+            given, targets = self._match(inputs, outputs or {})
+            on_host = {tensor: array for tensor, array in targets.items() if gpu_of(array) is None}
+            for tensor, array in on_host.items():
+                _check_target(tensor, array)
+            if self._runner:
+                from graphjson._runtime.cudnn.frameworks import call_once
+
+                results = call_once(self._runner, given, targets, stream)
+            else:
+                results = self._run_on_reference(given, targets)
+            _deliver(results, on_host)
+        return {self._keys[tensor]: targets.get(tensor, result) for tensor, result in results.items()}
+
+    def bind(self, inputs: Keyed, outputs: Keyed, *, stream: int | None = None) -> Callable[[], None]:
+        """A function that runs the graph on whatever these arrays hold at the time, with the least work on the host.
+
+        `outputs` must have every output. GPU arrays are checked once, now: offsets and lengths that are written into
+        them later must stay within the buffers.
+        """
+        with self._placing_errors():
+            given, targets = self._match(inputs, outputs)
+            for tensor in self._graph.outputs:
+                if tensor not in targets:
+                    raise unfit(tensor, "has no array to be written into", "Give `bind` an array for each output.")
+            launch = None
+            if self._runner:
+                from graphjson._runtime.cudnn.frameworks import bind_call
+
+                launch = bind_call(self._runner, given, targets, stream)
+
+        def bound() -> None:
+            if launch and self._release.alive:
+                launch()
+            else:
+                self(given, targets, stream=stream)
+
+        return bound
+
+    def close(self) -> None:
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __str__(self) -> str:
+        """Which nodes run where, and why."""
+        if self._runner is None:
+            return "the NumPy reference"
+        from graphjson._runtime.cudnn.describe import describe
+
+        return "\n".join(describe(self._runner.program, self._runner.identity))
+
+    def _placing_errors(self) -> contextlib.AbstractContextManager[None]:
+        if not self._release.alive:
+            raise ValueError("the plan is closed")
+        return placing_errors(self._checked)
+
+    def _match(self, inputs: Keyed, outputs: Keyed) -> tuple[dict[Tensor, Any], dict[Tensor, Any]]:
+        graph = self._graph
+        given = {tensor: inputs[key] for key, tensor in match_keys(graph, inputs, inputs_of(graph)).items()}
+        require_all(graph, given)
+        return given, {
+            tensor: outputs[key] for key, tensor in match_keys(graph, outputs, graph.outputs, "output").items()
+        }
+
+    def _run_on_reference(self, given: dict[Tensor, Any], targets: dict[Tensor, Any]) -> dict[Tensor, Any]:
+        for tensor, array in (given | targets).items():
+            if gpu_of(array) is not None:
+                raise unfit(tensor, "is on the GPU, but the backend is the reference", "Copy it to the host.")
+        arrays = bind(self._graph, given)
+        findings = check_values(self._graph, arrays)
+        refuse(findings)
+        return reference.execute(self._graph, arrays)
+
+
+def compile(
+    graph: Graph,
+    *,
+    backend: Backend = "auto",
+    device: int | None = None,
+    split: bool = True,
+    tune: bool = False,
+    cache: bool = True,
+) -> Plan:
+    """Prepare a graph to be run. Later changes to the graph do not reach the plan.
+
+    `backend="auto"` is cuDNN where there is a GPU, and otherwise the reference. The other arguments concern cuDNN:
+    `device` is the GPU's number, by default the current one; `split=False` hands cuDNN the graph as written, known
+    faults included; `tune` times cuDNN's engines and takes the fastest; `cache=False` leaves the plans on disk alone.
+
+    Raises GraphError if the graph is invalid or the backend cannot run it, and RuntimeError if the GPU is missing.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a Graph, as graphjson.load returns, not {type(graph).__name__}")
+    checked = check(graph)
+    resolved = require_runnable(checked)
+    with placing_errors(checked):
+        if why_reference(backend):
+            refuse(reference.refusals(resolved))
+            return Plan(checked, None)
+        from graphjson._runtime.cudnn.runner import start
+
+        return Plan(checked, start(resolved, device, split, cache, (lambda line: None) if tune else None))
+
+
+def run(graph: Graph, inputs: Keyed, *, backend: Backend = "auto") -> dict[str, Any]:
+    """Compile the graph and call it once, on the GPU that holds the inputs if one does. See `compile` and `Plan`."""
+    device = next((ordinal for ordinal in map(gpu_of, inputs.values()) if ordinal is not None), None)
+    with compile(graph, backend=backend, device=device) as plan:
+        return plan(inputs)
+
+
+def why_reference(backend: str) -> str | None:
+    """Why the choice of backend comes out as the reference; None if it is cuDNN."""
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend must be auto, cudnn or reference, not {backend!r}")
+    if backend == "reference":
+        return "as asked"
+    missing = missing_gpu()
+    if missing and backend == "cudnn":
+        raise InstallationError(f"cuDNN cannot run here: {missing}")
+    return missing
+
+
+@contextlib.contextmanager
+def placing_errors(checked: Checked) -> Iterator[None]:
+    """Points the findings of a RunError at their places in the document."""
+    try:
+        yield
+    except RunError as error:
+        raise GraphError(checked.place(error.findings) if error.findings else error.diagnostics) from None
+
+
+def _check_target(tensor: Tensor, array: object) -> None:
+    data_type = numpy_type(type_of(tensor))
+    if not (isinstance(array, np.ndarray) and array.flags.writeable and array.dtype == data_type):
+        raise unfit(tensor, f"needs a writable NumPy array of {data_type}, or a GPU array")
+    if tensor.ragged_offset is None and np.squeeze(array).shape != tuple(n for n in tensor.dim if n != 1):
+        raise unfit(tensor, f"has dim {list(tensor.dim)}, but its array has shape {list(array.shape)}")
+    if tensor.ragged_offset is not None:
+        (_, heads, _, width), tokens = tensor.dim, (tensor.stride[2], tensor.stride[1], tensor.stride[3])
+        is_packed = same_layout((2, heads, width), tokens, (heads * width, width, 1))
+        if not (array.ndim == 1 or (is_packed and array.shape[1:] == (heads, width))):
+            raise unfit(tensor, f"is ragged, so its array is its flat buffer, not of shape {list(array.shape)}")
+
+
+def _deliver(results: Mapping[Tensor, Array], targets: Mapping[Tensor, Array]) -> None:
+    """Writes all of the targets, or none."""
+    for tensor, target in targets.items():
+        if target.size < results[tensor].size:
+            raise unfit(
+                tensor, f"has {results[tensor].size} elements at these offsets, but its array has {target.size}"
+            )
+    for tensor, target in targets.items():
+        target.flat[: results[tensor].size] = results[tensor].ravel()
