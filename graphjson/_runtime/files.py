@@ -57,7 +57,8 @@ def _is_npz(path: StrPath) -> bool:
 
 def _read_safetensors(data: bytes) -> dict[str, Array]:
     arrays = {}
-    for key, entry in sorted(safetensors.deserialize(data)):  # the one reader that takes FP8
+    # Only this reader takes FP8.
+    for key, entry in sorted(safetensors.deserialize(data)):  # type: ignore[no-untyped-call]
         raw = np.frombuffer(entry["data"], np.uint8)
         if entry["dtype"] == "F4":
             elements = unpack(raw, 4).view(numpy_type("FP4_E2M1"))

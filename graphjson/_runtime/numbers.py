@@ -54,9 +54,9 @@ def limits(data_type: DataType) -> tuple[float, float]:
     if data_type in BOOLEANS:
         return 0, 1
     if data_type in INTEGERS:
-        whole = ml_dtypes.iinfo(_TYPES[data_type])
+        whole = ml_dtypes.iinfo(_TYPES[data_type])  # type: ignore[no-untyped-call]
         return int(whole.min), int(whole.max)
-    real = ml_dtypes.finfo(_TYPES[data_type])
+    real = ml_dtypes.finfo(_TYPES[data_type])  # type: ignore[no-untyped-call]
     return float(real.min), float(real.max)
 
 
@@ -92,3 +92,8 @@ def embedded(tensor: Tensor) -> Array:
     """The value that the document holds for a tensor, in host form."""
     assert tensor.scalar is not None and tensor.scalar.value is not None
     return np.broadcast_to(store(tensor.scalar.value, type_of(tensor)), tensor.dim)
+
+
+def generator(*numbers: float) -> np.random.Generator:
+    """A random stream that these integers, of either sign, decide."""
+    return np.random.default_rng([int(number) % 2**64 for number in numbers])

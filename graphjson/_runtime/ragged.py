@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from graphjson._graph import Graph, with_offsets
 from graphjson._layout import span
 from graphjson._runtime.numbers import Array, Arrays
 from graphjson._tensor import Tensor
@@ -71,13 +72,25 @@ class Packing:
         return used
 
 
+def offsets_of(tensor: Tensor) -> list[Tensor]:
+    """A tensor's offsets, then the offsets of those, and so on."""
+    return list(with_offsets([tensor]))[1:]
+
+
+def is_placed(tensor: Tensor, arrays: Arrays) -> bool:
+    return all(offsets in arrays for offsets in offsets_of(tensor))
+
+
+def ragged_tensors(graph: Graph) -> list[Tensor]:
+    """Each after its offsets, where those are ragged too."""
+    return sorted((t for t in graph.tensors if t.ragged_offset), key=lambda tensor: len(offsets_of(tensor)))
+
+
 def entries(tensor: Tensor, arrays: Arrays) -> list[int]:
     """The values of offsets or lengths, one for each index of axis 0. They may be ragged themselves, to any depth."""
-    chain = [tensor]
-    while (outer := chain[-1].ragged_offset) is not None:
-        chain.append(outer)
-    values: list[int] = arrays[chain.pop()].ravel().tolist()
-    for inner in reversed(chain):
+    *inners, outermost = tensor, *offsets_of(tensor)
+    values: list[int] = arrays[outermost].ravel().tolist()
+    for inner in reversed(inners):
         values = arrays[inner][Packing(inner, values).starts[: inner.dim[0]]].tolist()
     return values
 

@@ -6,9 +6,8 @@ import numpy as np
 
 from graphjson._dtypes import BITS, byte_size
 from graphjson._graph import Graph
-from graphjson._layout import Dims, row_major, same_layout, span
-from graphjson._ops.attention import MX_BLOCK, Attention
-from graphjson._ops.base import Node
+from graphjson._layout import Dims, overlaps, row_major, same_layout, span
+from graphjson._ops.attention import Attention, mx_block
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize, block_counts
 from graphjson._runtime.numbers import Array, Arrays, compact, numpy_type, type_obstacle
 from graphjson._runtime.ragged import packing, strided
@@ -19,12 +18,6 @@ POISON = 0xFF
 _TILE = (128, 4)
 #: [matrix, tile row, row // 32, row % 32, tile column, column] to the order in memory. It is its own inverse.
 _TILE_ORDER = (0, 1, 4, 3, 2, 5)
-
-
-def mx_block(node: Node, port: str) -> Dims:
-    scaled = port.removeprefix("Descale_")
-    along_tokens = scaled.endswith("_T") or (scaled == "V" and "dO" not in node)
-    return (1, 1, MX_BLOCK, 1) if along_tokens else (1, 1, 1, MX_BLOCK)
 
 
 def obstacle(graph: Graph, tensor: Tensor) -> str | None:
@@ -103,6 +96,16 @@ def survives(array: Array, stride: Dims) -> bool:
     raw = array.view(f"u{array.itemsize}")
     stored = strided(lay_out(raw, stride), raw.shape, stride)
     return bool((compact(stored) == compact(raw)).all())
+
+
+def as_held(tensor: Tensor, array: Array) -> Array:
+    """A tensor's values as its memory would hold them: elements that share an address become equal."""
+    if tensor.ragged_offset:
+        return array
+    array = np.broadcast_to(array, tensor.dim)
+    if tensor.reordering_type != "NONE" or overlaps(tensor.dim, tensor.stride) is False:
+        return array
+    return strided(lay_out(array, tensor.stride), tensor.dim, tensor.stride)
 
 
 def _block(graph: Graph, scale: Tensor) -> Dims:

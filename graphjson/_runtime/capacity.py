@@ -1,0 +1,46 @@
+"""Refusing what would not fit in the host's memory, before any of it is allocated."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from graphjson._rules import values
+from graphjson._runtime.errors import RunError
+from graphjson._runtime.numbers import Arrays, numpy_type
+from graphjson._runtime.ragged import is_placed, packing
+from graphjson._tensor import Tensor, element_count, label, type_of
+
+#: For each element that is worked on: itself in float64, and about two temporaries.
+WORKING_BYTES = 24
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def elements(tensor: Tensor, arrays: Arrays) -> int:
+    """The size of a tensor in host form. For a ragged one that is 0 until its offsets are known."""
+    if tensor.ragged_offset is None:
+        return element_count(tensor)
+    return packing(tensor, arrays).size if is_placed(tensor, arrays) else 0
+
+
+def host_bytes(tensor: Tensor, arrays: Arrays) -> int:
+    return elements(tensor, arrays) * numpy_type(type_of(tensor)).itemsize
+
+
+def require_memory(needed: int, tensors: Iterable[Tensor], arrays: Arrays) -> None:
+    """Refuse a job of `needed` bytes that the machine cannot hold, and name the largest of its tensors."""
+    memory = _memory()
+    if needed > memory:
+        largest = max(tensors, key=lambda tensor: elements(tensor, arrays))
+        message = (
+            f"the graph is too large: it needs about {needed / 2**30:,.1f} GiB of memory, and this machine has "
+            f"{memory / 2**30:,.1f} GiB; {label(largest)} has {elements(largest, arrays):,} elements"
+        )
+        raise RunError([values.TOO_LARGE.at(largest, ("dim",), message)])
+
+
+def _memory() -> int:
+    if not hasattr(os, "sysconf"):
+        return 2**40  # Windows does not overcommit, so an allocation that is too large fails cleanly
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return min(physical, int(limit)) if limit.isdigit() else physical

@@ -1,0 +1,55 @@
+"""The rows that a node works on: the groups of MoE matmuls and reductions, routing, and a matmul's overrides."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from graphjson._ops.base import Node
+from graphjson._ops.matmul import MoeGroupedMatmul
+from graphjson._runtime.numbers import Array
+
+OFFSET_PORTS = "FirstTokenOffset Group_offset"
+
+
+@dataclass(frozen=True)
+class Groups:
+    count: int
+    #: The rows that are divided among the groups.
+    rows: int
+
+    def slices(self, offsets: Array) -> list[slice]:
+        """The last group runs to the end unless the offsets have an entry for it."""
+        bounds = [*offsets.ravel().tolist(), self.rows][: self.count + 1]
+        return [slice(start, end) for start, end in pairwise(bounds)]
+
+    def covered(self, offsets: Array) -> slice:
+        slices = self.slices(offsets)
+        return slice(slices[0].start, slices[-1].stop)
+
+
+def groups_of(node: Node) -> Groups:
+    if isinstance(node.op, MoeGroupedMatmul):
+        return Groups(node.op.group_count(node), node["TokenIndex" if node.op.mode == "GATHER" else "Token"].dim[1])
+    (result,) = node.outputs.values()
+    return Groups(result.dim[0], node["Token" if "Token" in node else "X"].dim[1])
+
+
+def index_limits(op: MoeGroupedMatmul, node: Node) -> dict[str, int]:
+    """The index ports that the node's mode reads, and the number that each stays below."""
+    if op.mode == "GATHER":
+        return {"TokenIndex": node["Token"].dim[1]}
+    rows = node["Output"].dim[1]
+    if op.mode == "NONE":
+        return {}
+    return {"TokenIndex": -(-rows // op.top_k) if op.mode == "SCATTER" else rows, "TokenKs": op.top_k}
+
+
+def destinations(op: MoeGroupedMatmul, rows: slice, index: Array, ks: Array) -> Array:
+    """SCATTER: the rows of Output that these routed rows go to."""
+    places: Array = index.ravel()[rows].astype(int) * op.top_k + ks.ravel()[rows]
+    return places
+
+
+def override_limits(node: Node) -> dict[str, int]:
+    """A matmul's override ports, and the extent that each may reach."""
+    extents = {"M_override": ("A", -2), "N_override": ("B", -1), "K_override": ("A", -1)}
+    return {port: node[operand].dim[axis] for port, (operand, axis) in extents.items() if port in node}
