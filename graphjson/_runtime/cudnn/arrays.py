@@ -28,6 +28,16 @@ def is_raw(tensor: Tensor) -> bool:
     return tensor.reordering_type != "NONE" or not has_code(type_of(tensor))
 
 
+def view_of(tensor: Tensor, address: int, size: int, device: tuple[int, int], owner: object) -> View:
+    """A buffer of `size` bytes as the array that `checked_size` takes for the tensor."""
+    data_type = type_of(tensor)
+    if is_raw(tensor):
+        return View(address, device, "UINT8", (size,), (1,), owner)
+    if tensor.ragged_offset:
+        return View(address, device, data_type, (size * 8 // BITS[data_type],), (1,), owner)
+    return View(address, device, data_type, tensor.dim, tensor.stride, owner)
+
+
 def checked_size(graph: Graph, tensor: Tensor, view: View, ordinal: int) -> int:
     """The bytes that the array spans. Raises RunError unless the kernels may take it for the tensor."""
     if tensor.is_pass_by_value:

@@ -76,18 +76,22 @@ class Device:
         return int(checked((status, free)))
 
     def upload(self, address: int, data: NDArray[np.uint8], stream: int) -> None:
-        """Returns once `data`, which is contiguous, may be changed."""
-        checked(driver.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, stream))
+        """Returns once `data` may be changed."""
+        data = np.ascontiguousarray(data)
+        if data.size:
+            checked(driver.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, stream))
         self.wait_for(stream)
 
     def download(self, address: int, size: int, stream: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
-        checked(driver.cuMemcpyDtoHAsync(data.ctypes.data, address, size, stream))
+        if size:
+            checked(driver.cuMemcpyDtoHAsync(data.ctypes.data, address, size, stream))
         self.wait_for(stream)
         return data
 
     def fill(self, address: int, size: int, byte: int, stream: int) -> None:
-        checked(driver.cuMemsetD8Async(address, byte, size, stream))
+        if size:
+            checked(driver.cuMemsetD8Async(address, byte, size, stream))
 
     def wait_for(self, stream: int) -> None:
         checked(driver.cuStreamSynchronize(stream))

@@ -4,14 +4,12 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from graphjson._runtime.binding import bind
 from graphjson._runtime.cudnn.arrays import unfit
 from graphjson._runtime.cudnn.calls import Call
 from graphjson._runtime.cudnn.dlpack import View, borrow, current_stream, gpu_of
 from graphjson._runtime.cudnn.runner import Runner
-from graphjson._runtime.storage import to_memory
+from graphjson._runtime.cudnn.staging import HostScalars
 from graphjson._tensor import Tensor
 
 Given = Mapping[Tensor, Any]
@@ -36,7 +34,7 @@ def _prepare(runner: Runner, inputs: Given, outputs: Given, stream: int | None) 
     on_host = bind(runner.identity.graph, {tensor: array for tensor, array in inputs.items() if tensor not in on_gpu})
     borrowed = {tensor: _borrow(tensor, array, chosen) for tensor, array in on_gpu.items()}
     call = runner.prepare(on_host, borrowed, chosen)
-    for finding in call.warnings:
+    for finding in call.staging.warnings:
         warnings.warn(str(finding.diagnostic()), RuntimeWarning, stacklevel=4)
     return call, set(streams) != {chosen}
 
@@ -44,14 +42,14 @@ def _prepare(runner: Runner, inputs: Given, outputs: Given, stream: int | None) 
 def call_once(runner: Runner, inputs: Given, outputs: Given, stream: int | None) -> dict[Tensor, Any]:
     """Outputs that are not given lie on the GPU if any input does. Those given on the host are only fetched."""
     call, must_wait = _prepare(runner, inputs, outputs, stream)
-    stays_on_gpu = any(tensor in call.borrowed for tensor in inputs)
+    stays_on_gpu = any(tensor in call.staging.borrowed for tensor in inputs)
     results = {}
     with runner.device:
         runner.launch(call.arguments, call.stream)
         if must_wait:
             runner.device.wait_for(call.stream)
-        for tensor in call.graph.outputs:
-            if tensor in call.borrowed:
+        for tensor in call.staging.graph.outputs:
+            if tensor in call.staging.borrowed:
                 results[tensor] = outputs[tensor]
             else:
                 results[tensor] = call.lend(tensor) if stays_on_gpu and tensor not in outputs else call.fetch(tensor)
@@ -60,22 +58,14 @@ def call_once(runner: Runner, inputs: Given, outputs: Given, stream: int | None)
 
 def bind_call(runner: Runner, inputs: Given, outputs: Given, stream: int | None) -> Callable[[], None] | None:
     """The launch with every check done beforehand; None if there are host arrays, which each call must copy."""
-    graph, operands = runner.identity.graph, runner.identity.operands
     on_gpu = _on_gpu(inputs, outputs)
-    if not all(tensor in on_gpu or tensor.is_pass_by_value for tensor in operands):
+    if not all(tensor in on_gpu or tensor.is_pass_by_value for tensor in runner.identity.operands):
         return None
     call, must_wait = _prepare(runner, inputs, outputs, stream)
-    # A host scalar in an array may be changed in place between launches.
-    scalars = {at: np.asarray(inputs[tensor]) for at, tensor in enumerate(operands) if tensor.is_pass_by_value}
-    seen = {at: array.tobytes() for at, array in scalars.items()}
+    scalars = HostScalars(runner.identity, inputs, call.arguments)
 
     def launch() -> None:
-        for at, array in scalars.items():
-            if (bits := array.tobytes()) != seen[at]:
-                tensor, caller = operands[at], list(call.arguments.caller)
-                caller[at] = to_memory(graph, tensor, bind(graph, {tensor: array})[tensor]).tobytes()
-                call.arguments, seen[at] = call.arguments._replace(caller=tuple(caller)), bits
-        runner.launch(call.arguments, call.stream)
+        runner.launch(scalars.arguments(), call.stream)
         if must_wait:
             with runner.device:
                 runner.device.wait_for(call.stream)

@@ -66,12 +66,14 @@ class Restaged:
 
 def restagings(anchor: Node, views: dict[Tensor, View]) -> Iterator[Restaged]:
     """The forms to offer cuDNN, those with fewer copies first."""
-    attempts: list[tuple[Callable[[Restaged], None], ...]] = [(_widen,), (_repack,), (_widen, _repack)]
+    attempts: list[tuple[Callable[[Restaged], None], ...]] = [(), (_widen,), (_repack,), (_widen, _repack)]
     if isinstance(anchor.op, Attention):
-        attempts = [(_plain_offsets, *edits) for edits in [(), (_match_results,), (_match_results, _repack), *attempts]]
+        attempts = [
+            (_plain_offsets, *edits) for edits in [(), (_match_results,), (_match_results, _repack), *attempts[1:]]
+        ]
     for edits in attempts:
         restaged = Restaged(replace(anchor, inputs=dict(anchor.inputs), outputs=dict(anchor.outputs)), views)
-        for edit in edits:
+        for edit in (_compute_in_float, *edits):
             edit(restaged)
         copies = restaged.before + restaged.after
         if (copies or restaged.node.op != anchor.op) and not any(map(refusal, copies)):
@@ -82,16 +84,19 @@ def _ports(node: Node) -> dict[str, Tensor]:
     return node.inputs | node.outputs
 
 
+def _compute_in_float(restaged: Restaged) -> None:
+    node = restaged.node
+    if dict(node.op).get("compute_data_type") in ("HALF", "BFLOAT16"):
+        node.op = node.op.model_copy(update={"compute_data_type": "FLOAT"})
+
+
 def _widen(restaged: Restaged) -> None:
     """Everything in FLOAT, which changes no value. An integer product is instead cast after it is complete."""
     node = restaged.node
-    compute_type = dict(node.op).get("compute_data_type")
-    if compute_type == "INT32":
+    if dict(node.op).get("compute_data_type") == "INT32":
         for port in list(node.outputs):
             restaged.convert(port, "INT32")
         return
-    if compute_type in ("HALF", "BFLOAT16"):
-        node.op = node.op.model_copy(update={"compute_data_type": "FLOAT"})
     is_norm = "EPSILON" in node or "SCALE" in node
     ports = {port: tensor for port, tensor in _ports(node).items() if is_norm or port in _DATA_PORTS}
     if "Descale_Q" not in node and all(

@@ -1,13 +1,14 @@
 """A graph on one GPU: compiled or loaded, and ready to be called."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from statistics import median
 from typing import Self
 
 from graphjson._graph import Graph
 from graphjson._runtime.compare import compare
 from graphjson._runtime.cudnn.cache import Cache
-from graphjson._runtime.cudnn.calls import Call, allocate, prepare
+from graphjson._runtime.cudnn.calls import Call, allocate
 from graphjson._runtime.cudnn.device import Device, open_device
 from graphjson._runtime.cudnn.dlpack import View
 from graphjson._runtime.cudnn.executable import Executable
@@ -16,10 +17,10 @@ from graphjson._runtime.cudnn.operands import Arguments
 from graphjson._runtime.cudnn.planfile import PlanFile
 from graphjson._runtime.cudnn.program import Program
 from graphjson._runtime.cudnn.programs import obtain
+from graphjson._runtime.cudnn.staging import Staging
 from graphjson._runtime.cudnn.tuning import tune
 from graphjson._runtime.draw import draw_inputs
 from graphjson._runtime.numbers import Arrays
-from graphjson._runtime.storage import POISON
 from graphjson._tensor import Tensor
 
 _SECONDS_PER_ROUND = 0.02
@@ -39,7 +40,9 @@ class Runner:
 
     def prepare(self, on_host: Arrays, borrowed: Mapping[Tensor, View], stream: int, poison: bool = False) -> Call:
         with self.device:
-            return prepare(self.identity, self.program.ragged, self.device, stream, on_host, borrowed, poison)
+            read_back = partial(self.device.download, stream=stream)
+            staging = Staging(self.identity, self.program, on_host, borrowed, self.device.ordinal, read_back)
+            return Call(staging, self.device, stream, poison)
 
     def launch(self, arguments: Arguments, stream: int) -> None:
         with self.device:
@@ -53,7 +56,7 @@ class Runner:
     def results(self, call: Call) -> Arrays:
         with self.device:
             self.launch(call.arguments, call.stream)
-            return {tensor: call.fetch(tensor) for tensor in call.graph.outputs}
+            return {tensor: call.fetch(tensor) for tensor in self.identity.graph.outputs}
 
     def seconds(self, call: Call) -> float:
         """The median time of a launch on the device's own stream, once it is replayed."""
@@ -117,7 +120,7 @@ class _Judge:
             return candidate.seconds(self._call)
 
     def agrees(self, program: Program) -> bool:
-        self._call.reset_outputs(POISON)
+        self._call.poison_outputs()
         with Runner(self._first.identity, program, self._first.device) as candidate:
             got = candidate.results(self._call)
-        return all(result.matches for result in compare(self._call.graph, self._inputs, got, self._expected))
+        return all(result.matches for result in compare(self._first.identity.graph, self._inputs, got, self._expected))

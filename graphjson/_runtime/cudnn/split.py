@@ -7,6 +7,7 @@ every node is offered at most a few times, so the questions grow with the graph 
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from graphjson._diagnostics import Finding
 from graphjson._graph import producers, with_offsets
@@ -16,12 +17,13 @@ from graphjson._runtime.cudnn.batches import fold_batches
 from graphjson._runtime.cudnn.engines import Built
 from graphjson._runtime.cudnn.oracle import Oracle
 from graphjson._runtime.cudnn.parts import Part, cut
-from graphjson._runtime.cudnn.restaging import restagings
+from graphjson._runtime.cudnn.restaging import Restaged, restagings
 from graphjson._runtime.glue import Rewritten, View, refusal
 from graphjson._tensor import Tensor
 
 #: cuDNN fuses no more nodes than this, so it is not asked to.
 MOST_FUSED = 50
+_GLUE = frozenset({"POINTWISE", "REDUCTION", "CONCATENATE", "SLICE", "TRANSPOSE", "RESHAPE"})
 _FUSIBLE = frozenset({"POINTWISE", "REDUCTION", "BLOCK_SCALE_QUANTIZE"})
 
 
@@ -143,38 +145,31 @@ class _Splitter:
                 made.update(node.outputs.values())
         return nodes
 
-    def _offers(self, anchor: Node) -> Iterator[list[Node]]:
-        """What to offer cuDNN, the most first. All at once can succeed where a prefix would not."""
-        core, followers = [*self._dequantizers(anchor), anchor], self._followers(anchor)
-        if followers:
+    def _offers(self, core: list[Node]) -> Iterator[list[Node]]:
+        """What to offer cuDNN, the most first. All at once can succeed where the core alone would not."""
+        if followers := self._followers(core[-1]):
             yield core + followers
-            if len(grown := self._grow(core, followers)) > len(core):
-                yield grown
+            if not self.oracle.objection(self._cut(core)):
+                yield self._grow(core, followers)
         yield core
 
     def _place(self, anchor: Node) -> None:
-        for nodes in self._offers(anchor):
-            part = self._cut(nodes)
-            if isinstance(answer := self.oracle.plan(part), Built):
-                why = "with what cuDNN fuses onto it" if nodes[-1] is not anchor else "on its own"
-                self.result.stages.append(Fused(part, answer, why))
-                self._finish(nodes)
-                return
-        if not self._place_restaged(anchor):
-            unglued = refusal(anchor) if anchor.tag in ("POINTWISE", "REDUCTION", "CONCATENATE") else None
-            message = f"{answer}; and {unglued}" if unglued else str(answer)
-            self.result.refusals.append(fault(backends.NOT_ON_GPU, self.result.origins[anchor], "tag", message))
+        result, dequantizers, objections = self.result, self._dequantizers(anchor), []
+        for form in chain([Restaged(anchor, self.views)], () if dequantizers else restagings(anchor, self.views)):
+            for nodes in self._offers([*dequantizers, form.node]):
+                part = self._cut(nodes)
+                if isinstance(answer := self.oracle.plan(part), Built):
+                    copies = form.before + form.after
+                    result.origins |= dict.fromkeys([form.node, *copies], result.origins[anchor])
+                    result.reasons |= dict.fromkeys(copies, "cuDNN needs an operand in another form")
+                    why = "on its own" if nodes[-1] is form.node else "with what cuDNN fuses onto it"
+                    self._add_glue(form.before)
+                    result.stages.append(Fused(part, answer, f"{why}, on converted operands" if copies else why))
+                    self._add_glue(form.after)
+                    self._finish([anchor, *nodes])
+                    return
+            objections.append(str(answer))
+        if anchor.tag in _GLUE and (unglued := refusal(anchor)):
+            objections[0] += f"; and {unglued}"
+        result.refusals.append(fault(backends.NOT_ON_GPU, result.origins[anchor], "tag", objections[0]))
         self._finish([anchor])
-
-    def _place_restaged(self, anchor: Node) -> bool:
-        for restaged in () if self._dequantizers(anchor) else restagings(anchor, self.views):
-            part = self._cut([restaged.node])
-            if isinstance(answer := self.oracle.plan(part), Built):
-                copies = restaged.before + restaged.after
-                self.result.origins |= dict.fromkeys([restaged.node, *copies], self.result.origins[anchor])
-                self.result.reasons |= dict.fromkeys(copies, "cuDNN needs an operand in another form")
-                self._add_glue(restaged.before)
-                self.result.stages.append(Fused(part, answer, "on converted operands"))
-                self._add_glue(restaged.after)
-                return True
-        return False

@@ -19,6 +19,8 @@ from graphjson._verify.known_faults import faults_in
 
 #: Kinds that cuDNN has taken up lately, in an engine whose results have not been checked.
 _REWRITTEN = frozenset({"SLICE", "TRANSPOSE", "RESHAPE", "CONCATENATE", "ROPE", "ROPE_BWD"})
+#: Kinds that cuDNN takes only, or mostly, together with a matmul, a convolution or a norm.
+_COMPANIONS = frozenset({"GENSTATS", "BATCHNORM_INFERENCE", "BLOCK_SCALE_QUANTIZE", "BLOCK_SCALE_DEQUANTIZE"})
 _FLOATS = frozenset({"FLOAT", "HALF", "BFLOAT16"})
 _QUANTIZED = frozenset({"FP8_E4M3", "FP8_E5M2", "INT8", "INT32"})
 _REDUCTIONS = frozenset({"ADD", "MIN", "MAX", "AMAX"})
@@ -52,6 +54,8 @@ def _doubts(graph: Graph, anchors: list[Node]) -> Iterator[str]:
         yield from _doubts_of_anchor(node)
     if len(graph.nodes) > 1 and not all(map(_fuses, anchors)):
         yield "attention, experts or a matmul with overrides fused with other nodes"
+    if len(majors := [node for node in anchors if node.tag not in _COMPANIONS]) > 1 and not _share_an_operand(majors):
+        yield "several matmuls, convolutions or norms in one plan"
     if not _is_connected(graph):
         yield "unconnected nodes in one plan"
 
@@ -83,6 +87,11 @@ def _stored(node: Node) -> list[Tensor]:
 def _fuses(anchor: Node) -> bool:
     overridden = any(port.endswith("_override") for port in anchor.inputs)
     return not (isinstance(anchor.op, Attention) or anchor.tag.startswith("MOE") or overridden)
+
+
+def _share_an_operand(nodes: list[Node]) -> bool:
+    """Whether the nodes are products of one A, as in a gated unit."""
+    return all(node.tag == "MATMUL" for node in nodes) and len({(node["A"], node["C"].dim) for node in nodes}) == 1
 
 
 def _is_connected(graph: Graph) -> bool:

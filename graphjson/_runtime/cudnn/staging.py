@@ -1,0 +1,106 @@
+"""Works out, before anything is allocated, what one call needs: its checks, its memory and its arguments."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from graphjson._diagnostics import Finding
+from graphjson._dtypes import BITS
+from graphjson._graph import Graph
+from graphjson._runtime.binding import bind
+from graphjson._runtime.cudnn.arrays import checked_size, refuse_overlaps, room_for, steering_inputs, unfit
+from graphjson._runtime.cudnn.dlpack import View
+from graphjson._runtime.cudnn.identity import Identity
+from graphjson._runtime.cudnn.operands import Arguments
+from graphjson._runtime.cudnn.program import Program
+from graphjson._runtime.cudnn.workspace import Lifetime, lay_out
+from graphjson._runtime.errors import refuse
+from graphjson._runtime.numbers import Array, Arrays, numpy_type
+from graphjson._runtime.ragged import is_placed
+from graphjson._runtime.reference import with_derived
+from graphjson._runtime.storage import from_memory, memory_size, to_memory
+from graphjson._runtime.values import check_values
+from graphjson._tensor import Tensor, type_of
+
+
+class Staging:
+    """The caller's GPU arrays are used where they lie. The other tensors share one block of `total` bytes.
+
+    `read_back` gives the bytes at an address on the GPU, for the values that say where other values are.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        program: Program,
+        on_host: Arrays,
+        borrowed: Mapping[Tensor, View],
+        ordinal: int,
+        read_back: Callable[[int, int], Array],
+    ) -> None:
+        self.graph = graph = identity.graph
+        self.on_host, self.borrowed, self._operands = on_host, borrowed, identity.operands
+        #: The bytes of each tensor in GPU memory.
+        self.sizes = {tensor: checked_size(graph, tensor, view, ordinal) for tensor, view in borrowed.items()}
+        refuse_overlaps(borrowed, self.sizes, graph.outputs)
+        known, self.warnings = self._checked_values(read_back)
+
+        self.ours = [tensor for tensor in self._operands if tensor not in borrowed and not tensor.is_pass_by_value]
+        self.sizes |= {tensor: _size(graph, tensor, known) for tensor in self.ours}
+        rooms: dict[Tensor | int, int] = {tensor: room_for(graph, tensor, self.sizes[tensor]) for tensor in self.ours}
+        self._scratch_count = len(program.ragged)
+        for position, scratch in enumerate(program.ragged):
+            like = self._operands[scratch.like]
+            rooms[position] = scratch.size(room_for(graph, like, self.sizes[like]))
+        self._offsets, self.total = lay_out({key: Lifetime(0, 0, max(room, 1)) for key, room in rooms.items()})
+
+    def address(self, tensor: Tensor, block: int) -> int:
+        return self.borrowed[tensor].address if tensor in self.borrowed else block + self._offsets[tensor]
+
+    def arguments(self, block: int) -> Arguments:
+        caller = (
+            _scalar_bytes(self.graph, tensor, self.on_host) if tensor.is_pass_by_value else self.address(tensor, block)
+            for tensor in self._operands
+        )
+        return Arguments(tuple(caller), tuple(block + self._offsets[index] for index in range(self._scratch_count)))
+
+    def _checked_values(self, read_back: Callable[[int, int], Array]) -> tuple[Arrays, list[Finding]]:
+        known, steering = dict(self.on_host), steering_inputs(self.graph)
+        for tensor, view in self.borrowed.items():
+            if tensor in steering:
+                known[tensor] = from_memory(self.graph, tensor, read_back(view.address, self.sizes[tensor]))
+            elif tensor.ragged_offset:
+                # Only the size of a ragged buffer is looked at.
+                count = self.sizes[tensor] * 8 // BITS[type_of(tensor)]
+                known[tensor] = np.broadcast_to(np.zeros((), numpy_type(type_of(tensor))), count)
+        findings = check_values(self.graph, known)
+        refuse(findings)
+        return with_derived(self.graph, known) if steering else known, findings
+
+
+def _size(graph: Graph, tensor: Tensor, known: Arrays) -> int:
+    if not is_placed(tensor, known):
+        raise unfit(tensor, "is ragged over offsets that the graph computes, so its size is unknown", "Give its array.")
+    return memory_size(graph, tensor, known)
+
+
+def _scalar_bytes(graph: Graph, tensor: Tensor, arrays: Arrays) -> bytes:
+    return to_memory(graph, tensor, arrays[tensor]).tobytes()
+
+
+class HostScalars:
+    """Keeps a bound call's arguments in step with scalars that the caller changes in place between launches."""
+
+    def __init__(self, identity: Identity, inputs: Mapping[Tensor, Any], arguments: Arguments) -> None:
+        self._identity, self._arguments = identity, arguments
+        self._arrays = {at: np.asarray(inputs[t]) for at, t in enumerate(identity.operands) if t.is_pass_by_value}
+        self._seen = {at: array.tobytes() for at, array in self._arrays.items()}
+
+    def arguments(self) -> Arguments:
+        for at, array in self._arrays.items():
+            if (bits := array.tobytes()) != self._seen[at]:
+                graph, tensor, caller = self._identity.graph, self._identity.operands[at], list(self._arguments.caller)
+                caller[at] = _scalar_bytes(graph, tensor, bind(graph, {tensor: array}))
+                self._arguments, self._seen[at] = self._arguments._replace(caller=tuple(caller)), bits
+        return self._arguments

@@ -1,0 +1,118 @@
+"""Graphs that cuDNN does not take as they are, each with the steps that it should become."""
+
+from graphjson._layout import packed
+from graphjson._ops.attention import Sdpa
+from graphjson._ops.base import Node
+from graphjson._ops.convolution import ConvFprop
+from graphjson._ops.layout import Slice, Transpose
+from graphjson._ops.matmul import Matmul
+from graphjson._ops.norm import LayerNorm, RmsNorm
+from graphjson._scalars import Embedded, Float32
+from tests.glue.graphs import Sketch, one_node, real, tensor, virtual
+
+
+def half(*dim, order=None):
+    return tensor(dim, "HALF", order and packed(dim, order))
+
+
+def product(a, b, data_type="HALF", compute="FLOAT"):
+    return one_node(Matmul(compute_data_type=compute), [a, b], real(data_type))
+
+
+def with_epilogue(a, b, *operands):
+    sketch = Sketch()
+    result = sketch.add(Matmul(), [a, b])
+    for operand in operands:
+        result = sketch.apply("ADD", result, operand)
+    sketch.apply("TANH_FWD", result, into=real("HALF"))
+    return sketch.graph()
+
+
+def _epsilon(rank):
+    return tensor((1,) * rank, is_pass_by_value=True, scalar=Embedded("FLOAT", Float32.of(1e-3)))
+
+
+def layer_norm(x, scale):
+    operands = [x, _epsilon(len(x.dim)), scale, tensor(scale.dim, scale.data_type)]
+    return one_node(LayerNorm(forward_phase="INFERENCE"), operands, real("HALF"))
+
+
+def layers(count, intermediate="HALF"):
+    """Each layer is a norm, a matmul with an activation, and a residual."""
+    sketch, x = Sketch(), half(1, 16, 32)
+    for layer in range(count):
+        operands = [x, _epsilon(3), half(1, 1, 32)]
+        normal = sketch.add(RmsNorm(forward_phase="INFERENCE"), operands, virtual(intermediate))
+        hidden = sketch.apply("TANH_FWD", sketch.add(Matmul(), [normal, half(1, 32, 32)]))
+        x = sketch.apply("ADD", hidden, x, into=real("HALF") if layer == count - 1 else virtual("HALF"))
+    return sketch.graph()
+
+
+def attention_by_hand():
+    sketch = Sketch()
+    keys = sketch.add(Transpose(permutation=(0, 1, 3, 2)), [half(2, 2, 16, 8)], virtual("HALF"))
+    scores = sketch.add(Matmul(), [half(2, 2, 16, 8), keys])
+    largest = sketch.fold("MAX", scores, virtual("FLOAT", (2, 2, 16, 1)))
+    weights = sketch.apply("EXP", sketch.apply("SUB", scores, largest))
+    weights = sketch.apply(
+        "DIV", weights, sketch.fold("ADD", weights, virtual("FLOAT", (2, 2, 16, 1))), into=virtual("HALF")
+    )
+    sketch.add(Matmul(), [weights, half(2, 2, 16, 8)], real("HALF"))
+    return sketch.graph()
+
+
+def sliced_projection():
+    """Both halves of one product, as views of the workspace, feed another."""
+    sketch = Sketch()
+    both = sketch.add(Matmul(), [half(1, 16, 32), half(1, 32, 32)], virtual("HALF"))
+    left, right = (
+        sketch.add(Slice(slices=((0, 1), (0, 16), (start, start + 16))), [both], virtual("HALF")) for start in (0, 16)
+    )
+    sketch.add(Matmul(), [left, right], real("FLOAT"))
+    return sketch.graph()
+
+
+def attention_with_float_result():
+    sketch = Sketch()
+    attended = sketch.add(Sdpa(), [half(1, 2, 16, 16) for _ in "qkv"])
+    sketch.apply("ADD", attended, half(1, 2, 16, 16), into=real("HALF"))
+    return sketch.graph()
+
+
+def ragged_attention_between_pointwise_nodes():
+    sketch, dim, stride = Sketch(), (3, 2, 16, 16), (512, 16, 32, 1)
+    offsets, lengths = tensor((4, 1, 1, 1), "INT32"), tensor((3, 1, 1, 1), "INT32")
+    q, k, v = (tensor(dim, "HALF", stride, ragged_offset=offsets) for _ in "qkv")
+    attended = tensor(dim, "HALF", stride, ragged_offset=offsets, is_virtual=True)
+    inputs = {"Q": sketch.apply("TANH_FWD", q, into=virtual("HALF")), "K": k, "V": v}
+    inputs |= {"SEQ_LEN_Q": lengths, "SEQ_LEN_KV": lengths}
+    sketch.nodes.append(Node(Sdpa(padding_mask=True), inputs, {"O": attended}))
+    sketch.apply("NEG", attended, into=real("FLOAT"))
+    return sketch.graph()
+
+
+def convolution(x, w, data_type):
+    op = ConvFprop(pre_padding=(1, 1), post_padding=(1, 1), stride=(1, 1), dilation=(1, 1))
+    return one_node(op, [x, w], real(data_type))
+
+
+#: `c` stands for a cuDNN plan and `k` for a generated kernel.
+SPLIT_GRAPHS = {
+    "matmul_of_rank_2": ("c", lambda: with_epilogue(half(16, 32), half(32, 8), half(1, 8))),
+    "matmul_of_rank_4": ("c", lambda: with_epilogue(half(3, 2, 16, 32), half(1, 1, 32, 8), half(3, 2, 16, 8))),
+    "matmul_broadcast_along_one_batch_axis": ("kc", lambda: product(half(3, 2, 16, 32), half(1, 2, 32, 8))),
+    "matmul_with_interleaved_batch": ("kc", lambda: product(half(3, 2, 8, 8, order=(0, 2, 1, 3)), half(3, 2, 8, 8))),
+    "matmul_with_batch_innermost": ("kc", lambda: product(half(8, 16, 32, order=(1, 2, 0)), half(8, 32, 8))),
+    "matmul_of_two_types": ("kc", lambda: product(tensor((2, 16, 32)), half(2, 32, 8))),
+    "matmul_in_bfloat16": ("c", lambda: product(half(1, 16, 16), half(1, 16, 16), compute="BFLOAT16")),
+    "matmul_with_two_biases": ("ck", lambda: with_epilogue(half(2, 8, 8), half(2, 8, 8), half(1, 1, 8), half(2, 1, 1))),
+    "norm_over_a_middle_axis": ("kck", lambda: layer_norm(half(2, 8, 16), half(1, 8, 1))),
+    "norm_with_gaps": ("kck", lambda: layer_norm(tensor((2, 4, 16), "HALF", (256, 32, 1)), half(1, 1, 16))),
+    "convolution_into_float": ("kkc", lambda: convolution(half(2, 3, 5, 5), half(5, 3, 3, 3), "FLOAT")),
+    "layers": ("cccccc", lambda: layers(3)),
+    "layers_with_float_between": ("ckcckc", lambda: layers(2, "FLOAT")),
+    "attention_by_hand": ("ckkkc", attention_by_hand),
+    "sliced_projection": ("cc", sliced_projection),
+    "attention_with_float_result": ("ck", attention_with_float_result),
+    "ragged_attention_between_pointwise_nodes": ("kck", ragged_attention_between_pointwise_nodes),
+}  # fmt: skip

@@ -1,0 +1,129 @@
+"""What the tests of the cuDNN backend share."""
+
+import ctypes
+import functools
+from unittest.mock import patch
+
+import numpy as np
+
+from graphjson._runtime import reference
+from graphjson._runtime.binding import bind
+from graphjson._runtime.cudnn import compiler
+from graphjson._runtime.cudnn.identity import identify
+from graphjson._runtime.cudnn.libraries import frontend
+from graphjson._runtime.cudnn.operands import Operands
+from graphjson._runtime.cudnn.profiles import load_target
+from graphjson._runtime.cudnn.program import CudnnStep
+from graphjson._runtime.cudnn.staging import Staging
+from graphjson._runtime.files import read_tensors
+from graphjson._runtime.glue import Kernel
+from graphjson._runtime.storage import POISON, from_memory, memory_size, to_memory
+from tests.glue.launching import HostLibrary
+from tests.support import MANIFEST, path_of
+
+RUNS_WHOLE = [name for name, entry in MANIFEST.items() if entry["h100_cudnn_9_19"] == "runs"]
+#: These need a later GPU than the H100, or an engine that cuDNN offers only where it has a GPU to ask.
+BEYOND_H100 = {
+    "block_scale_matmul",
+    "block_scale_quantize",
+    "moe_grouped_matmul_backward",
+    "sdpa_mxfp8",
+    "sdpa_mxfp8_backward",
+}
+NEEDS_SPLITTING = [
+    *(name for name in MANIFEST if name not in RUNS_WHOLE and name not in BEYOND_H100),
+    "pointwise_broadcast",
+]
+
+
+@functools.cache
+def h100():
+    return load_target("h100")
+
+
+def cudnn_is_before(minor):
+    return frontend().backend_version() < 90000 + 100 * minor
+
+
+def compiled(graph, may_split=True):
+    return compiler.compile_program(identify(graph), h100(), may_split)
+
+
+def kinds(program):
+    """`c` for each cuDNN plan and `k` for each generated kernel."""
+    return "".join("c" if isinstance(step, CudnnStep) else "k" for step in program.steps)
+
+
+def recorded_inputs(graph, name):
+    return bind(graph, read_tensors(path_of(name).with_suffix(".inputs.safetensors")))
+
+
+def recorded_outputs(graph, name):
+    arrays = read_tensors(path_of(name).with_suffix(".outputs.safetensors"))
+    return {tensor: arrays[str(tensor.uid)] for tensor in graph.outputs}
+
+
+def bytes_at(address, size):
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+def aligned_block(size):
+    block = np.full(size + 256, POISON, np.uint8)
+    return block[-block.ctypes.data % 256 :][:size]
+
+
+class HostProgram:
+    """A program, compiled for the H100, at work in the host's memory at the addresses that the GPU would get.
+
+    Generated kernels are compiled for the host. The reference computes each part for which cuDNN has built a plan.
+    """
+
+    def __init__(self, graph):
+        self.identity, self.kernels = identify(graph), []
+        list_launches = compiler._launches
+
+        def keep_kernels(stages):
+            launches = list_launches(stages)
+            self.kernels = [launch for launch in launches if isinstance(launch, Kernel)]
+            return launches
+
+        with patch.object(compiler, "_launches", keep_kernels):
+            self.program = compiler.compile_program(self.identity, h100())
+
+    def run(self, inputs, library=None):
+        graph, program = self.identity.graph, self.program
+        library = library or (self.kernels and HostLibrary(self.kernels))
+        staging = Staging(self.identity, program, inputs, {}, 0, bytes_at)
+        block, workspace = aligned_block(staging.total), aligned_block(program.tensors_size)
+
+        def buffer(tensor):
+            return bytes_at(staging.address(tensor, block.ctypes.data), staging.sizes[tensor])
+
+        for tensor in inputs.keys() & staging.ours:
+            buffer(tensor)[:] = to_memory(graph, tensor, inputs[tensor], poison=True)
+        operands = Operands(program, staging.arguments(block.ctypes.data), workspace.ctypes.data)
+        kernels = iter(self.kernels)
+        for step in program.steps:
+            if isinstance(step, CudnnStep):
+                _compute(step, operands)
+            else:
+                kernel, starts = next(kernels), (bytes_at(operands.address(place), 1) for place in step.operands)
+                library.launch(kernel, dict(zip(kernel.arguments, starts, strict=True)))
+        return {tensor: from_memory(graph, tensor, buffer(tensor).copy()) for tensor in graph.outputs}
+
+
+def _compute(step, operands):
+    part, arrays = step.graph, {}
+
+    def buffer(tensor):
+        address = operands.address(step.operands[tensor.uid])
+        assert tensor.is_pass_by_value or address % tensor.alignment == 0
+        return bytes_at(address, memory_size(part, tensor, arrays))
+
+    for tensor in sorted(part.inputs, key=lambda tensor: tensor.ragged_offset is not None):
+        arrays[tensor] = from_memory(part, tensor, buffer(tensor)).copy()
+    for tensor, array in reference.execute(part, arrays).items():
+        buffer(tensor)[:] = to_memory(part, tensor, array, poison=True)
+    # Writing a result must not have changed an operand: cuDNN reads and writes at once.
+    for tensor in part.inputs:
+        assert from_memory(part, tensor, buffer(tensor)).tobytes() == arrays[tensor].tobytes()
