@@ -135,6 +135,19 @@ def _pointwise(x, compute="FLOAT"):
     return sketch.graph()
 
 
+def _nested(depth):
+    offsets = None
+    for entries in range(depth + 1, 1, -1):
+        offsets = tensor((entries, 1, 1, 1), "INT32", ragged_offset=offsets)
+    return tensor((1, 1, 4, 4), ragged_offset=offsets)
+
+
+def _view_of_overlapping_result():
+    sketch = Sketch()
+    sketch.add(Reshape(), [sketch.apply("ADD", tensor((4,)), tensor((4,), stride=(0,)))], tensor((4,), stride=(1,)))
+    return sketch.graph()
+
+
 @pytest.mark.parametrize(
     ("graph", "reason"),
     [
@@ -142,6 +155,8 @@ def _pointwise(x, compute="FLOAT"):
         (lambda: _pointwise(tensor((8,), "FP4_E2M1", name="x")), r'IN_0 "x" \(uid \d\) is FP4_E2M1'),
         (lambda: _pointwise(tensor((128, 4), "FP8_E4M3", reordering_type="F8_128x4")), "reordered as F8_128x4"),
         (lambda: _pointwise(tensor((8,)), "INT4"), "do not compute in INT4"),
+        (lambda: _pointwise(_nested(9)), "nested more than 8 deep"),
+        (_view_of_overlapping_result, "may give different values one address"),
         (lambda: one_node(Reshape(), [tensor((4, 6), stride=(8, 1))], virtual(dim=(24,))), "may read the gaps"),
         (
             lambda: one_node(Reduction(mode="ADD"), [tensor((1, 8, 4)), tensor((2, 1, 1), "INT32")], tensor((2, 1, 4))),
@@ -150,6 +165,6 @@ def _pointwise(x, compute="FLOAT"):
     ],
 )
 def test_what_cannot_be_generated_is_left_alone_and_refused_by_name(graph, reason):
-    (node,) = glue.rewrite(graph()).graph.nodes
+    node = glue.rewrite(graph()).graph.nodes[-1]
 
     assert re.search(reason, glue.refusal(node))

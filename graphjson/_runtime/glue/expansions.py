@@ -14,7 +14,8 @@ from graphjson._ops.matmul import Matmul, MatmulFp8
 from graphjson._ops.pointwise import PointwiseMode
 from graphjson._ops.rope import Rope, RopeBackward, Rotation
 from graphjson._runtime.glue.editor import Editor
-from graphjson._tensor import Tensor, element_count
+from graphjson._runtime.glue.support import exact_type
+from graphjson._tensor import Tensor, element_count, type_of
 
 #: Pooling takes a few nodes for each position along a window.
 _MOST_TAPS = 1024
@@ -96,7 +97,7 @@ def _pool(edit: Editor, op: Resample, node: Node) -> None:
         edit.keep(node)
         return
     source, result = node["X"], node["Y"]
-    edit.precision = "DOUBLE" if source.data_type in ("DOUBLE", "INT32", "INT64") else "FLOAT"
+    edit.precision = "FLOAT" if exact_type(type_of(source)) == "FLOAT" else "DOUBLE"
     if op.resample_mode == "MAXPOOL":
         edit.apply("IDENTITY", _windows(edit, op, source, op.padding_mode or "NEG_INF_PAD"), into=result)
     elif op.resample_mode == "AVGPOOL_INCLUDE_PADDING":

@@ -1,7 +1,8 @@
 """Which nodes kernels are generated for."""
 
 from graphjson._dtypes import INTEGERS, DataType
-from graphjson._layout import span
+from graphjson._graph import with_offsets
+from graphjson._layout import overlaps, span
 from graphjson._ops.base import Computing, Node, operand
 from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
 from graphjson._ops.pointwise import Pointwise
@@ -24,6 +25,7 @@ ELEMENT_TYPES: dict[DataType, str] = {
     "BYTE_BOOLEAN": "Flag",
     "BOOLEAN": "Bit",
 }
+_DEEPEST_OFFSETS = 8
 
 
 def refusal(node: Node) -> str | None:
@@ -39,11 +41,11 @@ def refusal(node: Node) -> str | None:
             return (
                 f"{operand(node, port)} is reordered as {tensor.reordering_type}, which generated kernels cannot read"
             )
+        if tensor.ragged_offset and len(with_offsets([tensor.ragged_offset])) > _DEEPEST_OFFSETS:
+            return f"the offsets of {operand(node, port)} are nested more than {_DEEPEST_OFFSETS} deep"
     if isinstance(node.op, Pointwise | Reduction) and compute_type(node.op) not in ELEMENT_TYPES:
         return f"generated kernels do not compute in {node.op.compute_data_type}"
-    if reads_memory(node) and _has_gaps(node["X"]) and _runs(node["X"]) != _runs(node["Y"]):
-        return f"{operand(node, 'Y')} may read the gaps between the elements of {operand(node, 'X')}"
-    return None
+    return _undefined_view(node) if reads_memory(node) else None
 
 
 def compute_type(op: Computing) -> DataType:
@@ -62,8 +64,13 @@ def reads_memory(node: Node) -> bool:
     return isinstance(node.op, Reshape) and node.op.reshape_mode != "LOGICAL"
 
 
-def _has_gaps(tensor: Tensor) -> bool:
-    return span(tensor.dim, tensor.stride) > element_count(tensor)
+def _undefined_view(node: Node) -> str | None:
+    source = node["X"]
+    if source.is_virtual and overlaps(source.dim, source.stride) is not False:
+        return f"the strides of {operand(node, 'X')} may give different values one address"
+    if span(source.dim, source.stride) > element_count(source) and _runs(source) != _runs(node["Y"]):
+        return f"{operand(node, 'Y')} may read the gaps between the elements of {operand(node, 'X')}"
+    return None
 
 
 def _runs(tensor: Tensor) -> list[tuple[int, int]]:
