@@ -322,6 +322,7 @@ def pooling():
         sizes = dict(zip(("window", "stride", "pre_padding", "post_padding"), geometry, strict=True))
         op, source = Resample(resample_mode=mode, padding_mode=padding, **sizes), tensor(x.shape, "HALF", name="x")
         yield case(f"{mode} {padding} {sizes}", one_node(op, [source], real("HALF")), x=x)
+    yield case("an Index that nothing reads", resolved("special/resample"))
 
 
 def matmul_fp8():

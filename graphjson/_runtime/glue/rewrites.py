@@ -34,6 +34,7 @@ def rewrite(resolved: Graph) -> Rewritten:
     for tensor in graph.tensors:
         if tensor.scalar is not None and tensor.scalar.value is None:
             tensor.scalar = None  # the document lost the value, so the caller supplies it
+    _drop_unread_indices(graph)
     edit = Editor()
     for edit.origin, node in zip(resolved.nodes, graph.nodes, strict=True):
         _rewrite_node(edit, node)
@@ -42,6 +43,15 @@ def rewrite(resolved: Graph) -> Rewritten:
     for tensor, uid in uids([*rewritten.tensors, *graph.tensors]).items():
         tensor.uid = uid
     return Rewritten(rewritten, origins, views, edit.axis_changes)
+
+
+def _drop_unread_indices(graph: Graph) -> None:
+    """The encoding of a max pool's Index is not specified, so the pool can be generated only without it."""
+    read = {tensor for node in graph.nodes for tensor in node.inputs.values()}
+    for node in graph.nodes:
+        if (index := node.outputs.get("Index")) and index.is_virtual and index not in read:
+            del node.outputs["Index"]
+            node.op = node.op.model_copy(update={"generate_index": False})
 
 
 def _rewrite_node(edit: Editor, node: Node) -> None:
