@@ -142,6 +142,8 @@ def _converted(tensor: Tensor, given: ArrayLike) -> Array:
             changed = (((wide < lowest) | (wide > highest)) & ~kept) | (np.isnan(wide) & ~np.isnan(stored))
         else:
             changed = stored.astype(np.int64 if is_whole(stored) else np.float64) != distinct
+            if data_type == "INT64" and not is_whole(array):
+                changed |= distinct.astype(np.float64) == 2.0**63  # as a float, it equals the largest INT64
         if changed.any():
             where = np.unravel_index(changed.argmax(), changed.shape)
             raise _unfit(tensor, f"cannot hold {distinct[where]}, at {list(map(int, where))} in its array")

@@ -42,6 +42,10 @@ class Packing:
     offsets: list[int]
 
     @cached_property
+    def steps(self) -> list[int]:
+        return [end - start for start, end in pairwise(self.offsets)]
+
+    @cached_property
     def starts(self) -> list[int]:
         """The element at which each sequence starts, and then the end."""
         return [offset * self.tensor.ragged_offset_multiplier for offset in self.offsets]

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from graphjson._diagnostics import Finding, Rule
 from graphjson._dtypes import BITS, INT32_MAX
 from graphjson._graph import Graph
+from graphjson._ops import Opaque
 from graphjson._ops.base import Node, present, title
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._rules import values
@@ -20,6 +21,7 @@ from graphjson._runtime.ragged import Packing, is_placed, packing, ragged_tensor
 from graphjson._runtime.reference import with_derived
 from graphjson._runtime.sides import Side, attentions, rows_in_use
 from graphjson._tensor import Tensor, label, type_of
+from graphjson._verify import unknown_parts
 
 _ROW_ALIGNMENT_BITS = 128
 _MOST_SHOWN = 6
@@ -27,6 +29,8 @@ _MOST_SHOWN = 6
 
 def check_inputs(graph: Graph, given: Mapping[str, ArrayLike]) -> list[Finding]:
     """Everything that is wrong with the arrays of a tensor file: keys, shapes, types and values."""
+    if any(isinstance(node.op, Opaque) for node in graph.nodes):
+        return unknown_parts(graph)  # the shapes after such a node may be unknown too
     arrays, findings = bind_partly(graph, given)
     return findings + check_values(graph, arrays)
 
@@ -100,6 +104,7 @@ def _check_offsets(graph: Graph, known: Arrays) -> Iterator[Finding]:
     ragged, in_use = ragged_tensors(graph), rows_in_use(graph, known)
     offsets = {tensor.ragged_offset for tensor in ragged}
     absent = offsets - known.keys()
+    with_buffers = {tensor.ragged_offset for tensor in ragged if tensor in known}
     attended = {node[port] for node, *_ in attentions(graph) for port in "QKVO"}
     for tensor in ragged:
         assert tensor.ragged_offset is not None
@@ -108,9 +113,11 @@ def _check_offsets(graph: Graph, known: Arrays) -> Iterator[Finding]:
             finding = _wrap_fault(source, tensor, rows or [])
         elif is_placed(tensor, known):
             places, buffer = packing(tensor, known), known.get(tensor)
+            is_best_witness = tensor not in offsets and (buffer is not None or source not in with_buffers)
             finding = (
                 _order_fault(source, places)
-                or (None if tensor in offsets else _room_fault(source, places, rows, buffer))
+                or (_room_fault(source, places, rows) if rows else None)
+                or (_unit_fault(source, places, buffer) if not rows and is_best_witness else None)
                 or _buffer_fault(source, places, buffer, tensor in offsets)
                 or (_alignment_fault(source, places) if tensor in attended else None)
             )
@@ -132,7 +139,7 @@ def _order_fault(source: Tensor, places: Packing) -> Finding | None:
     problem, tensor = _disorder(places.offsets), places.tensor
     if problem is None:
         return None
-    steps = [(end - start) % 2**32 for start, end in pairwise(places.offsets)]
+    steps = [step % 2**32 for step in places.steps]
     longest = max(tensor.dim[2] * token_stride(tensor), tensor.stride[0]) // tensor.ragged_offset_multiplier
     if places.offsets[0] >= 0 and min(places.offsets) != -1 and max(steps) <= min(longest, INT32_MAX):
         end = places.offsets[0] + sum(steps)
@@ -142,28 +149,38 @@ def _order_fault(source: Tensor, places: Packing) -> Finding | None:
     return _at(values.OFFSETS_ORDER, source, problem)
 
 
-def _room_fault(source: Tensor, places: Packing, rows: list[int] | None, buffer: Array | None) -> Finding | None:
-    """Offsets that leave too little room for the rows in use or, where those are not known, that count tokens."""
-    tensor, offsets = places.tensor, places.offsets
+def _room_fault(source: Tensor, places: Packing, rows: list[int]) -> Finding | None:
+    short = next((sequence for sequence, fit in enumerate(places.rows) if fit < rows[sequence]), None)
+    if short is None:
+        return None
+    tensor, steps = places.tensor, places.steps
     stride, multiplier = token_stride(tensor), tensor.ragged_offset_multiplier
-    steps = [end - start for start, end in pairwise(offsets)]
-    if rows is None:
-        in_tokens = not any(places.rows) if buffer is None else buffer.size == offsets[-1] * stride
-    elif short := [sequence for sequence, fit in enumerate(places.rows) if fit < rows[sequence]]:
-        nearer_to_tokens = sum(steps) ** 2 * multiplier < sum(rows) ** 2 * stride
-        if not (in_tokens := nearer_to_tokens and all(map(int.__ge__, steps, rows))):
-            length, room = rows[short[0]], steps[short[0]] * multiplier
-            problem = (
-                f"sequence {short[0]} of {label(tensor)} has {length} rows of stride {stride}, which take "
-                f"{length * stride} elements, but the next offset is {room} elements on"
-            )
-            return _at(values.OFFSETS_TOO_CLOSE, source, problem)
-    else:
+    nearer_to_tokens = sum(steps) ** 2 * multiplier < sum(rows) ** 2 * stride
+    if nearer_to_tokens and all(step >= count for step, count in zip(steps, rows, strict=True)):
+        return _in_tokens(source, places)
+    problem = (
+        f"sequence {short} of {label(tensor)} has {rows[short]} rows of stride {stride}, which take "
+        f"{rows[short] * stride} elements, but the next offset is {steps[short] * multiplier} elements on"
+    )
+    return _at(values.OFFSETS_TOO_CLOSE, source, problem)
+
+
+def _unit_fault(source: Tensor, places: Packing, buffer: Array | None) -> Finding | None:
+    """With no lengths to go by, offsets look like tokens if they would suit the buffer better so, or hold no row."""
+    stride, multiplier = token_stride(places.tensor), places.tensor.ragged_offset_multiplier
+    if stride <= multiplier or not any(places.steps):
         return None
-    if not (in_tokens and any(steps) and stride > multiplier):
-        return None
-    wanted = [offset * stride // multiplier for offset in offsets]
-    problem = f"{_shown(offsets)} look like tokens, but a token of {label(tensor)} is {stride} elements"
+    if buffer is None:
+        return None if any(places.rows) else _in_tokens(source, places)
+    spare = buffer.size - places.offsets[-1] * stride
+    splits_rows = any(step * multiplier % stride for step in places.steps)
+    return _in_tokens(source, places) if spare == 0 or (spare > 0 and splits_rows) else None
+
+
+def _in_tokens(source: Tensor, places: Packing) -> Finding:
+    tensor, stride = places.tensor, token_stride(places.tensor)
+    wanted = [offset * stride // tensor.ragged_offset_multiplier for offset in places.offsets]
+    problem = f"{_shown(places.offsets)} look like tokens, but a token of {label(tensor)} is {stride} elements"
     return _at(values.OFFSETS_IN_TOKENS, source, problem, f"Give {_shown(wanted)}, or set the multiplier to {stride}.")
 
 

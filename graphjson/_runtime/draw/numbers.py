@@ -112,9 +112,12 @@ def _routing(op: MoeGroupedMatmul, node: Node, port: str, stream: np.random.Gene
             for value in arrays[node[other]].ravel().tolist():
                 earlier.append(seen[value])
                 seen[value] += 1
-            return np.array(earlier) % limit
-    rows = stream.permutation(node[port].dim[1])
-    return np.asarray((rows // op.top_k if port == "TokenIndex" and bounds else rows) % limit)
+            return np.array([count % limit for count in earlier])
+    rows: Array = stream.permutation(node[port].dim[1])
+    if port == "TokenIndex" and bounds:
+        rows //= op.top_k
+    rows %= limit
+    return rows
 
 
 def _plain(tensor: Tensor, uses: list[Use], is_positive: bool, shape: Dims, stream: np.random.Generator) -> Array:

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from graphjson._graph import Graph, producers
-from graphjson._ops.base import Node
+from graphjson._ops.base import Node, present
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.capacity import WORKING_BYTES, require_memory
 from graphjson._runtime.numbers import Array, Arrays, embedded, generator, numpy_type, store
@@ -18,9 +18,11 @@ from graphjson._runtime.sides import Side, attentions
 from graphjson._runtime.storage import as_held
 from graphjson._tensor import Tensor, element_count, type_of
 
-# Servers declare a huge length on purpose, so drawn ragged batches stay within these.
+# Servers declare a huge length on purpose, so drawn ragged and paged batches stay within these.
 _LONGEST = 2048
 _MOST_TOKENS = 8192
+#: The name of the lengths that cudnn-frontend adds to some backward nodes, and fills with the full lengths.
+_ADDED_BY_FRONTEND = "workaround_padding_mask_seq_len"
 
 
 @dataclass
@@ -30,7 +32,9 @@ class _Batch:
     sides: list[Side] = field(default_factory=list)
     #: Each ragged tensor, and the tokens that one of its rows stands for.
     ragged: dict[Tensor, int] = field(default_factory=dict)
-    has_keys: bool = False
+    #: The keys of nodes whose band would leave a query with none, were there more queries than keys.
+    banded_keys: list[Side] = field(default_factory=list)
+    is_paged: bool = False
 
 
 def draw_outer_offsets(graph: Graph, arrays: Arrays) -> None:
@@ -62,6 +66,7 @@ def draw_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
             rows |= {tensor: side.rows(tensor, own) for tensor in side.holders if tensor in rows}
             if side.source and (source := _origin(side.source, writers, arrays)[0]) not in writers:
                 _put(source, accumulate(own, initial=0) if side.is_cumulative else own, arrays)
+                known |= {source: arrays[source]} if source in arrays else {}
         steps: dict[Tensor, list[int]] = {}
         for tensor, counts in rows.items():
             origin, unit = origins[tensor]
@@ -97,7 +102,8 @@ def _batches(
             member = leaders[member]
         return member
 
-    sides = {side: side is keys for _, queries, keys in attentions(graph) for side in (queries, keys)}
+    nodes = list(attentions(graph))
+    sides = [side for _, *both in nodes for side in both]
     for side in sides:
         ties = [origins[tensor] for tensor in side.holders if tensor in origins]
         for tie in [*ties, _origin(side.source, writers, arrays)[0]] if side.source else ties:
@@ -106,12 +112,15 @@ def _batches(
     batches: dict[Tensor | Side, _Batch] = defaultdict(_Batch)
     for tensor, origin in origins.items():
         batches[leader(origin)].ragged[tensor] = 1
-    for side, is_keys in sides.items():
+    for side in sides:
         batch = batches[leader(side)]
         batch.sides.append(side)
         batch.ragged |= {tensor: per_row for tensor, per_row in side.holders.items() if tensor in origins}
-        batch.has_keys |= is_keys
-    return batches.values()
+    for node, queries, keys in nodes:
+        batches[leader(keys)].is_paged |= any(present(node, "Page_table_K Page_table_V"))
+        if vars(node.op)["left_bound"] is not None or vars(node.op)["diagonal_alignment"] == "BOTTOM_RIGHT":
+            batches[leader(queries)].banded_keys.append(keys)
+    return sorted(batches.values(), key=lambda batch: bool(batch.banded_keys))
 
 
 def _lengths(batch: _Batch, known: Arrays, seed: int) -> list[int]:
@@ -120,32 +129,37 @@ def _lengths(batch: _Batch, known: Arrays, seed: int) -> list[int]:
     require_memory(size * WORKING_BYTES, batch.ragged or batch.sides[0].holders, {})
     longest = min([side.longest for side in batch.sides] + [t.dim[2] * per_row for t, per_row in batch.ragged.items()])
     bounds = [lengths for side in batch.sides if (lengths := side.lengths(known)) is not None]
+    if any(side.source and side.source.name.startswith(_ADDED_BY_FRONTEND) for side in batch.sides):
+        bounds.append([longest] * size)
     for tensor, per_row in batch.ragged.items():
         if is_placed(tensor, known):
             bounds.append([rows * per_row for rows in packing(tensor, known).rows])
     if bounds:
         return [min(longest, *column) for column in zip(*bounds, strict=True)]
 
-    # Batches of one size share their shares, and queries take less, so that no sequence has more queries than keys.
-    shares = generator(seed, size).uniform(0.25, 1, size)
-    shares *= 1 if batch.has_keys else generator(seed, size, 1).uniform(0.5, 1, size)
+    first = batch.sides[0].source if batch.sides else next(iter(batch.ragged))
+    shares = generator(seed, (first and first.uid) or 0).uniform(0.25, 1, size)
     shares[0] = 1
     totals = [side.total for side in batch.sides if side.total is not None and batch.ragged]
     held = [-(-known[t].size // token_stride(t)) for t, per_row in batch.ragged.items() if t in known and per_row == 1]
     if held:
-        return _dealt(min(*held, *totals, size * longest), shares, longest)
+        return _dealt(min([*held, *totals]), shares, [longest] * size)
     if batch.ragged:
-        longest, totals = min(longest, _LONGEST), [*totals, max(_MOST_TOKENS, size)]
-    return _dealt(min([int(np.ceil(shares * longest).sum()), *totals]), shares, longest)
+        totals.append(max(_MOST_TOKENS, size))
+    ceilings = [min(longest, _LONGEST) if batch.ragged or batch.is_paged else longest] * size
+    for keys in batch.banded_keys:
+        ceilings = list(map(min, ceilings, keys.lengths(known) or ceilings))
+    return _dealt(min([int(np.ceil(shares * ceilings).sum()), *totals]), shares * ceilings, ceilings)
 
 
-def _dealt(total: int, shares: Array, longest: int) -> list[int]:
-    """Lengths that add up to the total, about in proportion to the shares, and none empty if that can be helped."""
+def _dealt(total: int, shares: Array, ceilings: list[int]) -> list[int]:
+    """Lengths that add up to the total as far as the ceilings allow. None is empty if that can be helped."""
     least = int(total >= len(shares))
-    lengths = [min(longest, least + int(part)) for part in (total - least * len(shares)) * shares / shares.sum()]
+    parts = (total - least * len(shares)) * shares / (shares.sum() or 1)
+    lengths = [min(ceiling, least + int(part)) for ceiling, part in zip(ceilings, parts, strict=True)]
     spare = total - sum(lengths)
     for sequence, length in enumerate(lengths):
-        lengths[sequence] = min(longest, length + spare)
+        lengths[sequence] = min(ceilings[sequence], length + spare)
         spare -= lengths[sequence] - length
     return lengths
 

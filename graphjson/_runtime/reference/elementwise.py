@@ -156,7 +156,7 @@ _FOLDS: dict[str | None, Function] = {
     "MIN": partial(_extreme, np.fmin, math.inf),
     "MAX": partial(_extreme, np.fmax, -math.inf),
     "AMAX": lambda x, axes: _extreme(np.fmax, 0, np.abs(x), axes),
-    "AVG": lambda x, axes: _sum(x, axes) / math.prod(x.shape[axis] for axis in axes),
+    "AVG": lambda x, axes: _sum(1.0 * x, axes) / math.prod(x.shape[axis] for axis in axes),
     "NORM1": lambda x, axes: _sum(np.abs(x), axes),
     "NORM2": lambda x, axes: np.sqrt(_sum(x**2.0, axes)),
 }

@@ -51,14 +51,9 @@ def refusals(graph: Graph) -> list[Finding]:
 
 
 def _refusals(node: Node, read: Collection[Tensor]) -> Iterator[Finding]:
-    if type(node.op) not in KERNELS or (node._kept and node._kept.unknown):
-        yield refused(node, "tag", "a node that has parts which graphjson does not know")
-        return
     for port, tensor in (node.inputs | node.outputs).items():
         if reason := type_obstacle(type_of(tensor)):
             yield refused(node, port, f"{operand(node, port)}: {reason}")
-        if tensor._kept and tensor._kept.unknown:
-            yield refused(node, port, f"{operand(node, port)}, which has keys that graphjson does not know")
     for form in KERNELS[type(node.op)].refusals:
         if form.applies(node.op, node) and (not form.only_if_read or node[form.where] in read):
             yield refused(node, form.where, form.reason)

@@ -1,0 +1,111 @@
+"""Comparing outputs."""
+
+import math
+
+import numpy as np
+import pytest
+
+import graphjson
+from graphjson._ops.base import Node
+from graphjson._ops.pointwise import Pointwise
+from graphjson._runtime.binding import bind
+from graphjson._runtime.compare import check_outputs, compare, poisoned, random_outputs
+from graphjson._runtime.draw import draw_inputs
+from graphjson._runtime.reference import execute
+from graphjson._tensor import Tensor
+from graphjson._verify import resolve
+from tests.reference.graphs import graph_of, tensor
+from tests.support import path_of, resolved
+
+WITH_GAPS = {"q_offset": [0, 128, 256, 384], "seq_len_q": [1, 2, 1], "seq_len_kv": [1, 2, 1]}
+
+
+def compared(got, expected, data_type="FLOAT"):
+    source = tensor([len(got)], data_type)
+    graph = graph_of(Node(Pointwise(mode="IDENTITY"), {"IN_0": source}, {"OUT_0": Tensor()}), data_type=data_type)
+    return compare(graph, {}, *({graph.outputs[0]: np.array(side)} for side in (got, expected)))[0]
+
+
+def test_the_error_is_relative_and_the_worst_element_is_named():
+    comparison = compared([3.0, 4.5], [3.0, 4])
+
+    assert not comparison.matches
+    assert str(comparison) == "error 1.0e-01, tolerance 1e-04; worst at [1]: 4.5 against 4"
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "matches"),
+    [
+        ([1.00001, -math.inf], [1.0, -math.inf], True),
+        ([0.0], [-0.0], True),
+        ([1.0, math.nan], [1.0, 0], False),
+        ([1.0, 0], [1.0, math.nan], False),
+        ([1.0, math.inf], [1.0, -math.inf], False),
+        ([1.0, -3e38], [1.0, -math.inf], False),
+        ([1e-9], [0.0], False),
+        ([2e200], [1e200], False),
+        ([2e-200], [1e-200], False),
+    ],
+)
+def test_what_matches(got, expected, matches):
+    assert compared(got, expected).matches is matches
+
+
+def test_nan_in_both_is_pointed_out():
+    assert str(compared([1.0, math.nan], [1.0, math.nan])).endswith("1 NaN in both")
+
+
+def test_integers_are_exact():
+    assert compared([2**62], [2**62], "INT64").matches
+    assert not compared([2**62 + 1], [2**62], "INT64").matches
+
+
+def test_gaps_are_poisoned_and_neither_read_nor_compared():
+    graph = resolved("sdpa_ragged_shared_offset")
+    inputs, (result,) = draw_inputs(graph, bind(graph, WITH_GAPS)), graph.outputs
+    spoiled, is_gap = poisoned(graph, inputs), np.repeat([False, True, False, False, False, True], 64)
+
+    outputs = execute(graph, spoiled)
+
+    assert (np.isnan(spoiled[graph.nodes[0]["K"]]) == is_gap).all()
+    outputs[result][is_gap] = np.nan
+    assert check_outputs(graph, inputs, outputs)[0].error == 0
+    outputs[result][63] = np.nan
+    assert "worst at [63]: nan" in str(check_outputs(graph, inputs, outputs)[0])
+
+
+def test_padded_rows_stay_undefined_through_an_elementwise_node():
+    graph = graphjson.load(path_of("sdpa_padding"))
+    graph.nodes.append(Node(Pointwise(mode="EXP"), {"IN_0": graph.nodes[0]["O"]}, {"OUT_0": Tensor()}))
+    graph = resolve(graph)
+    inputs = draw_inputs(graph, bind(graph, {"seq_len_q": [24, 3, 24]}))
+    outputs = execute(graph, inputs)
+
+    for first, matches in ((3, True), (2, False)):
+        for array in outputs.values():
+            array[1, :, first:] = np.nan
+        assert [comparison.matches for comparison in check_outputs(graph, inputs, outputs)] == [matches] * 3
+
+
+def test_rows_that_no_expert_takes_are_undefined():
+    graph = resolved("moe_grouped_matmul")
+    inputs = draw_inputs(graph, bind(graph, {"first_token_offset": [4, 10, 40]}))
+    outputs = execute(graph, inputs)
+
+    for last, matches in ((4, True), (5, False)):
+        outputs[graph.outputs[0]][0, :last] = np.nan
+        assert check_outputs(graph, inputs, outputs)[0].matches is matches
+
+
+def test_without_rng_dump_only_the_statistics_are_compared():
+    graph = resolved("sdpa_dropout_philox")
+    del graph.nodes[0].outputs["RNG_DUMP"]
+    inputs = draw_inputs(graph, {})
+
+    comparisons = check_outputs(graph, inputs, execute(graph, inputs))
+
+    assert [held.name for held in random_outputs(graph)] == ["o"]
+    assert {found.tensor.name: str(found)[:35] for found in comparisons} == {
+        "o": "not compared: cuDNN's random stream",
+        "stats": "error 0.0e+00, tolerance 2e-03",
+    }
