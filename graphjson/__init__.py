@@ -1,5 +1,8 @@
 """Round-trip, validate and execute the graph JSON that NVIDIA's cudnn-frontend writes."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from graphjson._api import dump, dumps, load, loads, validate
 from graphjson._builder.graph import Graph
 from graphjson._diagnostics import Diagnostic, GraphError
@@ -7,16 +10,35 @@ from graphjson._ops.base import Node
 from graphjson._tensor import Tensor
 from graphjson._version import __version__
 
+if TYPE_CHECKING:
+    from graphjson._runtime.plan import Plan, compile, run
+
 __all__ = [
     "Diagnostic",
     "Graph",
     "GraphError",
     "Node",
+    "Plan",
     "Tensor",
     "__version__",
+    "compile",
     "dump",
     "dumps",
     "load",
     "loads",
+    "run",
     "validate",
 ]
+
+#: Names that need NumPy, and so are imported on first use.
+_LATE = dict.fromkeys(("Plan", "compile", "run"), "graphjson._runtime.plan")
+
+if not TYPE_CHECKING:  # type checkers would take any misspelt name for a late one
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATE:
+            raise AttributeError(f"module 'graphjson' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LATE[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -7,12 +7,10 @@ from graphjson._builder.graph import Graph
 from graphjson._diagnostics import Diagnostic, GraphError
 from graphjson._files import StrPath, write_atomically
 from graphjson._gc import collector_paused
-from graphjson._graph import reachable
 from graphjson._links import duplicate_uids, offset_cycles
 from graphjson._verify import check
 from graphjson._wire.document import Document, read, read_file, read_value
-from graphjson._wire.text import render
-from graphjson._wire.writer import serialize
+from graphjson._wire.writer import table, write
 
 
 def load(path: StrPath) -> Graph:
@@ -21,12 +19,16 @@ def load(path: StrPath) -> Graph:
     Raises GraphError if it cannot be linked into a graph, and OSError if the file cannot be read. A graph that loads
     may still be invalid: ask `validate`.
     """
-    return read_file(path, Graph()).require()
+    graph = Graph()
+    read_file(path, graph).require()
+    return graph
 
 
 def loads(text: str | bytes) -> Graph:
     """Like `load`, from a document's text or bytes."""
-    return read(text, Graph()).require()
+    graph = Graph()
+    read(text, graph).require()
+    return graph
 
 
 def dumps(graph: Graph) -> str:
@@ -35,10 +37,10 @@ def dumps(graph: Graph) -> str:
     Raises GraphError if two tensors claim one uid, or ragged offsets form a cycle.
     """
     with collector_paused():
-        tensors = reachable(graph, peer_stats=True)
-        if broken := [*duplicate_uids(tensors), *offset_cycles(tensors)]:
+        tensors, uid_of = table(graph)
+        if broken := [*duplicate_uids(uid_of), *offset_cycles(uid_of)]:
             raise GraphError(Document(graph).diagnostics(broken))
-        return render(serialize(graph))
+        return write(graph, tensors, uid_of)
 
 
 def dump(graph: Graph, path: StrPath) -> None:

@@ -131,7 +131,9 @@ def producers(graph: Graph) -> dict[Tensor, Node]:
 
 def uids(tensors: Iterable[Tensor]) -> dict[Tensor, int]:
     """Each tensor's uid: its own, or else the smallest positive one that is free. The tensors are not changed."""
-    tensors = list(tensors)
-    taken = {tensor.uid for tensor in tensors}
+    given = {tensor: tensor.uid for tensor in tensors}
+    if None not in given.values():
+        return given  # type: ignore[return-value]
+    taken = set(given.values())
     free = (uid for uid in count(1) if uid not in taken)
-    return {tensor: next(free) if tensor.uid is None else tensor.uid for tensor in tensors}
+    return {tensor: next(free) if uid is None else uid for tensor, uid in given.items()}

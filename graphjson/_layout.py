@@ -1,7 +1,7 @@
 """Arithmetic on extents and strides. Strides count elements."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from math import gcd, prod
 
 Dims = tuple[int, ...]
@@ -42,6 +42,17 @@ def span(dim: Sequence[int], stride: Sequence[int]) -> int:
     return 1 + sum((extent - 1) * step for extent, step in zip(dim, stride, strict=True))
 
 
+def nested_span(dim: Sequence[int], stride: Sequence[int]) -> int | None:
+    """The span, if each axis steps over the whole of those with smaller strides, as in every ordinary layout."""
+    reach = 1
+    for step, extent in sorted(zip(stride, dim)):  # noqa: B905  (strict doubles the cost of this hot loop)
+        if extent > 1:
+            if step < reach:
+                return None
+            reach += step * (extent - 1)
+    return reach
+
+
 def same_layout(dim: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether two sets of strides address alike; the stride of an axis of extent 1 is never used."""
     return all(extent == 1 or a == b for extent, a, b in zip(dim, first, second, strict=True))
@@ -63,12 +74,10 @@ def broadcasts_to(dim: Dims, target: Dims) -> bool:
 
 def overlaps(dim: Sequence[int], stride: Sequence[int]) -> bool | None:
     """Whether two elements share an address, or None if a short search cannot tell (the problem is NP-hard)."""
-    axes = sorted((step, extent - 1) for extent, step in zip(dim, stride, strict=True) if extent > 1)
-    reach = [0]
-    for step, last in axes:
-        reach.append(reach[-1] + step * last)
-    if all(step > below for (step, _), below in zip(axes, reach, strict=False)):
+    if nested_span(dim, stride):
         return False
+    axes = sorted((step, extent - 1) for extent, step in zip(dim, stride, strict=True) if extent > 1)
+    reach = [0, *accumulate(step * last for step, last in axes)]
     if axes[0][0] == 0 or prod(dim) > reach[-1] + 1:
         return True
     for index, (inner, inner_last) in enumerate(axes):

@@ -1,8 +1,9 @@
 """What every node kind declares, and the node that binds one to its tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from functools import cache
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, Strict
 from pydantic_core import core_schema
@@ -50,6 +51,7 @@ class Ports:
         self.required = tuple(required.split())
         self.optional = tuple(optional.split())
         self.names = self.required + self.optional
+        self.allowed = frozenset(self.names)
         self.numbered = numbered
 
 
@@ -114,6 +116,9 @@ class Op(Checks, BaseModel):
     has_peer_stats: ClassVar[bool] = False
     is_attention: ClassVar[bool] = False
 
+    def with_attributes(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
     def input_default(self, node: "Node", port: str) -> Inferred | None:
         """The shape of an input that cudnn-frontend lets a caller leave empty. Nothing has been checked yet."""
         return None
@@ -175,11 +180,29 @@ def fault(rule: Rule, node: Node, where: str, message: str, help: str | None = N
     return rule.at(node, path, f"{title(node)}: {message}", help)
 
 
-def present(node: Node, ports: str) -> Iterator[tuple[str, Tensor]]:
+_split = cache(str.split)
+
+
+@cache
+def _named(ports: str) -> frozenset[str]:
+    return frozenset(ports.split())
+
+
+def has(node: Node, ports: str) -> bool:
+    """Whether the node has any of the space-separated ports."""
+    names = _named(ports)
+    return not (names.isdisjoint(node.inputs) and names.isdisjoint(node.outputs))
+
+
+def present(node: Node, ports: str) -> list[tuple[str, Tensor]]:
     """Those of the space-separated ports that the node has, with their tensors."""
-    for port in ports.split():
-        if tensor := node.inputs.get(port) or node.outputs.get(port):
-            yield port, tensor
+    inputs, outputs, found = node.inputs, node.outputs, []
+    for port in _split(ports):
+        if port in inputs:
+            found.append((port, inputs[port]))
+        elif port in outputs:
+            found.append((port, outputs[port]))
+    return found
 
 
 def numbered(ports: Mapping[str, Tensor]) -> list[Tensor]:
@@ -187,14 +210,19 @@ def numbered(ports: Mapping[str, Tensor]) -> list[Tensor]:
     return [ports[str(index)] for index in range(len(ports))]
 
 
-def require(node: Node, ports: str, cause: str) -> Iterator[Finding]:
+def require(node: Node, ports: str, cause: str) -> Findings:
     """One finding if any of the space-separated ports, which `cause` calls for, is missing."""
-    if missing := [port for port in ports.split() if port not in node]:
-        side = "outputs" if missing[0] in node.op.outputs.names else "inputs"
-        yield fault(structure.MISSING_PORT, node, side, f"{cause} needs {' and '.join(missing)}, which the node lacks")
+    missing = _named(ports).difference(node.inputs, node.outputs)
+    if not missing:
+        return ()
+    names = sorted(missing, key=ports.split().index)
+    side = "outputs" if names[0] in node.op.outputs.names else "inputs"
+    return [fault(structure.MISSING_PORT, node, side, f"{cause} needs {' and '.join(names)}, which the node lacks")]
 
 
-def exclude(node: Node, ports: str, cause: str) -> Iterator[Finding]:
+def exclude(node: Node, ports: str, cause: str) -> Findings:
     """One finding if any of the space-separated ports, which `cause` rules out, is there."""
-    if extra := [port for port, _ in present(node, ports)]:
-        yield fault(structure.UNEXPECTED_PORT, node, extra[0], f"{cause} has no {' or '.join(extra)}")
+    if not has(node, ports):
+        return ()
+    extra = [port for port, _ in present(node, ports)]
+    return [fault(structure.UNEXPECTED_PORT, node, extra[0], f"{cause} has no {' or '.join(extra)}")]

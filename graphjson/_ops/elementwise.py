@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
-from graphjson._layout import Dims, axis_order, broadcast, packed
+from graphjson._layout import Dims, axis_order, broadcast, nested_span, packed
 from graphjson._ops.base import Checks, Findings, Inferred, Node, copy_of, exclude, fault, operand, require, shaped
 from graphjson._rules import ragged, shapes
 from graphjson._tensor import Tensor, label
@@ -111,7 +111,7 @@ def _check_ragged_operands(node: Node, lead: str, dim: Dims) -> Findings:
 
 def _ragged_result(source: Tensor, dim: Dims) -> Inferred:
     offsets, multiplier, token_stride = _rows(source)
-    if dim == source.dim:
+    if dim == source.dim and nested_span(dim[1:], source.stride[1:]):
         return Inferred(dim, lambda _: source.stride, None, offsets, multiplier)
     # Wider tokens need a larger multiplier for the same offsets to find them; pad the token until it is a whole one.
     unit = token_stride // gcd(multiplier, token_stride)

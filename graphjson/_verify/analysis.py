@@ -50,8 +50,7 @@ def analyse(graph: Graph, *, is_whole: bool = True) -> Analysis:
         verifier = Verifier(work.context, work._envelope.cudnn_backend_version, doubtful)
         for node in work.nodes:
             findings += verifier.verify(node)
-        if is_whole:
-            findings += verifier.verify_unused(work)
+        findings += verifier.verify_unused(work)
         findings += check_shared_offsets(tensor for tensor in tensors if verifier.is_sound(tensor))
         if is_whole and not any_error(findings):
             findings += structure.check_use(work)

@@ -50,7 +50,12 @@ def check_attention(node: Node, context: Context, backend_version: str) -> Itera
     facts = _Facts(node)
     if context.intermediate_data_type is None:
         yield fault(tensors.MISSING_TYPE, node, "tag", "attention needs the context's intermediate_data_type")
-    found = [*_check_options(facts), *_check_rows(facts), *_check_offset_range(facts)]
+    # An odd head size also misaligns every row.
+    found = [
+        *_check_options(facts),
+        *(list(_check_head_sizes(facts)) or _check_rows(facts)),
+        *_check_offset_range(facts),
+    ]
     yield from found
     if not any_error(found):
         numbers = re.fullmatch(r"([1-9]\d?)\.(\d{1,3})\.(\d{1,3})", backend_version)
@@ -63,8 +68,7 @@ def check_attention(node: Node, context: Context, backend_version: str) -> Itera
 
 def _check_options(facts: _Facts) -> Iterator[Finding]:
     node, op, has = facts.node, facts.op, facts.has
-    _, _, queries, keys, key_width, value_width = facts.sizes
-    alibi, multiple = facts.attribute("alibi_mask"), 16 if facts.is_fp8 else 8
+    queries, keys, alibi = facts.sizes.query_length, facts.sizes.key_length, facts.attribute("alibi_mask")
     fp8_backward, wide_backward = facts.is_fp8 and facts.is_backward, node.tag == "SDPA_BWD"
 
     def conflict(where: str, message: str, help: str | None = None) -> Finding:
@@ -77,9 +81,6 @@ def _check_options(facts: _Facts) -> Iterator[Finding]:
             yield conflict("padding_mask", "paging needs padding_mask and the lengths of both sides")
         elif facts.is_ragged and (not facts.is_backward or (wide_backward and facts.has_bounds)):
             yield conflict("padding_mask", "ragged data needs padding_mask and sequence lengths", _CALLBACK)
-    if key_width % multiple or value_width % multiple:
-        port, width = ("Q", key_width) if key_width % multiple else ("V", value_width)
-        yield conflict(port, f"the head size {width} is not a multiple of {multiple}", "Pad the heads.")
     for key in ("max_total_seq_len_q", "max_total_seq_len_kv"):
         total = facts.attribute(key)
         if total is not None and (
@@ -122,6 +123,15 @@ def _check_options(facts: _Facts) -> Iterator[Finding]:
         yield conflict("is_mxfp8", f"is_mxfp8 contradicts the tag {node.tag}")
     if node.tag == "SDPA" and facts.attribute("mma_core_mode") != "HALF":
         yield conflict("mma_core_mode", "an FP8 mma_core_mode calls for the tag SDPA_FP8_FWD")
+
+
+def _check_head_sizes(facts: _Facts) -> Iterator[Finding]:
+    multiple = 16 if facts.is_fp8 else 8
+    for port, width in (("Q", facts.sizes.key_width), ("V", facts.sizes.value_width)):
+        if width % multiple:
+            message = f"the head size {width} is not a multiple of {multiple}"
+            yield fault(attention.ATTENTION_OPTIONS, facts.node, port, message, "Pad the heads.")
+            return
 
 
 def _check_rows(facts: _Facts) -> Iterator[Finding]:

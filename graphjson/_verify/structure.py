@@ -38,7 +38,7 @@ def check_dataflow(
                 message = f"{label(tensor)} is a host scalar, but {title(producer_of[tensor])} writes it"
                 findings.append(tensors.CONFLICTING_ROLES.at(tensor, ("is_pass_by_value",), message))
                 doubtful.add(tensor)
-        elif not is_whole and (tensor.is_virtual or not tensor.dim or not tensor.stride or not tensor.data_type):
+        elif not is_whole and (tensor.is_virtual or not tensor.dim or not tensor.stride):
             doubtful.add(tensor)  # its producer may be among the entries that could not be read
         elif tensor.is_virtual:
             message = f"{label(tensor)} is virtual, but no node produces it"

@@ -14,9 +14,6 @@ from graphjson._rules import structure
 from graphjson._scalars import Float32
 from graphjson._wire.models import TensorEntry
 
-#: What a newer frontend may have added, and so is no error in its documents.
-NOVELTIES = (structure.UNKNOWN_KEY, structure.UNKNOWN_PORT, structure.UNKNOWN_NAME)
-
 _SIDES = ("inputs", "outputs")
 _SCALAR_KEYS = {"pass_by_value": ("index", "value"), "compile_time_constant_value": ("type", "raw")}
 _HEX_FLOATS = re.compile(r"relu_.*|.*_(beta|alpha)|attn_scale_value|dropout_probability|output_scale|rescale_threshold")

@@ -4,7 +4,7 @@ They are TypedDicts, which keep absent apart from null and validate faster than 
 its declaration in `_ops`, on first use.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, NotRequired
 
@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Discriminator, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
 from graphjson._dtypes import BITS, INT32_MAX, DataType, Reordering
+from graphjson._ops import KINDS
 from graphjson._ops.base import HexFloat, Int, Ints, Number, Op, Ports
 from graphjson._scalars import SCALAR_TYPES
 
@@ -158,5 +159,12 @@ def node_model(kind: type[Op]) -> Any:
 
 
 @cache
-def adapter(model: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(model)
+def validator(model: Any) -> Callable[[Any], Any]:
+    """A function that gives a validated copy of a JSON value, or raises ValidationError."""
+    return TypeAdapter(model).validator.validate_python
+
+
+@cache
+def node_validator(tag: str) -> Callable[[Any], Any]:
+    """Raises KeyError for an unknown tag."""
+    return validator(node_model(KINDS[tag]))

@@ -8,7 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from graphjson._ops import KINDS
-from graphjson._wire.models import ContextEntry, DocumentEntry, TensorEntry, adapter, node_model
+from graphjson._wire.models import ContextEntry, DocumentEntry, TensorEntry, node_model
 
 FILE_NAME = "graph-2.0.schema.json"
 
@@ -46,7 +46,7 @@ def _reference(name: str) -> JsonSchemaValue:
 def schema() -> JsonSchemaValue:
     models = [DocumentEntry, ContextEntry, TensorEntry, *map(node_model, KINDS.values())]
     _, generated = TypeAdapter.json_schemas(
-        [(model.__name__, "validation", adapter(model)) for model in models], schema_generator=_Generator
+        [(model.__name__, "validation", TypeAdapter(model)) for model in models], schema_generator=_Generator
     )
     definitions = generated["$defs"]
     definitions["Tensor"] |= {

@@ -18,9 +18,8 @@ MAX_DEPTH = 200
 
 _CHUNK = 2**24
 _PARSER_MESSAGE = re.compile(r"(.*) at line (\d+) column (\d+)", re.DOTALL)
-_ESCAPED_COLON = re.compile(r"\\u003[aA]")
 _NUMBER_ON_ITS_LINE = re.compile(r"\n +(?=[-\d])")
-_BRACKET_AFTER_NUMBER = re.compile(r"\n(?<=\d\n) +\]")
+_BRACKET_AFTER_NUMBER = re.compile(r"\n(?<=\d\n) *\]")
 
 
 class UnreadableText(Exception):
@@ -56,14 +55,18 @@ def decode(data: bytes) -> str:
 def parse(text: str) -> tuple[Any, list[Finding]]:
     """The JSON value, and findings for what it cannot hold: repeated keys, and numbers beyond a double."""
     try:
-        value = from_json(text, allow_inf_nan=False)
+        value = from_json(text, allow_inf_nan=False, cache_strings="keys")
     except (ValueError, TypeError) as error:
         raise _syntax_error(text, str(error)) from None
     # A repeated key drops at least one colon, so the slow search is needed only if writing the value back loses one.
     rewritten = to_json(value)
-    if rewritten.count(b":") == text.count(":") and b"Infinity" not in rewritten and not _ESCAPED_COLON.search(text):
+    if rewritten.count(b":") == text.count(":") and b"Infinity" not in rewritten and not _has_escaped_colon(text):
         return value, []
     return value, list(_lost_in_parsing(json.loads(text, object_pairs_hook=tuple), ()))
+
+
+def _has_escaped_colon(text: str) -> bool:
+    return "\\" in text and "\\u003a" in text.lower()
 
 
 def _syntax_error(text: str, report: str) -> UnreadableText:
@@ -108,7 +111,7 @@ def _lost_in_parsing(value: object, path: JsonPath) -> Iterator[Finding]:
 def with_sorted_keys(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: with_sorted_keys(value[key]) for key in sorted(value)}
-    return [with_sorted_keys(member) for member in value] if isinstance(value, list) else value
+    return [with_sorted_keys(member) for member in value] if isinstance(value, list | tuple) else value
 
 
 def render(value: object) -> str:

@@ -1,0 +1,107 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import graphjson
+from graphjson._layout import overlaps
+from graphjson._rules import catalogue
+from graphjson._verify import resolve
+from tests.support import document, found, on_port
+from tests.verify.cases import BSHD, CASES, CONV, LEGAL, MATMUL, RAGGED, node, offsets, ragged_over, tensor
+
+
+def edited(name, edits):
+    doc = document(name)
+    for edit in edits:
+        edit(doc)
+    return doc
+
+
+@pytest.mark.parametrize(("name", "edits", "expected"), CASES.values(), ids=CASES)
+def test_one_slip_gives_one_finding(name, edits, expected):
+    assert found(edited(name, edits)) == [tuple(expected.split(" "))]
+
+
+@pytest.mark.parametrize(("name", "edits"), LEGAL.values(), ids=LEGAL)
+def test_an_unusual_but_legal_graph_gives_none(name, edits):
+    assert found(edited(name, edits)) == []
+
+
+def test_every_rule_on_a_documents_content_has_a_case():
+    about_text_or_running = {"GJ101", "GJ102", "GJ103", "GJ104", "GJ123"}
+    rules = {code for code in catalogue() if code < "GJ600"} - about_text_or_running
+    assert {expected.split(" ")[0] for _, _, expected in CASES.values()} == rules
+
+
+def test_unrelated_slips_in_different_stages_are_all_found():
+    edits = [node(3, mode="GELU"), tensor("IN_1", 2, data_type="INT32"), tensor("B", dim=[4, 48, 128])]
+    assert sorted(found(edited(MATMUL, edits))) == [
+        ("GJ109", "/nodes/3/mode"),
+        ("GJ207", "/tensors/5/data_type"),
+        ("GJ301", "/nodes/0/inputs/B"),
+    ]
+
+
+def test_a_wrong_intermediate_is_not_blamed_again_by_its_reader():
+    assert found(edited(CONV, [tensor("Y", dim=[4, 16, 32, 32])])) == [("GJ302", "/nodes/0/outputs/Y")]
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (node(attn_scale_value=0.125), 'Write 0.125 as "3E000000"'),
+        (tensor("Q", data_type="bf16"), 'did you mean "BFLOAT16"?'),
+        (tensor("Q", strides=[1]), 'did you mean "stride"?'),
+        (node(diagonal_alignment="bottom_right"), 'did you mean "BOTTOM_RIGHT"?'),
+        (tensor("O", dim=[2, 8, 64, 64]), "has dim [2, 8, 64, 64], but the node gives [2, 8, 128, 64]"),
+        (node(padding_mask=False), "score_mod"),
+    ],
+)
+def test_a_finding_says_what_to_do(edit, words):
+    (finding,) = graphjson.validate(edited(RAGGED, [edit]))
+    assert words in f"{finding.message} {finding.help}"
+
+
+def test_a_graph_in_memory_is_placed_as_it_would_be_written():
+    graph = graphjson.loads(json.dumps(document(MATMUL)))
+    graph.nodes[0]["A"].dim = [4, 32.0, 64]
+    graph.nodes[1]["IN_1"].data_type = "half"
+    del graph.nodes[3].inputs["IN_0"]
+    assert found(graph) == [("GJ106", "/tensors/1"), ("GJ109", "/tensors/3/data_type"), ("GJ111", "/nodes/3/inputs")]
+
+
+def test_offsets_may_be_computed_by_a_later_node():
+    doc = edited(RAGGED, [offsets("Q", is_virtual=True, dim=[], stride=[])])
+    cast = document("pointwise_identity")["nodes"][0] | {"inputs": {"IN_0": 12}, "outputs": {"OUT_0": 6}}
+    doc["nodes"].append(cast)
+    assert found(doc) == [("GJ122", "/nodes/0/inputs/Q")]
+    assert [node.tag for node in resolve(graphjson.loads(json.dumps(doc))).nodes] == ["POINTWISE", "SDPA"]
+
+
+@pytest.mark.parametrize(
+    ("source", "multiplier", "stride", "inferred_multiplier"),
+    [
+        ({"dim": [3, 2, 8, 16], "stride": [0, 16, 48, 1]}, 48, (0, 16, 48, 1), 48),
+        ({"dim": [3, 2, 8, 1], "stride": [16, 1, 2, 1]}, 1, (256, 16, 32, 1), 16),
+        ({"dim": [3, 2, 8, 1], "stride": [24, 1, 3, 1]}, 1, (264, 16, 33, 1), 11),
+        ({"dim": [3, 2, 8, 16], "stride": [0, 0, 16, 1]}, 1, (256, 16, 32, 1), 2),
+    ],
+    ids=["same width", "wider tokens", "wider tokens that must be padded", "heads that share an address"],
+)
+def test_raggedness_carries_through_elementwise_nodes(source, multiplier, stride, inferred_multiplier):
+    edits = [BSHD, ragged_over(50, "IN_0"), tensor("IN_0", **source, ragged_offset_multiplier=multiplier)]
+    doc = edited("pointwise_add", [*edits, tensor("IN_1", dim=[1, 1, 1, 16])])
+    on_port(doc, "OUT_0").update(dim=[], stride=[])
+    (result,) = resolve(graphjson.loads(json.dumps(doc))).outputs
+    assert (result.ragged_offset.uid, result.dim) == (50, (3, 2, 8, 16))
+    assert (result.stride, result.ragged_offset_multiplier) == (stride, inferred_multiplier)
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 30)), min_size=1, max_size=4))
+def test_the_overlap_check_agrees_with_listing_every_address(axes):
+    dim, stride = zip(*axes, strict=True)
+    addresses = [sum(map(int.__mul__, index, stride)) for index in itertools.product(*map(range, dim))]
+    assert overlaps(dim, stride) == (len(set(addresses)) < len(addresses))
