@@ -41,7 +41,9 @@ class Envelope:
     kept: Kept | None = None
 
 
-_tensor_fields = attrgetter(*(tensor_field.name for tensor_field in fields(Tensor)))
+_NO_DEFAULTS = Context()
+_OWN_ENVELOPE = Envelope()
+_tensor_fields = attrgetter(*(tensor_field.name for tensor_field in fields(Tensor) if tensor_field.name != "_owner"))
 
 
 class Graph:
@@ -49,10 +51,10 @@ class Graph:
 
     def __init__(self, nodes: Iterable[Node] = (), context: Context | None = None) -> None:
         self.nodes = list(nodes)
-        self.context = context or Context()
+        self.context = context or _NO_DEFAULTS
         #: Tensors that belong to the graph even if nothing refers to them.
         self._declared: list[Tensor] = []
-        self._envelope = Envelope()
+        self._envelope = _OWN_ENVELOPE
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -73,29 +75,33 @@ class Graph:
 
     def clone(self) -> tuple[Self, dict[Tensor, Tensor]]:
         """An independent copy, and the map from each tensor to its copy. The nodes keep their order."""
-        copies = {tensor: Tensor(*_tensor_fields(tensor)) for tensor in reachable(self, peer_stats=True)}
         twin = type(self)()
+        copies = copy_into(twin, self)
         for tensor in copies.values():
             tensor._owner = twin
-            if tensor.ragged_offset is not None:
-                tensor.ragged_offset = copies[tensor.ragged_offset]
-        twin.nodes = [
-            Node(
-                node.op,
-                {port: copies[tensor] for port, tensor in node.inputs.items()},
-                {port: copies[tensor] for port, tensor in node.outputs.items()},
-                node.name,
-                node.peer_stats and tuple(copies[tensor] for tensor in node.peer_stats),
-                node._kept,
-            )
-            for node in self.nodes
-        ]
-        twin.context, twin._envelope = self.context, self._envelope
-        twin._declared = [copies[tensor] for tensor in self._declared]
         return twin, copies
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes>"
+
+
+def copy_into(twin: Graph, graph: Graph) -> dict[Tensor, Tensor]:
+    """Fill an empty graph with a copy of another, and give the copy of each tensor. The copies have no owner."""
+    copies = {tensor: Tensor(*_tensor_fields(tensor)) for tensor in reachable(graph, peer_stats=True)}
+    for tensor in copies.values():
+        if tensor.ragged_offset is not None:
+            tensor.ragged_offset = copies[tensor.ragged_offset]
+    for node in graph.nodes:
+        inputs, outputs = {}, {}  # on a few ports, loops are faster than comprehensions
+        for port, tensor in node.inputs.items():
+            inputs[port] = copies[tensor]
+        for port, tensor in node.outputs.items():
+            outputs[port] = copies[tensor]
+        peers = node.peer_stats and tuple(copies[tensor] for tensor in node.peer_stats)
+        twin.nodes.append(Node(node.op, inputs, outputs, node.name, peers, node._kept))
+    twin.context, twin._envelope = graph.context, graph._envelope
+    twin._declared = [copies[tensor] for tensor in graph._declared]
+    return copies
 
 
 def _ports(node: Node) -> Iterator[Tensor]:

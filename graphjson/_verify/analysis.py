@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from graphjson._diagnostics import Finding, any_error
 from graphjson._gc import collector_paused
-from graphjson._graph import Graph, producers, uids
+from graphjson._graph import Graph, copy_into, uids
 from graphjson._links import duplicate_uids, offset_cycles
 from graphjson._ops.base import Node
 from graphjson._tensor import Tensor
-from graphjson._verify import structure
+from graphjson._verify.dataflow import Dataflow
 from graphjson._verify.known_faults import known_faults
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.ragged import check_shared_offsets, widen_index_vectors
@@ -33,28 +33,41 @@ class Analysis:
 def analyse(graph: Graph, *, is_whole: bool = True) -> Analysis:
     """Check a copy of the graph and fill it in. One that is not whole lacks the entries that could not be read."""
     with collector_paused():
-        work, copies = Graph.clone(graph)
+        work = Graph()
+        copies = copy_into(work, graph)
         analysis = Analysis(work, [], copies, (list(work.nodes), list(graph.nodes)))
         findings, tensors = analysis.findings, list(copies.values())
-        findings += (*duplicate_uids(tensors), *offset_cycles(tensors))
+        ragged = [tensor for tensor in tensors if tensor.ragged_offset is not None]
+        findings += (*duplicate_uids(tensors), *offset_cycles(ragged))
         if findings:
             return analysis
-        for tensor, uid in uids(tensors).items():
-            tensor.uid, tensor.dim, tensor.stride = uid, tuple(tensor.dim), tuple(tensor.stride)
+        _normalize(tensors)
+        attention = [node for node in work.nodes if node.op.is_attention]
         findings += restore(work)
-        widen_index_vectors(work, tensors)
+        widen_index_vectors(work, ragged, attention)
 
-        producer_of = producers(work)
-        work.nodes, found, doubtful = structure.check_dataflow(work.nodes, tensors, producer_of, is_whole=is_whole)
-        findings += found
-        verifier = Verifier(work.context, work._envelope.cudnn_backend_version, doubtful)
-        for node in work.nodes:
-            findings += verifier.verify(node)
+        flow = Dataflow(work.nodes, tensors, ragged, is_whole=is_whole)
+        work.nodes = flow.nodes
+        findings += flow.findings
+        verifier = Verifier(work.context, work._envelope.cudnn_backend_version, flow.doubtful)
+        for found in map(verifier.verify, work.nodes):
+            findings += found
         findings += verifier.verify_unused(work)
-        findings += check_shared_offsets(tensor for tensor in tensors if verifier.is_sound(tensor))
+        findings += check_shared_offsets(filter(verifier.is_sound, ragged))
         if is_whole and not any_error(findings):
-            findings += structure.check_use(work)
+            findings += flow.check_use(work._declared)
             if not verifier.skipped_any:
                 findings += known_faults(work)
         work._declared = []
         return analysis
+
+
+def _normalize(tensors: list[Tensor]) -> None:
+    """A graph made in Python may lack uids, and may hold lists for tuples."""
+    for tensor in tensors:
+        if tensor.uid is None or type(tensor.dim) is not tuple or type(tensor.stride) is not tuple:
+            break
+    else:
+        return
+    for tensor, uid in uids(tensors).items():
+        tensor.uid, tensor.dim, tensor.stride = uid, tuple(tensor.dim), tuple(tensor.stride)

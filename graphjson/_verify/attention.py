@@ -1,7 +1,7 @@
 """What cuDNN asks of an attention node whose shapes agree: on every GPU and version, and on some."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from graphjson._diagnostics import Finding, any_error, listing
@@ -9,14 +9,16 @@ from graphjson._dtypes import BITS, BOOLEANS, FP8
 from graphjson._graph import Context
 from graphjson._layout import row_major, same_layout
 from graphjson._ops.attention import KEY_SIDE, LENGTH_PORTS, QUERY_SIDE, Attention, BackwardAttention
-from graphjson._ops.base import Node, fault, operand, present
+from graphjson._ops.base import Node, fault, has, operand, present
 from graphjson._rules import attention, tensors
 from graphjson._tensor import DEFAULT_ALIGNMENT, type_of
 from graphjson._verify.ragged import check_wrap
 
 Version = tuple[int, ...]
 
-_DATA = "Q K V O dO dQ dK dV"
+_DATA = frozenset({"Q", "K", "V", "O", "dO", "dQ", "dK", "dV"})
+_KEY_PORTS = frozenset(KEY_SIDE.split())
+_RELEASE = re.compile(r"([1-9]\d?)\.(\d{1,3})\.(\d{1,3})")
 _ASSUMED_BACKEND = (9, 19, 0)
 _LARGEST_BATCH = 65535
 _CALLBACK = (
@@ -29,21 +31,23 @@ class _Facts:
     """An attention node in the terms of the rules. Attributes that its kind lacks read as None."""
 
     def __init__(self, node: Node) -> None:
-        assert isinstance(node.op, Attention)
-        self.node, self.op, self.sizes = node, node.op, node.op.sizes(node)
-        self.attribute: Any = vars(node.op).get
-        self.is_backward = isinstance(node.op, BackwardAttention)
-        self.is_fp8 = node["Q"].data_type in FP8
-        self.is_mx = "MXFP8" in node.tag
-        self.is_ragged = any(tensor.ragged_offset for _, tensor in present(node, _DATA))
-        self.is_paged = self.has("Page_table_K Page_table_V")
-        self.has_multiplier = any(tensor.ragged_offset_multiplier != 1 for _, tensor in present(node, _DATA + " Stats"))
-        self.has_dropout = self.op.dropout_probability is not None or "Dropout_mask" in node
-        self.has_bounds = self.op.left_bound is not None or self.op.right_bound is not None
-        self.is_bottom_right = self.op.diagonal_alignment == "BOTTOM_RIGHT" and self.op.right_bound is not None
-
-    def has(self, ports: str) -> bool:
-        return any(present(self.node, ports))
+        op = node.op
+        assert isinstance(op, Attention)
+        self.node, self.op, self.sizes = node, op, op.sizes(node)
+        self.attribute: Any = vars(op).get
+        self.ports = ports = node.inputs | node.outputs
+        self.ragged = {port: tensor for port, tensor in ports.items() if tensor.ragged_offset is not None}
+        self.is_backward = "dO" in ports
+        self.is_fp8 = ports["Q"].data_type in FP8
+        self.is_mx = "MXFP8" in op.tag
+        self.is_ragged = not _DATA.isdisjoint(self.ragged)
+        self.is_paged = "Page_table_K" in ports or "Page_table_V" in ports
+        self.is_unified = self.attribute("implementation") == "UNIFIED"
+        self.has_multiplier = any(tensor.ragged_offset_multiplier != 1 for tensor in self.ragged.values())
+        self.has_totals = "CU_SEQ_LEN_Q" in ports or "CU_SEQ_LEN_KV" in ports
+        self.has_dropout = op.dropout_probability is not None or "Dropout_mask" in ports
+        self.has_bounds = op.left_bound is not None or op.right_bound is not None
+        self.is_bottom_right = op.diagonal_alignment == "BOTTOM_RIGHT" and op.right_bound is not None
 
 
 def check_attention(node: Node, context: Context, backend_version: str) -> Iterator[Finding]:
@@ -58,7 +62,7 @@ def check_attention(node: Node, context: Context, backend_version: str) -> Itera
     ]
     yield from found
     if not any_error(found):
-        numbers = re.fullmatch(r"([1-9]\d?)\.(\d{1,3})\.(\d{1,3})", backend_version)
+        numbers = _RELEASE.fullmatch(backend_version)
         backend = tuple(map(int, numbers.groups())) if numbers else _ASSUMED_BACKEND
         yield from _check_versions(facts, backend)
         yield from _check_devices(facts)
@@ -67,7 +71,7 @@ def check_attention(node: Node, context: Context, backend_version: str) -> Itera
 
 
 def _check_options(facts: _Facts) -> Iterator[Finding]:
-    node, op, has = facts.node, facts.op, facts.has
+    node, op, ports = facts.node, facts.op, facts.ports
     queries, keys, alibi = facts.sizes.query_length, facts.sizes.key_length, facts.attribute("alibi_mask")
     fp8_backward, wide_backward = facts.is_fp8 and facts.is_backward, node.tag == "SDPA_BWD"
 
@@ -75,7 +79,7 @@ def _check_options(facts: _Facts) -> Iterator[Finding]:
         return fault(attention.ATTENTION_OPTIONS, node, where, message, help)
 
     if not op.padding_mask:
-        if has(LENGTH_PORTS):
+        if has(node, LENGTH_PORTS):
             yield conflict("padding_mask", "it has sequence lengths, but padding_mask is false", _CALLBACK)
         elif facts.is_paged:
             yield conflict("padding_mask", "paging needs padding_mask and the lengths of both sides")
@@ -83,13 +87,11 @@ def _check_options(facts: _Facts) -> Iterator[Finding]:
             yield conflict("padding_mask", "ragged data needs padding_mask and sequence lengths", _CALLBACK)
     for key in ("max_total_seq_len_q", "max_total_seq_len_kv"):
         total = facts.attribute(key)
-        if total is not None and (
-            total < 0 or not (facts.is_ragged or ("Stats" in node and node["Stats"].ragged_offset))
-        ):
+        if total is not None and (total < 0 or not facts.ragged):
             yield conflict(key, f"{key} is negative" if total < 0 else f"{key} is set, but nothing is ragged")
             break
     if facts.is_bottom_right:
-        if has("Bias") or alibi or facts.has_dropout:
+        if "Bias" in ports or alibi or facts.has_dropout:
             yield conflict("diagonal_alignment", "a BOTTOM_RIGHT bound excludes bias, ALiBi and dropout")
         elif queries > keys and (fp8_backward or not op.padding_mask):
             yield conflict("diagonal_alignment", f"a BOTTOM_RIGHT bound needs at most {keys} queries, not {queries}")
@@ -108,16 +110,16 @@ def _check_options(facts: _Facts) -> Iterator[Finding]:
         yield conflict("left_bound", f"left_bound is {op.left_bound}, but must be positive")
     if wide_backward and queries == keys == 1:
         yield conflict("Q", "backward attention needs more than one query or key")
-    if node.tag == "SDPA" and queries == 1 and has("SINK_TOKEN"):
+    if node.tag == "SDPA" and queries == 1 and "SINK_TOKEN" in ports:
         yield conflict("SINK_TOKEN", "a sink needs more than one query")
-    if has("Bias") and (node["Bias"].data_type in BOOLEANS or (facts.is_fp8 and not facts.is_backward)):
+    if "Bias" in ports and (node["Bias"].data_type in BOOLEANS or (facts.is_fp8 and not facts.is_backward)):
         yield conflict("Bias", "forward FP8 attention takes no Bias" if facts.is_fp8 else "Bias must not be boolean")
     if facts.is_mx and facts.is_paged:
         yield conflict("inputs", "MXFP8 attention cannot be paged")
     if facts.attribute("max_seq_len_kv") is not None:
         if not facts.is_paged:
             yield conflict("max_seq_len_kv", "max_seq_len_kv is set, but K and V are not paged")
-        elif has("Bias") and node["Bias"].dim[3] != keys:
+        elif "Bias" in ports and node["Bias"].dim[3] != keys:
             yield conflict("max_seq_len_kv", f"max_seq_len_kv is {keys}, but Bias has {node['Bias'].dim[3]} columns")
     if facts.attribute("is_mxfp8") not in (None, facts.is_mx):
         yield conflict("is_mxfp8", f"is_mxfp8 contradicts the tag {node.tag}")
@@ -136,69 +138,61 @@ def _check_head_sizes(facts: _Facts) -> Iterator[Finding]:
 
 def _check_rows(facts: _Facts) -> Iterator[Finding]:
     node = facts.node
-    for port, tensor in present(node, f"{_DATA} Bias" + " Stats" * facts.is_backward):
+    for port, tensor in facts.ports.items():
+        if not (port in _DATA or port == "Bias" or (port == "Stats" and facts.is_backward)):
+            continue
         if tensor.stride[3] != 1:
             message = f"{operand(node, port)} has stride {list(tensor.stride)}, but the last must be 1"
             yield fault(attention.ATTENTION_LAYOUT, node, port, message)
-            continue
-        if port == "Stats" or tensor.is_virtual:
-            continue
-        is_checked_upstream = port != "Bias" and not (facts.is_fp8 and facts.is_backward)
-        for axis in range(0 if tensor.ragged_offset is None else 1, 3):
-            size = tensor.stride[axis] * BITS[type_of(tensor)] // 8
-            if (
-                tensor.dim[axis] == 1
-                or tensor.stride[axis] == 1
-                or size % max(tensor.alignment, DEFAULT_ALIGNMENT) == 0
-            ):
-                continue
-            is_error = is_checked_upstream and size % tensor.alignment
-            rule = attention.ATTENTION_LAYOUT if is_error else attention.UNALIGNED_ROWS
-            multiple = tensor.alignment if is_error else max(tensor.alignment, DEFAULT_ALIGNMENT)
-            message = f"{operand(node, port)} steps {size} bytes along axis {axis}, not a multiple of {multiple}"
-            yield fault(rule, node, port, message, f"Pad the rows to a multiple of {multiple} bytes.")
-            break
+        elif port != "Stats" and not tensor.is_virtual:
+            bits, wanted = BITS[type_of(tensor)], max(tensor.alignment, DEFAULT_ALIGNMENT)
+            for axis in (0, 1, 2) if tensor.ragged_offset is None else (1, 2):
+                size = tensor.stride[axis] * bits // 8
+                if size % wanted and tensor.dim[axis] != 1 and tensor.stride[axis] != 1:
+                    is_refused = size % tensor.alignment and port != "Bias" and not (facts.is_fp8 and facts.is_backward)
+                    rule = attention.ATTENTION_LAYOUT if is_refused else attention.UNALIGNED_ROWS
+                    message = f"{operand(node, port)} steps {size} bytes along axis {axis}, not a multiple of {wanted}"
+                    yield fault(rule, node, port, message, f"Pad the rows to a multiple of {wanted} bytes.")
+                    break
 
 
-def _check_offset_range(facts: _Facts) -> Iterator[Finding]:
+def _check_offset_range(facts: _Facts) -> Iterable[Finding]:
     found: dict[object, Finding] = {}
-    for ports, total in ((QUERY_SIDE, facts.op.max_total_seq_len_q), (KEY_SIDE, facts.op.max_total_seq_len_kv)):
-        for _, tensor in present(facts.node, ports):
-            offsets = tensor.ragged_offset
-            if (
-                offsets
-                and (finding := check_wrap(tensor, offsets, total))
-                and (offsets not in found or finding.is_error)
-            ):
-                found[offsets] = finding
-    return iter(found.values())
+    for port, tensor in facts.ragged.items():
+        total = facts.op.max_total_seq_len_kv if port in _KEY_PORTS else facts.op.max_total_seq_len_q
+        finding = check_wrap(tensor, None if port.startswith("Page_table") else total)
+        if finding and (finding.is_error or tensor.ragged_offset not in found):
+            found[tensor.ragged_offset] = finding
+    return found.values()
 
 
-def _version_needs(facts: _Facts) -> Iterator[tuple[object, str, Version]]:
-    """Whether the node uses each feature, its name, and the cuDNN that brought it."""
-    has, node = facts.has, facts.node
-    ragged_tables = any(table.ragged_offset for _, table in present(node, "Page_table_K Page_table_V"))
-    yield facts.is_paged, "paging", (9, 5)
-    yield facts.is_paged and facts.is_ragged, "paging with ragged data", (9, 7)
-    yield ragged_tables, "a ragged page table", (9, 10, 2)
-    yield facts.op.left_bound is not None and facts.op.left_bound < 1, "a left_bound below 1", (9, 10)
-    yield has("SINK_TOKEN"), "a sink", (9, 13)
-    yield has("Block_mask"), "Block_mask", (9, 14)
-    yield facts.is_mx, "MXFP8", (9, 21)
-    yield facts.attribute("unfuse_fma"), "unfuse_fma", (9, 21)
-    yield has("CU_SEQ_LEN_Q CU_SEQ_LEN_KV"), "CU_SEQ_LEN", (9, 24)
-    yield facts.has_multiplier, "a ragged_offset_multiplier", (9, 24)
-    yield has("CU_SEQ_LEN_Q") != has("CU_SEQ_LEN_KV"), "mixing SEQ_LEN and CU_SEQ_LEN", (9, 25)
-    yield facts.is_backward and facts.is_ragged and has("SINK_TOKEN"), "a ragged backward with a sink", (9, 26)
-    yield facts.attribute("stats_use_log2"), "stats_use_log2", (9, 27)
-    if facts.attribute("implementation") == "UNIFIED":
-        scored = has("Bias SINK_TOKEN Max Sum_exp") or facts.has_bounds or facts.attribute("alibi_mask")
-        yield True, "UNIFIED", (9, 13, 1)
-        yield facts.op.padding_mask, "UNIFIED with padding", (9, 15)
-        yield scored, "UNIFIED with a bias, bounds, ALiBi, a sink, Max or Sum_exp", (9, 21)
-        yield facts.has_dropout, "UNIFIED with dropout", (9, 22)
-        yield facts.is_fp8, "UNIFIED with FP8", (9, 25)
-        yield facts.has_dropout and has("Stats"), "UNIFIED with dropout and Stats", (9, 28)
+def _modifies_scores(facts: _Facts) -> bool:
+    is_aligned = facts.op.diagonal_alignment == "BOTTOM_RIGHT"
+    is_masked = is_aligned or facts.has_bounds or facts.attribute("alibi_mask") or facts.attribute("unfuse_fma")
+    return is_masked or has(facts.node, "Bias SINK_TOKEN Max Sum_exp")
+
+
+#: The cuDNN that brought each feature, newest first, and whether a node uses it.
+_FEATURES: tuple[tuple[Version, str, Callable[[_Facts], object]], ...] = (
+    ((9, 28), "UNIFIED with dropout and Stats", lambda f: f.is_unified and f.has_dropout and "Stats" in f.ports),
+    ((9, 27), "stats_use_log2", lambda f: f.attribute("stats_use_log2")),
+    ((9, 26), "a ragged backward with a sink", lambda f: f.is_backward and f.is_ragged and "SINK_TOKEN" in f.ports),
+    ((9, 25), "UNIFIED with FP8", lambda f: f.is_unified and f.is_fp8),
+    ((9, 25), "mixing SEQ_LEN and CU_SEQ_LEN", lambda f: f.has_totals and has(f.node, "SEQ_LEN_Q SEQ_LEN_KV")),
+    ((9, 24), "CU_SEQ_LEN", lambda f: f.has_totals),
+    ((9, 24), "a ragged_offset_multiplier", lambda f: f.has_multiplier),
+    ((9, 22), "UNIFIED with dropout", lambda f: f.is_unified and f.has_dropout),
+    ((9, 21), "UNIFIED with more than a padding mask", lambda f: f.is_unified and _modifies_scores(f)),
+    ((9, 21), "MXFP8", lambda f: f.is_mx),
+    ((9, 15), "UNIFIED with padding", lambda f: f.is_unified and f.op.padding_mask),
+    ((9, 14), "Block_mask", lambda f: "Block_mask" in f.ports),
+    ((9, 13, 1), "UNIFIED", lambda f: f.is_unified),
+    ((9, 13), "a sink", lambda f: "SINK_TOKEN" in f.ports),
+    ((9, 10, 2), "a ragged page table", lambda f: "Page_table_K" in f.ragged or "Page_table_V" in f.ragged),
+    ((9, 10), "a left_bound below 1", lambda f: f.op.left_bound is not None and f.op.left_bound < 1),
+    ((9, 7), "paging with ragged data", lambda f: f.is_paged and f.is_ragged),
+    ((9, 5), "paging", lambda f: f.is_paged),
+)
 
 
 def _dotted(version: Version) -> str:
@@ -206,11 +200,12 @@ def _dotted(version: Version) -> str:
 
 
 def _check_versions(facts: _Facts, backend: Version) -> Iterator[Finding]:
-    lacking = [
-        f"{name} needs cuDNN {_dotted(since)}"
-        for uses, name, since in _version_needs(facts)
-        if uses and backend < since
-    ]
+    lacking = []
+    for since, name, is_used in _FEATURES:
+        if backend >= since:
+            break
+        if is_used(facts):
+            lacking.append(f"{name} needs cuDNN {_dotted(since)}")
     if backend == (9, 10, 0) or (backend == (9, 10, 1) and not facts.is_fp8):
         lacking.append("cudnn-frontend needs cuDNN 9.10.2 in place of 9.10.0 and 9.10.1")
     if lacking:
@@ -239,9 +234,9 @@ def _check_devices(facts: _Facts) -> Iterator[Finding]:
 
 def _check_implementation(facts: _Facts) -> Iterator[Finding]:
     implementation = facts.attribute("implementation")
-    if implementation == "COMPOSITE" and (facts.has("Block_mask CU_SEQ_LEN_Q CU_SEQ_LEN_KV") or facts.has_multiplier):
+    if implementation == "COMPOSITE" and ("Block_mask" in facts.ports or facts.has_totals or facts.has_multiplier):
         lacks = "Block_mask, CU_SEQ_LEN or ragged_offset_multiplier"
-    elif implementation == "UNIFIED" and (facts.has("Dropout_mask") or facts.node["Q"].data_type == "FLOAT"):
+    elif implementation == "UNIFIED" and ("Dropout_mask" in facts.ports or facts.node["Q"].data_type == "FLOAT"):
         lacks = "Dropout_mask or FLOAT data"
     else:
         return

@@ -12,44 +12,60 @@ from graphjson._tensor import Tensor, label
 _Dependency = tuple[str, Node]
 
 
-def check_dataflow(
-    nodes: list[Node], table: list[Tensor], producer_of: Mapping[Tensor, Node], *, is_whole: bool
-) -> tuple[list[Node], list[Finding], set[Tensor]]:
+class Dataflow:
     """The nodes in dependency order, the findings, and the tensors that later stages must not trust."""
-    findings: list[Finding] = []
-    doubtful: set[Tensor] = set()
-    written: dict[Tensor, Node] = {}
-    in_order = True
-    for node in nodes:
-        for tensor in node.inputs.values():
-            if tensor not in written and tensor in producer_of:
-                in_order = False
-        for port, tensor in node.outputs.items():
-            if tensor in written:
-                message = f"{operand(node, port)} is also written by {title(written[tensor])}"
-                findings.append(fault(structure.TWO_PRODUCERS, node, port, message))
-                doubtful.add(tensor)
-            written[tensor] = node
-    for tensor in table:
-        if tensor.ragged_offset in producer_of:
-            in_order = False
-        if tensor in producer_of:
-            if tensor.is_pass_by_value:
-                message = f"{label(tensor)} is a host scalar, but {title(producer_of[tensor])} writes it"
-                findings.append(tensors.CONFLICTING_ROLES.at(tensor, ("is_pass_by_value",), message))
-                doubtful.add(tensor)
-        elif not is_whole and (tensor.is_virtual or not tensor.dim or not tensor.stride):
-            doubtful.add(tensor)  # its producer may be among the entries that could not be read
-        elif tensor.is_virtual:
-            message = f"{label(tensor)} is virtual, but no node produces it"
-            findings.append(structure.VIRTUAL_NEVER_PRODUCED.at(tensor, ("is_virtual",), message))
-            doubtful.add(tensor)
-    if in_order:
-        return nodes, findings, doubtful
-    sorter = _Sorter(nodes, producer_of)
-    if not doubtful or sorter.in_cycles:
-        findings += sorter.findings()
-    return sorter.ordered, findings, doubtful | {node[port] for node, port in sorter.in_cycles}
+
+    def __init__(self, nodes: list[Node], table: list[Tensor], ragged: list[Tensor], *, is_whole: bool) -> None:
+        self.nodes = nodes
+        self.findings: list[Finding] = []
+        self.doubtful: set[Tensor] = set()
+        self._producer_of: dict[Tensor, Node] = {}
+        self._read: set[Tensor | None] = {tensor.ragged_offset for tensor in ragged}
+        producer_of, read = self._producer_of, self._read
+        is_in_order = True
+        for node in nodes:
+            read.update(node.inputs.values())
+            for port, tensor in node.outputs.items():
+                if tensor in read:
+                    is_in_order = False
+                if tensor in producer_of:
+                    message = f"{operand(node, port)} is also written by {title(producer_of[tensor])}"
+                    self._distrust(tensor, fault(structure.TWO_PRODUCERS, node, port, message))
+                producer_of[tensor] = node
+        self._check_roles(table, is_whole)
+        if not is_in_order:
+            sorter = _Sorter(nodes, producer_of)
+            self.nodes = sorter.ordered
+            if sorter.in_cycles or not self.doubtful:
+                self.findings += sorter.findings()
+            self.doubtful.update(node[port] for node, port in sorter.in_cycles)
+
+    def _distrust(self, tensor: Tensor, finding: Finding) -> None:
+        self.doubtful.add(tensor)
+        self.findings.append(finding)
+
+    def _check_roles(self, table: list[Tensor], is_whole: bool) -> None:
+        producer_of = self._producer_of
+        for tensor in table:
+            if tensor in producer_of:
+                if tensor.is_pass_by_value:
+                    message = f"{label(tensor)} is a host scalar, but {title(producer_of[tensor])} writes it"
+                    self._distrust(tensor, tensors.CONFLICTING_ROLES.at(tensor, ("is_pass_by_value",), message))
+            elif not is_whole and (tensor.is_virtual or not tensor.dim or not tensor.stride):
+                self.doubtful.add(tensor)  # its producer may be among the entries that could not be read
+            elif tensor.is_virtual:
+                message = f"{label(tensor)} is virtual, but no node produces it"
+                self._distrust(tensor, structure.VIRTUAL_NEVER_PRODUCED.at(tensor, ("is_virtual",), message))
+
+    def check_use(self, declared: list[Tensor]) -> Iterator[Finding]:
+        """Tensors and nodes that have no effect."""
+        read, producer_of = self._read, self._producer_of
+        for tensor in declared:
+            if tensor not in read and tensor not in producer_of:
+                yield structure.UNUSED_TENSOR.at(tensor, (), f"nothing refers to {label(tensor)}")
+        for node in {node: None for tensor, node in producer_of.items() if tensor not in read and tensor.is_virtual}:
+            if all(tensor.is_virtual and tensor not in read for tensor in node.outputs.values()):
+                yield fault(structure.UNUSED_RESULT, node, "outputs", "its outputs are virtual, and nothing reads them")
 
 
 class _Sorter:
@@ -112,18 +128,3 @@ class _Sorter:
         producer = producer or self._offsets_producer.get(tensor)
         self._offsets_producer.update(dict.fromkeys(chain, producer))
         return producer
-
-
-def check_use(graph: Graph) -> Iterator[Finding]:
-    """Tensors and nodes that have no effect."""
-    read: set[Tensor | None] = set()
-    for node in graph.nodes:
-        read.update(node.inputs.values())
-    written = {tensor: node for node in graph.nodes for tensor in node.outputs.values()}
-    read.update([tensor.ragged_offset for tensor in graph.tensors])
-    for tensor in graph._declared:
-        if tensor not in read and tensor not in written:
-            yield structure.UNUSED_TENSOR.at(tensor, (), f"nothing refers to {label(tensor)}")
-    for node in {node: None for tensor, node in written.items() if tensor.is_virtual and tensor not in read}:
-        if all(tensor.is_virtual and tensor not in read for tensor in node.outputs.values()):
-            yield fault(structure.UNUSED_RESULT, node, "outputs", "its outputs are virtual, and nothing reads them")
