@@ -2,23 +2,31 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from graphjson._diagnostics import Diagnostic, Finding, GraphError, JsonPath, any_error
 from graphjson._files import StrPath
 from graphjson._gc import collector_paused
 from graphjson._graph import Graph
-from graphjson._rules import structure
+from graphjson._rules import older, structure
 from graphjson._wire import text, writer
 from graphjson._wire.faults import shown
 from graphjson._wire.models import VERSION
 from graphjson._wire.positions import Locator, lines_and_columns
 from graphjson._wire.reader import Reader
 
+OffsetType = Literal["int32", "int64"]
+
+#: UBJSON opens an object with the length of a key, or with a count; the other is the frontend's container for code.
+_BLOB = re.compile(rb"\{([iU][\x01-\x1f]|[#$][A-Za-z])|CUDNN_FE_PYPLAN")
+_OLDER_VERSION = "1.0"
+#: What the document does not say, as opposed to what it says wrongly.
+_LOSSES = (older.OFFSET_TYPE_UNKNOWN, older.MERGED_TENSORS, older.PORT_LOST)
 _GRAPH_KEYS = ("json_version", "nodes", "tensors")
 _ABOUT_THE_KEY = (structure.UNKNOWN_KEY, structure.UNKNOWN_PORT, structure.DUPLICATE_KEY)
 
@@ -35,8 +43,12 @@ class Document:
     #: Whether the input was JSON at all, and if so whether it had none of a graph's keys.
     is_json: bool = False
     is_foreign: bool = False
+    #: A plan blob has a value, but no text.
+    is_blob: bool = False
     _reader: Reader | None = None
     _syntax_offset: int = 0
+    #: Where the entries of the table that was read lie in `value`, if it had to be upgraded.
+    _origins: dict[int, JsonPath] = field(default_factory=dict)
 
     @property
     def is_checkable(self) -> bool:
@@ -45,7 +57,9 @@ class Document:
 
     def errors_in_writing(self) -> list[Finding]:
         """The errors that leave in doubt what the document says, so that it must not be rewritten."""
-        return [finding for finding in self.findings if finding.is_error]
+        if self.is_blob:
+            return [older.PLAN_IS_NOT_TEXT.at(None, (), "this is a plan blob, not a JSON document")]
+        return [finding for finding in self.findings if finding.is_error and finding.rule not in _LOSSES]
 
     def require(self) -> Graph:
         """The whole graph, or a GraphError."""
@@ -83,6 +97,8 @@ class Document:
         path = finding.path if finding.subject is None else (*self._entry_paths[finding.subject], *finding.path)
         if not self.is_json:
             return path
+        if path[:1] == ("tensors",) and len(path) > 1 and isinstance(path[1], int):
+            path = (*self._origins.get(path[1], path[:2]), *path[2:])
         value = self.value
         for length, step in enumerate(path):
             if not (
@@ -93,14 +109,14 @@ class Document:
         return path
 
 
-def read_file(path: StrPath, graph: Graph) -> Document:
+def read_file(path: StrPath, graph: Graph, *, offset_type: OffsetType | None = None) -> Document:
     """Raises OSError if the path cannot be read."""
     with Path(path).open("rb") as stream:
         try:
             text.check_size(os.fstat(stream.fileno()).st_size)
         except text.UnreadableText as error:
             return Document(graph, os.fspath(path), "", findings=[error.finding])
-        return read(text.read_limited(stream), graph, os.fspath(path))
+        return read(text.read_limited(stream), graph, os.fspath(path), offset_type=offset_type)
 
 
 def read_value(value: object, graph: Graph) -> Document:
@@ -114,14 +130,16 @@ def read_value(value: object, graph: Graph) -> Document:
     return document
 
 
-def read(data: bytes | str, graph: Graph, file: str | None = None) -> Document:
-    """Read text, or the bytes of a file, into the empty `graph`."""
+def read(
+    data: bytes | str, graph: Graph, file: str | None = None, *, offset_type: OffsetType | None = None
+) -> Document:
+    """Read text, or the bytes of a file, into the empty `graph`. `offset_type` is that of offsets with no entry."""
+    if offset_type not in (None, *get_args(OffsetType)):
+        raise ValueError(f'offset_type must be "int32" or "int64", not {offset_type!r}')
     document = Document(graph, file, "")
     with collector_paused():
         try:
-            text.check_size(len(data))
-            document.text = data.removeprefix("\ufeff") if isinstance(data, str) else text.decode(data)
-            document.value, document.findings = text.parse(document.text)
+            _parse(document, data)
         except text.UnreadableText as error:
             document.findings, document._syntax_offset = [error.finding], error.offset
             return document
@@ -132,10 +150,48 @@ def read(data: bytes | str, graph: Graph, file: str | None = None) -> Document:
             document.findings = [structure.NOT_A_GRAPH.at(None, (), message)]
         elif misfit := _format_misfit(value):
             document.findings.append(misfit)
-        elif not document.findings:
+        elif not document.findings and (value := _current(document, offset_type)):
             document._reader = Reader(value, graph)
             document.findings += document._reader.findings
     return document
+
+
+def _parse(document: Document, data: bytes | str) -> None:
+    text.check_size(len(data))
+    if isinstance(data, str) or not _BLOB.match(data):
+        document.text = data.removeprefix("\ufeff") if isinstance(data, str) else text.decode(data)
+        document.value, document.findings = text.parse(document.text)
+        data = _listed_bytes(document.value)
+    if _BLOB.match(data):
+        from graphjson._wire.older import blobs
+
+        document.text, document.is_blob = None, True
+        document.value = blobs.decode(data)
+
+
+def _listed_bytes(value: object) -> bytes:
+    """In Python, the frontend's `serialize()` gives a blob as a list of numbers, which people save as JSON."""
+    try:
+        return bytes(value) if isinstance(value, list) else b""
+    except (TypeError, ValueError):
+        return b""
+
+
+def _current(document: Document, offset_type: OffsetType | None) -> dict[str, Any] | None:
+    """The document's value in format 2.0, or None if too much of it is lost."""
+    value: dict[str, Any] = document.value
+    is_unversioned = "json_version" not in value and isinstance(value.get("tensors", []), dict | None)
+    is_older = is_unversioned or value.get("json_version") == _OLDER_VERSION
+    if not (is_older or offset_type or document.is_blob):
+        return value
+    from graphjson._wire.older import blobs, upgrade
+
+    draft = upgrade.upgrade(value, offset_type, is_older=is_older)
+    if document.is_blob and draft.is_readable:
+        blobs.drop_plan(draft)
+    document.findings += draft.findings
+    document._origins = draft.origins
+    return draft.value if draft.is_readable else None
 
 
 def _format_misfit(value: dict[str, Any]) -> Finding | None:
@@ -144,20 +200,31 @@ def _format_misfit(value: dict[str, Any]) -> Finding | None:
         message = "this is what repr(cudnn.pygraph) prints before the graph is lowered, which is not graph JSON"
         help = "Call graph.key() or graph.build_operation_graph() first, and then take repr(graph)."
         return structure.NOT_A_GRAPH.at(None, (), message, help)
-    layout = {list: VERSION, dict: "1.0"}.get(type(tensors))
-    if "json_version" not in value or version == (layout or VERSION) == VERSION:
+    if "json_version" not in value and "tensors" not in value and _has_tensors_in_nodes(value):
+        message = "this is the form of cudnn-frontend 1.1 to 1.4, which lacks the context and the compute types"
+        return structure.WRONG_VERSION.at(None, (), message, "Write the graph with cudnn-frontend 1.5 or later.")
+    layout = VERSION if isinstance(tensors, list) else _OLDER_VERSION if isinstance(tensors, dict) else None
+    is_known = version in (_OLDER_VERSION, VERSION)
+    if "json_version" not in value or (is_known and layout in (None, version)):
         return None
-    if version in ("1.0", VERSION) and layout not in (None, version):
+    if is_known:
         message = f'json_version is "{version}", but the tensor table has the layout of {layout}'
         return structure.WRONG_VERSION.at(None, ("json_version",), message, f'Set json_version to "{layout}".')
-    message = f'json_version is {shown(version)}, but graphjson reads "{VERSION}"'
+    message = f'json_version is {shown(version)}, but graphjson reads "{VERSION}" and "{_OLDER_VERSION}"'
     return structure.WRONG_VERSION.at(None, ("json_version",), message)
 
 
+def _first(entries: object) -> dict[str, Any]:
+    if isinstance(entries, dict):
+        entries = list(entries.values())
+    return entries[0] if isinstance(entries, list) and entries and isinstance(entries[0], dict) else {}
+
+
+def _has_tensors_in_nodes(value: dict[str, Any]) -> bool:
+    node = _first(value.get("nodes"))
+    return "tag" in node and isinstance(node.get("inputs"), list)
+
+
 def _is_python_repr(value: dict[str, Any]) -> bool:
-    nodes, tensors = value.get("nodes"), value.get("tensors")
-    if isinstance(tensors, dict):
-        tensors = list(tensors.values())
-    first_node = nodes[0] if isinstance(nodes, list) and nodes and isinstance(nodes[0], dict) else {}
-    first_tensor = tensors[0] if isinstance(tensors, list) and tensors and isinstance(tensors[0], dict) else {}
-    return ("type" in first_node and "tag" not in first_node) or "dtype" in first_tensor
+    node = _first(value.get("nodes"))
+    return ("type" in node and "tag" not in node) or "dtype" in _first(value.get("tensors"))

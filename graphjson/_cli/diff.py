@@ -1,0 +1,38 @@
+"""graphjson diff"""
+
+import argparse
+import sys
+
+from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
+from graphjson._cli.paths import STANDARD_INPUT, open_document
+from graphjson._cli.report import write_text
+from graphjson._compare.differences import differences
+from graphjson._diagnostics import printable
+from graphjson._graph import Graph
+from graphjson._verify import check
+from graphjson._wire.document import Document
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("first", metavar="A", help="a document or a plan blob, or - for standard input")
+    parser.add_argument("second", metavar="B", help="the one to compare it with")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.first == arguments.second == STANDARD_INPUT:
+        raise UsageError("only one of the two can be standard input")
+    documents = open_document(arguments.first), open_document(arguments.second)
+    found = differences(*map(filled, documents))
+    for difference in found:
+        print(printable(str(difference)))
+    sys.stdout.flush()
+    remark(counted(len(found), "difference") if found else "the same graph")
+    return FINDINGS if found else CLEAN
+
+
+def filled(document: Document) -> Graph:
+    """The graph, inferred as far as it can be. It has to load, but need not be valid."""
+    document.require()
+    checked = check(document)
+    write_text([found for found in checked.diagnostics() if found.severity != "note"], sys.stderr, document.text)
+    return checked.analysis.resolved

@@ -1,0 +1,74 @@
+"""graphjson upgrade"""
+
+import argparse
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
+from graphjson._cli.paths import STANDARD_INPUT
+from graphjson._cli.report import write_text
+from graphjson._files import write_atomically
+from graphjson._graph import Graph
+from graphjson._tensor import Kept
+from graphjson._verify import check
+from graphjson._verify.restore import restore
+from graphjson._wire.document import OffsetType, read, read_file
+from graphjson._wire.text import read_limited, render
+from graphjson._wire.writer import serialize
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("document", metavar="DOC", help="a document or a plan blob, or - for standard input")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="where to write; - is standard output")
+    add_offset_type(parser)
+
+
+def add_offset_type(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--offset-type",
+        type=str.lower,
+        choices=get_args(OffsetType),
+        help="the type of the ragged offsets that the writer left out",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    source, output = arguments.document, arguments.output
+    if source == STANDARD_INPUT:
+        document = read(read_limited(sys.stdin.buffer), Graph(), "<stdin>", offset_type=arguments.offset_type)
+    else:
+        document = read_file(source, Graph(), offset_type=arguments.offset_type)
+    is_in_place = STANDARD_INPUT not in (source, output) and Path(output).exists() and Path(output).samefile(source)
+    if document.is_blob and is_in_place:
+        raise UsageError(f"writing to {output} would destroy the compiled plan in it; name another file")
+    checked = check(document)
+    write_text(checked.diagnostics(), sys.stderr, document.text)
+    if not checked.is_valid:
+        remark("nothing was written")
+        return FINDINGS
+    if output == STANDARD_INPUT:
+        sys.stdout.buffer.write(upgraded(document.graph))
+    else:
+        write_atomically(output, upgraded(document.graph))
+    return CLEAN
+
+
+def upgraded(graph: Graph) -> bytes:
+    """The graph that its author made, with the keys that the newest frontend needs. Nothing is inferred."""
+    graph, copies = graph.clone()
+    restore(graph)
+    for tensor in copies.values():
+        tensor._kept = _only_unknown(tensor._kept)
+    for node in graph.nodes:
+        node._kept = _only_unknown(node._kept)
+    graph.context = replace(graph.context, _kept=_only_unknown(graph.context._kept))
+    if kept := graph._envelope.kept:
+        schema = {key: value for key, value in kept.redundant.items() if key == "$schema"}
+        graph._envelope = replace(graph._envelope, kept=replace(kept, redundant=schema))
+    return render(serialize(graph)).encode()
+
+
+def _only_unknown(kept: Kept | None) -> Kept | None:
+    return Kept(unknown=kept.unknown) if kept and kept.unknown else None
