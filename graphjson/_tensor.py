@@ -7,6 +7,7 @@ from math import prod
 from graphjson._diagnostics import quote
 from graphjson._dtypes import DataType, Reordering
 from graphjson._layout import Dims
+from graphjson._operators import Operators
 from graphjson._scalars import Scalar
 
 DEFAULT_ALIGNMENT = 16
@@ -25,11 +26,11 @@ class Kept:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Tensor:
+class Tensor(Operators):
     """A value in a graph. Tensors compare by identity.
 
     An empty `dim` or `stride` is left to inference, a `data_type` of None to the context, and a `uid` of None to the
-    writer. Strides count elements.
+    writer. Strides count elements. `+ - * / ** @`, `abs` and indexing add nodes to the tensor's graph.
     """
 
     dim: Dims = ()
@@ -46,6 +47,10 @@ class Tensor:
     alignment: int = DEFAULT_ALIGNMENT
     _kept: Kept | None = None
     _owner: object = None
+
+    def __getstate__(self) -> tuple[None, dict[str, object]]:
+        # The graph goes first: it lists offsets before their users, so that no chain of them is followed by recursion.
+        return None, {key: getattr(self, key) for key in ("_owner", *self.__slots__)}
 
     def __repr__(self) -> str:
         ragged = f" ragged over {label(self.ragged_offset)}" if self.ragged_offset else ""

@@ -1,0 +1,213 @@
+"""The sugar of the builder's methods: what a call may leave out, family by family. A new node kind needs none."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from numbers import Real
+from typing import Any
+
+from graphjson._builder.arguments import axes_of, integers, wrong_value
+from graphjson._builder.layouts import nesting, strides
+from graphjson._dtypes import BOOLEANS, INDEX_TYPES, DataType
+from graphjson._graph import Context
+from graphjson._layout import packed
+from graphjson._ops.attention import LENGTH_PORTS, Attention, ForwardAttention
+from graphjson._ops.base import Node, Op, present
+from graphjson._ops.batchnorm import BatchNorm, BatchNormFinalize
+from graphjson._ops.convolution import ConvDgrad, Convolution, ConvWgrad, Resample
+from graphjson._ops.elementwise import _ragged_result as ragged_result
+from graphjson._ops.layout import Concatenate, Reshape, Transpose
+from graphjson._ops.norm import BackwardNorm, ForwardNorm
+from graphjson._ops.pointwise import Pointwise
+from graphjson._ops.reduction import CustomReduction, Reduction
+from graphjson._ops.rng import Rng
+from graphjson._tensor import Tensor
+
+#: The modes that give integers for integers.
+_INTEGRAL_MODES = frozenset("IDENTITY NEG ABS ADD SUB MUL MIN MAX ADD_SQUARE MOD BINARY_SELECT".split())
+#: The operand whose rows each result of attention has.
+_ROWS_OF = {"O": "Q", "dQ": "Q", "dK": "K", "dV": "V", "Stats": "Q", "Max": "Q", "Sum_exp": "Q"}
+
+
+class Call:
+    """A node in the making. `arguments` holds the attributes, under the names of their parameters."""
+
+    def __init__(self, kind: type[Op], arguments: dict[str, Any], context: Context) -> None:
+        self.kind, self.arguments = kind, arguments
+        self.compute_type: DataType | None = arguments.get("compute_data_type") or context.compute_data_type
+        self.inputs: dict[str, Tensor] = {}
+        self.outputs: dict[str, Tensor] = {}
+
+    def drop_outputs(self, ports: Iterable[str]) -> None:
+        for port in ports:
+            self.outputs.pop(port, None)
+
+
+def take_numbers_as_attributes(call: Call) -> None:
+    """The format has an attribute for these ports, for when the value is fixed."""
+    arguments = call.arguments
+    if call.kind.is_attention and isinstance(arguments["attn_scale"], Real):
+        arguments["attn_scale_value"] = arguments.pop("attn_scale")
+    elif call.kind is Rng and isinstance(arguments["seed"], Real) and arguments["offset"] is None:
+        arguments["fixed_seed"] = arguments.pop("seed")
+
+
+def complete(call: Call) -> None:
+    for step in _steps(call.kind):
+        step(call)
+
+
+def _pointwise(call: Call) -> None:
+    """The context's types are for data. Truth values and indices keep theirs, as cuDNN and exactness demand."""
+    mode, result = call.arguments["mode"], call.outputs["OUT_0"]
+    types = {tensor.data_type for port, tensor in call.inputs.items() if port != "IN_2"}
+    is_predicate = mode.startswith(("CMP_", "LOGICAL_"))
+    if call.arguments["compute_data_type"] is None:
+        if mode.startswith("LOGICAL_") and types <= BOOLEANS:
+            call.compute_type = "BOOLEAN"
+        elif types <= INDEX_TYPES and (mode.startswith("CMP_") or (mode in _INTEGRAL_MODES and _has_data(call))):
+            call.compute_type = "INT64" if "INT64" in types else "INT32"
+            result.data_type = result.data_type or (None if is_predicate else call.compute_type)
+    if is_predicate:
+        result.data_type = result.data_type or "BOOLEAN"
+
+
+def _has_data(call: Call) -> bool:
+    """False for `binary_select(1, 0, mask)`, whose Python ints say nothing of the type that is meant."""
+    return any(not tensor.scalar for port, tensor in call.inputs.items() if port != "IN_2")
+
+
+def _negative_axis(call: Call) -> None:
+    if call.arguments.get("axis") is not None and call.inputs:
+        (call.arguments["axis"],) = axes_of(len(next(iter(call.inputs.values())).dim), [call.arguments["axis"]])
+
+
+def _reduction(call: Call) -> None:
+    source, result, axes, dim = call.inputs["X"], call.outputs["Y"], call.arguments["axes"], call.arguments["dim"]
+    if dim is None:
+        if "Group_offset" in call.inputs:
+            raise wrong_value("dim", dim, "given with group_offset, to say how many groups there are")
+        reduced = range(len(source.dim)) if axes is None else axes_of(len(source.dim), axes)
+        dim = [1 if axis in reduced else extent for axis, extent in enumerate(source.dim)]
+    elif axes is not None:
+        raise wrong_value("axes", axes, "left out where dim is given")
+    result.dim = integers("dim", dim)
+    if len(result.dim) == len(source.dim):
+        result.stride = packed(result.dim, nesting(source))
+
+
+def _windows(call: Call) -> None:
+    arguments, spatial = call.arguments, len(next(iter(call.inputs.values())).dim) - 2
+    for side in ("pre_padding", "post_padding"):
+        if arguments[side] is None:
+            arguments[side] = arguments["padding"]
+    for name in ("pre_padding", "post_padding", "stride", "dilation", "window"):
+        if isinstance(arguments.get(name), Real):
+            arguments[name] = (arguments[name],) * spatial
+
+
+def _declared_result(call: Call) -> None:
+    (result,) = call.outputs.values()
+    result.dim = integers("dim", call.arguments.pop("dim"))
+
+
+def _resample(call: Call) -> None:
+    arguments = call.arguments
+    if arguments["padding_mode"] is None:
+        arguments["padding_mode"] = "NEG_INF_PAD" if arguments["resample_mode"] == "MAXPOOL" else "ZERO_PAD"
+    if arguments["generate_index"]:
+        call.outputs["Index"].data_type = "INT8"
+    else:
+        call.drop_outputs(["Index"])
+
+
+def _same_type(call: Call) -> None:
+    call.outputs["Y"].data_type = call.inputs["X"].data_type
+
+
+def _reshape(call: Call) -> None:
+    result = call.outputs["Y"]
+    result.stride = strides(result.dim, call.arguments["layout"], call.arguments.pop("stride"))
+
+
+def _streams(call: Call) -> None:
+    call.outputs = {port: Tensor(is_virtual=True) for port in call.inputs}
+
+
+def _forward_norm(call: Call) -> None:
+    if call.arguments["forward_phase"] != "TRAINING":
+        call.drop_outputs(call.kind.outputs.optional)
+
+
+def _backward_norm(call: Call) -> None:
+    if "SCALE" not in call.inputs:
+        call.drop_outputs(call.kind.outputs.optional)
+    elif not call.arguments.get("has_dbias", True):
+        call.drop_outputs(["DBIAS"])
+
+
+def _running_statistics(call: Call) -> None:
+    if call.inputs.keys().isdisjoint(call.kind.inputs.optional):
+        call.drop_outputs(call.kind.outputs.optional)
+
+
+def _attention(call: Call) -> None:
+    arguments, inputs = call.arguments, call.inputs
+    arguments["padding_mask"] = any(port in inputs for port in LENGTH_PORTS.split())
+    if arguments["use_causal_mask"]:
+        if arguments["right_bound"] not in (None, 0):
+            raise wrong_value("right_bound", arguments["right_bound"], "0 with use_causal_mask")
+        arguments["right_bound"] = 0
+    if not arguments.get("generate_stats"):
+        call.drop_outputs(["Stats"])
+    if any(len(inputs[port].dim) != 4 for port in "QKV"):
+        return  # for the validator to report
+    for port, result in call.outputs.items():
+        if port == "Stats":
+            result.data_type = "FLOAT"
+        if port in _ROWS_OF:
+            source = inputs[_ROWS_OF[port]]
+            width = inputs["V"].dim[3] if port == "O" else source.dim[3] if port.startswith("d") else 1
+            _lay_out_like(source, result, width)
+
+
+def _lay_out_like(source: Tensor, result: Tensor, width: int) -> None:
+    """Gives a result that the caller has not declared the rows of its source: the same offsets, or the same nesting."""
+    if result.dim:
+        return
+    result.dim = (*source.dim[:3], width)
+    if source.ragged_offset:
+        rows = ragged_result(source, result.dim)
+        result.stride = rows.stride(result.dim)
+        result.ragged_offset, result.ragged_offset_multiplier = rows.ragged_offset, rows.ragged_offset_multiplier
+    elif width > 1:  # cuDNN wants dense statistics row-major
+        result.stride = packed(result.dim, nesting(source))
+
+
+def choose_implementation(node: Node) -> None:
+    """COMPOSITE, which every cuDNN builds, unless the node uses something that only UNIFIED has."""
+    if isinstance(op := node.op, ForwardAttention):
+        has_multiplier = any(tensor.ragged_offset_multiplier != 1 for _, tensor in present(node, "Q K V O Stats"))
+        is_unified = has_multiplier or any(present(node, "Block_mask CU_SEQ_LEN_Q CU_SEQ_LEN_KV"))
+        node.op = op.model_copy(update={"implementation": "UNIFIED" if is_unified else "COMPOSITE"})
+
+
+_STEPS: list[tuple[type[Op] | tuple[type[Op], ...], Callable[[Call], None]]] = [
+    (Pointwise, _pointwise),
+    ((Pointwise, Concatenate), _negative_axis),
+    (Reduction, _reduction),
+    (CustomReduction, _streams),
+    ((Convolution, Resample), _windows),
+    ((ConvDgrad, ConvWgrad, Reshape), _declared_result),
+    (Resample, _resample),
+    ((Reshape, Transpose), _same_type),
+    (Reshape, _reshape),
+    (ForwardNorm, _forward_norm),
+    (BackwardNorm, _backward_norm),
+    ((BatchNorm, BatchNormFinalize), _running_statistics),
+    (Attention, _attention),
+]
+
+
+@cache
+def _steps(kind: type[Op]) -> list[Callable[[Call], None]]:
+    return [step for kinds, step in _STEPS if issubclass(kind, kinds)]

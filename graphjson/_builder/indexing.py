@@ -1,0 +1,132 @@
+"""NumPy's basic indexing as at most two nodes: a SLICE, and a RESHAPE that drops and adds axes of extent 1."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+from graphjson._builder.arguments import axes_of, integer, refusal, wrong_value
+from graphjson._builder.calls import make_op
+from graphjson._builder.editor import Editor
+from graphjson._diagnostics import GraphError
+from graphjson._layout import Dims
+from graphjson._operators import AxisKey, Key
+from graphjson._ops.base import Node, Op
+from graphjson._ops.layout import Reshape, Slice
+from graphjson._rules import shapes
+from graphjson._tensor import Tensor, label
+
+
+def squeezing(tensor: Tensor, axes: int | Sequence[int]) -> Key:
+    dropped = axes_of(len(tensor.dim), axes)
+    if longer := [axis for axis in dropped if tensor.dim[axis] != 1]:
+        raise _misfit(tensor, f"only an axis of extent 1 can be squeezed, not axis {min(longer)}")
+    return tuple(0 if axis in dropped else slice(None) for axis in range(len(tensor.dim)))
+
+
+def unsqueezing(tensor: Tensor, axes: int | Sequence[int]) -> Key:
+    rank = len(tensor.dim) + (1 if isinstance(axes, Integral) else len(axes))  # type: ignore[arg-type]
+    added = axes_of(rank, axes)
+    return tuple(None if axis in added else slice(None) for axis in range(rank))
+
+
+def index(editor: Editor, tensor: Tensor, key: Key, name: str) -> Tensor:
+    taken, dim, stride = _select(tensor, key)
+    if dim == tensor.dim:
+        return tensor
+    folded = []
+    while tensor.is_virtual and (earlier := _before(editor.producer[tensor], taken)):
+        folded.append(editor.producer[tensor])
+        tensor, taken = folded[-1]["X"], earlier
+
+    nodes = []
+    if tuple(map(len, taken)) != tensor.dim:
+        slices = [(part.start, min(part.stop, extent)) for part, extent in zip(taken, tensor.dim, strict=True)]
+        steps = [part.step for part in taken]
+        nodes.append(_view(editor, Slice, {"slices": slices, "slice_strides": steps}, tensor, name))
+        tensor = nodes[-1]["Y"]
+    if tensor.dim != dim:
+        nodes.append(_view(editor, Reshape, {"reshape_mode": "LOGICAL"}, tensor, name, dim, stride))
+        tensor = nodes[-1]["Y"]
+    if nodes and name:
+        tensor.name = f"{name}::Y"
+    for node in nodes:
+        editor.commit(node)
+    editor.fold_away(folded)
+    return tensor
+
+
+def _select(tensor: Tensor, key: Key) -> tuple[list[range], Dims, Dims]:
+    """The indices taken on each axis of the tensor, and the extents and strides of the result."""
+    taken: list[range] = []
+    kept: list[tuple[int, int]] = []
+    for part in _spelt_out(tensor, key):
+        axis = len(taken)
+        if part is None:
+            kept.append((1, tensor.stride[axis] * tensor.dim[axis] if axis < len(tensor.dim) else 1))
+            continue
+        taken.append(_indices(tensor, axis, part))
+        if isinstance(part, slice):
+            kept.append((len(taken[axis]), tensor.stride[axis] * taken[axis].step))
+    # The format has no rank 0.
+    dim, stride = zip(*(kept or [(1, 1)]), strict=True)
+    return taken, dim, stride
+
+
+def _spelt_out(tensor: Tensor, key: Key) -> list[AxisKey]:
+    parts = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [position for position, part in enumerate(parts) if part is ...]
+    spare = len(tensor.dim) - sum(part is not None and part is not ... for part in parts)
+    if spare < 0 or len(ellipses) > 1:
+        raise _misfit(tensor, "the key has more indices than there are axes" if spare < 0 else "the key has two `...`")
+    position = ellipses[0] if ellipses else len(parts)
+    parts[position : position + 1] = [slice(None)] * spare
+    return parts
+
+
+def _indices(tensor: Tensor, axis: int, part: AxisKey) -> range:
+    extent = tensor.dim[axis]
+    if isinstance(part, slice):
+        bounds = (None if n is None else integer("a slice's bound", n) for n in (part.start, part.stop, part.step))
+        start, stop, step = bounds
+        if step is not None and step < 1:
+            raise _misfit(tensor, f"the step on axis {axis} is {step}, and a SLICE only steps forward")
+        taken = range(extent)[start:stop:step]
+        if not taken:
+            raise _misfit(tensor, f"the key takes nothing from axis {axis}, and no extent may be 0")
+        return taken if len(taken) > 1 else range(taken.start, taken.start + 1)
+    if isinstance(part, bool) or not isinstance(part, Integral):
+        raise wrong_value("an index", part, "an integer, a slice, None or ...")
+    if not -extent <= int(part) < extent:
+        raise _misfit(tensor, f"the index {part} is outside axis {axis}")
+    return range(int(part) % extent, int(part) % extent + 1)
+
+
+def _misfit(tensor: Tensor, problem: str) -> GraphError:
+    return refusal(shapes.ATTRIBUTE_VALUE, f"{problem}: {label(tensor)} has dim {list(tensor.dim)}", "Correct the key.")
+
+
+def _before(node: Node, taken: list[range]) -> list[range] | None:
+    """The indices of the node's input that give these of its output, if it only selects or moves axes of extent 1."""
+    op = node.op
+    if isinstance(op, Slice):
+        return [outer[inner.start : inner.stop : inner.step] for outer, inner in zip(op.ranges(), taken, strict=True)]
+    if isinstance(op, Reshape) and op.reshape_mode == "LOGICAL":
+        source, result = node["X"].dim, node["Y"].dim
+        if [extent for extent in source if extent > 1] == [extent for extent in result if extent > 1]:
+            longer = (part for part, extent in zip(taken, result, strict=True) if extent > 1)
+            return [next(longer) if extent > 1 else range(1) for extent in source]
+    return None
+
+
+def _view(
+    editor: Editor,
+    kind: type[Op],
+    attributes: dict[str, object],
+    source: Tensor,
+    name: str,
+    dim: Dims = (),
+    stride: Dims = (),
+) -> Node:
+    op = make_op(editor, kind, attributes | {"compute_data_type": editor.graph.context.compute_data_type})
+    node = Node(op, {"X": source}, {"Y": Tensor(dim, stride, source.data_type, is_virtual=True)}, name)
+    editor.verify(node)
+    return node
