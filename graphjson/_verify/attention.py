@@ -8,7 +8,7 @@ from graphjson._diagnostics import Finding, any_error, listing
 from graphjson._dtypes import BITS, BOOLEANS, FP8
 from graphjson._graph import Context
 from graphjson._layout import row_major, same_layout
-from graphjson._ops.attention import KEY_SIDE, LENGTH_PORTS, QUERY_SIDE, Attention, BackwardAttention
+from graphjson._ops.attention import KEY_SIDE, LENGTH_PORTS, Attention
 from graphjson._ops.base import Node, fault, has, operand, present
 from graphjson._rules import attention, tensors
 from graphjson._tensor import DEFAULT_ALIGNMENT, type_of

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 
 from graphjson._diagnostics import Finding
-from graphjson._graph import Graph
 from graphjson._ops.base import Node, fault, operand, title
 from graphjson._rules import structure, tensors
 from graphjson._tensor import Tensor, label

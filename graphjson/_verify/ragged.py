@@ -27,7 +27,9 @@ def widen_index_vectors(graph: Graph, ragged_tensors: list[Tensor], attention: l
 def check_ragged(tensor: Tensor, offsets: Tensor) -> Finding | None:
     """The first fault of a ragged tensor or its offsets; both are filled."""
     if len(tensor.dim) != 4:
-        return ragged.RAGGED_LAYOUT.at(tensor, ("dim",), f"{label(tensor)} is ragged, but has rank {len(tensor.dim)}, not 4")
+        return ragged.RAGGED_LAYOUT.at(
+            tensor, ("dim",), f"{label(tensor)} is ragged, but has rank {len(tensor.dim)}, not 4"
+        )
     if tensor.ragged_offset_multiplier < 1:
         message = f"{label(tensor)} has the multiplier {tensor.ragged_offset_multiplier}, which is not positive"
         return ragged.RAGGED_LAYOUT.at(tensor, ("ragged_offset_multiplier",), message)

@@ -9,12 +9,14 @@ from graphjson._diagnostics import Finding, listing
 from graphjson._dtypes import INDEX_TYPES
 from graphjson._graph import Graph, reachable
 from graphjson._ops.attention import Attention, BackwardAttention
-from graphjson._ops.base import Node, fault, operand, present, shaped
+from graphjson._ops.base import Node, fault, has, operand, present, shaped
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._ops.reduction import Reduction
 from graphjson._rules import attention, structure
 from graphjson._scalars import Float32
 from graphjson._tensor import Tensor, label
+
+_ADDED = "Attn_scale Dropout_scale Dropout_scale_inv"
 
 
 def restore(graph: Graph) -> list[Finding]:
@@ -26,7 +28,7 @@ def restore(graph: Graph) -> list[Finding]:
 
 
 def _undo_build(nodes: list[Node]) -> Iterator[Finding]:
-    changes = {node: list(_drop_added_ports(node)) for node in nodes}
+    changes = {node: list(_drop_added_ports(node)) if has(node, _ADDED) else [] for node in nodes}
     is_built = any(changes.values())
     for node, undone in changes.items():
         swapped = list(_swap_back(node))
@@ -40,7 +42,7 @@ def _undo_build(nodes: list[Node]) -> Iterator[Finding]:
 def _drop_added_ports(node: Node) -> Iterator[str]:
     op = node.op
     assert isinstance(op, Attention)
-    for port, tensor in list(present(node, "Attn_scale Dropout_scale Dropout_scale_inv")):
+    for port, tensor in present(node, _ADDED):
         value = tensor.scalar and tensor.scalar.value
         if port == "Attn_scale":
             stated = op.attn_scale_value
@@ -54,7 +56,7 @@ def _drop_added_ports(node: Node) -> Iterator[str]:
 
 def _swap_back(node: Node) -> Iterator[str]:
     """A build transposes an unpaged K, and in backward nodes V too. The port beside each gives its head size."""
-    ports = {"K": "Q", "V": "dO"} if isinstance(node.op, BackwardAttention) else {"K": "Q"}
+    ports = {"K": "Q", "V": "dO"} if "dO" in node.inputs else {"K": "Q"}
     for port, beside in ports.items():
         if port not in node.inputs or beside not in node.inputs or f"Page_table_{port}" in node:
             continue

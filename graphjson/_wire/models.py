@@ -17,6 +17,10 @@ from graphjson._ops.base import HexFloat, Int, Ints, Number, Op, Ports
 from graphjson._scalars import SCALAR_TYPES
 
 VERSION = "2.0"
+#: The keys that every frontend writes.
+ENVELOPE_KEYS = frozenset(
+    {"json_version", "gid", "cudnn_frontend_version", "cudnn_backend_version", "context", "nodes", "tensors"}
+)
 #: Keys that plan blobs add to a document, and that exporters leave behind.
 PLAN_KEYS = (
     "cudnn_backend_data", "variant_pack_uids", "pass_by_values", "workspace_modifications", "variant_pack_replacements",

@@ -13,13 +13,10 @@ from graphjson._rules import structure
 from graphjson._tensor import Kept, Tensor
 from graphjson._wire import faults
 from graphjson._wire.entries import Entries, Entry, explained, owner_of
-from graphjson._wire.models import ContextEntry, DocumentEntry, OpaqueEntry, node_model, node_validator
+from graphjson._wire.models import ENVELOPE_KEYS, ContextEntry, DocumentEntry, OpaqueEntry, node_model, node_validator
 from graphjson._wire.table import Table
 
 _CONTEXT_KEYS = frozenset(ContextEntry.__annotations__) - {"name"}
-_ENVELOPE_KEYS = frozenset(
-    {"json_version", "gid", "cudnn_frontend_version", "cudnn_backend_version", "context", "nodes", "tensors"}
-)
 
 
 class Reader:
@@ -60,16 +57,50 @@ class Reader:
         return Context(**context, _kept=Kept(redundant, unknown, absent) if redundant or unknown or absent else None)
 
     def _node(self, written: Any, index: int) -> Node | None:
+        """Nodes that differ only in their names and uids share one Op, and the model validates only the first."""
         try:
-            entry, unknown = node_validator(written["tag"])(written), None
+            attributes = dict.copy(written)
+            name, inputs, outputs = attributes.pop("name"), attributes.pop("inputs"), attributes.pop("outputs")
+            key = marshal.dumps((attributes, *inputs, None, *outputs), 2)  # unlike ==, this tells 0.0 from -0.0 and 0
+            if key in self._ops and type(name) is str:
+                op, kept = self._ops[key]
+                return Node(op, self._linked(inputs), self._linked(outputs), name, (), kept)
+        except (KeyError, TypeError):
+            key = None
+        first_finding = len(self.findings)
+        node = self._validated_node(written, index)
+        if node and key and len(self.findings) == first_finding and not node.peer_stats:
+            self._ops[key] = node.op, node._kept
+        return node
+
+    def _linked(self, ports: Any) -> dict[str, Tensor]:
+        """Raises KeyError unless each port holds a uid of the table."""
+        linked, by_uid = {}, self._table.by_uid
+        for port, uid in dict.items(ports):
+            if type(uid) is not int:
+                raise KeyError(uid)
+            linked[port] = by_uid[uid]
+        return linked
+
+    def _validated_node(self, written: Any, index: int) -> Node | None:
+        try:
+            entry, unknown = node_validator(written["tag"])(written), {}
         except (ValidationError, KeyError, TypeError) as error:
             read = self._unusual_node(written, index, error)
             if read is None:
                 return None
             entry, unknown = read
-        if "peer_stats" in entry:
-            return self._node_with_peers(written, index, entry, unknown)
-        return self._linked(written, index, entry, unknown)
+        peers = []
+        for position, peer in enumerate(entry.pop("peer_stats", ())):
+            peers.append(self._table.peer(peer, ("nodes", index, "peer_stats", position)))
+        try:
+            inputs, outputs = self._linked(entry.pop("inputs")), self._linked(entry.pop("outputs"))
+        except KeyError:
+            self._report_dangling_ports(written, index)
+            return None
+        name = entry.pop("name")
+        op, kept = _op(entry, unknown)
+        return Node(op, inputs, outputs, name, tuple(filter(None, peers)), kept)
 
     def _unusual_node(self, written: Any, index: int, error: Exception) -> tuple[Entry, Entry] | None:
         """A faulty node is reported. One from a newer frontend is read as far as it is known, or else as opaque."""
@@ -90,33 +121,6 @@ class Reader:
             return links[0] | {"op": op}, {key: value for key, value in written.items() if key not in links[0]}
         return read
 
-    def _node_with_peers(self, written: Entry, index: int, entry: Entry, unknown: Entry | None) -> Node | None:
-        peers = [
-            self._table.peer(peer, ("nodes", index, "peer_stats", n)) for n, peer in enumerate(entry.pop("peer_stats"))
-        ]
-        if node := self._linked(written, index, entry, unknown):
-            node.peer_stats = tuple(peer for peer in peers if peer is not None)
-        return node
-
-    def _linked(self, written: Entry, index: int, entry: Entry, unknown: Entry | None) -> Node | None:
-        """The node, with tensors in place of the uids in its validated entry, which this uses up."""
-        name, inputs, outputs = entry.pop("name"), entry.pop("inputs"), entry.pop("outputs")
-        # Nodes with the same attributes share one Op. Unlike ==, marshal tells 0.0 from -0.0.
-        attributes = written.copy()
-        del attributes["name"], attributes["inputs"], attributes["outputs"]
-        key = marshal.dumps(attributes, 2)
-        op, kept = self._ops.get(key) or self._ops.setdefault(key, _op(entry, unknown))
-        by_uid = self._table.by_uid
-        try:
-            for port, uid in inputs.items():
-                inputs[port] = by_uid[uid]
-            for port, uid in outputs.items():
-                outputs[port] = by_uid[uid]
-        except KeyError:
-            self._report_dangling_ports(written, index)
-            return None
-        return Node(op, inputs, outputs, name, (), kept)
-
     def _report_dangling_ports(self, written: Entry, index: int) -> None:
         for side in ("inputs", "outputs"):
             for port, uid in written[side].items():
@@ -125,19 +129,19 @@ class Reader:
                     self.findings.append(structure.DANGLING_PORT.at(None, ("nodes", index, side, port), message))
 
 
-def _op(attributes: Entry, unknown: Entry | None) -> tuple[Op, Kept | None]:
+def _op(attributes: Entry, unknown: Entry) -> tuple[Op, Kept | None]:
     if "op" in attributes:
-        return attributes["op"], Kept({}, unknown or {})
+        return attributes["op"], Kept({}, unknown)
     kind = KINDS[attributes.pop("tag")]
     absent = kind.optional_keys.difference(attributes, kind.omitted_when_unset)
-    return kind(**attributes), Kept({}, unknown or {}, absent) if unknown or absent else None
+    return kind(**attributes), Kept({}, unknown, absent) if unknown or absent else None
 
 
 def _envelope(entry: Entry, unknown: Entry, uids: list[int]) -> Envelope:
     kept = None
-    if unknown or entry.keys() != _ENVELOPE_KEYS:
-        redundant = {key: value for key, value in entry.items() if key not in _ENVELOPE_KEYS}
-        kept = Kept(redundant, unknown, _ENVELOPE_KEYS.difference(entry))
+    if unknown or entry.keys() != ENVELOPE_KEYS:
+        redundant = {key: value for key, value in entry.items() if key not in ENVELOPE_KEYS}
+        kept = Kept(redundant, unknown, ENVELOPE_KEYS.difference(entry))
     frontend, backend = (
         entry.get("cudnn_frontend_version", NEWEST_FRONTEND),
         entry.get("cudnn_backend_version", NO_BACKEND),

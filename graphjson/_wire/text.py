@@ -1,16 +1,14 @@
 """Between bytes and JSON values: strict parsing within stated limits, and the one layout that graphjson writes."""
 
 import json
-import math
 import re
-from collections import Counter
-from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from pydantic_core import from_json, to_json
 
-from graphjson._diagnostics import Finding, JsonPath, Rule, quote
+from graphjson._diagnostics import Finding, Rule
 from graphjson._rules import structure
+from graphjson._wire.losses import lost_in_parsing
 
 MAX_BYTES = 512 * 2**20
 #: The parser's own limit.
@@ -58,15 +56,7 @@ def parse(text: str) -> tuple[Any, list[Finding]]:
         value = from_json(text, allow_inf_nan=False, cache_strings="keys")
     except (ValueError, TypeError) as error:
         raise _syntax_error(text, str(error)) from None
-    # A repeated key drops at least one colon, so the slow search is needed only if writing the value back loses one.
-    rewritten = to_json(value)
-    if rewritten.count(b":") == text.count(":") and b"Infinity" not in rewritten and not _has_escaped_colon(text):
-        return value, []
-    return value, list(_lost_in_parsing(json.loads(text, object_pairs_hook=tuple), ()))
-
-
-def _has_escaped_colon(text: str) -> bool:
-    return "\\" in text and "\\u003a" in text.lower()
+    return value, lost_in_parsing(text, value)
 
 
 def _syntax_error(text: str, report: str) -> UnreadableText:
@@ -89,23 +79,6 @@ def _syntax_error(text: str, report: str) -> UnreadableText:
         return UnreadableText(structure.SYNTAX, "a merge conflict marker is not JSON", "Resolve the conflict.", start)
     help = "If this is a log, `graphjson extract` takes the graphs from it." if "[cudnn_frontend]" in text else None
     return UnreadableText(structure.SYNTAX, f"invalid JSON: {cause}", help, offset)
-
-
-def _lost_in_parsing(value: object, path: JsonPath) -> Iterator[Finding]:
-    """Objects come as tuples of pairs."""
-    if isinstance(value, tuple):
-        members = dict(value)
-        if len(members) < len(value):
-            for key, times in Counter(key for key, _ in value).items():
-                if times > 1:
-                    yield structure.DUPLICATE_KEY.at(None, (*path, key), f"the key {quote(key)} appears {times} times")
-        for key, member in members.items():
-            yield from _lost_in_parsing(member, (*path, key))
-    elif isinstance(value, list):
-        for index, member in enumerate(value):
-            yield from _lost_in_parsing(member, (*path, index))
-    elif isinstance(value, float) and not math.isfinite(value):
-        yield structure.WRONG_VALUE.at(None, path, "the number is too large for a double")
 
 
 def with_sorted_keys(value: Any) -> Any:

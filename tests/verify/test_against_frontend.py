@@ -1,15 +1,24 @@
 """graphjson beside the real cudnn-frontend."""
 
 import json
+import sys
+from random import Random
 
 import pytest
 
 import graphjson
-from graphjson._runtime.cudnn.libraries import frontend
+from graphjson._runtime.cudnn import libraries
 from graphjson._verify import resolve
 from tests.support import CURRENT, MANIFEST, fixture_id
+from tools.recorder.case import Case
+from tools.recorder.cases import CORPUS
 
 pytestmark = pytest.mark.cudnn
+
+
+def frontend():
+    libraries.frontend()
+    return sys.modules["cudnn"]
 
 
 def frontend_reads(text):
@@ -32,18 +41,45 @@ def test_the_frontend_reads_our_dump_wherever_it_reads_the_original():
 
 @pytest.mark.parametrize("name", MANIFEST)
 def test_inference_fills_in_what_the_frontend_does(name):
-    from tools.recorder.case import Case
-    from tools.recorder.cases import CORPUS
-
     case = Case(name, frontend(), {"sm_version": 90})
     try:
         CORPUS[name](case)
-        logged = repr(case.graph)
-        case.graph.validate()
-    except (RuntimeError, frontend().cudnnGraphNotSupportedError):
+    except RuntimeError:
         assert MANIFEST[name]["h100_cudnn_9_19"] == "refused"
-        return
-    validated = json.loads(repr(case.graph))
+        pytest.skip("this cuDNN is too old to describe the graph")
+    assert_inferred_alike(case.graph)
+
+
+@pytest.mark.parametrize("kind", ["add", "binary_select", "layernorm", "concatenate", "slice", "matmul"])
+def test_inference_follows_the_frontend_in_any_layout(kind):
+    random, cudnn = Random(kind), frontend()
+    for _ in range(40):
+        case = Case(kind, cudnn, {"sm_version": 90})
+        graph, dim = case.start("FLOAT"), [random.choice([1, 2, 4]) for _ in range(3)] + [4]
+
+        def operand(dim, case=case):
+            return case.tensor("", dim, random.sample(range(4), 4))
+
+        part = [random.choice([1, extent]) for extent in dim[:3]] + [4]
+        if kind == "layernorm":
+            scale, bias, epsilon = operand(part), operand(part), case.host_scalar("epsilon", 1e-5)
+            graph.layernorm(cudnn.norm_forward_phase.TRAINING, operand(dim), scale, bias, epsilon)
+        elif kind == "concatenate":
+            graph.concatenate([operand(dim), operand(dim)], axis=random.randrange(4))
+        elif kind == "slice":
+            graph.slice(operand(dim), [slice(0, extent, random.randint(1, 3)) for extent in part])
+        elif kind == "matmul":
+            graph.matmul(operand(dim), operand([*part[:2], 4, 8]))
+        else:
+            shapes = random.sample([dim, part, dim], 3 if kind == "binary_select" else 2)
+            getattr(graph, kind)(*map(operand, shapes))
+        assert_inferred_alike(graph)
+
+
+def assert_inferred_alike(graph):
+    logged = repr(graph)
+    graph.validate()
+    validated = json.loads(repr(graph))
 
     ours = {t.uid: (list(t.dim), list(t.stride), t.data_type) for t in resolve(graphjson.loads(logged)).tensors}
 
