@@ -8,8 +8,7 @@ from graphjson._cli.paths import STANDARD_INPUT, open_document
 from graphjson._cli.report import write_text
 from graphjson._compare.differences import differences
 from graphjson._diagnostics import printable
-from graphjson._graph import Graph
-from graphjson._verify import check
+from graphjson._verify import Checked, check
 from graphjson._wire.document import Document
 
 
@@ -22,7 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.first == arguments.second == STANDARD_INPUT:
         raise UsageError("only one of the two can be standard input")
     documents = open_document(arguments.first), open_document(arguments.second)
-    found = differences(*map(filled, documents))
+    found = differences(*(inspected(document).analysis.resolved for document in documents))
     for difference in found:
         print(printable(str(difference)))
     sys.stdout.flush()
@@ -30,9 +29,9 @@ def main(arguments: argparse.Namespace) -> int:
     return FINDINGS if found else CLEAN
 
 
-def filled(document: Document) -> Graph:
-    """The graph, inferred as far as it can be. It has to load, but need not be valid."""
+def inspected(document: Document) -> Checked:
+    """Infer as much as can be, and print what is wrong. The document has to load, but need not be valid."""
     document.require()
     checked = check(document)
     write_text([found for found in checked.diagnostics() if found.severity != "note"], sys.stderr, document.text)
-    return checked.analysis.resolved
+    return checked

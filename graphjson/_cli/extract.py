@@ -13,9 +13,9 @@ from graphjson._cli.census import Census, Entry, Inputs
 from graphjson._cli.paths import STANDARD_INPUT
 from graphjson._cli.report import write_text
 from graphjson._cli.upgrade import add_offset_type
-from graphjson._diagnostics import printable
 from graphjson._files import write_atomically
 from graphjson._rules import older
+from graphjson._show.listing import table
 from graphjson._wire.older.logs import scan
 
 _HEADINGS = ("#", "graph", "line", "built", "validated", "what varies")
@@ -45,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"found no graph in {log}; {hint}")
 
     if entries:
-        _print_table([_row(entry, census.has_banners) for entry in entries])
+        print(*table([_HEADINGS, *(_row(entry, census.has_banners) for entry in entries)]), sep="\n", flush=True)
     for entry in entries:
         for age, inputs in enumerate(reversed(entry.executions)):
             name = _keep(folder, f"{str(entry.file).removesuffix('.json')}.inputs", ".safetensors", _saved(inputs))
@@ -97,10 +97,3 @@ def _row(entry: Entry, has_banners: bool) -> tuple[str, ...]:
         "yes" if entry.is_validated else "no" if has_banners else "not logged",
         "; ".join(filter(None, (faults, entry.varies))),
     )
-
-
-def _print_table(rows: list[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
-    for row in (_HEADINGS, *rows):
-        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
-    sys.stdout.flush()

@@ -7,12 +7,12 @@ from graphjson._compare import meaning
 from graphjson._compare.canonical import Skeleton
 from graphjson._compare.meaning import Part, Properties
 from graphjson._compare.pairing import pair_parts
+from graphjson._diagnostics import quote
 from graphjson._gc import collector_paused
 from graphjson._graph import Graph
-from graphjson._ops.base import Node, title
+from graphjson._ops.base import Node
 from graphjson._tensor import Tensor, label
 
-_SHORT_NAMES = {"attn_scale_value": "attn_scale"}
 _OFFSETS_OF = "the offsets of "
 
 
@@ -54,7 +54,7 @@ class _Places:
         #: The node and port at which each tensor first appears; offsets go with the tensor that they belong to.
         self.homes: dict[Tensor, tuple[Node, str]] = {}
         for node in graph.nodes:
-            for _, port, tensor in sorted(meaning.links(node), key=lambda link: _port_order(node, link[1])):
+            for _, port, tensor in meaning.in_port_order(node):
                 self.homes.setdefault(tensor, (node, port))
         for tensor, (node, port) in list(self.homes.items()):
             while (offsets := tensor.ragged_offset) is not None and offsets not in self.homes:
@@ -72,14 +72,7 @@ class _Places:
 
 
 def _title(node: Node, index: int) -> str:
-    mode = vars(node.op).get("mode")
-    heading = title(node).replace(node.tag, f"{node.tag} {mode}", 1) if mode else title(node)
-    return heading if node.name else f"{heading} (node {index})"
-
-
-def _port_order(node: Node, port: str) -> tuple[int, int, str]:
-    declared = node.op.inputs.names + node.op.outputs.names
-    return declared.index(port) if port in declared else len(declared), len(port), port
+    return f"{meaning.kind(node)} {quote(node.name) if node.name else f'(node {index})'}"
 
 
 def _offsets_of(port: str, tensor: Tensor) -> str:
@@ -104,7 +97,7 @@ def _compare(old: _Places, new: _Places, pairs: dict[Part, Part]) -> Iterator[Di
                         owner, port, "", old.tensor(before.get(key), node, port), new.tensor(after.get(key), twin, port)
                     )
         else:
-            yield Difference(owner, "", "", node.tag, None)
+            yield Difference(owner, "", "", meaning.kind(node), None)
         for port, tensor in tensors_at[node]:
             if not isinstance(other := pairs.get(tensor), Tensor):
                 continue
@@ -120,10 +113,12 @@ def _compare(old: _Places, new: _Places, pairs: dict[Part, Part]) -> Iterator[Di
                     new.tensor(other_offsets, home, _offsets_of(home_port, other)),
                 )  # fmt: skip
     paired = set(pairs.values())
-    yield from (Difference(owner, "", "", None, node.tag) for node, owner in new.titles.items() if node not in paired)
+    for node, owner in new.titles.items():
+        if node not in paired:
+            yield Difference(owner, "", "", None, meaning.kind(node))
 
 
 def _changes(owner: str, port: str, before: Properties, after: Properties) -> Iterator[Difference]:
     for name in before | after:
         if before.get(name) != after.get(name):
-            yield Difference(owner, port, _SHORT_NAMES.get(name, name), before.get(name), after.get(name))
+            yield Difference(owner, port, name, before.get(name), after.get(name))

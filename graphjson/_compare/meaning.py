@@ -21,6 +21,8 @@ from graphjson._tensor import Kept, Tensor
 Part = Node | Tensor
 Properties = dict[str, str | None]
 
+_SHORT_NAMES = {"attn_scale_value": "attn_scale"}
+
 
 def text(value: object) -> str | None:
     """An attribute's value. Floats that differ in any bit differ in their text."""
@@ -55,7 +57,7 @@ def scalar_text(scalar: Scalar) -> str:
     return f"{'constant ' * isinstance(scalar, Constant)}{scalar.data_type} {text(value)}"
 
 
-def _unknown(kept: Kept | None) -> Properties:
+def unknown(kept: Kept | None) -> Properties:
     """Keys from a newer frontend may mean anything, so they all count."""
     return {key: json.dumps(kept.unknown[key], sort_keys=True) for key in sorted(kept.unknown)} if kept else {}
 
@@ -75,7 +77,7 @@ def of_tensor(tensor: Tensor, context: Context) -> Properties:
         "reordering_type": tensor.reordering_type,
         "ragged_offset_multiplier": str(tensor.ragged_offset_multiplier),
         "alignment": str(tensor.alignment),
-        **_unknown(tensor._kept),
+        **unknown(tensor._kept),
     }
 
 
@@ -100,15 +102,16 @@ def of_node(node: Node, context: Context) -> Properties:
         attributes["intermediate_data_type"] = context.intermediate_data_type  # of the tensors within the node
     attributes.pop("implementation", None)
     attributes.pop("written_tag", None)
-    return {"tag": node.tag, **{name: text(value) for name, value in attributes.items()}, **_unknown(node._kept)}
+    stated = {_SHORT_NAMES.get(name, name): text(value) for name, value in attributes.items()}
+    return {"tag": node.tag, **stated, **unknown(node._kept)}
 
 
 def of_graph(graph: Graph) -> Properties:
     """The context's types are not here: they count through the tensors and nodes that take them."""
     names = ("sm_count", "is_dynamic_shape_enabled", "is_override_shape_enabled")
     settings = {name: text(getattr(graph.context, name)) for name in names}
-    envelope = {f"/{key}": value for key, value in _unknown(graph._envelope.kept).items()}
-    return settings | _unknown(graph.context._kept) | envelope
+    envelope = {f"/{key}": value for key, value in unknown(graph._envelope.kept).items()}
+    return settings | unknown(graph.context._kept) | envelope
 
 
 def links(part: Part) -> Iterator[tuple[str, str, Tensor]]:
@@ -121,3 +124,14 @@ def links(part: Part) -> Iterator[tuple[str, str, Tensor]]:
             yield "peer_stats", f"peer_stats[{index}]", peer
     elif part.ragged_offset is not None:
         yield "offsets", "ragged_offset", part.ragged_offset
+
+
+def in_port_order(node: Node) -> list[tuple[str, str, Tensor]]:
+    """The node's links as its kind declares them: inputs first, and numbered ports by number."""
+    rank = {port: index for index, port in enumerate(node.op.inputs.names + node.op.outputs.names)}
+    return sorted(links(node), key=lambda link: (link[0] == "outputs", rank.get(link[1], 0), len(link[1]), link[1]))
+
+
+def kind(node: Node) -> str:
+    """`MATMUL`, or `POINTWISE ADD`."""
+    return " ".join(filter(None, (node.tag, vars(node.op).get("mode"))))

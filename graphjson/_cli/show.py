@@ -1,0 +1,33 @@
+"""graphjson show"""
+
+import argparse
+import sys
+
+from graphjson._cli import CLEAN, FINDINGS, remark
+from graphjson._cli.diff import inspected
+from graphjson._cli.paths import open_document
+from graphjson._show.layers import MAX_PLACES, TooLarge
+from graphjson._show.listing import as_text
+from graphjson._show.picture import Picture, as_dot, as_mermaid
+from graphjson._show.svg import as_svg
+
+_PICTURES = {"dot": as_dot, "mermaid": as_mermaid, "svg": as_svg}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("document", metavar="DOC", help="a document or a plan blob, or - for standard input")
+    parser.add_argument("--format", choices=["text", *_PICTURES], default="text")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    checked = inspected(open_document(arguments.document))
+    graph = checked.analysis.resolved
+    if arguments.format == "text":
+        sys.stdout.write(as_text(graph, is_valid=checked.is_valid))
+    else:
+        try:
+            sys.stdout.buffer.write(_PICTURES[arguments.format](Picture(graph)).encode())
+        except TooLarge:
+            remark(f"graphjson: the picture is past the limit of {MAX_PLACES:,} boxes and bends; use --format dot")
+            return FINDINGS
+    return CLEAN if checked.is_valid else FINDINGS

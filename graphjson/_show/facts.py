@@ -1,0 +1,132 @@
+"""What a listing and a picture both say of tensors and nodes."""
+
+from math import prod
+
+from graphjson._compare import meaning
+from graphjson._dtypes import byte_size
+from graphjson._graph import Graph, producers
+from graphjson._layout import MAX_RANK, span
+from graphjson._ops.attention import KEY_SIDE, QUERY_SIDE, Attention, BackwardAttention
+from graphjson._ops.base import Node
+from graphjson._ops.convolution import Convolution, Resample
+from graphjson._ops.pointwise import Pointwise
+from graphjson._tensor import DEFAULT_ALIGNMENT, Tensor, element_count
+
+#: The letters of a tensor's axes in logical order, and its other usual order.
+_ATTENTION_LAYOUTS = ("BHSD", "BSHD")
+_IMAGE_LAYOUTS = {3: ("NCW", "NWC"), 4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
+_IMAGE_TAGS = ("BATCHNORM", "DBN", "GENSTATS", "INSTANCE_NORM")
+_ATTENTION_PORTS = frozenset(f"{QUERY_SIDE} {KEY_SIDE}".split())
+
+
+class Facts:
+    """The roles and layouts of a graph's tensors, which depend on the nodes around them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._produced = producers(graph)
+        self._usual: dict[Tensor, tuple[str, str] | None] = {}
+        for node in graph.nodes:
+            for port, tensor in (node.inputs | node.outputs).items():
+                self._usual[tensor] = self._usual.get(tensor) or self._usual_layouts(node, port)
+
+    def _usual_layouts(self, node: Node, port: str) -> tuple[str, str] | None:
+        rank = len(node[port].dim)
+        if node.op.is_attention or node.tag.startswith("ROPE"):
+            is_heads = port in _ATTENTION_PORTS or port in ("INPUT", "OUTPUT", "DY", "DX")
+            return _ATTENTION_LAYOUTS if is_heads and rank == 4 else None
+        if isinstance(node.op, Convolution | Resample) or node.tag.startswith(_IMAGE_TAGS):
+            return _IMAGE_LAYOUTS.get(rank)
+        if isinstance(node.op, Pointwise):
+            known = (self._usual.get(tensor) for tensor in node.inputs.values() if len(tensor.dim) == rank)
+            return next(filter(None, known), None)
+        return None
+
+    def role(self, tensor: Tensor) -> str:
+        if tensor.is_virtual:
+            return "virtual"
+        return "output" if tensor in self._produced else "scalar" if tensor.is_pass_by_value else "input"
+
+    def layout(self, tensor: Tensor) -> str:
+        """`BSHD`, `row-major, gaps` and the like; nothing for a plain vector."""
+        if not is_laid_out(tensor):
+            return ""
+        dim, stride = tensor.dim, tensor.stride
+        if tensor.reordering_type != "NONE":
+            return tensor.reordering_type
+        if tensor.ragged_offset is not None:
+            return "ragged THD" if len(dim) == 4 and dim[2] > 1 and (dim[1] == 1 or stride[2] > stride[1]) else "ragged"
+        stepped = [axis for axis, extent in enumerate(dim) if extent > 1 and stride[axis]]
+        order = sorted(stepped, key=lambda axis: -stride[axis])
+        name = _order_name(order, len(dim), self._usual.get(tensor)) if len(order) > 1 else ""
+        stored = prod(dim[axis] for axis in stepped)
+        return ", ".join(
+            filter(None, (name, "broadcast" * (stored < prod(dim)), "gaps" * (span(dim, stride) > stored)))
+        )
+
+
+def _order_name(order: list[int], rank: int, usual: tuple[str, str] | None) -> str:
+    """`order` has the axes that matter, outermost first; the others fit anywhere."""
+    if order == sorted(order):
+        return usual[0] if usual else "row-major"
+    for letters, other in [usual] if usual else (_IMAGE_LAYOUTS[4], _IMAGE_LAYOUTS[5], _ATTENTION_LAYOUTS):
+        if len(letters) == rank and order == sorted(order, key=lambda axis: other.index(letters[axis])):
+            return other
+    if usual and len(order) == rank:
+        return "".join(usual[0][axis] for axis in order)
+    is_transposed = [*order[:-2], *order[:-3:-1]] == sorted(order) and order[-1] == rank - 2
+    return "column-major" if is_transposed else f"axes {' '.join(map(str, order))}"
+
+
+def is_laid_out(tensor: Tensor) -> bool:
+    dim, stride = tensor.dim, tensor.stride
+    return 0 < len(dim) == len(stride) <= MAX_RANK and min(dim) > 0 and min(stride) >= 0
+
+
+def size_in_bytes(tensor: Tensor) -> int | None:
+    """Gaps included. For a ragged tensor, with every sequence at its longest."""
+    if tensor.data_type is None or not is_laid_out(tensor):
+        return None
+    dim, stride = tensor.dim, tensor.stride
+    if tensor.ragged_offset is not None:
+        return byte_size(tensor.data_type, dim[0] * span(dim[1:], stride[1:]))
+    return byte_size(tensor.data_type, span(dim, stride))
+
+
+def extras(tensor: Tensor) -> list[str]:
+    """Whatever is unusual about a tensor, apart from its offsets."""
+    found = {
+        f"= {tensor.scalar and meaning.scalar_text(tensor.scalar)}": tensor.scalar is not None,
+        f"multiplier {tensor.ragged_offset_multiplier}": tensor.ragged_offset_multiplier != 1,
+        f"alignment {tensor.alignment}": tensor.alignment != DEFAULT_ALIGNMENT,
+    }
+    unknown = [f"{key} {value}" for key, value in meaning.unknown(tensor._kept).items()]
+    return [text for text, applies in found.items() if applies] + unknown
+
+
+def attributes(node: Node, graph: Graph) -> list[str]:
+    """Those that are not at their default, decoded. The mode goes with the tag."""
+    defaults = {name: meaning.text(field.default) for name, field in type(node.op).model_fields.items()}
+    defaults |= {"tag": node.tag, "mode": vars(node.op).get("mode")}
+    defaults |= {key: getattr(graph.context, key) for key in ("compute_data_type", "intermediate_data_type")}
+    properties = meaning.of_node(node, graph.context)
+    return [f"{name} {value}" for name, value in properties.items() if value not in (None, defaults.get(name))]
+
+
+def flops(node: Node) -> int | None:
+    """Of a valid node. A multiply-add is two, and masks save nothing. None for a kind that has no usual count."""
+    op = node.op
+    if isinstance(op, Attention):
+        sizes = op.sizes(node)
+        key_products, value_products = (3, 2) if isinstance(op, BackwardAttention) else (1, 1)
+        return 2 * prod(sizes[:4]) * (key_products * sizes.key_width + value_products * sizes.value_width)
+    if isinstance(op, Convolution):
+        return 2 * element_count(node[op.roles[2]]) * prod(node[op.roles[1]].dim[1:])
+    if node.tag.startswith("MATMUL"):
+        return 2 * element_count(node["C"]) * node["A"].dim[-1]
+    if node.tag == "MOE_GROUPED_MATMUL":
+        return 2 * node["TokenIndex" if "TokenIndex" in node else "Token"].dim[1] * prod(node["Weight"].dim[1:])
+    if node.tag == "MOE_GROUPED_MATMUL_BWD":
+        return 2 * element_count(node["Token"]) * node["DOutput"].dim[2]
+    port = {"POINTWISE": "OUT_0", "REDUCTION": "X"}.get(node.tag)
+    return element_count(node[port]) if port else None

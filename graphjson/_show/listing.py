@@ -1,0 +1,76 @@
+"""A graph as text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from graphjson._compare import meaning
+from graphjson._diagnostics import listing, printable, quote
+from graphjson._graph import Graph, reachable
+from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
+from graphjson._show.facts import Facts, attributes, extras, flops, size_in_bytes
+from graphjson._tensor import Tensor, label
+
+_HEADINGS = ("uid", "name", "role", "type", "dim", "stride", "layout", "bytes", "")
+
+
+def as_text(graph: Graph, *, is_valid: bool) -> str:
+    facts = Facts(graph)
+    tensors = sorted(reachable(graph, peer_stats=True), key=lambda tensor: tensor.uid or 0)
+    sections = (
+        _context(graph),
+        _nodes(graph, is_valid),
+        table([_HEADINGS, *(_row(facts, tensor) for tensor in tensors)]),
+        _totals(facts, tensors) if is_valid else ["The graph is invalid, so it is filled in only in part."],
+    )
+    return "\n".join(filter(None, ("".join(f"{printable(line)}\n" for line in lines) for lines in sections)))
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _context(graph: Graph) -> Iterator[str]:
+    context = graph.context
+    types = {kind: getattr(context, f"{kind}_data_type") for kind in ("io", "intermediate", "compute")}
+    usual = meaning.of_graph(Graph())
+    settings = {name: value for name, value in meaning.of_graph(graph).items() if value != usual.get(name)}
+    stated = ", ".join(f"{name} {value}" for name, value in (types | settings).items() if value)
+    yield f"graph{f' {quote(context.name)}' if context.name else ''}: {stated or 'no default types'}"
+
+
+def _nodes(graph: Graph, is_valid: bool) -> Iterator[str]:
+    for index, node in enumerate(graph.nodes):
+        count = flops(node) if is_valid else None
+        yield f"node {index}: {meaning.kind(node)}{f' {quote(node.name)}' if node.name else ''}" + (
+            f", {count:,} FLOPs" if count else ""
+        )
+        if stated := attributes(node, graph):
+            yield f"    {', '.join(stated)}"
+        ports = [(port, "→" if side == "outputs" else "←", label(t)) for side, port, t in meaning.in_port_order(node)]
+        yield from (f"    {line}" for line in table(ports))
+
+
+def _row(facts: Facts, tensor: Tensor) -> tuple[str, ...]:
+    size, offsets = size_in_bytes(tensor), tensor.ragged_offset
+    return (
+        str(tensor.uid),
+        quote(tensor.name) if tensor.name else "",
+        facts.role(tensor),
+        tensor.data_type or "?",
+        *(str(list(values)) if values else "?" for values in (tensor.dim, tensor.stride)),
+        facts.layout(tensor),
+        "?" if size is None else f"{'≤ ' * bool(offsets)}{size:,}",
+        ", ".join(([f"offsets {label(offsets)}"] if offsets else []) + extras(tensor)),
+    )
+
+
+def _totals(facts: Facts, tensors: Iterable[Tensor]) -> Iterator[str]:
+    sizes = dict.fromkeys(("input", "output", "virtual", "scalar"), 0)
+    for tensor in tensors:
+        sizes[facts.role(tensor)] += size_in_bytes(tensor) or 0
+    yield f"bytes: {sizes['input']:,} in inputs, {sizes['output']:,} in outputs, {sizes['virtual']:,} virtual"
+    nodes = [node for node in facts.graph.nodes if not isinstance(node.op, Reshape | Transpose | Slice | Concatenate)]
+    counts = [flops(node) for node in nodes]
+    uncounted = sorted({node.tag for node, count in zip(nodes, counts, strict=True) if count is None})
+    yield f"FLOPs: {sum(filter(None, counts)):,}" + (f", not counting {listing(uncounted)}" if uncounted else "")

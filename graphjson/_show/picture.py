@@ -1,0 +1,112 @@
+"""What a picture of a graph holds, and the two formats that other programs lay out."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphjson._compare import meaning
+from graphjson._diagnostics import printable
+from graphjson._graph import Graph, reachable
+from graphjson._show.facts import Facts, attributes, extras
+from graphjson._tensor import Tensor
+
+#: The fill and the outline of each kind of box.
+COLOURS = {
+    "node": ("#fff4d6", "#b7791f"),
+    "input": ("#e3f0ff", "#2b6cb0"),
+    "output": ("#e2f7e6", "#2f855a"),
+    "virtual": ("#f4f4f5", "#71717a"),
+    "scalar": ("#ffffff", "#2b6cb0"),
+}
+RAGGED_COLOUR = "#a21caf"
+_LONGEST_LINE = 80
+#: All that Mermaid could take for markup. An underscore within a word is not.
+_MERMAID_SYNTAX = re.compile(r"[^\w ,.\[\]=×·-]|(?<![^\W_])_|_(?![^\W_])|^[\d\[= -]")
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """A node or a tensor. `key` is an identifier that holds none of the user's text."""
+
+    key: str
+    kind: str
+    lines: list[str]
+
+
+class Arrow(NamedTuple):
+    """From a tensor to a node's port or back, or from offsets to the tensor that is ragged over them."""
+
+    tail: Box
+    head: Box
+    label: str
+
+    @property
+    def is_ragged(self) -> bool:
+        return "node" not in (self.tail.kind, self.head.kind)
+
+
+class Picture:
+    def __init__(self, graph: Graph) -> None:
+        facts = Facts(graph)
+        tensors = {
+            tensor: _box(f"t{index}", facts.role(tensor), _tensor_lines(facts, tensor))
+            for index, tensor in enumerate(reachable(graph, peer_stats=True))
+        }
+        self.boxes = list(tensors.values())
+        self.arrows: list[Arrow] = []
+        for index, node in enumerate(graph.nodes):
+            box = _box(f"n{index}", "node", [meaning.kind(node), node.name, *attributes(node, graph)])
+            self.boxes.append(box)
+            for side, port, tensor in meaning.in_port_order(node):
+                ends = (box, tensors[tensor]) if side == "outputs" else (tensors[tensor], box)
+                self.arrows.append(Arrow(*ends, _fitted(port)))
+        for tensor, box in tensors.items():
+            if tensor.ragged_offset is not None:
+                self.arrows.append(Arrow(tensors[tensor.ragged_offset], box, "ragged offsets"))
+
+
+def _tensor_lines(facts: Facts, tensor: Tensor) -> list[str]:
+    shape = "×".join(map(str, tensor.dim)) or "?"
+    name = f"{tensor.name[:_LONGEST_LINE]} · " * bool(tensor.name)
+    return [f"{name}uid {tensor.uid}", f"{tensor.data_type or '?'} {shape}", facts.layout(tensor), *extras(tensor)]
+
+
+def _fitted(line: str) -> str:
+    return printable(line if len(line) <= 2 * _LONGEST_LINE else f"{line[: 2 * _LONGEST_LINE]}…")
+
+
+def _box(key: str, kind: str, lines: list[str]) -> Box:
+    return Box(key, kind, [_fitted(line) for line in lines if line])
+
+
+def as_dot(picture: Picture) -> str:
+    def quoted(*lines: str) -> str:
+        escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
+        return '"' + "\\n".join(escaped) + '"'
+
+    statements = ["rankdir=LR", 'node [shape=box, fontname="monospace", fontsize=11]']
+    statements.append('edge [fontname="monospace", fontsize=9]')
+    for box in picture.boxes:
+        (fill, outline), style = COLOURS[box.kind], "filled" if box.kind == "node" else "filled,rounded"
+        look = f'style="{style}", fillcolor="{fill}", color="{outline}"'
+        statements.append(f"{box.key} [label={quoted(*box.lines)}, {look}]")
+    for arrow in picture.arrows:
+        look = f', style=dashed, color="{RAGGED_COLOUR}", fontcolor="{RAGGED_COLOUR}"' * arrow.is_ragged
+        statements.append(f"{arrow.tail.key} -> {arrow.head.key} [label={quoted(arrow.label)}{look}]")
+    return "digraph graphjson {\n" + "".join(f"    {statement};\n" for statement in statements) + "}\n"
+
+
+def as_mermaid(picture: Picture) -> str:
+    def quoted(*lines: str) -> str:
+        return '"' + "<br>".join(_MERMAID_SYNTAX.sub(lambda found: f"#{ord(found[0])};", line) for line in lines) + '"'
+
+    statements = []
+    for box in picture.boxes:
+        opening, closing = "[]" if box.kind == "node" else "()"
+        statements.append(f"{box.key}{opening}{quoted(*box.lines)}{closing}:::{box.kind}Box")
+    for arrow in picture.arrows:
+        line = "-.->" if arrow.is_ragged else "-->"
+        statements.append(f"{arrow.tail.key} {line}|{quoted(arrow.label or ' ')}| {arrow.head.key}")
+    for kind, (fill, outline) in COLOURS.items():
+        statements.append(f"classDef {kind}Box fill:{fill},stroke:{outline},color:#111")
+    return "flowchart LR\n" + "".join(f"    {statement}\n" for statement in statements)
