@@ -12,7 +12,7 @@ from graphjson._graph import Graph
 from graphjson._layout import same_layout
 from graphjson._runtime import reference
 from graphjson._runtime.binding import bind, inputs_of, keys_of, match_keys, require_all
-from graphjson._runtime.cudnn.arrays import unfit
+from graphjson._runtime.cudnn.arrays import unfit, warn
 from graphjson._runtime.cudnn.dlpack import gpu_of
 from graphjson._runtime.cudnn.libraries import InstallationError, missing_gpu
 from graphjson._runtime.errors import RunError, refuse
@@ -128,6 +128,7 @@ class Plan:
         arrays = bind(self._graph, given)
         findings = check_values(self._graph, arrays)
         refuse(findings)
+        warn(findings)
         return reference.execute(self._graph, arrays)
 
 

@@ -1,8 +1,10 @@
 """Checks a caller's GPU arrays against the graph, before anything is launched on them."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from math import prod
 
+from graphjson._diagnostics import Finding
 from graphjson._dtypes import BITS, byte_size
 from graphjson._graph import Graph, with_offsets
 from graphjson._layout import Dims, row_major, same_layout, span
@@ -21,6 +23,11 @@ _CHEAP_BYTES = 64 * 2**20
 
 def unfit(tensor: Tensor, problem: str, help: str | None = None) -> RunError:
     return RunError([backends.UNFIT_ARRAY.at(tensor, (), f"{label(tensor)} {problem}", help)])
+
+
+def warn(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        warnings.warn(str(finding.diagnostic()), RuntimeWarning, stacklevel=2)
 
 
 def is_raw(tensor: Tensor) -> bool:

@@ -1,11 +1,10 @@
 """Calls a program on whatever mix of host arrays and GPU arrays a caller has."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from graphjson._runtime.binding import bind
-from graphjson._runtime.cudnn.arrays import unfit
+from graphjson._runtime.cudnn.arrays import unfit, warn
 from graphjson._runtime.cudnn.calls import Call
 from graphjson._runtime.cudnn.dlpack import View, borrow, current_stream, gpu_of
 from graphjson._runtime.cudnn.runner import Runner
@@ -34,8 +33,7 @@ def _prepare(runner: Runner, inputs: Given, outputs: Given, stream: int | None) 
     on_host = bind(runner.identity.graph, {tensor: array for tensor, array in inputs.items() if tensor not in on_gpu})
     borrowed = {tensor: _borrow(tensor, array, chosen) for tensor, array in on_gpu.items()}
     call = runner.prepare(on_host, borrowed, chosen)
-    for finding in call.staging.warnings:
-        warnings.warn(str(finding.diagnostic()), RuntimeWarning, stacklevel=4)
+    warn(call.staging.warnings)
     return call, set(streams) != {chosen}
 
 

@@ -18,16 +18,16 @@ class Worker:
     """One process, started when it is first needed and again after each crash."""
 
     def __init__(self, patience: float) -> None:
-        self._patience = patience
+        self.patience = patience
         self._running: tuple[BaseProcess, Connection] | None = None
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         process, pipe = self._running = self._running or _start()
         try:
             pipe.send((function, arguments))
-            if not pipe.poll(self._patience):
+            if not pipe.poll(self.patience):
                 self.stop()
-                raise Crash(f"gave no answer in {self._patience:g} seconds")
+                raise Crash(f"gave no answer in {self.patience:g} seconds")
             error, result = pipe.recv()
         except (EOFError, OSError):
             process.join()

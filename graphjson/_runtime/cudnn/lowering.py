@@ -14,12 +14,12 @@ from graphjson._tensor import Tensor
 from graphjson._wire.writer import serialize
 
 #: The kinds that the frontend's reader rebuilds correctly. It carries a few things that the builder cannot set.
-_READABLE = frozenset(
+READABLE = frozenset(
     {"POINTWISE", "REDUCTION", "MATMUL", "CONV_FPROP", "CONV_DGRAD", "CONV_WGRAD", "SLICE", "TRANSPOSE"}
 )
 
 #: Keys that may differ in the lowered node, since they repeat what its tensors say or have no effect on its result.
-_FREE_KEYS = {
+FREE_KEYS = {
     "RESHAPE": {"dim", "stride", "compute_data_type"},
     "SLICE": {"slice_strides"},
     "SDPA": {"generate_stats", "implementation"},
@@ -50,7 +50,7 @@ def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any
     document = serialize(graph)
     lowered = _Builder(graph, target, any_implementation).lowered
     dropped = next(_dropped(graph, document, lowered), None)
-    if dropped and all(node.tag in _READABLE and "Group_offset" not in node for node in graph.nodes):
+    if dropped and all(node.tag in READABLE and "Group_offset" not in node for node in graph.nodes):
         lowered = target.new_graph()
         lowered.deserialize(json.dumps(document))
         dropped = next(_dropped(graph, document, lowered), None)
@@ -132,7 +132,7 @@ def _dropped(graph: Graph, wanted: dict[str, Any], lowered: Any) -> Iterator[tup
             is_linked = links.get(port) == tensor.uid or port in colliding
             if not is_linked or printed_tensors.get(tensor.uid) != wanted_tensors[tensor.uid]:
                 yield index, port
-        free = {"name", "inputs", "outputs", "peer_stats", *_FREE_KEYS.get(node.tag, ())}
+        free = {"name", "inputs", "outputs", "peer_stats", *FREE_KEYS.get(node.tag, ())}
         if isinstance(node.op, Pointwise):
             free |= entry.keys() - node.op.parameters().keys() - {"mode", "compute_data_type"}
         for key in entry.keys() - free:

@@ -4,7 +4,7 @@ import re
 
 _ENGINE_HEADING = re.compile(r'^\{"engineId".*$', re.MULTILINE)
 _INNERMOST_REASON = re.compile(r"CUDNN_STATUS_\w+; Reason: (.*?)(?: at: .*)?$", re.MULTILINE)
-_LIFTING_VERSION = re.compile(r"(?:requires|starting|since)[^.]*?(9\.\d+)", re.IGNORECASE)
+_LIFTING_VERSION = re.compile(r"(?:requires|starting|since|version <|needs)[^.]*?(9\.\d+)", re.IGNORECASE)
 _OTHER_GPU = re.compile(r"FORT_NATIVE_1|cannot run on device|is_cutlass_sm7x")
 _CONDITION = re.compile(r"[(=]|^!|^Unsupported node")
 _WRAPPING = re.compile(r"^\[cudnn_frontend\] Error:|^detail::\S+ failed with message:|,? (and code|cudnn_status): \w+")
@@ -18,7 +18,7 @@ _GLOSSES = {
         "no engine fuses these nodes into one plan"
     ),
     "finalize(reduction_descriptor": "no engine has this reduction mode",
-    "No suitable implementation": "attention in this form needs a later cuDNN",
+    "No suitable implementation": "no implementation of attention takes this form",
     "create_cublas_handle": "the cuBLASLt engine can only be asked on a GPU",
     "is_NHWC": "the layout must be channels-last",
     "isNSpatialC_ordered_fullyPacked": "the layout must be packed and channels-last",

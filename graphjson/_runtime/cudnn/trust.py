@@ -195,6 +195,10 @@ def _is_checked_alone(full: Tensor, part: Tensor) -> bool:
     return as_checked and inner % 8 == 0 and (_spans(part) in spans or element_count(part) == 1)
 
 
+def _has_scalar(node: Node) -> bool:
+    return any(element_count(tensor) == 1 for tensor in node.inputs.values())
+
+
 def _doubts_of_pointwise(node: Node, anchors: list[Node]) -> Iterator[str]:
     op, result = node.op, node["OUT_0"]
     assert isinstance(op, Pointwise)
@@ -203,6 +207,8 @@ def _doubts_of_pointwise(node: Node, anchors: list[Node]) -> Iterator[str]:
         yield f"{op.mode} with a parameter"
     if parameters.get("relu_lower_clip_slope") and len(parameters) > 1:
         yield "a RELU with both a slope and a clip"
+    if not anchors and len(result.dim) != 3 and _has_scalar(node) and not _laid_out(result, channels_last(result.dim)):
+        yield "a scalar operand beside tensors that are not channels-last"
     if op.mode == "GEN_INDEX" and (anchors or len(result.dim) != 3 or op.axis != 1):
         yield "this GEN_INDEX"
     for tensor in node.inputs.values():

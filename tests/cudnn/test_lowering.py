@@ -1,0 +1,214 @@
+"""cuDNN itself judges every lowering. `lower` prints the frontend's graph and compares it with the document."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import graphjson
+from graphjson._ops import KINDS
+from graphjson._ops.layout import Concatenate
+from graphjson._ops.matmul import Matmul
+from graphjson._ops.pointwise import ARITY
+from graphjson._runtime import reference
+from graphjson._runtime.cudnn.builder_calls import CALLS, UNREACHABLE
+from graphjson._runtime.cudnn.engines import Refusal, ask, build
+from graphjson._runtime.cudnn.lowering import Inexpressible, lower
+from graphjson._runtime.cudnn.parts import cut
+from graphjson._scalars import Constant, Embedded, Float32
+from graphjson._verify import resolve
+from tests.cudnn.support import cudnn_is_before, h100
+from tests.glue.graphs import Sketch, one_node, real, tensor
+from tests.support import MANIFEST, document, fixture_id, fixtures, resolved
+from tools import backend_table
+
+#: 9.19 lists engines for this one, and then fails to compile them.
+FAILS_LATE = "scalar_runtime_param"
+
+
+def as_written(graph):
+    return cut(graph.nodes, graph.context, keep_constants=True).graph
+
+
+def printed(graph):
+    return json.loads(repr(lower(as_written(graph), h100())))
+
+
+def outline(doc):
+    """Each node with its tensors in place of their uids, and no names."""
+    labels = ("name", "ragged_offset_name", "uid", "ragged_offset_uid")
+    table = {entry["uid"]: entry for entry in doc["tensors"]}
+
+    def described(uid):
+        entry = table[uid]
+        offsets = described(entry["ragged_offset_uid"]) if "ragged_offset_uid" in entry else None
+        return {key: value for key, value in entry.items() if key not in labels} | {"offsets": offsets}
+
+    return [
+        node | {"name": "", **{side: {port: described(uid) for port, uid in node[side].items()} for side in SIDES}}
+        for node in doc["nodes"]
+    ]
+
+
+SIDES = ("inputs", "outputs")
+
+
+def test_each_kind_is_implemented_or_refused_in_each_backend():
+    assert sorted([*CALLS, *UNREACHABLE]) == sorted(KINDS)
+    assert all(runs or note for runs, note in reference.support().values())
+
+
+def test_the_table_of_kinds_is_current():
+    assert backend_table.PAGE.read_text(encoding="utf-8") == backend_table.page(), "run python -m tools.backend_table"
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("name", sorted(MANIFEST.keys() - {"scalar_runtime_param"}))
+def test_the_frontend_prints_the_document_that_it_was_given(name):
+    graph = resolved(name)
+    expected = json.loads(graphjson.dumps(graph))
+    for node, echo in zip(outline(expected), outline(printed(graph)), strict=True):
+        if node["tag"] == "RESHAPE":
+            del node["compute_data_type"], echo["compute_data_type"]
+        assert echo == node
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("name", sorted(MANIFEST.keys() - {FAILS_LATE}))
+def test_the_verdict_is_that_of_the_real_h100(name):
+    runs = MANIFEST[name]["h100_cudnn_9_19"] == "runs"
+    if runs:
+        assert ask(as_written(resolved(name)), h100()).get_execution_plan_count() > 0
+    elif cudnn_is_before(20) or name in ("feed_forward_block", "reduction_avg", "sdpa_mxfp8"):
+        with pytest.raises(Refusal, match=r"\w"):
+            ask(as_written(resolved(name)), h100())
+    else:
+        assert printed(resolved(name))["nodes"]
+
+
+@pytest.mark.cudnn
+def test_a_kernel_that_does_not_compile_is_a_refusal():
+    with pytest.raises(Refusal, match="its generated kernel does not compile"):
+        build(ask(as_written(resolved(FAILS_LATE)), h100()))
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("path", fixtures("built", "older/1.27.0", "older/1.32.0"), ids=fixture_id)
+def test_built_and_older_documents_lower(path):
+    graph = resolve(graphjson.load(path))
+    assert [node["tag"] for node in printed(graph)["nodes"]] == [node.tag for node in graph.nodes]
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("mode", ARITY)
+def test_every_pointwise_mode_keeps_its_operands_in_order(mode):
+    sketch = Sketch()
+    operands = [tensor((2, 4, 16), data_type) for data_type in ("FLOAT", "HALF", "BFLOAT16")[: ARITY[mode]]]
+    sketch.apply(mode, *operands, into=real(), axis=1)
+    (node,) = outline(printed(sketch.graph()))
+    assert node["mode"] == mode
+    assert [entry["data_type"] for entry in node["inputs"].values()] == [operand.data_type for operand in operands]
+
+
+@pytest.mark.cudnn
+def test_twelve_inputs_are_concatenated_in_order():
+    graph = one_node(Concatenate(axis=1), [tensor((2, extent, 8)) for extent in range(1, 13)], real())
+    (node,) = outline(printed(graph))
+    assert [node["inputs"][str(index)]["dim"][1] for index in range(12)] == list(range(1, 13))
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("pointwise_elu", "elu_alpha", "3F000000"),
+        ("pointwise_softplus", "softplus_beta", "3F000000"),
+        ("reduction_add", "is_deterministic", True),
+    ],
+)
+def test_what_the_builder_cannot_set_goes_through_the_reader(name, key, value):
+    doc = document(name)
+    doc["nodes"][0][key] = value
+    assert printed(resolve(graphjson.loads(json.dumps(doc))))["nodes"][0][key] == value
+
+
+@pytest.mark.cudnn
+def test_matmul_overrides_and_narrow_constants_are_carried():
+    sketch = Sketch()
+    product = sketch.add(Matmul(), [tensor((2, 8, 8)), tensor((2, 8, 8)), tensor((2, 1, 1), "INT32")])
+    factor = tensor((1, 1, 1), "HALF", is_pass_by_value=True, scalar=Constant("HALF", "3E00"))
+    sketch.apply("MUL", product, factor, into=real())
+    matmul, multiply = outline(printed(sketch.graph()))
+    assert matmul["inputs"]["M_override"]["data_type"] == "INT32"
+    assert multiply["inputs"]["IN_1"]["compile_time_constant_value"] == {"raw": "3E00", "type": "HALF"}
+
+
+def test_a_part_holds_no_text_and_leaves_scalars_to_the_launch():
+    sketch = Sketch()
+    factor = tensor((1, 1, 1), is_pass_by_value=True, scalar=Embedded("FLOAT", Float32.of(2)), name="secret")
+    sketch.apply("MUL", tensor((2, 4, 8), name="secret"), factor, into=real())
+    sketch.nodes[0].name = "secret"
+    graph = sketch.graph()
+    part = cut(graph.nodes, replace(graph.context, name="secret"))
+    assert "secret" not in graphjson.dumps(part.graph)
+    assert part.graph.nodes[0]["IN_1"].scalar is None
+    assert part.sources[2].scalar.value == 2
+
+
+_SCALAR, _SCORES = (1, 1, 1, 1), (1, 2, 64, 64)
+_ATTENTION_EXTRAS = {
+    "Bias": {"inputs": {"Bias": _SCORES}},
+    "Block_mask": {"inputs": {"Block_mask": _SCALAR}},
+    "SINK_TOKEN": {"inputs": {"SINK_TOKEN": _SCALAR}},
+    "Max": {"outputs": {"Max": _SCORES}},
+    "Sum_exp": {"outputs": {"Sum_exp": _SCORES}},
+    "dBias": {"inputs": {"Bias": _SCORES}, "outputs": {"dBias": _SCORES}},
+    "DSINK_TOKEN": {"inputs": {"SINK_TOKEN": _SCALAR}, "outputs": {"DSINK_TOKEN": _SCALAR}},
+    "Seed": {"inputs": {"Seed": _SCALAR, "Offset": _SCALAR}, "dropout_probability": Float32.of(0.25)},
+    "Dropout_mask": {"inputs": dict.fromkeys(("Dropout_mask", "Dropout_scale", "Dropout_scale_inv"), _SCALAR)},
+    "Page_table_K": {"inputs": {"Page_table_K": _SCALAR, "Page_table_V": _SCALAR}, "max_seq_len_kv": 64},
+    "padding_mask": {"inputs": {"SEQ_LEN_Q": _SCALAR, "SEQ_LEN_KV": _SCALAR}, "padding_mask": True},
+    "left_bound": {"left_bound": 5},
+    "right_bound": {"right_bound": 3, "diagonal_alignment": "BOTTOM_RIGHT"},
+    "alibi_mask": {"alibi_mask": True},
+    "stats_use_log2": {"stats_use_log2": True},
+    "unfuse_fma": {"unfuse_fma": True},
+    "max_total_seq_len_q": {"max_total_seq_len_q": 7, "max_total_seq_len_kv": 9},
+    "is_deterministic_algorithm": {"is_deterministic_algorithm": True},
+    "rescale_threshold": {"rescale_threshold": Float32.of(4)},
+}
+
+
+def _attention_variants():
+    for name in ("sdpa", "sdpa_backward", "sdpa_fp8", "sdpa_fp8_backward", "sdpa_mxfp8", "sdpa_mxfp8_backward"):
+        kind = KINDS[document(name)["nodes"][0]["tag"]]
+        known = {*kind.inputs.names, *kind.outputs.names, *kind.model_fields}
+        yield from ((name, key) for key in _ATTENTION_EXTRAS if key in known)
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize(("name", "key"), list(_attention_variants()))
+def test_each_part_of_attention_is_carried_or_refused_as_the_table_says(name, key):
+    graph, extras = resolved(name), dict(_ATTENTION_EXTRAS[key])
+    (node,) = graph.nodes
+    for side in SIDES:
+        ports = extras.pop(side, {}).items()
+        getattr(node, side).update({port: tensor(dim) for port, dim in ports if port in getattr(node.op, side).names})
+    node.op = node.op.model_copy(update=extras)
+    refused = backend_table.not_carried(node.tag)
+    if key in refused:
+        with pytest.raises(Inexpressible) as error:
+            printed(graph)
+        assert error.value.key in refused
+        assert error.value.key in str(error.value)
+    else:
+        (echo,) = printed(graph)["nodes"]
+        assert key in echo["inputs"] | echo["outputs"] or echo[key] == extras[key]
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("name", ["bn_finalize", "custom_reduction", "dbn_weight", "resample", "rng"])
+def test_kinds_that_python_cannot_build_are_refused(name):
+    graph = resolved(f"special/{name}")
+    with pytest.raises(Inexpressible, match=UNREACHABLE[graph.nodes[0].tag]):
+        printed(graph)
