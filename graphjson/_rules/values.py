@@ -7,7 +7,7 @@ TENSOR_FILE = Rule(
     "tensor-file",
     "error",
     "A tensor file is damaged, is in another format, or holds something that is not an array of numbers.",
-    "Write it with `safetensors` or `numpy.savez`.",
+    "Write it with `safetensors`, or with `numpy.savez` under a name that ends in .npz.",
 )
 UNKNOWN_KEY = Rule(
     "GJ602",
@@ -143,6 +143,6 @@ TOO_LARGE = Rule(
     "GJ631",
     "too-large",
     "error",
-    "Running the graph would take more memory than this machine has.",
+    "Running the graph would take more memory than this machine has, or its offsets are nested more than 64 deep.",
     "Reduce the batch or the lengths.",
 )

@@ -12,6 +12,7 @@ from graphjson._dtypes import BITS
 from graphjson._graph import Graph
 from graphjson._layout import Dims, overlaps
 from graphjson._rules import values
+from graphjson._runtime.capacity import require_span
 from graphjson._runtime.errors import RunError, refuse
 from graphjson._runtime.numbers import Array, Arrays, compact, is_floating, is_whole, limits, store, type_obstacle
 from graphjson._runtime.storage import lay_out, survives
@@ -180,11 +181,12 @@ def _packed(tensor: Tensor, array: Array) -> Array:
         return array.ravel()
     tokens, stride = array.reshape(-1, heads, width), (tensor.stride[2], tensor.stride[1], tensor.stride[3])
     _require_survival(tensor, tokens, stride)
+    require_span(tensor, tokens, stride)
     return lay_out(tokens, stride)
 
 
 def _require_survival(tensor: Tensor, array: Array, stride: Dims) -> None:
-    if overlaps(array.shape, stride) is not False and not survives(array, stride):
+    if overlaps(array.shape, stride) is not False and not survives(tensor, array, stride):
         message = f"{label(tensor)} has stride {list(tensor.stride)}, but elements that share an address differ"
         help = "Repeat the values along each axis of stride 0, or give the tensor strides that do not overlap."
         raise RunError([values.ARRAY_VALUES.at(tensor, ("stride",), message, help)])

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
+from graphjson._layout import Dims, span
 from graphjson._rules import values
 from graphjson._runtime.errors import RunError
-from graphjson._runtime.numbers import Arrays, numpy_type
+from graphjson._runtime.numbers import Array, Arrays, numpy_type
 from graphjson._runtime.ragged import is_placed, packing
 from graphjson._tensor import Tensor, element_count, label, type_of
 
@@ -26,6 +28,13 @@ def host_bytes(tensor: Tensor, arrays: Arrays) -> int:
     return elements(tensor, arrays) * numpy_type(type_of(tensor)).itemsize
 
 
+def working_bytes(tensor: Tensor, arrays: Arrays) -> int:
+    """What a kernel takes to work on a tensor. It never sees the gaps of a ragged one."""
+    if tensor.ragged_offset and is_placed(tensor, arrays):
+        return WORKING_BYTES * sum(packing(tensor, arrays).rows) * tensor.dim[1] * tensor.dim[3]
+    return WORKING_BYTES * elements(tensor, arrays)
+
+
 def require_memory(needed: int, tensors: Iterable[Tensor], arrays: Arrays) -> None:
     """Refuse a job of `needed` bytes that the machine cannot hold, and name the largest of its tensors."""
     memory = _memory()
@@ -33,11 +42,17 @@ def require_memory(needed: int, tensors: Iterable[Tensor], arrays: Arrays) -> No
         largest = max(tensors, key=lambda tensor: elements(tensor, arrays))
         message = (
             f"the graph is too large: it needs about {needed / 2**30:,.1f} GiB of memory, and this machine has "
-            f"{memory / 2**30:,.1f} GiB; {label(largest)} has {elements(largest, arrays):,} elements"
+            f"{memory / 2**30:,.1f} GiB; {label(largest)} has dim {list(largest.dim)} and stride {list(largest.stride)}"
         )
         raise RunError([values.TOO_LARGE.at(largest, ("dim",), message)])
 
 
+def require_span(tensor: Tensor, array: Array, stride: Dims) -> None:
+    """Refuse to lay a tensor's array out at strides that reach past the machine's memory."""
+    require_memory(span(array.shape, stride) * array.itemsize, [tensor], {})
+
+
+@cache
 def _memory() -> int:
     if not hasattr(os, "sysconf"):
         return 2**40  # Windows does not overcommit, so an allocation that is too large fails cleanly

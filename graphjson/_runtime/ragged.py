@@ -7,10 +7,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from graphjson._graph import Graph, with_offsets
+from graphjson._graph import Graph
 from graphjson._layout import span
+from graphjson._rules import values
+from graphjson._runtime.errors import RunError
 from graphjson._runtime.numbers import Array, Arrays
-from graphjson._tensor import Tensor
+from graphjson._tensor import Tensor, label
+
+_DEEPEST = 64
 
 
 def strided(buffer: Array, dim: Sequence[int], stride: Sequence[int], start: int = 0) -> Array:
@@ -78,7 +82,13 @@ class Packing:
 
 def offsets_of(tensor: Tensor) -> list[Tensor]:
     """A tensor's offsets, then the offsets of those, and so on."""
-    return list(with_offsets([tensor]))[1:]
+    chain = [tensor]
+    while (outer := chain[-1].ragged_offset) is not None:
+        if len(chain) > _DEEPEST:
+            message = f"{label(tensor)} has offsets nested more than {_DEEPEST} deep, which is too deep to run"
+            raise RunError([values.TOO_LARGE.at(tensor, ("ragged_offset_uid",), message, "Nest them less deeply.")])
+        chain.append(outer)
+    return chain[1:]
 
 
 def is_placed(tensor: Tensor, arrays: Arrays) -> bool:
@@ -93,10 +103,10 @@ def ragged_tensors(graph: Graph) -> list[Tensor]:
 def entries(tensor: Tensor, arrays: Arrays) -> list[int]:
     """The values of offsets or lengths, one for each index of axis 0. They may be ragged themselves, to any depth."""
     *inners, outermost = tensor, *offsets_of(tensor)
-    values: list[int] = arrays[outermost].ravel().tolist()
+    numbers: list[int] = arrays[outermost].ravel().tolist()
     for inner in reversed(inners):
-        values = arrays[inner][Packing(inner, values).starts[: inner.dim[0]]].tolist()
-    return values
+        numbers = arrays[inner][Packing(inner, numbers).starts[: inner.dim[0]]].tolist()
+    return numbers
 
 
 def packing(tensor: Tensor, arrays: Arrays) -> Packing:

@@ -9,6 +9,7 @@ from graphjson._graph import Graph
 from graphjson._layout import Dims, overlaps, row_major, same_layout, span
 from graphjson._ops.attention import Attention, mx_block
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize, block_counts
+from graphjson._runtime.capacity import require_span
 from graphjson._runtime.numbers import Array, Arrays, compact, numpy_type, type_obstacle
 from graphjson._runtime.ragged import packing, strided
 from graphjson._tensor import Tensor, type_of
@@ -55,6 +56,7 @@ def to_memory(graph: Graph, tensor: Tensor, array: Array, *, poison: bool = Fals
         rows, columns = padded.shape[-2:]
         elements = padded.reshape(-1, rows // 128, 4, 32, columns // 4, 4).transpose(_TILE_ORDER).ravel()
     else:
+        require_span(tensor, array, tensor.stride)
         elements = lay_out(array, tensor.stride, POISON if poison else 0)
     raw, bits = elements.view(np.uint8), BITS[type_of(tensor)]
     if bits >= 8:
@@ -91,9 +93,10 @@ def lay_out(array: Array, stride: Dims, gap_byte: int = 0) -> Array:
     return buffer
 
 
-def survives(array: Array, stride: Dims) -> bool:
+def survives(tensor: Tensor, array: Array, stride: Dims) -> bool:
     """Whether the elements that these strides give one address are equal."""
     raw = array.view(f"u{array.itemsize}")
+    require_span(tensor, array, stride)
     stored = strided(lay_out(raw, stride), raw.shape, stride)
     return bool((compact(stored) == compact(raw)).all())
 
@@ -105,6 +108,7 @@ def as_held(tensor: Tensor, array: Array) -> Array:
     array = np.broadcast_to(array, tensor.dim)
     if tensor.reordering_type != "NONE" or overlaps(tensor.dim, tensor.stride) is False:
         return array
+    require_span(tensor, array, tensor.stride)
     return strided(lay_out(array, tensor.stride), tensor.dim, tensor.stride)
 
 

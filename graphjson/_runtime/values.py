@@ -38,9 +38,12 @@ def check_inputs(graph: Graph, given: Mapping[str, ArrayLike]) -> list[Finding]:
 def check_values(graph: Graph, arrays: Arrays) -> list[Finding]:
     """What is wrong with the values of some or all of the inputs. One mistake gives one finding."""
     try:
-        known = with_derived(graph, arrays)
+        return _check_known(graph, with_derived(graph, arrays))
     except RunError as error:
         return error.findings
+
+
+def _check_known(graph: Graph, known: Arrays) -> list[Finding]:
     findings: dict[tuple[Rule, object], Finding] = {}
     for check in (_check_lengths, _check_offsets, _check_pages, _check_overrides, _check_groups):
         for finding in check(graph, known):

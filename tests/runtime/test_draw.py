@@ -179,3 +179,18 @@ def test_a_graph_too_large_for_memory_is_refused(inner):
         execute(graph, draw_inputs(graph, {}))
 
     assert [found.code for found in refusal.value.diagnostics] == ["GJ631"]
+
+
+@pytest.mark.parametrize("depth", [64, 65])
+def test_offsets_may_be_nested_64_deep(depth):
+    offsets = None
+    for entries in range(depth + 2, 2, -1):
+        offsets = tensor((entries, 1, 1, 1), "INT32", ragged_offset=offsets)
+    source = tensor((2, 1, 4, 1), ragged_offset=offsets)
+    graph = graph_of(Node(Pointwise(mode="NEG"), {"IN_0": source}, {"OUT_0": Tensor()}))
+
+    if depth > 64:
+        assert [finding.rule.code for finding in check_values(graph, {})] == ["GJ631"]
+    else:
+        inputs = draw_inputs(graph, {})
+        assert execute(graph, inputs)[graph.outputs[0]].tolist() == (-inputs[graph.nodes[0]["IN_0"]]).tolist() != []

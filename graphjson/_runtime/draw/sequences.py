@@ -62,11 +62,11 @@ def draw_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
         lengths = _lengths(batch, known, seed)
         rows = dict.fromkeys(batch.ragged, lengths)
         for side in batch.sides:
+            if side.source and (source := _origin(side.source, writers, arrays)[0]) not in writers:
+                _put(source, accumulate(lengths, initial=0) if side.is_cumulative else lengths, arrays)
+                known |= {source: arrays[source]} if source in arrays else {}
             own = side.lengths(known) or lengths
             rows |= {tensor: side.rows(tensor, own) for tensor in side.holders if tensor in rows}
-            if side.source and (source := _origin(side.source, writers, arrays)[0]) not in writers:
-                _put(source, accumulate(own, initial=0) if side.is_cumulative else own, arrays)
-                known |= {source: arrays[source]} if source in arrays else {}
         steps: dict[Tensor, list[int]] = {}
         for tensor, counts in rows.items():
             origin, unit = origins[tensor]

@@ -14,7 +14,7 @@ from graphjson._ops.attention import LENGTH_PORTS
 from graphjson._ops.base import Node, operand, present
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import Reduction
-from graphjson._runtime.capacity import WORKING_BYTES, elements, host_bytes, require_memory
+from graphjson._runtime.capacity import host_bytes, require_memory, working_bytes
 from graphjson._runtime.errors import RunError, refuse
 from graphjson._runtime.groups import OFFSET_PORTS
 from graphjson._runtime.numbers import Array, Arrays, embedded, numpy_type, store, type_obstacle, widen
@@ -66,7 +66,7 @@ def execute(graph: Graph, inputs: Arrays, random: Arrays | None = None) -> Array
     """
     refuse(refusals(graph))
     results = evaluate(graph, inputs, graph.outputs, random)
-    return {tensor: np.array(results[tensor], order="C") for tensor in graph.outputs}
+    return {tensor: np.require(results[tensor], requirements=["C", "W"]) for tensor in graph.outputs}
 
 
 def with_derived(graph: Graph, arrays: Arrays) -> Arrays:
@@ -188,6 +188,6 @@ def _require_memory(nodes: list[Node], live: Arrays, kept: Collection[Tensor], u
     held = peak = 0
     for node in nodes:
         held += sum(host_bytes(tensor, live) for tensor in node.outputs.values())
-        peak = max(peak, held + WORKING_BYTES * sum(elements(tensor, live) for tensor in _touched(node)))
+        peak = max(peak, held + sum(working_bytes(tensor, live) for tensor in _touched(node)))
         held -= sum(host_bytes(tensor, live) for tensor in _spent(node, uses, kept))
     require_memory(peak, (tensor for node in nodes for tensor in _touched(node)), live)
