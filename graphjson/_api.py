@@ -9,25 +9,27 @@ from graphjson._files import StrPath, write_atomically
 from graphjson._gc import collector_paused
 from graphjson._links import duplicate_uids, offset_cycles
 from graphjson._verify import check
-from graphjson._wire.document import Document, read, read_file, read_value
+from graphjson._wire.document import Document, OffsetType, read, read_file, read_value
 from graphjson._wire.writer import table, write
 
 
-def load(path: StrPath) -> Graph:
-    """Read a document. Nothing is inferred or changed.
+def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:
+    """Read a document of any version, or a plan blob. Nothing is inferred.
+
+    `offset_type` is the type of ragged offsets that an older format did not record.
 
     Raises GraphError if it cannot be linked into a graph, and OSError if the file cannot be read. A graph that loads
     may still be invalid: ask `validate`.
     """
     graph = Graph()
-    read_file(path, graph).require()
+    read_file(path, graph, offset_type=offset_type).require()
     return graph
 
 
-def loads(text: str | bytes) -> Graph:
+def loads(text: str | bytes, *, offset_type: OffsetType | None = None) -> Graph:
     """Like `load`, from a document's text or bytes."""
     graph = Graph()
-    read(text, graph).require()
+    read(text, graph, offset_type=offset_type).require()
     return graph
 
 

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, counted, describe, remark
 from graphjson._graph import Graph
-from graphjson._wire.document import Document, read, read_file
+from graphjson._wire.document import Document, OffsetType, read, read_file
 from graphjson._wire.text import read_limited
 
 STANDARD_INPUT = "-"
 
 
-def open_document(path: str) -> Document:
+def open_document(path: str, offset_type: OffsetType | None = None) -> Document:
     """The document at a path, or on standard input. Raises OSError if it cannot be read."""
     if path == STANDARD_INPUT:
-        return read(read_limited(sys.stdin.buffer), Graph(), "<stdin>")
-    return read_file(path, Graph())
+        return read(read_limited(sys.stdin.buffer), Graph(), "<stdin>", offset_type=offset_type)
+    return read_file(path, Graph(), offset_type=offset_type)
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:

@@ -66,7 +66,7 @@ class Convolution(Computing):
         "CONVOLUTION flips the filter; deep learning uses CROSS_CORRELATION.", "CROSS_CORRELATION"
     )
 
-    def _forward_dim(self, node: Node) -> Dims:
+    def forward_dim(self, node: Node) -> Dims:
         image, weight = node[self.roles[0]].dim, node[self.roles[1]].dim
         windows = tuple(gap * (taps - 1) + 1 for gap, taps in zip(self.dilation, weight[2:], strict=True))
         return (image[0], weight[0], *_window_positions(image[2:], windows, self))
@@ -75,7 +75,7 @@ class Convolution(Computing):
         image, weight, result = self.roles
         both = f"{shaped(node, weight)} and {shaped(node, image)}"
         groups, spare = divmod(node[image].dim[1], node[weight].dim[1])
-        forward = self._forward_dim(node)
+        forward = self.forward_dim(node)
         if spare:
             message = f"the filter's {node[weight].dim[1]} channels do not divide the image's {node[image].dim[1]}"
             yield fault(shapes.OPERAND_SHAPES, node, weight, f"{message}: {both}")
@@ -92,7 +92,7 @@ class Convolution(Computing):
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         ((port, tensor),) = node.outputs.items()
-        return {port: Inferred(self._forward_dim(node) if port == "Y" else tensor.dim, channels_last)}
+        return {port: Inferred(self.forward_dim(node) if port == "Y" else tensor.dim, channels_last)}
 
 
 class ConvFprop(Convolution):

@@ -45,7 +45,7 @@ class Elementwise(Checks):
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         (port,), dim = node.outputs, _result_dim(node)
         if lead := _ragged_port(node):
-            return {port: _ragged_result(node[lead], dim)}
+            return {port: ragged_result(node[lead], dim)}
         operands = [node.inputs[name] for name in sorted(node.inputs)]
         for tensor in reversed(operands):  # cudnn-frontend copies the last operand of full size
             if tensor.dim == dim:
@@ -109,7 +109,7 @@ def _check_ragged_operands(node: Node, lead: str, dim: Dims) -> Findings:
             yield fault(ragged.MIXED_RAGGEDNESS, node, port, message, "Give the ragged operands one largest length.")
 
 
-def _ragged_result(source: Tensor, dim: Dims) -> Inferred:
+def ragged_result(source: Tensor, dim: Dims) -> Inferred:
     offsets, multiplier, token_stride = _rows(source)
     if dim == source.dim and nested_span(dim[1:], source.stride[1:]):
         return Inferred(dim, lambda _: source.stride, None, offsets, multiplier)

@@ -17,6 +17,7 @@ from graphjson._scalars import Float32
 from graphjson._tensor import Tensor, label
 
 _ADDED = "Attn_scale Dropout_scale Dropout_scale_inv"
+_WORKAROUND = "workaround_padding_mask_seq_len"
 
 
 def restore(graph: Graph) -> list[Finding]:
@@ -31,6 +32,8 @@ def _undo_build(nodes: list[Node]) -> Iterator[Finding]:
     changes = {node: list(_drop_added_ports(node)) if has(node, _ADDED) else [] for node in nodes}
     is_built = any(changes.values())
     for node, undone in changes.items():
+        if "dO" in node.inputs:
+            undone += _drop_padding_workaround(node)
         swapped = list(_swap_back(node))
         if swapped and not is_built:
             message = f"{listing([operand(node, port) for port in swapped])} looked transposed, as after a build"
@@ -52,6 +55,15 @@ def _drop_added_ports(node: Node) -> Iterator[str]:
         if added:
             del node.inputs[port]
             yield f"dropped the {port} that it added"
+
+
+def _drop_padding_workaround(node: Node) -> Iterator[str]:
+    """For cuDNN 9.15 and earlier, the frontend adds a padding mask whose lengths it fills with the full ones."""
+    lengths = present(node, "SEQ_LEN_Q SEQ_LEN_KV")
+    if [tensor.name for _, tensor in lengths] == [f"{_WORKAROUND}_q", f"{_WORKAROUND}_kv"]:
+        del node.inputs["SEQ_LEN_Q"], node.inputs["SEQ_LEN_KV"]
+        node.op = node.op.with_attributes(padding_mask=False)
+        yield "dropped the padding mask that it added"
 
 
 def _swap_back(node: Node) -> Iterator[str]:

@@ -210,6 +210,7 @@ CASES = {
     "bias with stride 2": ("sdpa_bias", [tensor("Bias", stride=[4096, 2048, 64, 2])], "GJ503 /nodes/0/inputs/Bias"),
     "rows of 72 bytes": ("sdpa", [tensor("V", stride=[2304, 1152, 36, 1])], "GJ503 /nodes/0/inputs/V"),
     "built": ("built/sdpa_backward", [], "GJ504 /nodes/0/inputs"),
+    "padded by the frontend": ("sdpa_backward_padding", [tensor("SEQ_LEN_Q", name="workaround_padding_mask_seq_len_q"), tensor("SEQ_LEN_KV", name="workaround_padding_mask_seq_len_kv")], "GJ504 /nodes/0/inputs"),
     "transposed K alone": ("sdpa_unequal_widths", [TRANSPOSED_K], "GJ505 /nodes/0/inputs/K"),
     "log2 on 9.19": ("sdpa_causal_stats", [node(stats_use_log2=True)], "GJ506 /nodes/0/tag"),
     "multiplier on 9.19": ("sdpa_ragged_multiplier", [envelope(cudnn_backend_version="9.19.0")], "GJ506 /nodes/0/tag"),

@@ -1,0 +1,1 @@
+"""graphjson beside cudnn-frontend: `python -m benchmarks`."""
