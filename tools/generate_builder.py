@@ -31,12 +31,14 @@ class Parameter(NamedTuple):
 
 
 _PER_AXIS = "int | Sequence[int]"
+_DERIVED_IN_ATTENTION = (
+    "attn_scale_value", "padding_mask", "mma_core_mode", "implementation", "is_mxfp8", "rescale_threshold",
+)  # fmt: skip
 #: Where a method departs from its declaration; None hides an attribute. `_builder/defaults.py` gives the meaning.
 _SUGAR: list[tuple[type[Op] | tuple[type[Op], ...], dict[str, Parameter | None]]] = [
     (
         Attention,
-        dict.fromkeys("attn_scale_value padding_mask mma_core_mode implementation is_mxfp8 rescale_threshold".split())
-        | {"use_causal_mask": Parameter("bool", "False")},
+        dict.fromkeys(_DERIVED_IN_ATTENTION) | {"use_causal_mask": Parameter("bool", "False")},
     ),
     ((ConvDgrad, ConvWgrad, Reshape, Rng), {"dim": Parameter("Sequence[int]", is_positional=True)}),
     (

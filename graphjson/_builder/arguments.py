@@ -30,6 +30,13 @@ def integers(what: str, values: object) -> Dims:
     return tuple(integer(f"an entry of {what}", value) for value in values)
 
 
+def checked_dim(dim: object) -> Dims:
+    """In a document, an empty dim would mean that it is left to inference."""
+    if extents := integers("dim", dim):
+        return extents
+    raise wrong_value("dim", dim, "at least one extent; a scalar is [1]")
+
+
 def axes_of(rank: int, axes: SupportsIndex | Sequence[int]) -> set[int]:
     """One axis or several; negative ones count from the end."""
     given = integers("axes", axes if isinstance(axes, Iterable) else [axes])

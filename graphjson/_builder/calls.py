@@ -14,7 +14,8 @@ from graphjson._builder.conventions import PASSED_OUTPUTS, data_outputs, paramet
 from graphjson._builder.defaults import Call
 from graphjson._builder.editor import Editor, restored_on_error
 from graphjson._builder.scalars import NumberType, natural_type, real_type, scalar_tensor, single
-from graphjson._ops.base import Node, Op
+from graphjson._ops import KINDS
+from graphjson._ops.base import Node, Op, numbered
 from graphjson._ops.pointwise import Pointwise
 from graphjson._rules import structure
 from graphjson._scalars import Float32
@@ -23,9 +24,11 @@ from graphjson._tensor import Tensor, label
 _COUNTING_PORTS = frozenset({"Seed", "Offset", "ACCUM_COUNT"})
 
 
-def add_node(editor: Editor, kind: type[Op], arguments: dict[str, Any]) -> tuple[Node, list[Tensor]]:
+def add_node(editor: Editor, tag: str, arguments: dict[str, Any]) -> tuple[Node, list[Tensor]]:
     """The new node, and those of its outputs whose type was left to the context."""
+    checked_type(arguments.get("compute_data_type"))
     name, data_type = checked_name(arguments["name"]), checked_type(arguments.get("data_type"))
+    kind = KINDS[tag]
     call = Call(kind, arguments, editor.graph.context)
     defaults.take_numbers_as_attributes(call)
     call.inputs = _inputs(editor, call)
@@ -47,6 +50,18 @@ def add_node(editor: Editor, kind: type[Op], arguments: dict[str, Any]) -> tuple
         editor.verify(node)
     editor.commit(node)
     return node, untyped
+
+
+def pointwise_arguments(mode: str, operands: Iterable[object]) -> dict[str, object]:
+    return {"mode": mode, **dict(zip(map(parameter, Pointwise.inputs.names), operands, strict=False))}
+
+
+def results(node: Node) -> Tensor | tuple[Tensor | None, ...]:
+    """What the node's method returns."""
+    if node.op.outputs.numbered:
+        return tuple(numbered(node.outputs))
+    ports = returned(type(node.op))
+    return node[ports[0]] if len(ports) == 1 else tuple(map(node.outputs.get, ports))
 
 
 def _inputs(editor: Editor, call: Call) -> dict[str, Tensor]:
@@ -119,8 +134,9 @@ def make_op(editor: Editor, kind: type[Op], attributes: Mapping[str, object]) ->
         except ValidationError as error:
             fault = error.errors()[0]
             name = str(fault["loc"][0])
-            message = f"{kind.tag}: {parameter(name)} is {values.get(name)!r}: {fault['msg']}"
-            raise refusal(structure.WRONG_VALUE, message, "Correct the argument.") from None
+            rule = structure.UNKNOWN_NAME if fault["type"] == "literal_error" else structure.WRONG_VALUE
+            message = f"{kind.tag}: {parameter(name)} cannot be {values.get(name)!r}"
+            raise refusal(rule, message, f"{fault['msg']}.") from None
     return editor.ops[key]
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from numbers import Real
 from typing import Any
 
-from graphjson._builder.arguments import axes_of, integers, wrong_value
+from graphjson._builder.arguments import axes_of, checked_dim, wrong_value
 from graphjson._builder.layouts import nesting, strides
 from graphjson._dtypes import BOOLEANS, INDEX_TYPES, DataType
 from graphjson._graph import Context
@@ -14,7 +14,7 @@ from graphjson._ops.attention import LENGTH_PORTS, Attention, ForwardAttention
 from graphjson._ops.base import Node, Op, present
 from graphjson._ops.batchnorm import BatchNorm, BatchNormFinalize
 from graphjson._ops.convolution import ConvDgrad, Convolution, ConvWgrad, Resample
-from graphjson._ops.elementwise import _ragged_result as ragged_result
+from graphjson._ops.elementwise import ragged_result as ragged_result
 from graphjson._ops.layout import Concatenate, Reshape, Transpose
 from graphjson._ops.norm import BackwardNorm, ForwardNorm
 from graphjson._ops.pointwise import Pointwise
@@ -23,7 +23,7 @@ from graphjson._ops.rng import Rng
 from graphjson._tensor import Tensor
 
 #: The modes that give integers for integers.
-_INTEGRAL_MODES = frozenset("IDENTITY NEG ABS ADD SUB MUL MIN MAX ADD_SQUARE MOD BINARY_SELECT".split())
+_INTEGRAL_MODES = {"IDENTITY", "NEG", "ABS", "ADD", "SUB", "MUL", "MIN", "MAX", "ADD_SQUARE", "MOD", "BINARY_SELECT"}
 #: The operand whose rows each result of attention has.
 _ROWS_OF = {"O": "Q", "dQ": "Q", "dK": "K", "dV": "V", "Stats": "Q", "Max": "Q", "Sum_exp": "Q"}
 
@@ -59,21 +59,21 @@ def complete(call: Call) -> None:
 def _pointwise(call: Call) -> None:
     """The context's types are for data. Truth values and indices keep theirs, as cuDNN and exactness demand."""
     mode, result = call.arguments["mode"], call.outputs["OUT_0"]
-    types = {tensor.data_type for port, tensor in call.inputs.items() if port != "IN_2"}
-    is_predicate = mode.startswith(("CMP_", "LOGICAL_"))
-    if call.arguments["compute_data_type"] is None:
-        if mode.startswith("LOGICAL_") and types <= BOOLEANS:
-            call.compute_type = "BOOLEAN"
-        elif types <= INDEX_TYPES and (mode.startswith("CMP_") or (mode in _INTEGRAL_MODES and _has_data(call))):
-            call.compute_type = "INT64" if "INT64" in types else "INT32"
-            result.data_type = result.data_type or (None if is_predicate else call.compute_type)
-    if is_predicate:
+    operands = [tensor for port, tensor in call.inputs.items() if port != "IN_2"]
+    types = {tensor.data_type for tensor in operands}
+    own_type: DataType | None = None
+    if mode.startswith(("CMP_", "LOGICAL_")):
         result.data_type = result.data_type or "BOOLEAN"
+        own_type = "BOOLEAN" if mode.startswith("LOGICAL_") and types <= BOOLEANS else _index_type(types)
+    elif mode in _INTEGRAL_MODES and not all(tensor.scalar for tensor in operands):
+        own_type = _index_type(types | {result.data_type or "INT32"})
+    if own_type and call.arguments["compute_data_type"] is None:
+        call.compute_type = own_type
+        result.data_type = result.data_type or own_type
 
 
-def _has_data(call: Call) -> bool:
-    """False for `binary_select(1, 0, mask)`, whose Python ints say nothing of the type that is meant."""
-    return any(not tensor.scalar for port, tensor in call.inputs.items() if port != "IN_2")
+def _index_type(types: set[DataType | None]) -> DataType | None:
+    return None if not types <= INDEX_TYPES else "INT64" if "INT64" in types else "INT32"
 
 
 def _negative_axis(call: Call) -> None:
@@ -90,7 +90,7 @@ def _reduction(call: Call) -> None:
         dim = [1 if axis in reduced else extent for axis, extent in enumerate(source.dim)]
     elif axes is not None:
         raise wrong_value("axes", axes, "left out where dim is given")
-    result.dim = integers("dim", dim)
+    result.dim = checked_dim(dim)
     if len(result.dim) == len(source.dim):
         result.stride = packed(result.dim, nesting(source))
 
@@ -107,7 +107,7 @@ def _windows(call: Call) -> None:
 
 def _declared_result(call: Call) -> None:
     (result,) = call.outputs.values()
-    result.dim = integers("dim", call.arguments.pop("dim"))
+    result.dim = checked_dim(call.arguments.pop("dim"))
 
 
 def _resample(call: Call) -> None:

@@ -42,7 +42,9 @@ def infer_in_place(graph: Graph) -> None:
     origin: dict[Any, Any] = checked.analysis.origins()
     for filled, tensor in origin.items():
         if isinstance(tensor, Tensor):
-            tensor.dim, tensor.stride, tensor.data_type = filled.dim, filled.stride, filled.data_type
+            if not (len(tensor.dim) == len(tensor.stride) == 1 and tensor.scalar is None):  # offsets stay [n]
+                tensor.dim, tensor.stride = filled.dim, filled.stride
+            tensor.data_type = filled.data_type
             tensor.ragged_offset = origin.get(filled.ragged_offset)
             tensor.ragged_offset_multiplier = filled.ragged_offset_multiplier
     for node in resolved.nodes:

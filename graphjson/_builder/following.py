@@ -103,7 +103,7 @@ def _convolution(extents: Extents, op: Convolution, old: Node, node: Node) -> No
         if (result_axis := (node[result], axis)) in extents.decided and node[weight].dim[2:] == old[weight].dim[2:]:
             growth = extents.decided[result_axis] - old[result].dim[axis]
             extents.propose(node[image], axis, old[image].dim[axis] + growth * step)
-    for axis, extent in list(enumerate(op._forward_dim(node)))[2:]:
+    for axis, extent in list(enumerate(op.forward_dim(node)))[2:]:
         extents.propose(node[result], axis, extent)
 
 

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from graphjson import _graph
-from graphjson._builder import indexing
-from graphjson._builder.arguments import checked_name, checked_type, integer, integers, wrong_value
-from graphjson._builder.calls import add_node
-from graphjson._builder.conventions import parameter, returned
-from graphjson._builder.editor import Editor, infer_in_place, restored_on_error
+from graphjson import _builder, _graph
+from graphjson._builder.arguments import checked_dim, checked_name, checked_type, integer
 from graphjson._builder.layouts import Layout, strides
-from graphjson._builder.lookup import find, matches, offsets_first
 from graphjson._builder.node_methods import NodeMethods
-from graphjson._builder.outputs import make_output, set_storage
 from graphjson._builder.pointwise_methods import PointwiseMethods
-from graphjson._builder.scalars import NumberType, natural_type, scalar_tensor
 from graphjson._dtypes import DataType, Reordering
 from graphjson._operators import Key
-from graphjson._ops import KINDS
-from graphjson._ops.base import numbered
-from graphjson._ops.pointwise import Pointwise
 from graphjson._tensor import DEFAULT_ALIGNMENT, Tensor
 from graphjson._verify import resolve
+
+if TYPE_CHECKING:
+    from graphjson._builder.editor import Editor
 
 #: A tensor, its name or its uid.
 Reference = Tensor | str | int
@@ -74,22 +67,27 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
     ) -> Tensor:
         """A new input. `dim` is in logical order whatever the layout, which is row-major, or BSHD if it is ragged."""
         with self._editing() as editor:
-            tensor = Tensor(integers("dim", dim), name=checked_name(name), is_pass_by_value=bool(is_pass_by_value))
-            if not tensor.dim:
-                raise wrong_value("dim", dim, "at least one extent; a scalar is [1]")
+            tensor = Tensor(checked_dim(dim), name=checked_name(name), is_pass_by_value=bool(is_pass_by_value))
             tensor.alignment = integer("alignment", alignment)
             data_type = data_type or self.context.io_data_type
-            set_storage(editor, tensor, data_type, ragged_offset, ragged_offset_multiplier, reordering_type)
-            tensor.stride = strides(tensor.dim, layout, stride, is_ragged=ragged_offset is not None)
+            _builder.storage.set_storage(
+                editor, tensor, data_type, ragged_offset, ragged_offset_multiplier, reordering_type
+            )
+            tensor.stride = strides(tensor.dim, layout, stride, is_ragged=tensor.ragged_offset is not None)
             return editor.add_input(tensor)
 
     def tensor_scalar(
-        self, value: float, name: str = "", *, data_type: NumberType | None = None, is_constant: bool = False
+        self,
+        value: float,
+        name: str = "",
+        *,
+        data_type: Literal["INT32", "INT64", "FLOAT", "DOUBLE"] | None = None,
+        is_constant: bool = False,
     ) -> Tensor:
         """A number held in the graph, for when a bare Python number will not do. A constant is compiled in."""
         with self._editing() as editor:
-            data_type = data_type or natural_type(value, self.context.compute_data_type)
-            tensor = scalar_tensor("value", value, data_type, is_constant=is_constant)
+            data_type = data_type or _builder.scalars.natural_type(value, self.context.compute_data_type)
+            tensor = _builder.scalars.scalar_tensor("value", value, data_type, is_constant=is_constant)
             tensor.name = checked_name(name)
             return editor.add_input(tensor)
 
@@ -116,50 +114,47 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
             wanted.name = source.name if name is None else checked_name(name)
             if source in self._untyped and not editor.is_read(source):
                 data_type = data_type or self.context.io_data_type
-            set_storage(editor, wanted, data_type, ragged_offset, ragged_offset_multiplier, reordering_type)
+            _builder.storage.set_storage(
+                editor, wanted, data_type, ragged_offset, ragged_offset_multiplier, reordering_type
+            )
             if layout is not None or stride is not None or wanted.ragged_offset is not source.ragged_offset:
                 wanted.stride = strides(wanted.dim, layout, stride, is_ragged=wanted.ragged_offset is not None)
-            result = make_output(editor, source, wanted)
+            result = _builder.storage.make_output(editor, source, wanted)
         self._untyped.discard(result)
         return result
 
     def slice(self, x: Tensor, key: Key, *, name: str = "") -> Tensor:
         """SLICE: `x[key]`, as NumPy means it. The format has no rank 0, so an integer for every axis gives dim [1]."""
         with self._editing() as editor:
-            return indexing.index(editor, editor.own("X", x), key, checked_name(name))
+            return _builder.indexing.index(editor, editor.own("X", x), key, checked_name(name))
 
     def squeeze(self, x: Tensor, axes: int | Sequence[int], *, name: str = "") -> Tensor:
         """Drops exactly these axes, which have extent 1."""
         with self._editing() as editor:
-            return self.slice(x, indexing.squeezing(editor.own("X", x), axes), name=name)
+            return self.slice(x, _builder.indexing.squeezing(editor.own("X", x), axes), name=name)
 
     def unsqueeze(self, x: Tensor, axes: int | Sequence[int], *, name: str = "") -> Tensor:
         """Adds axes of extent 1, at these positions of the result."""
         with self._editing() as editor:
-            return self.slice(x, indexing.unsqueezing(editor.own("X", x), axes), name=name)
+            return self.slice(x, _builder.indexing.unsqueezing(editor.own("X", x), axes), name=name)
 
     def _apply(self, tag: str, arguments: dict[str, Any]) -> Any:
-        kind = KINDS[tag]
         with self._editing() as editor:
-            node, untyped = add_node(editor, kind, arguments)
+            node, untyped = _builder.calls.add_node(editor, tag, arguments)
         self._untyped.update(untyped)
-        if kind.outputs.numbered:
-            return tuple(numbered(node.outputs))
-        results = tuple(map(node.outputs.get, returned(kind)))
-        return results if len(results) > 1 else results[0]
+        return _builder.calls.results(node)
 
     def _pointwise(self, mode: str, arguments: dict[str, Any], *operands: Tensor | float) -> Any:
-        ports = dict(zip(map(parameter, Pointwise.inputs.names), operands, strict=False))
-        return self._apply(Pointwise.tag, {**arguments, **ports, "mode": mode})
+        return self._apply("POINTWISE", arguments | _builder.calls.pointwise_arguments(mode, operands))
 
     # Looking up and copying
 
     def __getitem__(self, key: str | int) -> Tensor:
         """The tensor of this name, or with this uid in the graph's document. KeyError if there is not exactly one."""
-        return find(self, key)
+        return _builder.lookup.find(self, key)
 
     def __contains__(self, key: Reference) -> bool:
-        return key in _graph.reachable(self) if isinstance(key, Tensor) else bool(matches(self, key))
+        return key in _graph.reachable(self) if isinstance(key, Tensor) else bool(_builder.lookup.matches(self, key))
 
     def clone(self) -> tuple[Self, dict[Tensor, Tensor]]:
         """An independent copy, and the map from each tensor to its copy. The nodes keep their order."""
@@ -168,7 +163,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         return twin, copies
 
     def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
-        return offsets_first(self), vars(self) | {"_editor": None}
+        return _builder.lookup.offsets_first(self), vars(self) | {"_editor": None}
 
     def __setstate__(self, state: tuple[list[Tensor], dict[str, Any]]) -> None:
         vars(self).update(state[1])
@@ -182,11 +177,11 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
         return canonical(resolve(self)).fingerprint
 
-    # Editing. These are imported late, since validating a document does not need them.
+    # Editing
 
     def infer(self) -> None:
         """Fills in every shape, stride and type, sorts the nodes, and undoes what a build did to the document."""
-        infer_in_place(self)
+        _builder.editor.infer_in_place(self)
         self._editor = None
 
     def resize(self, dims: Mapping[Any, Sequence[int | None]]) -> None:
@@ -194,34 +189,28 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
         A key is a tensor, a name or a uid. None leaves an axis as it is, unless it follows from another.
         """
-        from graphjson._builder.resizing import Resizer
-
         with self._rewriting() as editor:
-            resizer = Resizer(editor)
+            resizer = _builder.resizing.Resizer(editor)
             for key, dim in dims.items():
                 resizer.give(self._tensor(editor, key), dim)
             resizer.finish()
 
     def shrink(self, *, batch: int | None = None, length: int | None = None) -> None:
         """Cuts the batch, and each sequence of attention or side of an image, to at most this; see `resize`."""
-        from graphjson._builder.resizing import Resizer
-
         with self._rewriting() as editor:
-            resizer = Resizer(editor)
+            resizer = _builder.resizing.Resizer(editor)
             resizer.cap(batch, length)
             resizer.finish()
 
     def retype(self, data_type: DataType, *tensors: Reference) -> None:
         """Gives these tensors a type; with none named, the data that has `io_data_type`. Views of them follow."""
-        from graphjson._builder.retyping import retype
-
         with self._rewriting() as editor:
-            retype(editor, data_type, [self._tensor(editor, tensor) for tensor in tensors])
+            _builder.retyping.retype(editor, data_type, [self._tensor(editor, tensor) for tensor in tensors])
 
-    def subgraph(self, *, outputs: Iterable[Reference], inputs: Iterable[Reference] = ()) -> Self:
+    def subgraph(
+        self, *, outputs: Reference | Iterable[Reference], inputs: Reference | Iterable[Reference] = ()
+    ) -> Self:
         """A new graph of the nodes that compute `outputs`, starting from `inputs`. Names and uids carry over."""
-        from graphjson._builder.cutting import cut
-
         part, copies = self.clone()
         for tensor, uid in _graph.uids(copies.values()).items():
             tensor.uid = uid
@@ -229,7 +218,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         with part._editing() as editor:
             starts, ends = ([copies.get(key, key) for key in _each(keys)] for keys in (inputs, outputs))
             starts, ends = ([part._tensor(editor, key) for key in keys] for keys in (starts, ends))
-            cut(editor, starts, ends)
+            _builder.cutting.cut(editor, starts, ends)
         part.infer()
         for tensor in ends:
             part.output(tensor)
@@ -246,7 +235,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
             return
         with self._restored_on_error():
             self.infer()
-            self._editor = Editor(self)
+            self._editor = _builder.editor.Editor(self)
             yield self._editor
 
     @contextmanager
@@ -254,13 +243,12 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         """For a change to the whole graph, which is then checked as a whole."""
         with self._restored_on_error():
             self.infer()
-            yield Editor(self)
+            yield _builder.editor.Editor(self)
             self.infer()
 
-    def _restored_on_error(self) -> Any:
-        return restored_on_error([self, *self.nodes, *_graph.reachable(self, peer_stats=True)])
+    def _restored_on_error(self) -> AbstractContextManager[None]:
+        return _builder.editor.restored_on_error([self, *self.nodes, *_graph.reachable(self, peer_stats=True)])
 
 
-def _each(references: Iterable[Reference]) -> Iterable[Any]:
-    """A lone name would be taken for its letters."""
+def _each(references: Reference | Iterable[Reference]) -> Iterable[Any]:
     return [references] if isinstance(references, Reference) else references

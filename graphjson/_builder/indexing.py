@@ -1,6 +1,6 @@
 """NumPy's basic indexing as at most two nodes: a SLICE, and a RESHAPE that drops and adds axes of extent 1."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from numbers import Integral
 
 from graphjson._builder.arguments import axes_of, integer, refusal, wrong_value
@@ -23,7 +23,7 @@ def squeezing(tensor: Tensor, axes: int | Sequence[int]) -> Key:
 
 
 def unsqueezing(tensor: Tensor, axes: int | Sequence[int]) -> Key:
-    rank = len(tensor.dim) + (1 if isinstance(axes, Integral) else len(axes))  # type: ignore[arg-type]
+    rank = len(tensor.dim) + (len(axes) if isinstance(axes, Sized) else 1)
     added = axes_of(rank, axes)
     return tuple(None if axis in added else slice(None) for axis in range(rank))
 

@@ -22,7 +22,9 @@ def strides(dim: Dims, layout: Layout | None, stride: Sequence[int] | None, *, i
     if stride is not None:
         if layout is not None:
             raise wrong_value("layout", layout, "left out where stride is given")
-        return integers("stride", stride)
+        if len(steps := integers("stride", stride)) != len(dim):
+            raise refusal(tensors.RANK, f"dim {list(dim)} has {len(dim)} extents, but there are {len(steps)} strides")
+        return steps
     if layout is None:
         layout = "BSHD" if is_ragged and len(dim) == 4 else "ROW_MAJOR"
     order = _named_order(layout, len(dim)) if isinstance(layout, str) else integers("layout", layout)

@@ -1,0 +1,38 @@
+import re
+import runpy
+import sys
+
+import pytest
+
+import graphjson
+from tests.builder.test_editing import attention
+from tests.support import ROOT, cli
+
+PRINTED = {
+    "ragged_attention": "(54, 8, 64)\n",
+    "shrink_attention": "q [2, 4, 64, 16]\n",
+    "inspect_intermediate": "a corner and a centre: 32.0 72.0\nthe epilogue alone agrees: True\n",
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_a_large_graph(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    graphjson.dump(attention(64, 8192, 8192), "large.json")
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_example(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script.name, "large.json", "small.json"])
+
+    runpy.run_path(str(script))
+
+    assert capsys.readouterr().out.startswith(PRINTED[script.stem])
+
+
+def test_the_manuals_code_runs_as_written():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "building.md").read_text(encoding="utf-8"), re.DOTALL)
+
+    exec("\n".join(blocks), {})
+
+    assert cli("run", "small.json", "--backend", "reference").status == 0
