@@ -1,4 +1,4 @@
-"""Rules on what format 1.0, plan blobs and logs lose."""
+"""Rules on what format 1.0, plan blobs, logs and live pygraphs lose."""
 
 from graphjson._diagnostics import Rule
 
@@ -78,4 +78,12 @@ DUMP_NOT_PLACED = Rule(
     "A log holds the lengths or offsets of a call, but not enough to say which tensors of which graph they are. "
     "No input file is written for that call.",
     "Extract from the whole log of one process, starting before the graph is built.",
+)
+NO_COUNTERPART = Rule(
+    "GJ811",
+    "no-counterpart",
+    "error",
+    "Graph JSON and `cudnn.pygraph` can each say things that the other cannot. graphjson does not convert a graph "
+    "that would lose one of them.",
+    "Leave that feature out. `graphjson.compile` runs many graphs that no single pygraph can hold.",
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphjson._compare import meaning
-from graphjson._diagnostics import printable
+from graphjson._diagnostics import printable, quote
 from graphjson._graph import Graph, reachable
 from graphjson._show.facts import Facts, attributes, extras
 from graphjson._tensor import Tensor
@@ -55,7 +55,9 @@ class Picture:
         self.boxes = list(tensors.values())
         self.arrows: list[Arrow] = []
         for index, node in enumerate(graph.nodes):
-            box = _box(f"n{index}", "node", [meaning.kind(node), node.name, *attributes(node, graph)])
+            box = _box(
+                f"n{index}", "node", [meaning.kind(node), node.name and quote(node.name), *attributes(node, graph)]
+            )
             self.boxes.append(box)
             for side, port, tensor in meaning.in_port_order(node):
                 ends = (box, tensors[tensor]) if side == "outputs" else (tensors[tensor], box)
