@@ -8,7 +8,7 @@ from copy import copy
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from graphjson import _builder, _graph
-from graphjson._builder.arguments import checked_dim, checked_name, checked_type, integer
+from graphjson._builder.arguments import checked_dim, checked_name, checked_type, integer, wrong_value
 from graphjson._builder.layouts import Layout, strides
 from graphjson._builder.node_methods import NodeMethods
 from graphjson._builder.pointwise_methods import PointwiseMethods
@@ -189,6 +189,8 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
         A key is a tensor, a name or a uid. None leaves an axis as it is, unless it follows from another.
         """
+        if not isinstance(dims, Mapping):
+            raise wrong_value("dims", dims, "a mapping from tensors to their extents")
         with self._rewriting() as editor:
             resizer = _builder.resizing.Resizer(editor)
             for key, dim in dims.items():
@@ -205,7 +207,9 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
     def retype(self, data_type: DataType, *tensors: Reference) -> None:
         """Gives these tensors a type; with none named, the data that has `io_data_type`. Views of them follow."""
         with self._rewriting() as editor:
-            _builder.retyping.retype(editor, data_type, [self._tensor(editor, tensor) for tensor in tensors])
+            named = [self._tensor(editor, tensor) for tensor in tensors]
+            _builder.retyping.retype(editor, data_type, named)
+        self._untyped.difference_update(named)
 
     def subgraph(
         self, *, outputs: Reference | Iterable[Reference], inputs: Reference | Iterable[Reference] = ()
@@ -251,4 +255,4 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
 
 def _each(references: Reference | Iterable[Reference]) -> Iterable[Any]:
-    return [references] if isinstance(references, Reference) else references
+    return references if isinstance(references, Iterable) and not isinstance(references, str) else [references]

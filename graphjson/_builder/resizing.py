@@ -60,7 +60,7 @@ class Resizer:
         for tensor, old in self._old_tensor.items():
             if tensor.dim != old.dim:
                 tensor.stride = restrided(old, tensor.dim)
-                if tensor.ragged_offset and old.ragged_offset_multiplier == old.stride[2]:
+                if old.ragged_offset and old.ragged_offset_multiplier == old.stride[2] > 1:
                     tensor.ragged_offset_multiplier = tensor.stride[2]  # the offsets count tokens
         for node in self._nodes:
             if any(map(self._is_changed, (*node.inputs.values(), *node.outputs.values()))):

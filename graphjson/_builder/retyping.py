@@ -17,7 +17,7 @@ _ALWAYS_FLOAT = "Stats Max Sum_exp SINK_TOKEN DSINK_TOKEN MEAN INV_VARIANCE"
 
 def retype(editor: Editor, data_type: DataType, tensors: list[Tensor]) -> None:
     require_known("data type", data_type, BITS)
-    pending = tensors or _io_data(editor)
+    pending = list(tensors) or _io_data(editor)
     if not tensors:
         editor.graph.context = replace(editor.graph.context, io_data_type=data_type)
     touched: set[Node] = set()

@@ -110,14 +110,6 @@ def transformer(batch, length):
     return g
 
 
-def effective(graph):
-    """With the stride of each axis of extent 1 on a virtual tensor, which nothing reads, set to 1."""
-    for tensor in graph.tensors:
-        if tensor.is_virtual:
-            tensor.stride = tuple(1 if n == 1 else step for n, step in zip(tensor.dim, tensor.stride, strict=True))
-    return graph
-
-
 @pytest.mark.parametrize(
     ("large", "small"),
     [
@@ -134,7 +126,7 @@ def test_a_shrunk_graph_is_the_one_built_small(large, small):
 
     g.shrink(batch=2, length=40)
 
-    assert differ(effective(g), effective(small())) == []
+    assert differ(g, small()) == []
 
 
 @pytest.mark.parametrize(
@@ -156,7 +148,7 @@ def test_a_resized_graph_is_the_one_built_so(before, dims, after):
 
     g.resize(dims)
 
-    assert differ(effective(g), effective(after())) == []
+    assert differ(g, after()) == []
 
 
 @pytest.mark.parametrize("path", [p for p in fixtures("graphs", "built") if "sdpa" in p.stem], ids=fixture_id)
