@@ -14,7 +14,7 @@ from graphjson._ops.attention import LENGTH_PORTS, Attention, ForwardAttention
 from graphjson._ops.base import Node, Op, present
 from graphjson._ops.batchnorm import BatchNorm, BatchNormFinalize
 from graphjson._ops.convolution import ConvDgrad, Convolution, ConvWgrad, Resample
-from graphjson._ops.elementwise import ragged_result as ragged_result
+from graphjson._ops.elementwise import ragged_result
 from graphjson._ops.layout import Concatenate, Reshape, Transpose
 from graphjson._ops.norm import BackwardNorm, ForwardNorm
 from graphjson._ops.pointwise import Pointwise
