@@ -47,7 +47,8 @@ class Row(NamedTuple):
         verdict = (
             "none" if self.target is None else f"{self.target:g}, {'met' if ratio <= self.target else '**missed**'}"
         )
-        return f"| {self.work} | {_figure(self.ours)} {self.unit} | {_figure(self.beside)} {self.unit} | {ratio:.2f} | {verdict} |"
+        ours, beside = (f"{_figure(value)} {self.unit}" for value in (self.ours, self.beside))
+        return f"| {self.work} | {ours} | {beside} | {ratio:.2f} | {verdict} |"
 
 
 def _figure(value: float) -> str:

@@ -56,6 +56,9 @@ def validate(graph: Graph | StrPath | Mapping[str, object]) -> list[Diagnostic]:
     A bad graph never raises; a path that cannot be read raises OSError.
     """
     if isinstance(graph, Graph):
-        return check(graph).diagnostics()
-    reader = read_file if isinstance(graph, str | os.PathLike) else read_value
-    return check(reader(graph, Graph())).diagnostics()  # type: ignore[arg-type]
+        document = Document(graph)
+    elif isinstance(graph, str | os.PathLike):
+        document = read_file(graph, Graph())
+    else:
+        document = read_value(graph, Graph())
+    return check(document, may_share=True).diagnostics()

@@ -76,7 +76,7 @@ class Graph:
     def clone(self) -> tuple[Self, dict[Tensor, Tensor]]:
         """An independent copy, and the map from each tensor to its copy. The nodes keep their order."""
         twin = type(self)()
-        copies = copy_into(twin, self)
+        copies = copy_into(twin, self, reachable(self, peer_stats=True))
         for tensor in copies.values():
             tensor._owner = twin
         return twin, copies
@@ -85,9 +85,9 @@ class Graph:
         return f"<Graph of {len(self.nodes)} nodes>"
 
 
-def copy_into(twin: Graph, graph: Graph) -> dict[Tensor, Tensor]:
-    """Fill an empty graph with a copy of another, and give the copy of each tensor. The copies have no owner."""
-    copies = {tensor: Tensor(*_tensor_fields(tensor)) for tensor in reachable(graph, peer_stats=True)}
+def copy_into(twin: Graph, graph: Graph, tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """Fill an empty graph with a copy of another, and give the copy of each of its `tensors`. These have no owner."""
+    copies = {tensor: Tensor(*_tensor_fields(tensor)) for tensor in tensors}
     for tensor in copies.values():
         if tensor.ragged_offset is not None:
             tensor.ragged_offset = copies[tensor.ragged_offset]

@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _examine(document: Document, check_values: _ValueChecker | None) -> _Examined:
-    checked = check(document)
+    checked = check(document, may_share=True)
     if check_values is None or not checked.is_valid:
         return checked, []
     return checked, unknown_parts(checked.require()) or check_values(checked.require())

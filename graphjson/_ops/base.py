@@ -116,6 +116,10 @@ class Op(Checks, BaseModel):
     has_peer_stats: ClassVar[bool] = False
     is_attention: ClassVar[bool] = False
 
+    def lacks_compute_type(self) -> bool:
+        """Whether the op has a compute type, and leaves it to the context."""
+        return vars(self).get("compute_data_type", "") is None
+
     def with_attributes(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 

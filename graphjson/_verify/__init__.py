@@ -62,11 +62,12 @@ class Checked:
         return [traced(finding) for finding in findings]
 
 
-def check(source: Graph | Document) -> Checked:
+def check(source: Graph | Document, *, may_share: bool = False) -> Checked:
+    """With `may_share`, the resolved graph need not be a copy."""
     document = source if isinstance(source, Document) else Document(source)
     if not document.is_checkable:
         return Checked(document, analyse(Graph()))
-    return Checked(document, analyse(document.graph, is_whole=not any_error(document.findings)))
+    return Checked(document, analyse(document.graph, is_whole=not any_error(document.findings), may_share=may_share))
 
 
 def unknown_parts(graph: Graph) -> list[Finding]:

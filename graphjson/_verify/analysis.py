@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from graphjson._diagnostics import Finding, any_error
 from graphjson._gc import collector_paused
-from graphjson._graph import Graph, copy_into, uids
+from graphjson._graph import Graph, copy_into, reachable, uids
 from graphjson._links import duplicate_uids, offset_cycles
-from graphjson._ops.base import Node
 from graphjson._tensor import Tensor
 from graphjson._verify.dataflow import Dataflow
 from graphjson._verify.known_faults import known_faults
@@ -21,27 +20,36 @@ class Analysis:
 
     resolved: Graph
     findings: list[Finding]
-    _copies: dict[Tensor, Tensor]
-    _node_pairs: tuple[list[Node], list[Node]]
+    #: The tensors and then the nodes of the graph that was given, and what stands for each in `resolved`.
+    _originals: list[object]
+    _counterparts: list[object]
 
     def origins(self) -> dict[object, object]:
         """The original of each tensor and node of the resolved graph."""
-        origins: dict[object, object] = {copy: tensor for tensor, copy in self._copies.items()}
-        return origins | dict(zip(*self._node_pairs, strict=True))
+        return dict(zip(self._counterparts, self._originals, strict=True))
 
 
-def analyse(graph: Graph, *, is_whole: bool = True) -> Analysis:
-    """Check a copy of the graph and fill it in. One that is not whole lacks the entries that could not be read."""
+def analyse(graph: Graph, *, is_whole: bool = True, may_share: bool = False) -> Analysis:
+    """Check a copy of the graph and fill it in. One that is not whole lacks the entries that could not be read.
+
+    With `may_share`, a graph that has nothing to fill in lends its nodes and tensors, which saves copying them.
+    """
     with collector_paused():
-        work = Graph()
-        copies = copy_into(work, graph)
-        analysis = Analysis(work, [], copies, (list(work.nodes), list(graph.nodes)))
-        findings, tensors = analysis.findings, list(copies.values())
+        originals = list(reachable(graph, peer_stats=True))
+        if may_share and _is_settled(graph, originals):
+            work, tensors = Graph(graph.nodes, graph.context), originals
+            work._envelope = graph._envelope
+        else:
+            work = Graph()
+            tensors = list(copy_into(work, graph, originals).values())
+            for tensor, uid in uids(tensors).items():
+                tensor.uid, tensor.dim, tensor.stride = uid, tuple(tensor.dim), tuple(tensor.stride)
+        findings: list[Finding] = []
+        analysis = Analysis(work, findings, [*originals, *graph.nodes], [*tensors, *work.nodes])
         ragged = [tensor for tensor in tensors if tensor.ragged_offset is not None]
         findings += (*duplicate_uids(tensors), *offset_cycles(ragged))
         if findings:
             return analysis
-        _normalize(tensors)
         attention = [node for node in work.nodes if node.op.is_attention]
         findings += restore(work)
         widen_index_vectors(work, ragged, attention)
@@ -62,12 +70,14 @@ def analyse(graph: Graph, *, is_whole: bool = True) -> Analysis:
         return analysis
 
 
-def _normalize(tensors: list[Tensor]) -> None:
-    """A graph made in Python may lack uids, and may hold lists for tuples."""
+def _is_settled(graph: Graph, tensors: list[Tensor]) -> bool:
+    """Whether the stages are sure to change nothing in the graph's nodes and tensors."""
     for tensor in tensors:
-        if tensor.uid is None or type(tensor.dim) is not tuple or type(tensor.stride) is not tuple:
-            break
-    else:
-        return
-    for tensor, uid in uids(tensors).items():
-        tensor.uid, tensor.dim, tensor.stride = uid, tuple(tensor.dim), tuple(tensor.stride)
+        dim, stride = tensor.dim, tensor.stride
+        is_filled = (
+            tensor.data_type and tensor.uid is not None and dim and stride and type(dim) is type(stride) is tuple
+        )
+        if not is_filled or tensor.ragged_offset is not None or (tensor.scalar is not None and len(dim) == 1):
+            return False
+    ops = {id(node.op): node.op for node in graph.nodes}.values()
+    return not (graph._declared or any(op.is_attention or op.lacks_compute_type() for op in ops))

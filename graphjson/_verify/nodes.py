@@ -224,7 +224,7 @@ class Verifier:
 
     def _check_in_context(self, node: Node) -> Findings:
         op, default = node.op, self._context.compute_data_type
-        if vars(op).get("compute_data_type", "none to fill") is None:
+        if op.lacks_compute_type():
             if default is not None:
                 node.op = op.with_attributes(compute_data_type=default)
             elif isinstance(op, Computing) and op.needs_compute_type:

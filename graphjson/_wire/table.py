@@ -1,17 +1,17 @@
 """Reading the tensor table, and linking each ragged tensor to its offsets."""
 
+import marshal
 from dataclasses import replace
 from typing import Any
 
-from pydantic import ValidationError
-
 from graphjson._diagnostics import Finding, JsonPath, quote
+from graphjson._dtypes import INT64_MAX
 from graphjson._links import duplicate_uid, offset_cycles
 from graphjson._rules import ragged, structure
 from graphjson._scalars import SCALAR_TYPES, Constant, Embedded
 from graphjson._tensor import DEFAULT_ALIGNMENT, Kept, Tensor, label
 from graphjson._wire.entries import Entries, Entry
-from graphjson._wire.models import TensorEntry, validator
+from graphjson._wire.models import TensorEntry
 
 _DEFAULTS = {
     "name": "",
@@ -32,27 +32,48 @@ class Table:
         self.in_order: list[Tensor | None] = []
         #: Uids that something has been reported about. None stands for an entry with no readable uid.
         self.faulty_uids: set[int | None] = set()
-        self._owner, self._findings = owner, findings
+        self._owner, self._entries, self._findings = owner, entries, findings
         self._peers: dict[int, tuple[Entry, Tensor]] = {}
+        self._alike: dict[bytes, Tensor] = {}
 
-        validate, ragged_entries = validator(TensorEntry), []
+        ragged_entries = []
         for index, member in enumerate(written):
-            try:
-                entry, unknown = validate(member), None
-            except ValidationError:
-                entry, unknown = entries.validated(TensorEntry, member, ("tensors", index)) or (None, None)
-            tensor = entry and self._tensor(entry, unknown, ("tensors", index))
+            tensor = self._read(member, index)
             self.in_order.append(tensor)
             if tensor is None:
                 uid = member.get("uid") if isinstance(member, dict) else None
                 self.faulty_uids.add(uid if type(uid) is int else None)
-            elif (first := self.by_uid.setdefault(tensor.uid, tensor)) is not tensor:
+            elif (first := self.by_uid.setdefault(member["uid"], tensor)) is not tensor:
                 findings.append(duplicate_uid(first, tensor))
                 self.faulty_uids.add(tensor.uid)
-            elif "ragged_offset_uid" in entry:
-                ragged_entries.append((tensor, entry))
+            elif "ragged_offset_uid" in member:
+                ragged_entries.append((tensor, member))
         if ragged_entries or self.faulty_uids:
             self._link_offsets(ragged_entries)
+
+    def _read(self, member: Any, index: int) -> Tensor | None:
+        """Of entries that differ only in their names and uids, the model validates only the first."""
+        try:
+            description = dict.copy(member)
+            uid, name = description.pop("uid"), description.pop("name", "")
+        except (KeyError, TypeError):
+            key = None
+        else:
+            key = marshal.dumps(description, 2)
+            like = self._alike.get(key)
+            is_plain_name = type(name) is str and (name or "name" not in member)
+            if like and is_plain_name and type(uid) is int and abs(uid) <= INT64_MAX:
+                return Tensor(
+                    like.dim, like.stride, like.data_type, name, uid, like.is_virtual, like.is_pass_by_value,
+                    like.reordering_type, like.scalar, None, like.ragged_offset_multiplier, like.alignment,
+                    None, self._owner,
+                )  # fmt: skip
+        path = ("tensors", index)
+        read = self._entries.validated(TensorEntry, member, path)
+        tensor = read and self._tensor(*read, path)
+        if key and tensor and tensor._kept is None:
+            self._alike[key] = tensor
+        return tensor
 
     def is_unreported(self, uid: int) -> bool:
         """Whether a uid that is not in the table is news; from now on it is not."""
@@ -60,7 +81,7 @@ class Table:
         self.faulty_uids.add(uid)
         return is_news
 
-    def _tensor(self, entry: Entry, unknown: Entry | None, path: JsonPath) -> Tensor | None:
+    def _tensor(self, entry: Entry, unknown: Entry, path: JsonPath) -> Tensor | None:
         name, embedded = entry.get("name", ""), entry["pass_by_value"]
         tensor = Tensor(
             entry["dim"], entry["stride"], entry["data_type"], name, entry["uid"],
@@ -71,7 +92,7 @@ class Table:
         more_keys = len(entry) - _REQUIRED_KEYS - (name != "")
         if more_keys == _RAGGED_KEYS and "ragged_offset_uid" in entry and "ragged_offset_name" in entry:
             more_keys = 0
-        return self._with_rare_keys(tensor, entry, unknown or {}, path) if more_keys or unknown else tensor
+        return self._with_rare_keys(tensor, entry, unknown, path) if more_keys or unknown else tensor
 
     def _with_rare_keys(self, tensor: Tensor, entry: Entry, unknown: Entry, path: JsonPath) -> Tensor | None:
         constant = entry.get("compile_time_constant_value")
@@ -135,7 +156,7 @@ class Table:
     def peer(self, entry: Entry, path: JsonPath) -> Tensor | None:
         """One of `peer_stats`. These are not in the table: nodes that share one each hold its whole entry."""
         seen_entry, first = self._peers.get(entry["uid"], (None, self.by_uid.get(entry["uid"])))
-        tensor = first if entry == seen_entry else self._tensor(entry, None, path)
+        tensor = first if entry == seen_entry else self._tensor(entry, {}, path)
         if tensor is None:
             return None
         if first not in (None, tensor):

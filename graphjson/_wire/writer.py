@@ -4,9 +4,10 @@ It fills templates, in the layout of `text.render`: that is three times as fast 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from json.encoder import encode_basestring as quoted
+from types import NoneType
 from typing import Any
 
 from graphjson._graph import Context, Envelope, Graph, reachable, uids
@@ -20,7 +21,13 @@ from graphjson._wire.text import render, with_sorted_keys
 #: A line break and the indentation of each depth.
 _LINE = tuple("\n" + "    " * depth for depth in range(6))
 _KEY = ",\n            "
-_CONSTANTS = {None: "null", True: "true", False: "false"}
+_SPELLINGS: dict[type, Callable[[Any], str]] = {
+    NoneType: {None: "null"}.__getitem__,
+    bool: ("false", "true").__getitem__,
+    int: str,
+    str: quoted,
+    Float32: lambda number: quoted(number.digits),
+}
 _CONTEXT_DEFAULTS = {field.name: field.default for field in fields(Context) if field.name != "_kept"}
 _ENVELOPE_DEFAULTS = {
     "context": {},
@@ -63,12 +70,8 @@ def write(graph: Graph, tensors: list[Tensor], uid_of: Mapping[Tensor, int]) -> 
 
 
 def _value(value: Any, depth: int) -> str:
-    if value is None or value is True or value is False:
-        return _CONSTANTS[value]
-    if type(value) is int:
-        return str(value)
-    if isinstance(value, str | Float32):
-        return quoted(value.digits if isinstance(value, Float32) else value)
+    if (spell := _SPELLINGS.get(type(value))) is not None:
+        return spell(value)
     return render(with_sorted_keys(value))[:-1].replace("\n", _LINE[depth])
 
 

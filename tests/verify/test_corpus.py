@@ -74,6 +74,6 @@ def test_random_slips_give_findings_and_whatever_loads_round_trips(seed):
             continue
         if doc.get("json_version") == "2.0":
             loaded += 1
-            assert json.loads(graphjson.dumps(graph)) == doc
             assert all(diagnostic.severity != "error" for diagnostic in graphjson.validate(graph)) == is_valid
+            assert json.loads(graphjson.dumps(graph)) == doc
     assert loaded > 100
