@@ -2,7 +2,7 @@
 
 import argparse
 
-from graphjson._cli import CLEAN, remark
+from graphjson._cli import CLEAN, UsageError, remark
 from graphjson._cli.execution import add_document, add_tune, print_table, runnable
 from graphjson._runtime.cudnn.cost import operations, traffic
 from graphjson._runtime.cudnn.describe import describe
@@ -19,16 +19,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     with runnable(arguments.document) as (graph, _):
-        why_reference("cudnn")
+        why_reference("cudnn")  # raises if there is no GPU
+        if not graph.outputs:
+            raise UsageError("the graph has no outputs, so there is nothing to time")
         from graphjson._runtime.cudnn.runner import start
 
         inputs = draw_inputs(graph, {}, agreeing=False)
         with start(graph, progress=remark if arguments.tune else None) as runner:
-            for line in describe(runner.program, runner.identity):
+            program = runner.program
+            for line in describe(program, runner.identity):
                 remark(line)
             with runner.prepare(inputs, {}, runner.device.stream) as call:
                 seconds = runner.seconds(call)
-        arrays, program = with_derived(graph, inputs), runner.program
+        arrays = with_derived(graph, inputs)
         engines = [step.plan.engine if isinstance(step, CudnnStep) else "generated kernel" for step in program.steps]
         arithmetic = operations(graph, arrays)
         print_table(

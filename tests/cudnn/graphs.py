@@ -91,6 +91,16 @@ def ragged_attention_between_pointwise_nodes():
     return sketch.graph()
 
 
+def attention_with_loose_operands():
+    """A bias whose rows are not aligned, and lengths with gaps between them."""
+    lengths = tensor((2, 1, 1, 1), "INT32", (2, 1, 1, 1))
+    inputs = {port: half(2, 1, 12, 16) for port in "QKV"} | {"Bias": half(1, 1, 12, 12)}
+    sketch = Sketch()
+    inputs |= {"SEQ_LEN_Q": lengths, "SEQ_LEN_KV": lengths}
+    sketch.nodes.append(Node(Sdpa(padding_mask=True), inputs, {"O": real("HALF")}))
+    return sketch.graph()
+
+
 def convolution(x, w, data_type):
     op = ConvFprop(pre_padding=(1, 1), post_padding=(1, 1), stride=(1, 1), dilation=(1, 1))
     return one_node(op, [x, w], real(data_type))
@@ -114,5 +124,6 @@ SPLIT_GRAPHS = {
     "attention_by_hand": ("ckkkc", attention_by_hand),
     "sliced_projection": ("cc", sliced_projection),
     "attention_with_float_result": ("ck", attention_with_float_result),
+    "attention_with_loose_operands": ("kkc", attention_with_loose_operands),
     "ragged_attention_between_pointwise_nodes": ("kck", ragged_attention_between_pointwise_nodes),
 }  # fmt: skip

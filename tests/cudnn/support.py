@@ -46,7 +46,15 @@ def cudnn_is_before(minor):
 
 
 def compiled(graph, may_split=True):
-    return compiler.compile_program(identify(graph), h100(), may_split)
+    return _bindable(compiler.compile_program(identify(graph), h100(), may_split))
+
+
+def _bindable(program):
+    """A launch fails if cuDNN's plan wants an address that its step does not have."""
+    for step in program.steps:
+        if isinstance(step, CudnnStep):
+            assert set() < set(step.plan.lowered._get_variant_pack_uids_sorted()) <= step.operands.keys()
+    return program
 
 
 def kinds(program):
@@ -88,7 +96,7 @@ class HostProgram:
             return launches
 
         with patch.object(compiler, "_launches", keep_kernels):
-            self.program = compiler.compile_program(self.identity, h100())
+            self.program = _bindable(compiler.compile_program(self.identity, h100()))
 
     def run(self, inputs, library=None):
         graph, program = self.identity.graph, self.program
@@ -112,6 +120,10 @@ class HostProgram:
         return {tensor: from_memory(graph, tensor, buffer(tensor).copy()) for tensor in graph.outputs}
 
 
+def _nesting_depth(tensor):
+    return 1 + _nesting_depth(tensor.ragged_offset) if tensor.ragged_offset else 0
+
+
 def _compute(step, operands):
     part, arrays = step.graph, {}
 
@@ -120,7 +132,7 @@ def _compute(step, operands):
         assert tensor.is_pass_by_value or address % tensor.alignment == 0
         return bytes_at(address, memory_size(part, tensor, arrays))
 
-    for tensor in sorted(part.inputs, key=lambda tensor: tensor.ragged_offset is not None):
+    for tensor in sorted(part.inputs, key=_nesting_depth):
         arrays[tensor] = from_memory(part, tensor, buffer(tensor)).copy()
     for tensor, array in reference.execute(part, arrays).items():
         buffer(tensor)[:] = to_memory(part, tensor, array, poison=True)

@@ -10,14 +10,14 @@ from graphjson._graph import Graph
 from graphjson._layout import span
 from graphjson._ops.base import Node, fault
 from graphjson._rules import backends
-from graphjson._runtime.cudnn.engines import Built, require_health
+from graphjson._runtime.cudnn.engines import MOST_NODES, Built, require_health
 from graphjson._runtime.cudnn.identity import Identity
 from graphjson._runtime.cudnn.nvrtc import compile_kernel
 from graphjson._runtime.cudnn.oracle import Oracle
 from graphjson._runtime.cudnn.parts import cut
 from graphjson._runtime.cudnn.profiles import Target
 from graphjson._runtime.cudnn.program import CudnnStep, KernelStep, Place, Program, RaggedScratch, Step
-from graphjson._runtime.cudnn.split import MOST_FUSED, Fused, Split, split
+from graphjson._runtime.cudnn.split import Fused, Split, split
 from graphjson._runtime.cudnn.workspace import Lifetime, lay_out
 from graphjson._runtime.cudnn.written import plan_as_written
 from graphjson._runtime.errors import RunError, refuse
@@ -38,8 +38,8 @@ def compile_program(identity: Identity, target: Target, may_split: bool = True) 
 
     # A program has one set of shapes, so the engines that serve only one need not be ruled out.
     context = replace(graph.context, is_dynamic_shape_enabled=False, is_override_shape_enabled=False)
-    oracle, why_split = Oracle(target), f"cuDNN fuses from 1 to {MOST_FUSED} nodes"
-    if 0 < len(graph.nodes) <= MOST_FUSED:
+    oracle, why_split = Oracle(target), f"a plan of cuDNN's holds from 1 to {MOST_NODES} nodes"
+    if 0 < len(graph.nodes) <= MOST_NODES:
         part = cut(graph.nodes, context)
         if isinstance(answer := oracle.plan(part), Built):
             return _assemble(identity, target, Split([Fused(part, answer, "whole")], origins=themselves), "")

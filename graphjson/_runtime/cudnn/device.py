@@ -35,7 +35,7 @@ class Device:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self._device = checked(driver.cuDeviceGet(ordinal))
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
+        self.context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
         self._lock = threading.RLock()
         with self:
             self.stream = int(checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))))
@@ -52,7 +52,7 @@ class Device:
         )
 
     def __enter__(self) -> Self:
-        checked(driver.cuCtxPushCurrent(self._context))
+        checked(driver.cuCtxPushCurrent(self.context))
         self._lock.acquire()
         return self
 
@@ -66,7 +66,10 @@ class Device:
     def profile(self) -> str:
         """cuDNN's description of this GPU, which `load_target` reads."""
         described = json.loads(frontend().create_device_properties(self.ordinal).serialize().rstrip("\0"))
-        return json.dumps(described | {"deviceName": self.target.name}) + "\n"
+        # cuDNN 9.19 leaves these out, and later versions need them.
+        bus_width = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)
+        later = {"smCountOrigin": 0, "oversizedSharedMemoryPerBlock": 0, "memoryBusWidth": bus_width}
+        return json.dumps(later | described) + "\n"
 
     def send_cudnn_to(self, stream: int) -> None:
         frontend()._raw_set_stream(self.handle, stream)
@@ -135,12 +138,16 @@ def _free(device: Device, address: int) -> None:
 def open_device(ordinal: int | None = None) -> Device:
     """The GPU with this number; by default, the one that the calling thread last used, or else the first."""
     checked(driver.cuInit(0))
+    has_no_context, current = driver.cuCtxGetDevice()
     if ordinal is None:
-        status, current = driver.cuCtxGetDevice()
-        ordinal = 0 if status else int(current)
+        ordinal = 0 if has_no_context else int(current)
     if ordinal not in range(count := checked(driver.cuDeviceGetCount())):
         raise InstallationError(f"there is no GPU {ordinal}; this machine has {count}")
-    return _device(ordinal)
+    device = _device(ordinal)
+    if has_no_context:
+        # As CUDA's runtime does. cuDNN unloads a plan's kernels whenever Python collects it.
+        checked(driver.cuCtxSetCurrent(device.context))
+    return device
 
 
 _device = functools.cache(Device)

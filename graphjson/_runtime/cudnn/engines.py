@@ -15,6 +15,9 @@ from graphjson._runtime.cudnn.profiles import Target
 from graphjson._runtime.cudnn.reasons import condense
 from graphjson._tensor import Tensor
 
+#: cuDNN's limit for one plan.
+MOST_NODES = 250
+
 
 class Refusal(Exception):
     """cuDNN, or its frontend, has no plan for a graph. The message is its reason, condensed."""
@@ -46,6 +49,9 @@ def _refusals() -> Iterator[None]:
 
 def ask(graph: Graph, target: Target) -> Any:
     """The frontend's graph with cuDNN's candidate engines listed. This takes milliseconds; building takes a second."""
+    if len(graph.nodes) > MOST_NODES:
+        # The frontend would take minutes over a large graph before it came to say so.
+        raise Refusal(f"a plan holds at most {MOST_NODES} nodes")
     try:
         return _ask(graph, target, any_implementation=False)
     except Refusal:
@@ -72,6 +78,7 @@ def build(lowered: Any, candidate: int | None = None) -> Built:
         try:
             with _refusals():
                 lowered.build_plan_at_index(index)
+                lowered.build_plans()  # keeps that choice, and makes it ready to launch
                 return Built(lowered, lowered.get_plan_name_at_index(index))
         except Refusal as error:
             refusal = error
@@ -81,7 +88,10 @@ def build(lowered: Any, candidate: int | None = None) -> Built:
 def restore(serialized: bytes, engine: str, target: Target) -> Built:
     lowered, handle = target.new_graph(), target.graph_arguments.get("handle")
     with _refusals():
-        lowered.deserialize(serialized) if handle is None else lowered.deserialize(handle, serialized)
+        if handle is None:
+            lowered.deserialize(serialized)
+        else:
+            lowered.deserialize(handle, serialized)
     return Built(lowered, engine)
 
 

@@ -1,6 +1,7 @@
 """Launches a program on a GPU, and replays it as a CUDA graph when a call repeats."""
 
 import ctypes
+from dataclasses import replace
 from typing import Any
 
 from cuda.bindings import driver
@@ -16,7 +17,7 @@ class Executable:
     """A program, loaded. The methods expect to be inside the device."""
 
     def __init__(self, program: Program, device: Device, workspace: Memory) -> None:
-        self.program, self._device, self._workspace = program, device, workspace
+        self._program, self._device, self._workspace = program, device, workspace
         self._modules: dict[bytes, Any] = {}
         self._functions: dict[bytes, Any] = {}
         for step in program.steps:
@@ -44,16 +45,17 @@ class Executable:
     def close(self) -> None:
         self._workspace.free()
         self._replays.clear()
+        self._program = replace(self._program, steps=())
         while self._modules:
             driver.cuModuleUnload(self._modules.popitem()[1])
 
     def _operands(self, arguments: Arguments) -> Operands:
-        return Operands(self.program, arguments, self._workspace.address)
+        return Operands(self._program, arguments, self._workspace.address)
 
     def _enqueue(self, operands: Operands, stream: int) -> None:
         self._device.send_cudnn_to(stream)
         try:
-            for step in self.program.steps:
+            for step in self._program.steps:
                 if isinstance(step, CudnnStep):
                     self._execute(step, operands)
                 else:

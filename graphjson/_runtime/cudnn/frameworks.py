@@ -31,8 +31,9 @@ def _prepare(runner: Runner, inputs: Given, outputs: Given, stream: int | None) 
     streams = [current_stream(array) for array in on_gpu.values()] if stream is None else [stream]
     chosen = next((handle for handle in streams if handle is not None), runner.device.stream)
     on_host = bind(runner.identity.graph, {tensor: array for tensor, array in inputs.items() if tensor not in on_gpu})
-    borrowed = {tensor: _borrow(tensor, array, chosen) for tensor, array in on_gpu.items()}
-    call = runner.prepare(on_host, borrowed, chosen)
+    with runner.device:  # PyTorch lends only the arrays of the current device
+        borrowed = {tensor: _borrow(tensor, array, chosen) for tensor, array in on_gpu.items()}
+        call = runner.prepare(on_host, borrowed, chosen)
     warn(call.staging.warnings)
     return call, set(streams) != {chosen}
 

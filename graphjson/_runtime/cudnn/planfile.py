@@ -30,7 +30,7 @@ def encode(program: Program, identity: Identity, target: Target) -> bytes:
     positions: dict[bytes, int] = {}
 
     def entry(step: Step) -> dict[str, Any]:
-        code = step.plan.serialize() if isinstance(step, CudnnStep) else step.cubin
+        code = _serialized(step.plan) if isinstance(step, CudnnStep) else step.cubin
         shared = {"nodes": step.nodes, "why": step.why, "code": positions.setdefault(code, len(positions))}
         if isinstance(step, CudnnStep):
             return shared | {"engine": step.plan.engine, "operands": list(step.operands.items())}
@@ -49,6 +49,14 @@ def encode(program: Program, identity: Identity, target: Target) -> bytes:
         "code": [b64encode(code).decode() for code in positions],
     }
     return gzip.compress(json.dumps(content).encode(), compresslevel=1, mtime=0)
+
+
+def _serialized(plan: Built) -> bytes:
+    try:
+        return plan.serialize()
+    except Refusal as refusal:
+        message = f"cuDNN cannot save the plan of engine {plan.engine}: {refusal}"
+        raise RunError([backends.NOT_ON_GPU.at(None, (), message, "Run the graph without a plan file.")]) from None
 
 
 @dataclass(frozen=True)

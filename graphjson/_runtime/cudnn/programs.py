@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 
 from graphjson._runtime.cudnn.cache import Cache
-from graphjson._runtime.cudnn.engines import Refusal
 from graphjson._runtime.cudnn.identity import Identity
 from graphjson._runtime.cudnn.planfile import PlanFile, encode, stamp
 from graphjson._runtime.cudnn.profiles import Target
@@ -35,6 +34,6 @@ def obtain(
     if tune:
         program = tune(program)
     if cache:
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(RunError):
             cache.write(key, encode(program, identity, target))
     return program

@@ -10,11 +10,11 @@ from graphjson._ops.base import Node, Op
 from graphjson._ops.norm import Normalization
 from graphjson._ops.pointwise import Pointwise, PointwiseMode
 from graphjson._runtime.cudnn.batches import is_foldable
-from graphjson._runtime.cudnn.trust import is_plain_matrix
+from graphjson._runtime.cudnn.trust import is_factor, is_packed, is_plain_matrix, suits_attention
 from graphjson._runtime.glue import View, refusal
 from graphjson._runtime.glue.views import copying
 from graphjson._scalars import Embedded
-from graphjson._tensor import Tensor, element_count, type_of
+from graphjson._tensor import DEFAULT_ALIGNMENT, Tensor, element_count, type_of
 
 #: The ports that cuDNN wants of one type: the operands of products, and their gradients.
 _DATA_PORTS = frozenset({
@@ -48,14 +48,15 @@ class Restaged:
         return result
 
     def convert(self, port: str, data_type: DataType | None = None, stride: Dims = ()) -> None:
-        """Puts a copy on the port, unless its tensor is of this type and layout already."""
+        """Puts a copy on the port, unless its tensor is aligned, and of this type and layout, already."""
         tensor = self.node[port]
         data_type, stride = data_type or type_of(tensor), stride or tensor.stride
-        if tensor.is_pass_by_value or (
-            data_type == tensor.data_type and same_layout(tensor.dim, stride, tensor.stride)
-        ):
+        is_alike = data_type == tensor.data_type and same_layout(tensor.dim, stride, tensor.stride)
+        if tensor.is_pass_by_value or (is_alike and tensor.alignment >= DEFAULT_ALIGNMENT):
             return
-        copy = replace(tensor, uid=None, is_virtual=True, data_type=data_type, stride=stride)
+        copy = replace(
+            tensor, uid=None, is_virtual=True, data_type=data_type, stride=stride, alignment=DEFAULT_ALIGNMENT
+        )
         if port in self.node.inputs:
             self.node.inputs[port] = copy
             self.before.append(Node(copying(type_of(tensor)), {"IN_0": tensor}, {"OUT_0": copy}))
@@ -68,9 +69,8 @@ def restagings(anchor: Node, views: dict[Tensor, View]) -> Iterator[Restaged]:
     """The forms to offer cuDNN, those with fewer copies first."""
     attempts: list[tuple[Callable[[Restaged], None], ...]] = [(), (_widen,), (_repack,), (_widen, _repack)]
     if isinstance(anchor.op, Attention):
-        attempts = [
-            (_plain_offsets, *edits) for edits in [(), (_match_results,), (_match_results, _repack), *attempts[1:]]
-        ]
+        attempts[1:1] = [(_usual_types,), (_usual_types, _repack)]
+        attempts = [edits + offsets for edits in attempts for offsets in ((), (_plain_offsets,))]
     for edits in attempts:
         restaged = Restaged(replace(anchor, inputs=dict(anchor.inputs), outputs=dict(anchor.outputs)), views)
         for edit in (_compute_in_float, *edits):
@@ -106,25 +106,31 @@ def _widen(restaged: Restaged) -> None:
             restaged.convert(port, "FLOAT")
 
 
-def _match_results(restaged: Restaged) -> None:
-    """Attention's results in the type of its 16-bit operands, to which it rounds its probabilities anyway."""
+def _usual_types(restaged: Restaged) -> None:
+    """Attention's results in the type of its 16-bit operands, to which it rounds its probabilities anyway, and its
+    scale factors in FLOAT.
+    """
     node = restaged.node
+    for port, tensor in _ports(node).items():
+        if is_factor(port, tensor):
+            restaged.convert(port, "FLOAT")
     if BITS[data_type := type_of(node["Q"])] == 16:
-        for port in _DATA_PORTS & node.outputs.keys():
+        for port in sorted(_DATA_PORTS & node.outputs.keys()):
             restaged.convert(port, data_type)
 
 
 def _repack(restaged: Restaged) -> None:
     node = restaged.node
     for port, tensor in _ports(node).items():
-        if tensor.ragged_offset or tensor.reordering_type != "NONE" or element_count(tensor) == 1:
+        if tensor.reordering_type != "NONE" or element_count(tensor) == 1:
             continue
         if node.tag == "MATMUL":
             tensor = _with_whole_batch(restaged, port)
             # Only 8-bit operands need one particular axis innermost.
-            if BITS[type_of(tensor)] > 8 and is_foldable(tensor) and is_plain_matrix(tensor):
-                continue
-        restaged.convert(port, stride=_usual_stride(node, port))
+            suits = BITS[type_of(tensor)] > 8 and is_foldable(tensor) and is_plain_matrix(tensor)
+        else:
+            suits = node.op.is_attention and suits_attention(port, tensor)
+        restaged.convert(port, stride=tensor.stride if suits or tensor.ragged_offset else _usual_stride(node, port))
 
 
 def _with_whole_batch(restaged: Restaged, port: str) -> Tensor:
@@ -140,6 +146,8 @@ def _with_whole_batch(restaged: Restaged, port: str) -> Tensor:
 def _usual_stride(node: Node, port: str) -> Dims:
     dim = node[port].dim
     axes = range(len(dim))
+    if port == "Bias":
+        return row_major((*dim[:3], -(-dim[3] // 8) * 8))
     if port in ("B", "Weight"):
         return packed(dim, (*axes[:-2], axes[-1], axes[-2]))
     if isinstance(node.op, Normalization) and "INSTANCE" not in node.tag:
@@ -160,7 +168,8 @@ def _plain_offsets(restaged: Restaged) -> None:
     ragged = {
         port: (t.ragged_offset, t.ragged_offset_multiplier) for port, t in _ports(node).items() if t.ragged_offset
     }
-    if all(multiplier == 1 for _, multiplier in ragged.values()) or any(o.ragged_offset for o, _ in ragged.values()):
+    are_plain = all(multiplier == 1 and is_packed(offsets) for offsets, multiplier in ragged.values())
+    if are_plain or any(offsets.ragged_offset for offsets, _ in ragged.values()):
         return
     scaled = {}
     for offsets, multiplier in dict.fromkeys(ragged.values()):

@@ -1,6 +1,7 @@
 """A graph on one GPU: compiled or loaded, and ready to be called."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Self
@@ -66,6 +67,7 @@ class Runner:
     def close(self) -> None:
         with self.device:
             self._executable.close()
+            self.program = replace(self.program, steps=())
 
     def __enter__(self) -> Self:
         return self

@@ -21,8 +21,8 @@ from graphjson._runtime.cudnn.restaging import Restaged, restagings
 from graphjson._runtime.glue import Rewritten, View, refusal
 from graphjson._tensor import Tensor
 
-#: cuDNN fuses no more nodes than this, so it is not asked to.
-MOST_FUSED = 50
+#: Bounds the cost of the questions about one anchor.
+_MOST_FUSED = 50
 _GLUE = frozenset({"POINTWISE", "REDUCTION", "CONCATENATE", "SLICE", "TRANSPOSE", "RESHAPE"})
 _FUSIBLE = frozenset({"POINTWISE", "REDUCTION", "BLOCK_SCALE_QUANTIZE"})
 
@@ -127,7 +127,7 @@ class _Splitter:
             for reader in (reader for tensor in node.outputs.values() for reader in self.readers[tensor]):
                 is_open = reader.tag in _FUSIBLE and reader not in nodes and self.waiting[reader] <= made
                 views = (self.views[tensor] for tensor in reader.inputs.values() if tensor in self.views)
-                if is_open and len(nodes) < MOST_FUSED and all(view.suits_cudnn for view in views):
+                if is_open and len(nodes) < _MOST_FUSED and all(view.suits_cudnn for view in views):
                     nodes.append(reader)
                     made.update(reader.outputs.values())
         return nodes[1:]
@@ -169,7 +169,10 @@ class _Splitter:
                     self._finish([anchor, *nodes])
                     return
             objections.append(str(answer))
-        if anchor.tag in _GLUE and (unglued := refusal(anchor)):
-            objections[0] += f"; and {unglued}"
-        result.refusals.append(fault(backends.NOT_ON_GPU, result.origins[anchor], "tag", objections[0]))
+        message = objections[0]
+        if objections[-1] != message:
+            message += f"; with its operands converted, {objections[-1]}"
+        if anchor.tag in _GLUE:
+            message += f"; and {refusal(anchor) or 'it reads a result that cannot be stored'}"
+        result.refusals.append(fault(backends.NOT_ON_GPU, result.origins[anchor], "tag", message))
         self._finish([anchor])

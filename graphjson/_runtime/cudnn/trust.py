@@ -6,8 +6,8 @@ whose results have been checked on a GPU.
 
 from collections.abc import Iterator
 
-from graphjson._dtypes import BITS, BOOLEANS
-from graphjson._graph import Graph, producers
+from graphjson._dtypes import BITS, BOOLEANS, INDEX_TYPES
+from graphjson._graph import Graph, producers, with_offsets
 from graphjson._layout import Dims, axis_order, channels_last, packed, row_major, same_layout, span
 from graphjson._ops.attention import Attention
 from graphjson._ops.base import Node, present
@@ -24,6 +24,7 @@ _COMPANIONS = frozenset({"GENSTATS", "BATCHNORM_INFERENCE", "BLOCK_SCALE_QUANTIZ
 _FLOATS = frozenset({"FLOAT", "HALF", "BFLOAT16"})
 _QUANTIZED = frozenset({"FP8_E4M3", "FP8_E5M2", "INT8", "INT32"})
 _REDUCTIONS = frozenset({"ADD", "MIN", "MAX", "AMAX"})
+_ATTENTION_DATA = "Q K V O dO dQ dK dV"
 _LARGEST_ATTENTION_BATCH = 65535
 
 # The axes that a broadcast operand, or the result of a reduction, spans.
@@ -125,14 +126,21 @@ def is_plain_matrix(tensor: Tensor) -> bool:
     return 1 in tensor.stride[-2:] and all(tensor.stride[axis] for axis in _spans(tensor))
 
 
-def _is_packed(tensor: Tensor) -> bool:
+def is_packed(tensor: Tensor) -> bool:
     return span(tensor.dim, tensor.stride) == element_count(tensor) and all(tensor.stride[a] for a in _spans(tensor))
 
 
 def _has_aligned_rows(tensor: Tensor) -> bool:
     steps = [tensor.stride[axis] for axis in _spans(tensor) if axis != _unit_axis(tensor)]
-    bits = BITS[type_of(tensor)]
-    return _unit_axis(tensor) is not None and all(step and step * bits % (8 * DEFAULT_ALIGNMENT) == 0 for step in steps)
+    return _unit_axis(tensor) is not None and all(step and _is_aligned(tensor, step) for step in steps)
+
+
+def _is_aligned(tensor: Tensor, elements: int) -> bool:
+    return elements * BITS[type_of(tensor)] % (8 * DEFAULT_ALIGNMENT) == 0
+
+
+def is_index(tensor: Tensor) -> bool:
+    return tensor.data_type in INDEX_TYPES
 
 
 def _laid_out(tensor: Tensor, stride: Dims) -> bool:
@@ -140,22 +148,51 @@ def _laid_out(tensor: Tensor, stride: Dims) -> bool:
 
 
 def _doubts_of_anchor(node: Node) -> Iterator[str]:
-    operands = [tensor for tensor in _stored(node) if element_count(tensor) > 1 and tensor.reordering_type == "NONE"]
+    """cuDNN's checks pass more layouts than its kernels are known to read."""
+    stored = [tensor for tensor in with_offsets(_stored(node)) if element_count(tensor) > 1]
+    operands = [tensor for tensor in stored if tensor.reordering_type == "NONE" and not is_index(tensor)]
+    if not all(is_packed(tensor) for tensor in stored if is_index(tensor) and len(_spans(tensor)) == 1):
+        yield "offsets or lengths with gaps between them"
+    if any(tensor.alignment < DEFAULT_ALIGNMENT for tensor in operands):
+        yield "an operand that is not aligned to 16 bytes"
     if isinstance(node.op, Attention):
-        types = {tensor.data_type for _, tensor in present(node, "Q K V O dO dQ dK dV")}
-        if "Descale_Q" not in node and len(types) > 1:
-            yield "attention on operands of several types"
+        yield from _doubts_of_attention(node)
     elif node.tag == "MATMUL":
         if len(node["C"].dim) != 3:
             yield f"a matmul of rank {len(node['C'].dim)}"
         if not all(is_plain_matrix(tensor) for tensor in operands):
             yield "a matrix with neither rows nor columns contiguous"
-    elif "SCALE" in node or "EPSILON" in node or "INV_VARIANCE" in node:
-        order = axis_order(node["X"].stride) if "X" in node else None
-        if order and not all(len(t.dim) == len(order) and _laid_out(t, packed(t.dim, order)) for t in operands):
+    elif "X" in node and ("SCALE" in node or "EPSILON" in node or "INV_VARIANCE" in node):
+        order = axis_order(node["X"].stride)
+        if not all(len(t.dim) == len(order) and _laid_out(t, packed(t.dim, order)) for t in operands):
             yield "a norm whose operands are not all packed in one order"
-    elif not all(1 in tensor.stride for tensor in operands):
+    elif any(_unit_axis(tensor) is None for tensor in operands):
         yield "an operand with no axis of stride 1"
+
+
+def _doubts_of_attention(node: Node) -> Iterator[str]:
+    if "Descale_Q" not in node and len({tensor.data_type for _, tensor in present(node, _ATTENTION_DATA)}) > 1:
+        yield "attention on operands of several types"
+    for port, tensor in (node.inputs | node.outputs).items():
+        if is_factor(port, tensor) and tensor.data_type != "FLOAT":
+            yield f"{port} of type {tensor.data_type}"
+        if not (tensor.is_virtual or suits_attention(port, tensor)):
+            yield f"{port} with stride {list(tensor.stride)}"
+
+
+def is_factor(port: str, tensor: Tensor) -> bool:
+    """Whether a tensor is one of the single numbers that go with FP8 attention."""
+    return port.startswith(("Descale", "Scale", "Amax")) and element_count(tensor) == 1
+
+
+def suits_attention(port: str, tensor: Tensor) -> bool:
+    """Whether a tensor is laid out as attention's kernels expect on this port."""
+    if port in _ATTENTION_DATA.split() or port == "Bias":
+        rows = [tensor.stride[axis] for axis in _spans(tensor) if axis != 3 and (axis or not tensor.ragged_offset)]
+        return tensor.stride[3] == 1 and all(_is_aligned(tensor, step) for step in rows)
+    if tensor.ragged_offset or tensor.reordering_type != "NONE" or port.startswith("Page_table"):
+        return True
+    return is_packed(tensor) if port == "Stats" else same_layout(tensor.dim, tensor.stride, row_major(tensor.dim))
 
 
 def _doubts_of_operands(node: Node, fused: bool) -> Iterator[str]:
@@ -171,7 +208,7 @@ def _doubts_of_operands(node: Node, fused: bool) -> Iterator[str]:
         if tensor.ragged_offset or tensor.reordering_type != "NONE":
             yield "a ragged or reordered operand"
     for tensor in _stored(node):
-        if tensor.alignment < DEFAULT_ALIGNMENT or not (_is_packed(tensor) or _has_aligned_rows(tensor)):
+        if tensor.alignment < DEFAULT_ALIGNMENT or not (is_packed(tensor) or _has_aligned_rows(tensor)):
             yield "an operand whose rows are not aligned to 16 bytes"
 
 
@@ -215,7 +252,7 @@ def _doubts_of_pointwise(node: Node, anchors: list[Node]) -> Iterator[str]:
         if tensor.dim == result.dim or element_count(tensor) == 1:
             continue
         is_checked = _spans(tensor) in _fused_spans(result, anchors) if anchors else _is_checked_alone(result, tensor)
-        if not (is_checked and _is_packed(tensor)):
+        if not (is_checked and is_packed(tensor)):
             yield f"a broadcast of {list(tensor.dim)} to {list(result.dim)}"
 
 
@@ -229,5 +266,5 @@ def _doubts_of_reduction(node: Node, anchors: list[Node], alone: bool) -> Iterat
         )
     else:
         is_checked = alone and len(source.dim) == 4 and _is_checked_alone(source, result)
-    if not (is_checked and op.mode in _REDUCTIONS and result.data_type == "FLOAT" and _is_packed(result)):
+    if not (is_checked and op.mode in _REDUCTIONS and result.data_type == "FLOAT" and is_packed(result)):
         yield f"a reduction of {list(source.dim)} to {list(result.dim)} by {op.mode}"

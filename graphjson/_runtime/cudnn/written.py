@@ -1,16 +1,17 @@
 """Hands cuDNN a document as it is written, known faults and all, and says which node it stumbles on."""
 
+from bisect import bisect_left
+
 from graphjson._diagnostics import Finding
 from graphjson._graph import Graph
 from graphjson._ops.base import Node, fault, title
 from graphjson._rules import backends
-from graphjson._runtime.cudnn.engines import Built, Refusal, ask, build, require_health
+from graphjson._runtime.cudnn.engines import MOST_NODES, Built, Refusal, ask, build, require_health
 from graphjson._runtime.cudnn.libraries import versions
 from graphjson._runtime.cudnn.lowering import Inexpressible
 from graphjson._runtime.cudnn.parts import Part, cut
 from graphjson._runtime.cudnn.profiles import Target
 from graphjson._runtime.cudnn.reasons import lifting_version
-from graphjson._runtime.cudnn.split import MOST_FUSED
 from graphjson._runtime.errors import RunError
 
 
@@ -41,12 +42,15 @@ def _refused(graph: Graph, target: Target, reason: str) -> Finding:
 
 
 def _first_too_many(graph: Graph, target: Target) -> Node | None:
-    """The node after the longest run of first nodes that cuDNN takes."""
-    for count in range(min(len(graph.nodes) - 1, MOST_FUSED), 0, -1):
-        later_inputs = {tensor for node in graph.nodes[count:] for tensor in node.inputs.values()}
+    """A node such that cuDNN takes the nodes before it, but not those and it."""
+
+    def is_refused(last: int) -> bool:
+        later_inputs = {tensor for node in graph.nodes[last + 1 :] for tensor in node.inputs.values()}
         try:
-            ask(cut(graph.nodes[:count], graph.context, later_inputs, keep_constants=True).graph, target)
+            ask(cut(graph.nodes[: last + 1], graph.context, later_inputs, keep_constants=True).graph, target)
         except (Refusal, Inexpressible):
-            continue
-        return graph.nodes[count]
-    return next(iter(graph.nodes), None)
+            return True
+        return False
+
+    candidates = range(min(len(graph.nodes) - 1, MOST_NODES))
+    return graph.nodes[bisect_left(candidates, True, key=is_refused)] if graph.nodes else None
