@@ -81,6 +81,7 @@ class Census:
         self.entries: dict[str, Entry] = {}
         self.truncated = 0
         self.has_banners = False
+        self._has_stray_dumps = False
         self._variants = Variants()
         self._by_text: dict[str, _Spelling] = {}
         self._by_gid: dict[tuple[str | None, int], _Spelling] = {}
@@ -165,9 +166,15 @@ class Census:
             entry.executions.pop(inputs, None)
             entry.executions[inputs] = None
             _forget_oldest(entry.executions, _MOST_EXECUTIONS)
-        elif len(spellings) != 1 or spellings[0].entry.file:
+        elif not self._has_stray_dumps and (len(spellings) != 1 or spellings[0].entry.file):
+            self._has_stray_dumps = True  # a training run would repeat it at every step
             cause = "fit several graphs" if fits else "are cut short, or fit no graph in the log"
-            self._say(older.DUMP_NOT_PLACED.at(None, (), f"the tensor dumps of this call {cause}"), execution.line)
+            self._say(
+                older.DUMP_NOT_PLACED.at(
+                    None, (), f"the tensor dumps of this call, and perhaps of later ones, {cause}"
+                ),
+                execution.line,
+            )
 
 
 def _forget_oldest(remembered: dict[Any, Any], limit: int) -> None:

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import get_args
 
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._cli.paths import STANDARD_INPUT
+from graphjson._cli.paths import STANDARD_INPUT, open_document
 from graphjson._cli.report import write_text
 from graphjson._files import write_atomically
 from graphjson._graph import Graph
 from graphjson._tensor import Kept
 from graphjson._verify import check
 from graphjson._verify.restore import restore
-from graphjson._wire.document import OffsetType, read, read_file
-from graphjson._wire.text import read_limited, render
-from graphjson._wire.writer import serialize
+from graphjson._wire.document import OffsetType
+from graphjson._wire.writer import table, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,10 +35,7 @@ def add_offset_type(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     source, output = arguments.document, arguments.output
-    if source == STANDARD_INPUT:
-        document = read(read_limited(sys.stdin.buffer), Graph(), "<stdin>", offset_type=arguments.offset_type)
-    else:
-        document = read_file(source, Graph(), offset_type=arguments.offset_type)
+    document = open_document(source, arguments.offset_type)
     is_in_place = STANDARD_INPUT not in (source, output) and Path(output).exists() and Path(output).samefile(source)
     if document.is_blob and is_in_place:
         raise UsageError(f"writing to {output} would destroy the compiled plan in it; name another file")
@@ -67,7 +63,7 @@ def upgraded(graph: Graph) -> bytes:
     if kept := graph._envelope.kept:
         schema = {key: value for key, value in kept.redundant.items() if key == "$schema"}
         graph._envelope = replace(graph._envelope, kept=replace(kept, redundant=schema))
-    return render(serialize(graph)).encode()
+    return write(graph, *table(graph)).encode()
 
 
 def _only_unknown(kept: Kept | None) -> Kept | None:
