@@ -1,5 +1,6 @@
 """Comparing two backends' outputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +13,10 @@ from graphjson._ops.matmul import Matmul, MatmulFp8, MoeGroupedMatmul, MoeGroupe
 from graphjson._ops.rng import Rng
 from graphjson._runtime.numbers import Array, Arrays, is_floating, widen
 from graphjson._runtime.reference import execute
-from graphjson._runtime.undefined import defined, poisoned
+from graphjson._runtime.undefined import defined, poisoned, poisoned_padding
 from graphjson._tensor import Tensor, type_of
 
-__all__ = ["Comparison", "check_outputs", "compare", "poisoned", "random_outputs", "tolerance"]
+__all__ = ["Comparison", "check_outputs", "compare", "poisoned", "random_outputs", "reached_by_padding", "tolerance"]
 
 _TOLERANCES = {"HALF": 2e-3, "BFLOAT16": 1e-2, "FP8_E4M3": 8e-2, "FP8_E5M2": 8e-2, "FP4_E2M1": 8e-2}
 _FLOAT, _TF32 = 1e-4, 1e-3
@@ -61,6 +62,17 @@ def check_outputs(graph: Graph, inputs: Arrays, got: Arrays) -> list[Comparison]
         Comparison(found.tensor, skipped=skipped[found.tensor]) if found.tensor in skipped else found
         for found in compare(graph, inputs, got, execute(graph, inputs, reused))
     ]
+
+
+def reached_by_padding(
+    graph: Graph, inputs: Arrays, got: Arrays, run: Callable[[Arrays], Arrays]
+) -> list[Tensor] | None:
+    """The outputs that change when `run` is given NaN in the rows past each length; None if there are no such rows."""
+    spoiled = poisoned_padding(graph, inputs)
+    if not spoiled:
+        return None
+    again = run(poisoned(graph, inputs) | spoiled)
+    return [found.tensor for found in compare(graph, inputs, again, got) if not found.matches]
 
 
 def compare(graph: Graph, inputs: Arrays, got: Arrays, expected: Arrays) -> list[Comparison]:

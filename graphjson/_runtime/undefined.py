@@ -3,6 +3,7 @@
 import numpy as np
 
 from graphjson._graph import Graph
+from graphjson._layout import overlaps
 from graphjson._ops.attention import Attention
 from graphjson._ops.base import Node
 from graphjson._ops.block_scale import BlockScaleQuantize, block_counts
@@ -30,6 +31,21 @@ def poisoned(graph: Graph, inputs: Arrays) -> Arrays:
             gaps = ~packing(tensor, known).mask(buffer.size, None if tensor in read_whole else rows.get(tensor))
             result[tensor].view(np.uint8).reshape(buffer.size, buffer.itemsize)[gaps] = POISON
     return result
+
+
+def poisoned_padding(graph: Graph, inputs: Arrays) -> Arrays:
+    """Those dense inputs of attention that have rows past a sequence's length, with NaN in these rows."""
+    rows = rows_in_use(graph, with_derived(graph, inputs))
+    read_whole = {tensor for node in graph.nodes if not node.op.is_attention for tensor in node.inputs.values()}
+    spoiled = {}
+    for tensor, lengths in rows.items():
+        is_dense_data = tensor in inputs and tensor.ragged_offset is None and is_floating(type_of(tensor))
+        is_own = tensor not in read_whole and overlaps(tensor.dim, tensor.stride) is False
+        if is_dense_data and is_own and min(lengths) < tensor.dim[2]:
+            spoiled[tensor] = inputs[tensor].copy()
+            for sequence, length in zip(spoiled[tensor], lengths, strict=True):
+                sequence[:, length:] = np.nan
+    return spoiled
 
 
 def defined(graph: Graph, inputs: Arrays) -> Arrays:

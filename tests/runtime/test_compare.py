@@ -9,7 +9,7 @@ import graphjson
 from graphjson._ops.base import Node
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.binding import bind
-from graphjson._runtime.compare import check_outputs, compare, poisoned, random_outputs
+from graphjson._runtime.compare import check_outputs, compare, poisoned, random_outputs, reached_by_padding
 from graphjson._runtime.draw import draw_inputs
 from graphjson._runtime.reference import execute
 from graphjson._tensor import Tensor
@@ -72,6 +72,24 @@ def test_gaps_are_poisoned_and_neither_read_nor_compared():
     assert check_outputs(graph, inputs, outputs)[0].error == 0
     outputs[result][63] = np.nan
     assert "worst at [63]: nan" in str(check_outputs(graph, inputs, outputs)[0])
+
+
+@pytest.mark.parametrize("name", ["sdpa_padding", "sdpa_backward_padding", "sdpa_paged"])
+def test_nan_in_padded_rows_shows_a_backend_that_reads_them(name):
+    graph = resolved(name)
+    inputs, query = draw_inputs(graph, {}), graph.nodes[0]["Q"]
+    outputs = execute(graph, inputs)
+
+    def masking_by_multiplication(arrays):
+        return {tensor: array + 0 * arrays[query].sum() for tensor, array in execute(graph, arrays).items()}
+
+    assert reached_by_padding(graph, inputs, outputs, lambda arrays: execute(graph, arrays)) == []
+    assert reached_by_padding(graph, inputs, outputs, masking_by_multiplication) == graph.outputs
+
+
+def test_a_graph_without_padded_rows_is_not_run_again():
+    graph = resolved("sdpa")
+    assert reached_by_padding(graph, draw_inputs(graph, {}), {}, None) is None
 
 
 def test_padded_rows_stay_undefined_through_an_elementwise_node():
