@@ -28,6 +28,8 @@ lint: $(VENV)/.dev
 
 generate: $(VENV)/.dev
 	$(BIN)/python -m tools.generate
+	$(BIN)/python -m tools.generate_builder
+	$(BIN)/python -m tools.backend_table
 
 test-cudnn: $(VENV)/.gpu $(COMPAT)/cuda-compat $(OLDEST)/nvidia
 	$(WITH_CUDNN) $(BIN)/pytest -n auto -m "cudnn and not gpu"

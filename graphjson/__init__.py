@@ -11,6 +11,7 @@ from graphjson._tensor import Tensor
 from graphjson._version import __version__
 
 if TYPE_CHECKING:
+    from graphjson._runtime.cudnn.live import from_pygraph, to_pygraph
     from graphjson._runtime.plan import Plan, compile, run
 
 __all__ = [
@@ -24,14 +25,19 @@ __all__ = [
     "compile",
     "dump",
     "dumps",
+    "from_pygraph",
     "load",
     "loads",
     "run",
+    "to_pygraph",
     "validate",
 ]
 
 #: Names that need NumPy, and so are imported on first use.
-_LATE = dict.fromkeys(("Plan", "compile", "run"), "graphjson._runtime.plan")
+_LATE = {
+    **dict.fromkeys(("Plan", "compile", "run"), "graphjson._runtime.plan"),
+    **dict.fromkeys(("from_pygraph", "to_pygraph"), "graphjson._runtime.cudnn.live"),
+}
 
 if not TYPE_CHECKING:  # type checkers would take any misspelt name for a late one
 

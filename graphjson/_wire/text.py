@@ -16,6 +16,14 @@ MAX_DEPTH = 200
 
 _CHUNK = 2**24
 _PARSER_MESSAGE = re.compile(r"(.*) at line (\d+) column (\d+)", re.DOTALL)
+#: What people leave in a document, by the text at which the parser stops.
+_NOT_JSON = (
+    (("<<<<<<<", "=======", ">>>>>>>"), "a merge conflict marker", "Resolve the conflict."),
+    (("//", "/*", "#"), "a comment", "Remove it; a node's or tensor's name can hold a remark."),
+    (("```",), "a Markdown fence", "Remove the first and last lines."),
+    (("NaN", "Infinity"), "a number that is not finite", "Write a finite number."),
+    (("'", "True", "False", "None"), "a Python literal", "Write the document with json.dump, not print."),
+)
 _NUMBER_ON_ITS_LINE = re.compile(r"\n +(?=[-\d])")
 _BRACKET_AFTER_NUMBER = re.compile(r"\n(?<=\d\n) *\]")
 
@@ -75,10 +83,11 @@ def _syntax_error(text: str, report: str) -> UnreadableText:
         return UnreadableText(structure.SYNTAX, "the file is empty", "Write the document again.")
     if cause.startswith("EOF"):
         return UnreadableText(structure.SYNTAX, f"the document is truncated ({cause})", "Copy all of it.", offset)
-    if text.startswith(("<<<<<<<", "=======", ">>>>>>>"), start):
-        return UnreadableText(structure.SYNTAX, "a merge conflict marker is not JSON", "Resolve the conflict.", start)
-    help = "If this is a log, `graphjson extract` takes the graphs from it." if "[cudnn_frontend]" in text else None
-    return UnreadableText(structure.SYNTAX, f"invalid JSON: {cause}", help, offset)
+    for marks, problem, help in _NOT_JSON:
+        if text.startswith(marks, offset):
+            return UnreadableText(structure.SYNTAX, f"{problem} is not JSON", help, offset)
+    advice = "If this is a log, `graphjson extract` takes the graphs from it." if "[cudnn_frontend]" in text else None
+    return UnreadableText(structure.SYNTAX, f"invalid JSON: {cause}", advice, offset)
 
 
 def with_sorted_keys(value: Any) -> Any:

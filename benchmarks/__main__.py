@@ -1,0 +1,5 @@
+from benchmarks import cpu, gpu
+
+cpu.main()
+print()
+gpu.main()
