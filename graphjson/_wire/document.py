@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -153,6 +153,8 @@ def read(
         elif not document.findings and (value := _current(document, offset_type)):
             document._reader = Reader(value, graph)
             document.findings += document._reader.findings
+            if document._origins:  # an upgraded table has no order of its own to keep
+                graph._envelope = replace(graph._envelope, table_order=())
     return document
 
 

@@ -89,7 +89,7 @@ def test_assigned_uids_stay_and_fresh_ones_avoid_them(tmp_path):
 
     upgraded = upgrade(doc, tmp_path, "--offset-type", "int32")
 
-    assert [by_uid(upgraded, uid)["name"] for uid in (0, 1, 2)] == ["k", "q", "q_offset"]
+    assert [(t["uid"], t["name"]) for t in upgraded["tensors"][:3]] == [(0, "k"), (1, "q"), (2, "q_offset")]
     assert on_port(upgraded, "K")["ragged_offset_uid"] not in (0, 2)
 
 

@@ -98,6 +98,7 @@ def to_pygraph(graph: Graph, **options: Any) -> Any:
     if lost and all(node.tag in lowering.READABLE and "Group_offset" not in node for node in wanted.nodes):
         with suppress(RuntimeError):  # the frontend's reader can say a few things that its builder cannot
             pygraph = maker.new_graph()
+            pygraph._ensure_lowered()  # or deserializing forgets some of the options
             pygraph.deserialize(json.dumps(serialize(wanted)))
             lost = _lost(wanted, pygraph)
     if lost:

@@ -44,7 +44,7 @@ def upgrade_table(draft: Draft, *, is_unversioned: bool) -> None:
     unassigned = [entry for entry in entries + peers if not _has_uid(entry)]
     for entry in unassigned:
         entry["uid"] = None
-    for key, uses in _uses(draft, keyed).items():
+    for key, uses in sorted(_uses(draft, keyed).items()):
         _check_merging(draft, key, uses, has_uid=keyed[key]["uid"] is not None)
         if keyed[key]["uid"] is None:
             keyed[key]["uid"] = next(fresh)
