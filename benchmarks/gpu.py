@@ -132,7 +132,9 @@ class _Bound:
 
     def copy(self) -> Callable[[], Any]:
         """A device-to-device copy of as many bytes as the graph writes."""
-        from graphjson._runtime.cudnn.device import Memory, checked, driver
+        from cuda.bindings import driver
+
+        from graphjson._runtime.cudnn.device import Memory, checked
 
         size = sum(self.call.staging.sizes[tensor] for tensor in self.runner.identity.graph.outputs)
         source, target = Memory(self.device, size), Memory(self.device, size)

@@ -41,6 +41,7 @@ def as_written(tag: str) -> str:
     if tag in UNREACHABLE:
         return f"No: {UNREACHABLE[tag]}"
     missing = [f"`{name}`" for name in not_carried(tag)]
+    missing += ["`peer_stats`"] * KINDS[tag].has_peer_stats
     return f"cuDNN, without {listing(missing, 'or')}" if missing else "cuDNN"
 
 
@@ -53,6 +54,8 @@ def on_gpu(tag: str) -> str:
         return "Rewritten as MATMUL and pointwise nodes"
     if tag == "RESAMPLE":
         return "Kernels, for pooling without `Index`"
+    if tag.endswith("NORM_BPROP"):
+        return "cuDNN"
     return "Kernels" if tag == "CONCATENATE" or KINDS[tag] in EXPANSIONS else as_written(tag)
 
 

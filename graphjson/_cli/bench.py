@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
             [
                 ("device", runner.device.target.name),
                 ("time", f"{seconds * 1e6:,.1f} µs"),
-                ("TFLOP/s", f"{arithmetic / seconds / 1e12:.4g}" if arithmetic else "no products to count"),
+                ("TFLOP/s", f"{arithmetic / seconds / 1e12:.4g}" if arithmetic else "not counted for these nodes"),
                 ("GB/s", f"{traffic(graph, arrays) / seconds / 1e9:,.1f}"),
                 ("workspace", f"{program.workspace_size:,} bytes"),
                 ("engine", ", ".join(dict.fromkeys(engines))),

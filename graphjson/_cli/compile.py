@@ -4,7 +4,7 @@ import argparse
 import contextlib
 
 from graphjson._cli import CLEAN, UsageError
-from graphjson._cli.execution import add_document, add_no_split, runnable
+from graphjson._cli.execution import add_document, add_no_split, protect, runnable
 from graphjson._diagnostics import printable
 from graphjson._files import write_atomically
 from graphjson._runtime.cudnn.cache import Cache
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    protect(arguments.output, arguments.document, arguments.target)
     with runnable(arguments.document) as (graph, _), contextlib.ExitStack() as stack:
         target = _local_target(stack) if arguments.target is None else load_target(arguments.target)
         identity = identify(graph)

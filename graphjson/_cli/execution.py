@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from graphjson._cli import UsageError
 from graphjson._cli.paths import open_document
@@ -29,6 +30,13 @@ def add_no_split(parser: argparse.ArgumentParser) -> None:
 
 def add_tune(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tune", action="store_true", help="time cuDNN's engines, and cache the fastest")
+
+
+def protect(output: str | None, *sources: str | None) -> None:
+    """Refuses to write a result over a file that the command reads."""
+    existing = [Path(path) for path in sources if path and Path(path).is_file()]
+    if output and Path(output).is_file() and any(map(Path(output).samefile, existing)):
+        raise UsageError(f"{output} is read by this command, so it cannot be the output too")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._cli.execution import add_document, add_no_split, add_tune, print_table, runnable, show_warnings
+from graphjson._cli.execution import add_document, add_no_split, add_tune, print_table, protect, runnable, show_warnings
 from graphjson._diagnostics import listing, printable
 from graphjson._graph import Graph
 from graphjson._runtime import reference
@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     backend = _backend(arguments)
+    protect(arguments.output, arguments.document, arguments.inputs, arguments.plan)
     with runnable(arguments.document) as (graph, checked):
         given = bind(graph, read_tensors(arguments.inputs)) if arguments.inputs is not None else {}
         plan = None

@@ -45,12 +45,12 @@ class Plan:
     def backend(self) -> Literal["cudnn", "reference"]:
         return "cudnn" if self._runner else "reference"
 
-    def __call__(self, inputs: Keyed, outputs: Keyed | None = None, *, stream: int | None = None) -> dict[str, Any]:
+    def __call__(self, inputs: Keyed, outputs: Keyed | None = None, *, stream: object = None) -> dict[str, Any]:
         """Run the graph. Returns every output, by its name where that is unique and otherwise by its decimal uid.
 
         GPU arrays are used where they lie, and results go into `outputs` as far as it has arrays for them. The other
-        results are NumPy arrays, or GPU arrays for `from_dlpack` if an input is one. `stream` is a CUDA stream's
-        handle; it defaults to the current stream of the arrays' library.
+        results are NumPy arrays, or GPU arrays for `from_dlpack` if an input is one. `stream` is a stream of PyTorch's
+        or CuPy's, or a CUDA stream's handle; it defaults to the current stream of the arrays' library.
         """
         with self._placing_errors():
             given, targets = self._match(inputs, outputs or {})
@@ -66,7 +66,7 @@ class Plan:
             _deliver(results, on_host)
         return {self._keys[tensor]: targets.get(tensor, result) for tensor, result in results.items()}
 
-    def bind(self, inputs: Keyed, outputs: Keyed, *, stream: int | None = None) -> Callable[[], None]:
+    def bind(self, inputs: Keyed, outputs: Keyed, *, stream: object = None) -> Callable[[], None]:
         """A function that runs the graph on whatever these arrays hold at the time, with the least work on the host.
 
         `outputs` must have every output. GPU arrays are checked once, now: offsets and lengths that are written into
@@ -187,7 +187,7 @@ def placing_errors(checked: Checked) -> Iterator[None]:
     try:
         yield
     except RunError as error:
-        raise GraphError(checked.place(error.findings) if error.findings else error.diagnostics) from None
+        raise GraphError(checked.place(error.findings)) from None
 
 
 def _check_target(tensor: Tensor, array: object) -> None:

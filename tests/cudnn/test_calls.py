@@ -226,7 +226,7 @@ def test_buffers_that_are_alive_together_never_share_a_byte(seed):
         ("sdpa_backward", 10 * 2 * 2 * 32 * 32 * 32),
         ("sdpa_sliding_window", 4 * 2 * 2 * 32 * (21 + 26 * 7)),
         (RAGGED, 4 * 2 * 32 * sum(n * (n + 1) // 2 for n in (5, 32, 17))),
-        ("pointwise_add", 0),
+        ("pointwise_add", 128),
     ],
 )
 def test_operations_are_counted(name, count):

@@ -53,6 +53,14 @@ def test_bad_inputs_leave_the_output_file_alone(tmp_path):
     assert "GJ604" in result.err
 
 
+@pytest.mark.parametrize("command", ["run", "compile"])
+def test_the_document_is_never_written_over(tmp_path, command):
+    (path := tmp_path / "graph.json").write_bytes(RAGGED.read_bytes())
+    result = cli(command, path, "--output", tmp_path / "." / "graph.json")
+    assert (result.status, path.read_bytes()) == (2, RAGGED.read_bytes())
+    assert "cannot be the output too" in result.err
+
+
 def test_a_damaged_tensor_file_is_named(tmp_path):
     (tmp_path / "cut.safetensors").write_bytes(RAGGED.with_suffix(".inputs.safetensors").read_bytes()[:-5])
     result = on_reference(RAGGED, "--inputs", tmp_path / "cut.safetensors")
@@ -159,8 +167,9 @@ def test_validate_gives_cudnns_verdict_and_whether_graphjson_can_run_the_graph()
 
 
 @pytest.mark.cudnn
-def test_the_version_that_lifts_a_refusal_is_named():
-    status, found = verdicts(path_of("rope"), target=FIXTURES / "h200.device.json")
+@pytest.mark.parametrize("name", ["rope", "sdpa_ragged_cumulative_lengths"])
+def test_the_version_that_lifts_a_refusal_is_named(name):
+    status, found = verdicts(path_of(name), target=FIXTURES / "h200.device.json")
     helps = [entry["help"].partition(". ")[0] for entry in found]
     assert (status, helps) == ((1, ["cuDNN 9.24 lifts this limit"]) if cudnn_is_before(24) else (0, []))
 

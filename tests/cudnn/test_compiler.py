@@ -16,6 +16,7 @@ from graphjson._runtime.cudnn.split import split
 from graphjson._runtime.draw import draw_inputs
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.glue import rewrite
+from graphjson._scalars import Float32
 from graphjson._verify import resolve
 from tests.cudnn.graphs import SPLIT_GRAPHS, half, layers, product, with_epilogue
 from tests.cudnn.support import (
@@ -30,7 +31,7 @@ from tests.cudnn.support import (
     recorded_inputs,
     recorded_outputs,
 )
-from tests.glue.graphs import Sketch, real, tensor
+from tests.glue.graphs import Sketch, one_node, real, tensor
 from tests.glue.launching import HostLibrary
 from tests.glue.random_graphs import random_graph
 from tests.support import document, fixture_id, fixtures, on_port, resolved
@@ -89,6 +90,19 @@ def test_offsets_and_lengths_are_converted_for_a_cudnn_that_needs_it(name):
     host, inputs = HostProgram(graph), recorded_inputs(graph, name)
     assert kinds(host.program) == ("kc" if cudnn_is_before(24) else "c")
     assert all(found.matches for found in compare(graph, inputs, host.run(inputs), recorded_outputs(graph, name)))
+
+
+def test_what_has_no_effect_is_left_out_where_the_frontend_cannot_set_it():
+    norm, attention = resolved("layernorm_backward"), resolved("sdpa")
+    norm.nodes[0].inputs["EPSILON"] = tensor((1, 1, 1, 1), is_pass_by_value=True, uid=99)
+    attention.nodes[0].op = attention.nodes[0].op.model_copy(update={"dropout_probability": Float32.of(0)})
+    assert [kinds(compiled(resolve(graph))) for graph in (norm, attention)] == ["c", "c"]
+
+
+def test_a_padding_value_that_the_document_lost_is_not_guessed():
+    operands = [half(2, 8, 8), half(2, 8, 8), tensor((2, 1, 1), "INT32")]
+    with pytest.raises(RunError, match="padding_value"):
+        compiled(one_node(Matmul(padding_value=None), operands, real("HALF")))
 
 
 def test_the_workspace_does_not_grow_with_the_layers_and_like_layers_share_their_plans():

@@ -113,7 +113,7 @@ def test_a_bound_call_can_be_part_of_pytorchs_cuda_graph(torch):
     x, out, stream = torch.ones(X.shape, device="cuda"), torch.zeros(X.shape, device="cuda"), torch.cuda.Stream()
     recording = torch.cuda.CUDAGraph()
     with plan_of("pointwise_neg") as plan:
-        call = plan.bind({"x": x}, {"out": out}, stream=stream.cuda_stream)
+        call = plan.bind({"x": x}, {"out": out}, stream=stream)
         call()
         with torch.cuda.graph(recording, stream=stream):
             call()

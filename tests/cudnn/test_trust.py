@@ -4,12 +4,13 @@ import pytest
 
 import graphjson
 from graphjson._ops.attention import Sdpa
+from graphjson._ops.matmul import Matmul
 from graphjson._runtime.cudnn.trust import distrust
 from graphjson._scalars import Float32
 from graphjson._verify import resolve
-from tests.cudnn.graphs import half, layer_norm, layers, product, with_epilogue
+from tests.cudnn.graphs import attention_with_loose_operands, half, layer_norm, layers, product, with_epilogue
 from tests.cudnn.support import RUNS_WHOLE
-from tests.glue.graphs import Sketch, one_node, real, tensor
+from tests.glue.graphs import Sketch, one_node, real, tensor, virtual
 from tests.support import document, fixtures, found, path_of, resolved
 
 WRONG = {f"{kind}_r3_{mask}" for kind in ("mul", "mulzero") for mask in ("001", "010", "100")} | {"copy_step_two"}
@@ -53,7 +54,16 @@ def test_a_relu_with_a_slope_and_an_upper_clip_is_a_fault_even_after_a_matmul():
     assert "upper clip" in distrust(resolve(graphjson.loads(json.dumps(doc))))
 
 
+def scaled_before_matmul():
+    sketch = Sketch()
+    scaled = sketch.apply("MUL", half(2, 8, 8), half(1, 1, 8), into=virtual("HALF"))
+    sketch.add(Matmul(), [scaled, half(2, 8, 8)], real("HALF"))
+    return sketch.graph()
+
+
 NEIGHBOURS = {
+    "does not follow the matmul": scaled_before_matmul,
+    "lengths with gaps": attention_with_loose_operands,
     "a broadcast": lambda: lone("MUL", tensor((2, 1, 16)), tensor((1, 1, 16))),
     "a broadcast of [2, 1, 5]": lambda: lone("MUL", tensor((2, 4, 5)), tensor((2, 1, 5))),
     "a broadcast of [1, 8, 1]": lambda: with_epilogue(half(2, 8, 8), half(2, 8, 8), half(1, 8, 1)),

@@ -1,6 +1,7 @@
 """GPU arrays in and out through DLPack, with no copy and no framework."""
 
 import ctypes
+import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -83,6 +84,11 @@ def current_stream(array: Any) -> int | None:
     if "cupy" in libraries:
         return int(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
     return None
+
+
+def stream_handle(stream: Any) -> int:
+    """Of a stream of PyTorch's or CuPy's, or the handle itself."""
+    return operator.index(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
 
 
 def borrow(array: Any, stream: int) -> View:

@@ -6,7 +6,7 @@ from typing import Any
 from graphjson._runtime.binding import bind
 from graphjson._runtime.cudnn.arrays import unfit, warn
 from graphjson._runtime.cudnn.calls import Call
-from graphjson._runtime.cudnn.dlpack import View, borrow, current_stream, gpu_of
+from graphjson._runtime.cudnn.dlpack import View, borrow, current_stream, gpu_of, stream_handle
 from graphjson._runtime.cudnn.runner import Runner
 from graphjson._runtime.cudnn.staging import HostScalars
 from graphjson._tensor import Tensor
@@ -25,10 +25,10 @@ def _borrow(tensor: Tensor, array: Any, stream: int) -> View:
         raise unfit(tensor, f"is an array that its library does not lend: {error}") from None
 
 
-def _prepare(runner: Runner, inputs: Given, outputs: Given, stream: int | None) -> tuple[Call, bool]:
+def _prepare(runner: Runner, inputs: Given, outputs: Given, stream: object) -> tuple[Call, bool]:
     """The call, and whether to wait for it: a library that names no stream would not know when its arrays are free."""
     on_gpu = _on_gpu(inputs, outputs)
-    streams = [current_stream(array) for array in on_gpu.values()] if stream is None else [stream]
+    streams = [current_stream(array) for array in on_gpu.values()] if stream is None else [stream_handle(stream)]
     chosen = next((handle for handle in streams if handle is not None), runner.device.stream)
     on_host = bind(runner.identity.graph, {tensor: array for tensor, array in inputs.items() if tensor not in on_gpu})
     with runner.device:  # PyTorch lends only the arrays of the current device
@@ -38,7 +38,7 @@ def _prepare(runner: Runner, inputs: Given, outputs: Given, stream: int | None) 
     return call, set(streams) != {chosen}
 
 
-def call_once(runner: Runner, inputs: Given, outputs: Given, stream: int | None) -> dict[Tensor, Any]:
+def call_once(runner: Runner, inputs: Given, outputs: Given, stream: object) -> dict[Tensor, Any]:
     """Outputs that are not given lie on the GPU if any input does. Those given on the host are only fetched."""
     call, must_wait = _prepare(runner, inputs, outputs, stream)
     stays_on_gpu = any(tensor in call.staging.borrowed for tensor in inputs)
@@ -55,7 +55,7 @@ def call_once(runner: Runner, inputs: Given, outputs: Given, stream: int | None)
     return results
 
 
-def bind_call(runner: Runner, inputs: Given, outputs: Given, stream: int | None) -> Callable[[], None] | None:
+def bind_call(runner: Runner, inputs: Given, outputs: Given, stream: object) -> Callable[[], None] | None:
     """The launch with every check done beforehand; None if there are host arrays, which each call must copy."""
     on_gpu = _on_gpu(inputs, outputs)
     if not all(tensor in on_gpu or tensor.is_pass_by_value for tensor in runner.identity.operands):

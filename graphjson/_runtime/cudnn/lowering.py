@@ -6,6 +6,7 @@ from typing import Any
 
 from graphjson._graph import Graph
 from graphjson._ops.base import Node
+from graphjson._ops.matmul import Matmul
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.cudnn.builder_calls import CALLS, ENUMERATIONS, UNREACHABLE
 from graphjson._runtime.cudnn.libraries import frontend
@@ -44,6 +45,8 @@ def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any
     for index, node in enumerate(graph.nodes):
         if node.tag in UNREACHABLE:
             raise Inexpressible(index, "tag", UNREACHABLE[node.tag])
+        if isinstance(node.op, Matmul) and node.op.padding_value is None and len(node.inputs) > 2:
+            raise Inexpressible(index, "padding_value", "padding_value is null, which may have been inf, -inf or NaN")
         for tensor in (*node.inputs.values(), *node.outputs.values()):
             if not hasattr(frontend().data_type, str(tensor.data_type)):
                 raise Inexpressible(index, "tag", f"cudnn-frontend's Python API has no type {tensor.data_type}")

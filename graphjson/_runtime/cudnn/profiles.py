@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graphjson._diagnostics import listing
-from graphjson._runtime.cudnn.libraries import frontend
+from graphjson._runtime.cudnn.libraries import InstallationError, frontend
 
 _SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("devices").glob("*.json"))}
 
@@ -51,6 +51,8 @@ def load_target(target: str) -> Target:
         properties = bindings.create_device_properties(json.dumps(profile))
     except RuntimeError as error:
         version = bindings.backend_version_string()
+        if "SUBLIBRARY" in str(error):
+            raise InstallationError(f"a part of cuDNN {version} does not load; reinstall 'graphjson[gpu]'") from None
         raise ProfileError(f"cuDNN {version} rejects {target} ({error}); save the profile with that version") from None
     arguments = {"device_property": properties, "sm_version": sm_version}
     return Target(name, sm_version, multiprocessors, json.dumps(profile), arguments)

@@ -73,10 +73,10 @@ def restagings(anchor: Node, views: dict[Tensor, View]) -> Iterator[Restaged]:
         attempts = [edits + offsets for edits in attempts for offsets in ((), (_plain_offsets,))]
     for edits in attempts:
         restaged = Restaged(replace(anchor, inputs=dict(anchor.inputs), outputs=dict(anchor.outputs)), views)
-        for edit in (_compute_in_float, *edits):
+        for edit in (_simplify, *edits):
             edit(restaged)
         copies = restaged.before + restaged.after
-        if (copies or restaged.node.op != anchor.op) and not any(map(refusal, copies)):
+        if (restaged.node.op, _ports(restaged.node)) != (anchor.op, _ports(anchor)) and not any(map(refusal, copies)):
             yield restaged
 
 
@@ -84,8 +84,13 @@ def _ports(node: Node) -> dict[str, Tensor]:
     return node.inputs | node.outputs
 
 
-def _compute_in_float(restaged: Restaged) -> None:
+def _simplify(restaged: Restaged) -> None:
+    """What needs no copy: computing in FLOAT, and leaving out what has no effect."""
     node = restaged.node
+    if "EPSILON" in node and "INV_VARIANCE" in node.inputs:
+        del node.inputs["EPSILON"]
+    if dict(node.op).get("dropout_probability") == 0 and "Seed" not in node:
+        node.op = node.op.model_copy(update={"dropout_probability": None})
     if dict(node.op).get("compute_data_type") in ("HALF", "BFLOAT16"):
         node.op = node.op.model_copy(update={"compute_data_type": "FLOAT"})
 

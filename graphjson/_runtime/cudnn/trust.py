@@ -64,6 +64,7 @@ def _doubts(graph: Graph, anchors: list[Node]) -> Iterator[str]:
     shapes = {tensor.dim for node in anchors for tensor in (*node.inputs.values(), *node.outputs.values())}
     written = producers(graph)
     nestings: set[Dims] = set()
+    results_of_anchors = {tensor for node in anchors for tensor in node.outputs.values()}
     for node in glue:
         full = node["X"] if isinstance(node.op, Reduction) else node["OUT_0"]
         shapes = shapes or {full.dim}
@@ -72,6 +73,10 @@ def _doubts(graph: Graph, anchors: list[Node]) -> Iterator[str]:
             yield "pointwise nodes of several shapes in one plan"
         if any(tensor in written and isinstance(written[tensor].op, Reduction) for tensor in node.inputs.values()):
             yield "a node that reads a reduction"
+        if not results_of_anchors.isdisjoint(node.inputs.values()):
+            results_of_anchors.update(node.outputs.values())
+        elif any(anchor.tag == "MATMUL" for anchor in anchors) and not _is_one_to_one(node):
+            yield "a broadcast or a reduction that does not follow the matmul"
         yield from _doubts_of_operands(node, fused=bool(anchors))
         if isinstance(node.op, Reduction):
             yield from _doubts_of_reduction(node, anchors, alone=len(glue) == 1)
@@ -83,6 +88,11 @@ def _doubts(graph: Graph, anchors: list[Node]) -> Iterator[str]:
 
 def _stored(node: Node) -> list[Tensor]:
     return [tensor for tensor in (*node.inputs.values(), *node.outputs.values()) if not tensor.is_virtual]
+
+
+def _is_one_to_one(node: Node) -> bool:
+    (result,) = node.outputs.values()
+    return all(tensor.dim == result.dim or element_count(tensor) == 1 for tensor in node.inputs.values())
 
 
 def _fuses(anchor: Node) -> bool:

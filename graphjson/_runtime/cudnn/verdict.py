@@ -64,12 +64,12 @@ def _examine(graph: Graph, target: str, worker: Worker) -> list[Finding]:
     if verdict is None:
         message = f"cuDNN compiles the graph, but graphjson does not run it: {obstacle}"
         return [backends.COMPILED_BUT_NOT_RUN.at(None, (), message)] if obstacle else []
-    outlook = f"graphjson cannot run it on this GPU either: {obstacle}." if obstacle else _CAN_RUN
+    outlook = "graphjson can run it on this GPU; `graphjson compile` shows how."
+    if obstacle:
+        is_news = obstacle.rpartition(": ")[2] not in verdict.message
+        outlook = f"graphjson cannot run it on this GPU either{f': {obstacle}' if is_news else ''}."
     subject = graph.nodes[verdict.subject] if isinstance(verdict.subject, int) else None
     return [replace(verdict, subject=subject, help=f"{verdict.help} {outlook}")]
-
-
-_CAN_RUN = "graphjson can run it on this GPU, with generated kernels for what cuDNN does not take."
 
 
 # The rest runs in the workers.

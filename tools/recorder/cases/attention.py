@@ -17,7 +17,7 @@ def attend(q: Array, k: Array, v: Array, scale: float, causal: bool = False) -> 
     k, v = (np.repeat(array, len(q) // len(array), 0) for array in (k, v))
     scores = q @ k.swapaxes(1, 2) * scale
     if causal:
-        scores = np.where(np.tri(*scores.shape[1:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[1:]) > 0, scores, -np.inf)
     stats = np.log(np.exp(scores).sum(-1, keepdims=True))
     return np.exp(scores - stats) @ v, stats
 
