@@ -1,6 +1,9 @@
 """graphjson run"""
 
 import argparse
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -12,7 +15,7 @@ from graphjson._diagnostics import listing, printable
 from graphjson._graph import Graph
 from graphjson._runtime import reference
 from graphjson._runtime.binding import bind, inputs_of, keys_of
-from graphjson._runtime.compare import check_outputs, poisoned, random_outputs
+from graphjson._runtime.compare import check_outputs, poisoned, random_outputs, reached_by_padding
 from graphjson._runtime.cudnn.describe import describe
 from graphjson._runtime.cudnn.identity import identify
 from graphjson._runtime.cudnn.planfile import PlanFile
@@ -26,6 +29,7 @@ from graphjson._tensor import Tensor, label
 from graphjson._verify import Checked
 
 _MOST_NAMED = 12
+_Run = Callable[[Arrays], Arrays]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     backend = _backend(arguments)
     protect(arguments.output, arguments.document, arguments.inputs, arguments.plan)
-    with runnable(arguments.document) as (graph, checked):
+    with runnable(arguments.document) as (graph, checked), contextlib.ExitStack() as stack:
         given = bind(graph, read_tensors(arguments.inputs)) if arguments.inputs is not None else {}
         plan = None
         if arguments.plan is not None:
@@ -56,9 +60,8 @@ def main(arguments: argparse.Namespace) -> int:
         inputs = _complete(graph, checked, given, arguments.seed)
         if why:
             remark(f"backend: reference ({why})")
-            outputs = reference.execute(graph, inputs)
-        else:
-            outputs = _run_on_cudnn(graph, inputs, plan, arguments)
+        run = partial(reference.execute, graph) if why else stack.enter_context(_on_cudnn(graph, plan, arguments))
+        outputs = run(poisoned(graph, inputs) if arguments.check else inputs)
         keys = keys_of(graph)
         if chance := random_outputs(graph):
             remark(f"a random stream, which differs between the backends, decides {_named(chance)}")
@@ -66,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
             write_tensors(arguments.output, {keys[tensor]: array for tensor, array in outputs.items()})
         rows = [(keys[tensor], *_summary(tensor, array)) for tensor, array in outputs.items()]
         print_table([("output", "shape", "type", "min", "max", "NaN"), *rows])
-        return _check(graph, inputs, outputs) if arguments.check else CLEAN
+        return _check(graph, inputs, outputs, run) if arguments.check else CLEAN
 
 
 def _backend(arguments: argparse.Namespace) -> str:
@@ -98,7 +101,8 @@ def _complete(graph: Graph, checked: Checked, given: Arrays, seed: int) -> Array
     return inputs
 
 
-def _run_on_cudnn(graph: Graph, inputs: Arrays, plan: PlanFile | None, arguments: argparse.Namespace) -> Arrays:
+@contextlib.contextmanager
+def _on_cudnn(graph: Graph, plan: PlanFile | None, arguments: argparse.Namespace) -> Iterator[_Run]:
     from graphjson._runtime.cudnn.runner import load, start
 
     progress = remark if arguments.tune else None
@@ -106,7 +110,7 @@ def _run_on_cudnn(graph: Graph, inputs: Arrays, plan: PlanFile | None, arguments
         remark(f"backend: cudnn on {runner.device.target.name}")
         for line in describe(runner.program, runner.identity):
             remark(line)
-        return runner.run(poisoned(graph, inputs), poison=True) if arguments.check else runner.run(inputs)
+        yield partial(runner.run, poison=arguments.check)
 
 
 def _summary(tensor: Tensor, array: Array) -> tuple[str, ...]:
@@ -118,10 +122,15 @@ def _summary(tensor: Tensor, array: Array) -> tuple[str, ...]:
     return shape, str(tensor.data_type), *extremes, str(is_nan.sum())
 
 
-def _check(graph: Graph, inputs: Arrays, outputs: Arrays) -> int:
+def _check(graph: Graph, inputs: Arrays, outputs: Arrays, run: _Run) -> int:
     keys, comparisons = keys_of(graph), check_outputs(graph, inputs, outputs)
     print()
     for result in comparisons:
         verdict = "" if result.skipped else "matches: " if result.matches else "MISMATCH: "
         print(printable(f"{keys[result.tensor]}: {verdict}{result}"))
+    reached = reached_by_padding(graph, inputs, outputs, run)
+    if reached:
+        print(printable(f"NaN in the rows past the lengths reaches {_named(reached)}, so those rows must be finite"))
+    elif reached is not None:
+        print("NaN in the rows past the lengths reaches no output")
     return CLEAN if all(result.matches for result in comparisons) else FINDINGS

@@ -9,12 +9,14 @@ import time
 import numpy as np
 import pytest
 
+from graphjson._cli.run import _check
+from graphjson._runtime import reference
 from graphjson._runtime.cudnn.isolation import Crash, Worker
 from graphjson._runtime.cudnn.libraries import missing_gpu
 from graphjson._runtime.cudnn.reasons import condense, lifting_version
 from graphjson._runtime.files import read_tensors
-from tests.cudnn.support import cudnn_is_before
-from tests.support import FIXTURES, cli, document, on_port, path_of
+from tests.cudnn.support import cudnn_is_before, recorded_inputs, recorded_outputs
+from tests.support import FIXTURES, cli, document, on_port, path_of, resolved
 
 RAGGED = path_of("sdpa_ragged_shared_offset")
 without_gpu = pytest.mark.skipif(not missing_gpu(), reason="this is about machines with no GPU")
@@ -76,6 +78,21 @@ def test_a_graph_too_large_for_memory_is_refused(tmp_path):
     result = on_reference(tmp_path / "huge.json")
     assert result.status == 1
     assert "too large" in result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "lines"),
+    [
+        ("pointwise_broadcast", 1, ["out: MISMATCH: error"]),
+        ("sdpa_padding", 0, ["o: matches", "stats: matches", "NaN in the rows past the lengths reaches no output"]),
+    ],
+)
+def test_the_check_judges_what_the_h100_gave(capsys, name, status, lines):
+    graph = resolved(name)
+    inputs, outputs = recorded_inputs(graph, name), recorded_outputs(graph, name)
+    assert _check(graph, inputs, outputs, lambda arrays: reference.execute(graph, arrays)) == status
+    printed = capsys.readouterr().out.strip().splitlines()
+    assert [line[: len(start)] for line, start in zip(printed, lines, strict=True)] == lines
 
 
 def test_random_outputs_are_remarked_on():

@@ -69,6 +69,11 @@ def test_check_passes_a_right_result():
     assert (result.status, "out: matches" in result.out, "generated kernel" in result.err) == (0, True, True)
 
 
+def test_check_says_where_nan_in_the_padding_goes():
+    result = cli("run", path_of("sdpa_padding"), "--check")
+    assert (result.status, "NaN in the rows past the lengths reaches" in result.out) == (0, True)
+
+
 def test_check_catches_cudnns_wrong_broadcast():
     if not cudnn_is_before(28):
         pytest.skip("the fault was seen up to cuDNN 9.27")

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 from typing import Any
 
-INSTALL_EXTRA = "the gpu extra is not installed; run pip install 'graphjson[gpu]'"
+INSTALL_EXTRA = 'the gpu extra is not installed; run pip install ".[gpu]" in a checkout of graphjson'
 INSTALL_DRIVER = (
     "NVIDIA's driver library libcuda.so.1 was not found; on a machine with no GPU, "
     "install conda-forge's cuda-compat and put its folder on LD_LIBRARY_PATH"
@@ -44,7 +44,7 @@ def frontend() -> Any:
         cudnn.backend_version()
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
-        raise InstallationError(f"NVIDIA's libraries do not load ({reason}); reinstall 'graphjson[gpu]'") from error
+        raise InstallationError(f"NVIDIA's libraries do not load ({reason}); reinstall the gpu extra") from error
     return cudnn._pybind_module
 
 

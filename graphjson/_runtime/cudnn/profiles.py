@@ -52,7 +52,7 @@ def load_target(target: str) -> Target:
     except RuntimeError as error:
         version = bindings.backend_version_string()
         if "SUBLIBRARY" in str(error):
-            raise InstallationError(f"a part of cuDNN {version} does not load; reinstall 'graphjson[gpu]'") from None
+            raise InstallationError(f"a part of cuDNN {version} does not load; reinstall the gpu extra") from None
         raise ProfileError(f"cuDNN {version} rejects {target} ({error}); save the profile with that version") from None
     arguments = {"device_property": properties, "sm_version": sm_version}
     return Target(name, sm_version, multiprocessors, json.dumps(profile), arguments)
