@@ -197,6 +197,8 @@ def test_the_version_that_lifts_a_refusal_is_named(name):
     [
         (None, "give h100 or h200"),
         ("[]", "not a device profile"),
+        ("{}", "it has no 'deviceName'"),
+        ("{,}", "line 1 column 2"),
         ('{"deviceName": "x", "deviceVer": 900, "multiProcessorCount": 1}', "maxGridSize"),
     ],
 )

@@ -44,8 +44,9 @@ def load_target(target: str) -> Target:
         profile = json.loads(text)
         name, sm_version = str(profile["deviceName"]), int(profile["deviceVer"]) // 10
         multiprocessors = int(profile["multiProcessorCount"])
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        raise ProfileError(f"{target} is not a device profile; {advice}") from None
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ProfileError(f"{target} is not a device profile ({cause}); {advice}") from None
     bindings = frontend()
     try:
         properties = bindings.create_device_properties(json.dumps(profile))
