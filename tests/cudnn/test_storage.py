@@ -12,6 +12,7 @@ import graphjson
 from graphjson._runtime.cudnn.cache import Cache
 from graphjson._runtime.cudnn.compiler import compile_program
 from graphjson._runtime.cudnn.identity import identify
+from graphjson._runtime.cudnn.libraries import versions
 from graphjson._runtime.cudnn.planfile import PlanFile, encode
 from graphjson._runtime.cudnn.profiles import load_target
 from graphjson._runtime.cudnn.program import CudnnStep
@@ -20,8 +21,8 @@ from graphjson._runtime.cudnn.tuning import tune
 from graphjson._runtime.errors import RunError
 from graphjson._verify import resolve
 from tests.cudnn.graphs import SPLIT_GRAPHS
-from tests.cudnn.support import compiled, h100
-from tests.support import document, on_port, resolved
+from tests.cudnn.support import compiled, h100, kinds
+from tests.support import FIXTURES, document, on_port, resolved
 
 
 @pytest.fixture
@@ -87,7 +88,6 @@ def edited(data, **changes):
         ({"device": "NVIDIA H200"}, "device NVIDIA H200, but here it is NVIDIA H100"),
         ({"cuDNN": "9.1.0"}, "cuDNN 9.1.0"),
         ({"cudnn-frontend": "1.0"}, "cudnn-frontend 1.0"),
-        ({"graphjson": "0.0"}, "graphjson 0.0"),
         ({"steps": [{}]}, "is damaged"),
         ({"code": ["AAAA"]}, "cuDNN does not load"),
     ],
@@ -96,6 +96,35 @@ def test_a_mismatch_is_refused(plan, changes, words):
     identity, data = plan
     with pytest.raises(RunError, match=f"GJ706.*my.plan.*{words}"):
         PlanFile.parse("my.plan", edited(data, **changes), identity).load(identity, h100())
+
+
+def stored_plan(**changes):
+    """Written in format 1, for the H100 with cuDNN 9.19.0. Users keep such files, so it is never made again."""
+    identity = identify(resolved("rope_sdpa"))
+    data = edited((FIXTURES / "plans/rope_sdpa.graphjson-plan").read_bytes(), **changes)
+    return identity, PlanFile.parse("stored", data, identity)
+
+
+def test_a_stored_file_of_any_release_still_matches_its_document_and_its_operands():
+    identity, file = stored_plan(graphjson="0.0.1")
+    kernel, attention = file.content["steps"]
+    places = {"kernel": kernel["operands"], "attention": [place for _, place in attention["operands"]]}
+    names = {step: [identity.operands[position].name for _, position, _ in at] for step, at in places.items()}
+    assert names == {"kernel": ["freqs", "x", "out"], "attention": ["out", "k", "v", "o"]}
+    assert [identity.nodes[position].tag for step in (kernel, attention) for position in step["nodes"]] == [
+        "ROPE",
+        "SDPA",
+    ]
+
+
+@pytest.mark.cudnn
+def test_a_stored_file_loads_with_its_own_cudnn_and_is_refused_by_another():
+    identity, file = stored_plan(graphjson="0.0.1")
+    if versions()["cuDNN"] == "9.19.0":
+        assert kinds(file.load(identity, h100())) == "kc"
+    else:
+        with pytest.raises(RunError, match=r"compiled for cuDNN 9\.19\.0"):
+            file.load(identity, h100())
 
 
 @pytest.mark.cudnn

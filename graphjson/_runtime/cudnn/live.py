@@ -124,7 +124,7 @@ class _Maker:
         return cudnn.pygraph(**context | self.options)
 
 
-class _Builder(lowering._Builder):
+class _Builder(lowering.Builder):
     """The Python layer has the compiled one's calls for nodes, but tensors of its own."""
 
     def _tensor(self, tensor: Tensor) -> Any:

@@ -51,7 +51,7 @@ def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any
             if not hasattr(frontend().data_type, str(tensor.data_type)):
                 raise Inexpressible(index, "tag", f"cudnn-frontend's Python API has no type {tensor.data_type}")
     document = serialize(graph)
-    lowered = _Builder(graph, target, any_implementation).lowered
+    lowered = Builder(graph, target, any_implementation).lowered
     dropped = next(_dropped(graph, document, lowered), None)
     if dropped and all(node.tag in READABLE and "Group_offset" not in node for node in graph.nodes):
         lowered = target.new_graph()
@@ -62,7 +62,9 @@ def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any
     return lowered
 
 
-class _Builder:
+class Builder:
+    """Adds a part's nodes to a new graph of the frontend's, `lowered`."""
+
     def __init__(self, graph: Graph, target: Target, any_implementation: bool) -> None:
         context = graph.context
         self._any_implementation = any_implementation

@@ -17,12 +17,13 @@ from graphjson._runtime.errors import RunError
 from graphjson._version import __version__
 
 FORMAT = "graphjson-plan"
+#: Files outlive the release that wrote them, so a new version needs a reader for the old ones.
 FORMAT_VERSION = 1
 
 
 def stamp(identity: Identity, target: Target) -> dict[str, str]:
     """All that must be as it was when a program was compiled."""
-    return {"fingerprint": identity.fingerprint, "device": str(target), **versions(), "graphjson": __version__}
+    return {"fingerprint": identity.fingerprint, "device": str(target), **versions()}
 
 
 def encode(program: Program, identity: Identity, target: Target) -> bytes:
@@ -39,6 +40,7 @@ def encode(program: Program, identity: Identity, target: Target) -> bytes:
     content = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
+        "graphjson": __version__,
         **stamp(identity, target),
         "steps": [entry(step) for step in program.steps],
         "why_split": program.why_split,
@@ -76,7 +78,7 @@ class PlanFile:
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise _mismatch(f"{name} is not a plan file from `graphjson compile`, or is damaged")
         file = cls(name, content)
-        file._require({"format_version": FORMAT_VERSION, "graphjson": __version__})
+        file._require({"format_version": FORMAT_VERSION})
         if content.get("fingerprint") != identity.fingerprint:
             raise _mismatch(f"{name} was compiled from another graph: the fingerprints differ")
         return file

@@ -9,6 +9,7 @@ from graphjson._runtime.cudnn.planfile import PlanFile, encode, stamp
 from graphjson._runtime.cudnn.profiles import Target
 from graphjson._runtime.cudnn.program import Program
 from graphjson._runtime.errors import RunError
+from graphjson._version import __version__
 
 
 def obtain(
@@ -21,7 +22,7 @@ def obtain(
     """A tuned program takes the place of the untuned one in the cache."""
     # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
     implementations = [dict(node.op).get("implementation") for node in identity.nodes]
-    key = repr((stamp(identity, target), target.provenance, may_split, implementations))
+    key = repr((__version__, stamp(identity, target), target.provenance, may_split, implementations))
     if data := cache and cache.read(key):
         with contextlib.suppress(RunError):
             program = PlanFile.parse("the cached plan", data, identity).load(identity, target)
