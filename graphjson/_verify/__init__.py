@@ -73,7 +73,8 @@ def check(source: Graph | Document, *, may_share: bool = False) -> Checked:
 def unknown_parts(graph: Graph) -> list[Finding]:
     """What a newer frontend wrote and graphjson does not know. Running without it could give a wrong result."""
     holders: list[tuple[object, Kept | None]] = [(None, graph._envelope.kept), (None, graph.context._kept)]
-    holders += [(part, part._kept) for part in (*graph.nodes, *graph.tensors) if part._kept]
+    parts: list[Node | Tensor] = [*graph.nodes, *graph.tensors]
+    holders += [(part, part._kept) for part in parts if part._kept]
     findings = []
     for holder, kept in holders:
         if isinstance(holder, Node) and isinstance(holder.op, Opaque):

@@ -199,7 +199,7 @@ class Verifier:
             return False
         if tensor.data_type is None:
             key = "intermediate_data_type" if tensor.is_virtual else "io_data_type"
-            tensor.data_type = getattr(self._context, key) or (tensor.scalar and tensor.scalar.data_type)
+            tensor.data_type = getattr(self._context, key) or (tensor.scalar.data_type if tensor.scalar else None)
             if tensor.data_type is None and key not in self._missing_defaults:
                 self._missing_defaults.add(key)
                 message = f"{label(tensor)} has no data_type, and the context has no {key}"

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache
-from typing import Any, get_type_hints
+from typing import Any, cast, get_type_hints
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -96,7 +96,7 @@ def _path(entry: Any, details: ErrorDetails) -> JsonPath:
     path: list[str | int] = []
     for step in details["loc"]:
         if (isinstance(entry, dict) and step in entry) or (isinstance(entry, list) and step in range(len(entry))):
-            entry = entry[step]
+            entry = cast(Any, entry)[step]
             path.append(step)
     return (*path, details["loc"][-1]) if details["type"] == "missing" else tuple(path)
 

@@ -84,7 +84,7 @@ class Reader:
 
     def _validated_node(self, written: Any, index: int) -> Node | None:
         try:
-            entry, unknown = node_validator(written["tag"])(written), {}
+            entry, unknown = node_validator(written["tag"])(written), Entry()
         except (ValidationError, KeyError, TypeError) as error:
             read = self._unusual_node(written, index, error)
             if read is None:
