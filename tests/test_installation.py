@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from graphjson._wire.schema import FILE_NAME
 from tests.support import ROOT, path_of
 
-pytestmark = pytest.mark.install
+pytestmark = [pytest.mark.install, pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")]
 
 RAGGED = path_of("sdpa_ragged_shared_offset")
 GIT = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
