@@ -164,6 +164,8 @@ def _port(kind: type[Op], port: str) -> Parameter:
 
 def _node_method(kind: type[Op]) -> str:
     ports = [*kind.inputs.names, *(port for port in kind.outputs.optional if port in PASSED_OUTPUTS)]
+    if kind is ConvWgrad:
+        ports.reverse()  # cudnn-frontend's order; the two often have one shape, so a swap would pass unnoticed
     parameters: dict[str, Parameter | None] = {parameter(port): _port(kind, port) for port in ports}
     if kind.inputs.numbered:
         parameters["inputs"] = Parameter("Sequence[Tensor]", is_positional=True)

@@ -80,7 +80,7 @@ class NodeMethods:
         """CONV_DGRAD: DX is the gradient of CONV_FPROP for its image. Its shape must be declared."""
         return self._apply("CONV_DGRAD", locals())
 
-    def conv_wgrad(self, dy: Tensor, x: Tensor, dim: Sequence[int], *, compute_data_type: _Type = None,
+    def conv_wgrad(self, x: Tensor, dy: Tensor, dim: Sequence[int], *, compute_data_type: _Type = None,
             pre_padding: int | Sequence[int] | None = None, post_padding: int | Sequence[int] | None = None,
             stride: int | Sequence[int] = 1, dilation: int | Sequence[int] = 1,
             math_mode: Literal["CROSS_CORRELATION", "CONVOLUTION"] = "CROSS_CORRELATION", data_type: _Type = None,

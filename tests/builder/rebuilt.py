@@ -163,10 +163,10 @@ def genstats(g):
     outputs(g, g.genstats(g.output(g.conv_fprop(nhwc(g, 2, 32, 8, 8), nhwc(g, 32, 32, 3, 3), padding=1))))
 
 
-@case("conv_dgrad", method="conv_dgrad", given=(16, 8, 3, 3), dim=(2, 8, 9, 9))
-@case("conv_wgrad", method="conv_wgrad", given=(2, 8, 9, 9), dim=(16, 8, 3, 3))
+@case("conv_dgrad", method="conv_dgrad", given=[(2, 16, 5, 5), (16, 8, 3, 3)], dim=(2, 8, 9, 9))
+@case("conv_wgrad", method="conv_wgrad", given=[(2, 8, 9, 9), (2, 16, 5, 5)], dim=(16, 8, 3, 3))
 def convolution_gradient(g, method, given, dim):
-    g.output(getattr(g, method)(nhwc(g, 2, 16, 5, 5), nhwc(g, *given), dim, padding=1, stride=2))
+    g.output(getattr(g, method)(*(nhwc(g, *operand) for operand in given), dim, padding=1, stride=2))
 
 
 NORMS = {  # the dims of X, of SCALE and of the statistics

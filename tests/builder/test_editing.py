@@ -92,7 +92,7 @@ def network(batch, side):
     pooled, _ = g.resample(g.conv_fprop(y, w, padding=1), "MAXPOOL", 2, stride=2)
     g.output(g.reduction(pooled, "ADD", axes=[2, 3]))
     g.output(g.conv_dgrad(dy, w, x.dim, padding=1, stride=2), "dx")
-    g.output(g.conv_wgrad(dy, x, w.dim, padding=1, stride=2))
+    g.output(g.conv_wgrad(x, dy, w.dim, padding=1, stride=2))
     return g
 
 
