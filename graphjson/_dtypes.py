@@ -24,6 +24,7 @@ BITS: dict[DataType, int] = {
 INTEGERS = frozenset({"INT4", "INT8", "UINT8", "INT32", "UINT32", "INT64", "INT8x4", "UINT8x4", "INT8x32"})
 BOOLEANS = frozenset({"BOOLEAN", "BYTE_BOOLEAN"})
 FP8 = frozenset({"FP8_E4M3", "FP8_E5M2"})
+FLOATS = frozenset({"HALF", "BFLOAT16", "FLOAT", "DOUBLE"})
 INDEX_TYPES = frozenset({"INT32", "INT64"})
 
 INT32_MAX = 2**31 - 1

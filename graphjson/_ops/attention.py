@@ -6,7 +6,7 @@ The declarations hold what gives a node its meaning. What cuDNN supports is chec
 from collections.abc import Mapping
 from typing import ClassVar, Literal, NamedTuple
 
-from graphjson._dtypes import FP8, INDEX_TYPES, DataType
+from graphjson._dtypes import FLOATS, FP8, INDEX_TYPES, DataType
 from graphjson._layout import Dims, as_column, broadcasts_to
 from graphjson._ops.base import (
     Findings,
@@ -70,6 +70,7 @@ class Attention(Op):
         Scalars("Attn_scale Seed Offset Dropout_scale Dropout_scale_inv"),
         Typed(f"{LENGTH_PORTS} Seed Offset", INDEX_TYPES),
         Typed("Stats SINK_TOKEN", {"FLOAT"}),
+        Typed("O dQ dK dV dO_f16 dBias Max Sum_exp DSINK_TOKEN", FLOATS | FP8),
         Typed("Page_table_K Page_table_V", {"INT32"}),
         Typed("Block_mask", {"UINT8"}),
     )
@@ -248,7 +249,12 @@ class SdpaFp8(ForwardAttention):
     tag = "SDPA_FP8_FWD"
     inputs = Ports(f"Q K V {_FP8_FORWARD_FACTORS}", optional=_FORWARD_INPUTS)
     outputs = Ports("O", optional=f"{_FORWARD_OUTPUTS} Amax_S Amax_O")
-    traits = (*Attention.traits, Scalars(_FP8_FORWARD_FACTORS), Typed("Q K V", FP8))
+    traits = (
+        *Attention.traits,
+        Scalars(_FP8_FORWARD_FACTORS),
+        Typed(_FP8_FORWARD_FACTORS, FLOATS),
+        Typed("Q K V", FP8),
+    )
 
     mma_core_mode: Literal["FP8_E4M3", "FP8_E5M2"] = attribute("FP8_E4M3, also for E5M2 data.", "FP8_E4M3")
 
@@ -298,7 +304,12 @@ class SdpaFp8Backward(Fp8BackwardAttention):
     tag = "SDPA_FP8_BWD"
     inputs = Ports(f"Q K V O dO Stats {_FP8_BACKWARD_FACTORS}", optional=_BACKWARD_INPUTS)
     outputs = Ports("dQ dK dV", optional="Amax_dQ Amax_dK Amax_dV Amax_dP DSINK_TOKEN")
-    traits = (*BackwardAttention.traits, Scalars(_FP8_BACKWARD_FACTORS), Typed("Q K V dO", FP8))
+    traits = (
+        *BackwardAttention.traits,
+        Scalars(_FP8_BACKWARD_FACTORS),
+        Typed(_FP8_BACKWARD_FACTORS, FLOATS),
+        Typed("Q K V dO", FP8),
+    )
 
 
 class SdpaMxfp8Backward(Fp8BackwardAttention):
@@ -307,6 +318,10 @@ class SdpaMxfp8Backward(Fp8BackwardAttention):
     tag = "SDPA_MXFP8_BWD"
     inputs = Ports(f"Q K V O dO Stats Q_T K_T dO_T dO_f16 {_MX_BACKWARD_SCALES}", optional=_BACKWARD_INPUTS)
     outputs = Ports("dQ dK dV", optional="Amax_dQ Amax_dK Amax_dV DSINK_TOKEN")
-    traits = (*BackwardAttention.traits, _BlockScales(_MX_BACKWARD_SCALES, {"FP8_E8M0"}), Typed("Q K V dO", FP8))
+    traits = (
+        *BackwardAttention.traits,
+        _BlockScales(_MX_BACKWARD_SCALES, {"FP8_E8M0"}),
+        Typed("Q K V dO Q_T K_T dO_T", FP8),
+    )
 
     is_mxfp8: bool = attribute("Repeats what the tag says.", True)

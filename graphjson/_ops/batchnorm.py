@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from graphjson._layout import channels_last
 from graphjson._ops.base import Checks, Computing, Inferred, Node, Ports, copy_of
+from graphjson._ops.norm import REAL_STATISTICS
 from graphjson._ops.traits import PerChannel, Rank, SameShape, Scalars, all_or_none, per_channel
 
 _RUNNING_INPUTS = "PREV_RUNNING_MEAN PREV_RUNNING_VAR MOMENTUM"
@@ -25,7 +26,7 @@ class _ChannelOutputs(Checks):
 
 
 def _channelwise(source: str, operands: str = "") -> tuple[Checks, ...]:
-    return Rank(source, at_least=2), PerChannel(source, operands), _ChannelOutputs(source)
+    return Rank(source, at_least=2), PerChannel(source, operands), _ChannelOutputs(source), REAL_STATISTICS
 
 
 class BatchNorm(Computing):

@@ -155,5 +155,7 @@ class MoeGroupedMatmulBackward(Op):
         return _check_dim(node, "DOutput", (1, node["Token"].dim[1], node["DOutput"].dim[2]), "one row per token")
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
-        dim = (node["FirstTokenOffset"].dim[0], node["Token"].dim[2], node["DOutput"].dim[2])
+        entries = node["FirstTokenOffset"].dim[0]
+        has_end = node["DWeight"].dim[:1] == (entries - 1,)  # the offsets may close with the end of the last group
+        dim = (entries - has_end, node["Token"].dim[2], node["DOutput"].dim[2])
         return {"DWeight": Inferred(dim, lambda dim: packed(dim, (0, 2, 1)))}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
+from graphjson._dtypes import FLOATS
 from graphjson._layout import Dims, channels_last, row_major
 from graphjson._ops.base import (
     Computing,
@@ -20,10 +21,21 @@ from graphjson._ops.base import (
     require,
     shaped,
 )
-from graphjson._ops.traits import AttributesSet, BroadcastTo, Needs, PerChannel, Rank, SameShape, Scalars, per_channel
+from graphjson._ops.traits import (
+    AttributesSet,
+    BroadcastTo,
+    Needs,
+    PerChannel,
+    Rank,
+    SameShape,
+    Scalars,
+    Typed,
+    per_channel,
+)
 from graphjson._rules import shapes
 
 _STATISTICS = "MEAN INV_VARIANCE"
+REAL_STATISTICS = Typed(f"{_STATISTICS} EPSILON MOMENTUM", FLOATS)
 
 
 class Normalization(Computing):
@@ -62,7 +74,12 @@ class _PerInstance(Normalization):
 
 
 class ForwardNorm(Normalization):
-    traits: ClassVar[Traits] = (AttributesSet("forward_phase"), BroadcastTo("X", "SCALE BIAS"), Scalars("EPSILON"))
+    traits: ClassVar[Traits] = (
+        AttributesSet("forward_phase"),
+        BroadcastTo("X", "SCALE BIAS"),
+        Scalars("EPSILON"),
+        REAL_STATISTICS,
+    )
 
     forward_phase: Literal["TRAINING", "INFERENCE"] | None = attribute("TRAINING also gives the statistics.")
 
@@ -121,7 +138,7 @@ class InstanceNorm(_PerInstance, ForwardNorm):
     tag = "INSTANCE_NORM"
     inputs = Ports("X SCALE BIAS EPSILON")
     outputs = Ports("Y", optional=_STATISTICS)
-    traits = (Rank("X", at_least=3), PerChannel("X", "SCALE BIAS"), *ForwardNorm.traits)
+    traits = (Rank("X", at_least=2), PerChannel("X", "SCALE BIAS"), *ForwardNorm.traits)
 
 
 class BackwardNorm(Normalization):
@@ -130,6 +147,7 @@ class BackwardNorm(Normalization):
         SameShape("X DY"),
         BroadcastTo("X", "SCALE"),
         Scalars("EPSILON"),
+        REAL_STATISTICS,
     )
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
@@ -172,7 +190,7 @@ class InstanceNormBackward(_PerInstance, BackwardNorm):
     tag = "INSTANCE_NORM_BPROP"
     inputs = Ports("DY X SCALE", optional=_STATISTICS)
     outputs = Ports("DX DSCALE DBIAS")
-    traits = (Rank("X", at_least=3), SameShape("X DY"), PerChannel("X", "SCALE"))
+    traits = (Rank("X", at_least=2), SameShape("X DY"), PerChannel("X", "SCALE"), REAL_STATISTICS)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         affine = Inferred(per_channel(node["X"].dim), channels_last)

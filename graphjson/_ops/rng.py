@@ -2,9 +2,10 @@
 
 from typing import Literal
 
+from graphjson._dtypes import INDEX_TYPES
 from graphjson._ops.base import Findings, Int, Ints, Node, Number, Op, Ports, attribute, fault, require
 from graphjson._ops.layout import ShapedByAttributes
-from graphjson._ops.traits import AttributesSet, Scalars
+from graphjson._ops.traits import AttributesSet, Scalars, Typed
 from graphjson._rules import shapes
 
 
@@ -14,7 +15,12 @@ class Rng(Op):
     tag = "RNG"
     inputs = Ports(optional="Seed Offset")
     outputs = Ports("Y")
-    traits = (AttributesSet("distribution"), Scalars("Seed Offset"), ShapedByAttributes())
+    traits = (
+        AttributesSet("distribution"),
+        Scalars("Seed Offset"),
+        Typed("Seed Offset", INDEX_TYPES),
+        ShapedByAttributes(),
+    )
 
     distribution: Literal["BERNOULLI", "UNIFORM", "NORMAL"] | None = attribute("What to draw from.")
     dim: Ints = attribute("Y's extents, where Y declares none.", ())

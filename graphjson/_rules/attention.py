@@ -67,7 +67,8 @@ STATS_LAYOUT = Rule(
     "GJ509",
     "stats-layout",
     "warning",
-    "Before 9.26, cuDNN's backward attention gives wrong gradients unless dense `Stats` is packed as [b,h,s,1].",
+    "Before 9.26, cuDNN's backward attention gives wrong gradients unless dense `Stats` is packed as [b,h,s,1]. "
+    "Before 9.30, the sink's gradient is wrong where `Q` is ragged and `Stats` is not.",
     "Give `Stats` the strides [h*s, s, 1, 1].",
 )
 IMPLEMENTATION = Rule(
@@ -93,4 +94,12 @@ UNALIGNED_ROWS = Rule(
     "Rows that do not start on a multiple of 16 bytes pass cudnn-frontend's checks here, and have been reported to "
     "give wrong results or faults.",
     "Pad the rows to a multiple of 16 bytes.",
+)
+PAGE_SIZES = Rule(
+    "GJ513",
+    "page-sizes",
+    "warning",
+    "cuDNN refuses to build paged attention unless a page holds a power of two of tokens, and a page table that is "
+    "not ragged lists exactly the pages that the longest key sequence takes. The reference runs it.",
+    "Use pages of a power of two, and set `max_seq_len_kv` to the table's length times the page size.",
 )

@@ -11,7 +11,7 @@ from graphjson._verify.dataflow import Dataflow
 from graphjson._verify.known_faults import known_faults
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.ragged import check_shared_offsets, widen_index_vectors
-from graphjson._verify.restore import restore
+from graphjson._verify.restore import COLLIDING_KINDS, may_have_lost_port, restore
 
 
 @dataclass
@@ -36,7 +36,8 @@ def analyse(graph: Graph, *, is_whole: bool = True, may_share: bool = False) -> 
     """
     with collector_paused():
         originals = list(reachable(graph, peer_stats=True))
-        if may_share and _is_settled(graph, originals):
+        is_shared = may_share and _is_settled(graph, originals)
+        if is_shared:
             work, tensors = Graph(graph.nodes, graph.context), originals
             work._envelope = graph._envelope
         else:
@@ -50,9 +51,9 @@ def analyse(graph: Graph, *, is_whole: bool = True, may_share: bool = False) -> 
         findings += (*duplicate_uids(tensors), *offset_cycles(ragged))
         if findings:
             return analysis
-        attention = [node for node in work.nodes if node.op.is_attention]
-        findings += restore(work)
-        widen_index_vectors(work, ragged, attention)
+        if not is_shared:
+            findings += restore(work)
+            widen_index_vectors(work, ragged, [node for node in work.nodes if node.op.is_attention])
 
         flow = Dataflow(work.nodes, tensors, ragged, is_whole=is_whole)
         work.nodes = flow.nodes
@@ -80,4 +81,8 @@ def _is_settled(graph: Graph, tensors: list[Tensor]) -> bool:
         if not is_filled or tensor.ragged_offset is not None or (tensor.scalar is not None and len(dim) == 1):
             return False
     ops = {id(node.op): node.op for node in graph.nodes}.values()
-    return not (graph._declared or any(op.is_attention or op.lacks_compute_type() for op in ops))
+    if graph._declared or any(op.is_attention or op.lacks_compute_type() for op in ops):
+        return False
+    return COLLIDING_KINDS.isdisjoint(map(type, ops)) or not any(
+        may_have_lost_port(node) for node in graph.nodes if type(node.op) in COLLIDING_KINDS
+    )

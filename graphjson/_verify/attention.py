@@ -67,6 +67,7 @@ def check_attention(node: Node, context: Context, backend_version: str) -> Itera
         yield from _check_versions(facts, backend)
         yield from _check_devices(facts)
         yield from _check_implementation(facts)
+        yield from _check_pages(facts)
         yield from _check_reported_faults(facts, backend)
 
 
@@ -243,6 +244,21 @@ def _check_implementation(facts: _Facts) -> Iterator[Finding]:
     yield fault(attention.IMPLEMENTATION, facts.node, "implementation", f"{implementation} takes no {lacks}")
 
 
+def _check_pages(facts: _Facts) -> Iterator[Finding]:
+    node, keys = facts.node, facts.sizes.key_length
+    for port, table in present(node, "Page_table_K Page_table_V"):
+        pool = port.removeprefix("Page_table_")
+        size = node[pool].dim[2]
+        pages = -(-keys // size)
+        if size & (size - 1):
+            yield fault(attention.PAGE_SIZES, node, pool, f"{operand(node, pool)} has pages of {size} tokens")
+            return
+        if table.dim[2] != pages and table.ragged_offset is None:
+            message = f"{operand(node, port)} lists {table.dim[2]} pages of {size} tokens, but {keys} keys take {pages}"
+            yield fault(attention.PAGE_SIZES, node, port, message)
+            return
+
+
 def _check_reported_faults(facts: _Facts, backend: Version) -> Iterator[Finding]:
     node = facts.node
     if facts.sizes.batch > _LARGEST_BATCH:
@@ -254,6 +270,9 @@ def _check_reported_faults(facts: _Facts, backend: Version) -> Iterator[Finding]
         if not is_packed and backend < (9, 26):
             message = f"{operand(node, port)} has stride {list(stats.stride)}, which is wrong before cuDNN 9.26"
             yield fault(attention.STATS_LAYOUT, node, port, message)
+        elif "DSINK_TOKEN" in node and "Q" in facts.ragged and port not in facts.ragged and backend < (9, 30):
+            message = f"{operand(node, port)} is dense while Q is ragged, so DSINK_TOKEN is wrong before cuDNN 9.30"
+            yield fault(attention.STATS_LAYOUT, node, port, message, "Make Stats ragged.")
     for port, tensor in present(node, f"K V {LENGTH_PORTS}"):
         usual = node["Q"].data_type if port in "KV" else "INT32"
         if tensor.data_type != usual:

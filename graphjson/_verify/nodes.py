@@ -1,11 +1,12 @@
 """Verifying nodes one at a time, in dependency order, and filling in their tensors."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from operator import attrgetter
 from typing import NamedTuple
 
-from graphjson._diagnostics import Finding, closest, did_you_mean, quote
+from graphjson._diagnostics import Finding, closest, did_you_mean, listing, quote
 from graphjson._graph import Context, Graph
 from graphjson._ops import Opaque
 from graphjson._ops.base import Checks, Computing, Findings, Inferred, Node, Op, fault, operand, require, shaped
@@ -106,6 +107,7 @@ class Verifier:
         self._found = []
         if isinstance(node.op, Opaque) or not self._passes_every_stage(node):
             self.skipped_any = True
+            self._found = _merge_echoes(node, self._found)
             inherits = any(tensor.ragged_offset for tensor in node.inputs.values())
             for tensor in node.outputs.values():
                 if tensor.dim and tensor.stride and tensor.data_type and not inherits:
@@ -227,10 +229,22 @@ class Verifier:
         if op.lacks_compute_type():
             if default is not None:
                 node.op = op.with_attributes(compute_data_type=default)
-            elif isinstance(op, Computing) and op.needs_compute_type:
+            elif isinstance(op, Computing) and op.needs_compute_type and "compute" not in self._missing_defaults:
+                self._missing_defaults.add("compute")
                 message = "it has no compute_data_type, and the context has none"
                 return [fault(tensors.MISSING_TYPE, node, "compute_data_type", message)]
         return check_attention(node, self._context, self._backend_version) if op.is_attention else ()
+
+
+def _merge_echoes(node: Node, findings: list[Finding]) -> list[Finding]:
+    """Three or more errors of one rule on one node have one cause, such as a wrong X that every port is held to."""
+    errors = [finding for finding in findings if finding.is_error and finding.subject is node]
+    echoes = [finding for finding in errors[1:] if finding.rule is errors[0].rule]
+    if len(echoes) < 2:
+        return findings
+    places = listing(list(dict.fromkeys(str(finding.path[-1]) for finding in echoes)))
+    merged = replace(errors[0], message=f"{errors[0].message}; likewise {places}")
+    return [merged if finding is errors[0] else finding for finding in findings if finding not in echoes]
 
 
 def _fill_input(node: Node, port: str) -> None:

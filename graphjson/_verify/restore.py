@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from graphjson._diagnostics import Finding, listing
 from graphjson._dtypes import INDEX_TYPES
-from graphjson._graph import Graph, reachable
+from graphjson._graph import Graph, producers, reachable
+from graphjson._layout import row_major
 from graphjson._ops.attention import Attention, BackwardAttention
 from graphjson._ops.base import Node, fault, has, operand, present, shaped
 from graphjson._ops.matmul import MoeGroupedMatmul
@@ -16,15 +17,17 @@ from graphjson._rules import attention, structure
 from graphjson._scalars import Float32
 from graphjson._tensor import Tensor, label
 
+COLLIDING_KINDS = frozenset({Reduction, MoeGroupedMatmul})
 _ADDED = "Attn_scale Dropout_scale Dropout_scale_inv"
 _WORKAROUND = "workaround_padding_mask_seq_len"
 
 
 def restore(graph: Graph) -> list[Finding]:
     """Turn the graph, in place, into the one that its author made."""
-    findings = list(_undo_build([node for node in graph.nodes if node.op.is_attention]))
-    if graph._declared:
-        findings += _repair_ports(graph)
+    nodes = [node for node in graph.nodes if node.op.is_attention or type(node.op) in COLLIDING_KINDS]
+    findings = list(_undo_build([node for node in nodes if node.op.is_attention]))
+    if colliding := list(filter(may_have_lost_port, nodes)):
+        findings += _repair_ports(graph, colliding)
     return findings
 
 
@@ -35,6 +38,8 @@ def _undo_build(nodes: list[Node]) -> Iterator[Finding]:
         if "dO" in node.inputs:
             undone += _drop_padding_workaround(node)
         swapped = list(_swap_back(node))
+        if swapped:
+            _repack_scales(node)
         if swapped and not is_built:
             message = f"{listing([operand(node, port) for port in swapped])} looked transposed, as after a build"
             yield fault(attention.TRANSPOSED_KEY, node, swapped[0], f"{message}; now {shaped(node, swapped[0])}")
@@ -84,36 +89,56 @@ def _swap_back(node: Node) -> Iterator[str]:
             yield port
 
 
-def _repair_ports(graph: Graph) -> Iterator[Finding]:
-    """Of two ports written under one name, the loser's tensor stays in the table with nothing that refers to it."""
+def _repack_scales(node: Node) -> None:
+    """A build overwrites the strides of these tiled scales, which do not describe their bytes in any case."""
+    for _, scales in present(node, "Descale_Q_T Descale_K_T"):
+        scales.stride = row_major(scales.dim)
+
+
+def may_have_lost_port(node: Node) -> bool:
+    """cudnn-frontend writes a REDUCTION's group offsets as X, and a mixture's scores as Token."""
+    op, inputs = node.op, node.inputs
+    if isinstance(op, MoeGroupedMatmul):
+        return (
+            op.mode == "COMBINE" and "TopKScores" not in inputs and inputs.keys() >= {"Token", "Weight", "TokenIndex"}
+        )
+    if not isinstance(op, Reduction) or inputs.keys() != {"X"} or "Y" not in node.outputs:
+        return False
+    kept, groups = inputs["X"], node["Y"].dim[:1]
+    if _is_row_list(kept):
+        return groups in ((), kept.dim[:1], (kept.dim[0] - 1,))
+    return groups > kept.dim[:1] == (1,)
+
+
+def _repair_ports(graph: Graph, nodes: list[Node]) -> Iterator[Finding]:
+    """Of two ports written under one name, the loser's tensor is still in the table, and usually nothing reads it."""
     used = reachable(Graph(graph.nodes))
+    read = {tensor for node in graph.nodes for tensor in node.inputs.values()}
     spare = [tensor for tensor in graph._declared if tensor not in used and len(tensor.dim) == 3]
-    if not spare:
-        return
-    pools: dict[object, list[Tensor]] = {}
-    for tensor in spare:
-        pools.setdefault("offsets" if _is_row_list(tensor) else "data", []).append(tensor)
-    for node in graph.nodes:
-        op, inputs = node.op, node.inputs
-        if isinstance(op, Reduction) and inputs.keys() == {"X"} and "Y" in node.outputs:
-            ports, kept_is_extra = ("X", "Group_offset"), _is_row_list(inputs["X"])
-            fits = kept_is_extra or node["Y"].dim[:1] > inputs["X"].dim[:1]
-            pool = pools.get("data" if kept_is_extra else "offsets")
-        elif isinstance(op, MoeGroupedMatmul) and op.mode == "COMBINE" and "TopKScores" not in inputs:
-            fits = inputs.keys() >= {"Token", "Weight", "TokenIndex"}
-            ports, pool = ("Token", "TopKScores"), pools.get("data")
-            kept_is_extra = (
-                fits and inputs["Token"].dim[1:] != inputs["TokenIndex"].dim[1:2] + inputs["Weight"].dim[1:2]
-            )
+    earlier = producers(Graph(graph.nodes[: graph.nodes.index(nodes[0])]))
+    unread = [tensor for tensor in earlier if tensor.is_virtual and tensor not in read and len(tensor.dim) in (0, 3)]
+    data = [tensor for tensor in spare if not _is_row_list(tensor)] or unread
+    offsets = [tensor for tensor in spare if _is_row_list(tensor)]
+    groups = {node["FirstTokenOffset"] for node in graph.nodes if "FirstTokenOffset" in node.inputs}
+    for node in nodes:
+        if isinstance(node.op, MoeGroupedMatmul):
+            first, second, kept = "Token", "TopKScores", node["Token"]
+            is_token = kept.dim[1:] == node["TokenIndex"].dim[1:2] + node["Weight"].dim[1:2]
+            kept_is_second, pool = kept.dim[2:] == (node.op.top_k,) and not is_token, data
         else:
-            continue
+            first, second, kept = "X", "Group_offset", node["X"]
+            kept_is_second = _is_row_list(kept)
+            pool = data if kept_is_second else offsets or list(groups)
         # With several candidates, nothing says which one lost its port.
-        if fits and pool and len(pool) == 1:
-            first, second = ports
+        if len(pool) == 1:
             lost = pool.pop()
-            inputs[first], inputs[second] = (lost, inputs[first]) if kept_is_extra else (inputs[first], lost)
+            node.inputs[first], node.inputs[second] = (lost, kept) if kept_is_second else (kept, lost)
             message = f"{label(lost)} lost its port; reading {operand(node, first)} and {operand(node, second)}"
             yield fault(structure.COLLIDING_PORTS, node, first, message)
+        elif kept in groups and first == "X":
+            message = f"{operand(node, first)} holds group offsets, and the document lost which tensor is reduced"
+            help = "cudnn-frontend writes both ports as X. Rename this one Group_offset, and add the real X."
+            yield fault(structure.MISSING_PORT, node, first, message, help)
 
 
 def _is_row_list(tensor: Tensor) -> bool:

@@ -133,6 +133,7 @@ CASES = {
     "float in a half": (MATMUL, [tensor("IN_1", 2, data_type="HALF")], "GJ208 /tensors/5/data_type"),
     "no io type": ("sdpa", [context(io_data_type=None)], "GJ209 /tensors/2/data_type"),
     "no compute type": ("pointwise_neg", [context(compute_data_type=None), node(compute_data_type=None)], "GJ209 /nodes/0/compute_data_type"),
+    "no compute type for many nodes": (CONV, [context(compute_data_type=None), *(node(n, compute_data_type=None) for n in range(3))], "GJ209 /nodes/0/compute_data_type"),
     "attention with no intermediate type": ("sdpa", [context(intermediate_data_type=None)], "GJ209 /nodes/0/tag"),
     "input with no stride": ("pointwise_neg", [tensor("IN_0", stride=[])], "GJ210 /tensors/0/stride"),
     "DX with no dim": ("conv_dgrad", [tensor("DX", dim=[], stride=[])], "GJ210 /nodes/0/outputs/DX"),
@@ -150,6 +151,7 @@ CASES = {
     "SCALE of another width": ("layernorm_training", [tensor("SCALE", dim=[1, 32, 1, 1])], "GJ301 /nodes/0/inputs/SCALE"),
     "statistics of another batch": ("rmsnorm_backward", [tensor("INV_VARIANCE", dim=[8, 1, 1, 1])], "GJ301 /nodes/0/inputs/INV_VARIANCE"),
     "MEAN of other channels": ("batchnorm_inference", [tensor("MEAN", dim=[1, 8, 1, 1])], "GJ301 /nodes/0/inputs/MEAN"),
+    "X of other channels": ("batchnorm_training", [extent("X Y", 1, 8)], "GJ301 /nodes/0/inputs/SCALE"),
     "angles too narrow": ("rope", [tensor("FREQS", dim=[16, 1, 1, 16])], "GJ301 /nodes/0/inputs/FREQS"),
     "too few block scales": ("block_scale_matmul", [node(block_size=[1, 16])], "GJ301 /nodes/0/inputs/scale"),
     "groups do not fit experts": ("moe_grouped_matmul", [tensor("FirstTokenOffset", dim=[5, 1, 1])], "GJ301 /nodes/0/inputs/FirstTokenOffset"),
@@ -167,6 +169,10 @@ CASES = {
     "slice takes the context's type": (SLICE, [tensor("Y", data_type=None)], "GJ305 /nodes/0/outputs/Y"),
     "float lengths": (RAGGED, [tensor("SEQ_LEN_Q", data_type="FLOAT")], "GJ305 /nodes/0/inputs/SEQ_LEN_Q"),
     "half Stats": (RAGGED, [tensor("Stats", data_type="HALF")], "GJ305 /nodes/0/outputs/Stats"),
+    "integer statistics": ("layernorm_backward", [tensor("MEAN", data_type="INT32")], "GJ305 /nodes/0/inputs/MEAN"),
+    "integer gradient": ("sdpa_backward", [tensor("dK", data_type="INT32")], "GJ305 /nodes/0/outputs/dK"),
+    "integer descale": ("sdpa_fp8", [tensor("Descale_K", data_type="INT32")], "GJ305 /nodes/0/inputs/Descale_K"),
+    "float seed": ("special/rng", [tensor("Seed", data_type="FLOAT")], "GJ305 /nodes/0/inputs/Seed"),
     "untiled MX scales": ("sdpa_mxfp8", [tensor("Descale_K", reordering_type="NONE")], "GJ305 /nodes/0/inputs/Descale_K"),
     "bias of rank 1": (MATMUL, [tensor("IN_1", 1, dim=[128], stride=[1])], "GJ306 /nodes/1/inputs/IN_1"),
     "lost infinity": ("scalar_runtime_param", [tensor("IN_1", pass_by_value={"index": 4, "value": None})], "GJ307 /tensors/0/pass_by_value"),
@@ -220,6 +226,8 @@ CASES = {
     "UNIFIED with a dropout mask": ("sdpa_dropout_mask", [node(implementation="UNIFIED"), envelope(cudnn_backend_version="9.29.0")], "GJ510 /nodes/0/implementation"),
     "K in another type": ("sdpa", [tensor("K", data_type="BFLOAT16")], "GJ511 /nodes/0/inputs/K"),
     "bias rows of 72 bytes": ("sdpa_bias", [tensor("Bias", stride=[2304, 1152, 36, 1])], "GJ512 /nodes/0/inputs/Bias"),
+    "table longer than the keys": ("sdpa_paged", [extent("Page_table_K", 2, 9)], "GJ513 /nodes/0/inputs/Page_table_K"),
+    "pages of 24 tokens": ("sdpa_paged", [extent("K V", 2, 24)], "GJ513 /nodes/0/inputs/K"),
 }
 
 LEGAL = {
@@ -234,6 +242,7 @@ LEGAL = {
     "interleaved without overlap": ("matmul_half", [tensor("C", stride=[33, 64, 2])]),
     "a type and strides of the user's choice": (CONV, [tensor("Y", data_type="BFLOAT16", stride=[32768, 1024, 32, 1])]),
     "a lone block size for the rows of B": ("block_scale_matmul", [node(0, block_size=[32]), node(1, block_size=[32])]),
+    "offsets that close the last group": ("moe_grouped_matmul_backward", [tensor("FirstTokenOffset", dim=[4, 1, 1])]),
     "padded block scales": ("block_scale_matmul", [node(block_size=[1, 64])]),
 }
 # fmt: on

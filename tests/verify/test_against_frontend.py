@@ -9,7 +9,7 @@ import pytest
 import graphjson
 from graphjson._runtime.cudnn import libraries
 from graphjson._verify import resolve
-from tests.support import CURRENT, MANIFEST, fixture_id
+from tests.support import CURRENT, MANIFEST, fixture_id, found
 from tools.recorder.case import Case
 from tools.recorder.cases import CORPUS
 
@@ -74,6 +74,45 @@ def test_inference_follows_the_frontend_in_any_layout(kind):
             shapes = random.sample([dim, part, dim], 3 if kind == "binary_select" else 2)
             getattr(graph, kind)(*map(operand, shapes))
         assert_inferred_alike(graph)
+
+
+def grouped_maximum(is_product_stored):
+    """A mixture of experts and each group's maximum, as logged and as validated. Both ports of that are written X."""
+    cudnn = frontend()
+    if cudnn.backend_version() < 92400:
+        pytest.skip("this cuDNN is too old to describe the graph")
+    case = Case("", cudnn, {"sm_version": 100})
+    graph = case.start()
+    first = case.tensor("first", [3, 1, 1], dtype="INT32")
+    product = graph.moe_grouped_matmul(case.tensor("token", [1, 64, 32]), case.tensor("weight", [3, 32, 16]), first)
+    product.set_name("product").set_output(is_product_stored)
+    case.output(graph.reduction(product, cudnn.reduction_mode.AMAX, group_offset=first), "amax", "FLOAT", [3, 1, 1])
+    logged = json.loads(repr(graph))
+    graph.validate()
+    return logged, json.loads(repr(graph))
+
+
+def test_a_computed_tensor_that_lost_its_port_is_found_again():
+    for doc in grouped_maximum(is_product_stored=False):
+        assert found(doc) == [("GJ121", "/nodes/1/inputs/X")]
+        reduction = resolve(graphjson.loads(json.dumps(doc))).nodes[1]
+        assert (reduction["X"].name, reduction["Group_offset"].name) == ("product", "first")
+
+
+def test_group_offsets_are_never_taken_for_the_data_to_reduce():
+    for doc in grouped_maximum(is_product_stored=True):
+        assert found(doc) == [("GJ111", "/nodes/1/inputs/X")]
+
+
+def test_a_built_mxfp8_backward_is_the_graph_that_it_came_from():
+    if frontend().backend_version() < 92100:
+        pytest.skip("this cuDNN is too old to build the graph")
+    case = Case("", frontend(), {})
+    CORPUS["sdpa_mxfp8_backward"](case)
+    case.graph.validate()
+    before = graphjson.loads(repr(case.graph))
+    case.graph.build_operation_graph()
+    assert graphjson.loads(repr(case.graph)).fingerprint() == before.fingerprint()
 
 
 def assert_inferred_alike(graph):

@@ -105,3 +105,18 @@ def test_the_overlap_check_agrees_with_listing_every_address(axes):
     dim, stride = zip(*axes, strict=True)
     addresses = [sum(map(int.__mul__, index, stride)) for index in itertools.product(*map(range, dim))]
     assert overlaps(dim, stride) == (len(set(addresses)) < len(addresses))
+
+
+def test_a_sinks_gradient_needs_stats_ragged_as_the_queries_are():
+    g = graphjson.Graph(io_data_type="HALF")
+    offsets, lengths = g.tensor([3], data_type="INT32"), g.tensor([2], data_type="INT32")
+    data = [g.tensor([2, 2, 8, 16], ragged_offset=offsets) for _ in range(5)]
+    stats, sink, dsink = (g.tensor(dim, data_type="FLOAT") for dim in ([2, 2, 8, 1], [1, 2, 1, 1], [1, 2, 1, 1]))
+    g.sdpa_backward(*data, stats, seq_len_q=lengths, seq_len_kv=lengths, sink_token=sink, dsink_token=dsink)
+    assert found(g) == [("GJ506", "/nodes/0/tag"), ("GJ509", "/nodes/0/inputs/Stats")]
+
+
+def test_errors_with_one_cause_are_merged_and_name_every_port():
+    (finding,) = graphjson.validate(edited("sdpa_backward", [tensor("Q", dim=[2, 2, 16, 32])]))
+    assert finding.code == "GJ501"
+    assert all(port in finding.message for port in ("O ", "dO", "Stats"))
