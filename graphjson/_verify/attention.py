@@ -66,7 +66,7 @@ def check_attention(node: Node, context: Context, backend_version: str) -> Itera
         backend = tuple(map(int, numbers.groups())) if numbers else _ASSUMED_BACKEND
         yield from _check_versions(facts, backend)
         yield from _check_devices(facts)
-        yield from _check_implementation(facts)
+        yield from _check_implementation(facts, context)
         yield from _check_pages(facts)
         yield from _check_reported_faults(facts, backend)
 
@@ -233,12 +233,14 @@ def _check_devices(facts: _Facts) -> Iterator[Finding]:
         yield fault(attention.NEEDS_OTHER_GPU, node, "tag", "; ".join(conditions))
 
 
-def _check_implementation(facts: _Facts) -> Iterator[Finding]:
+def _check_implementation(facts: _Facts, context: Context) -> Iterator[Finding]:
     implementation = facts.attribute("implementation")
     if implementation == "COMPOSITE" and ("Block_mask" in facts.ports or facts.has_totals or facts.has_multiplier):
         lacks = "Block_mask, CU_SEQ_LEN or ragged_offset_multiplier"
     elif implementation == "UNIFIED" and ("Dropout_mask" in facts.ports or facts.node["Q"].data_type == "FLOAT"):
         lacks = "Dropout_mask or FLOAT data"
+    elif implementation == "UNIFIED" and context.is_dynamic_shape_enabled:
+        lacks = "dynamic shapes"
     else:
         return
     yield fault(attention.IMPLEMENTATION, facts.node, "implementation", f"{implementation} takes no {lacks}")
@@ -246,14 +248,15 @@ def _check_implementation(facts: _Facts) -> Iterator[Finding]:
 
 def _check_pages(facts: _Facts) -> Iterator[Finding]:
     node, keys = facts.node, facts.sizes.key_length
-    for port, table in present(node, "Page_table_K Page_table_V"):
+    tables = present(node, "Page_table_K Page_table_V")
+    for port, table in tables:
         pool = port.removeprefix("Page_table_")
         size = node[pool].dim[2]
         pages = -(-keys // size)
         if size & (size - 1):
             yield fault(attention.PAGE_SIZES, node, pool, f"{operand(node, pool)} has pages of {size} tokens")
             return
-        if table.dim[2] != pages and table.ragged_offset is None:
+        if table.dim[2] != pages and not any(other.ragged_offset for _, other in tables):
             message = f"{operand(node, port)} lists {table.dim[2]} pages of {size} tokens, but {keys} keys take {pages}"
             yield fault(attention.PAGE_SIZES, node, port, message)
             return

@@ -256,6 +256,9 @@ def test_packed_looking_attention_from_a_writer_that_hid_offsets_is_a_warning():
         del doc["tensors"][name]["ragged_offset_uid"], doc["tensors"][name]["ragged_offset_name"]
     assert found(doc) == []
     assert found(doc | {"cudnn_frontend_version": 11900}) == [("GJ805", "/nodes/0/padding_mask")]
+    doc["nodes"][0]["max_total_seq_len_q"] = 64
+    warning, *_ = sorted(graphjson.validate(doc | {"cudnn_frontend_version": 11900}), key=lambda d: d.code != "GJ805")
+    assert "max_total_seq_len shows" in warning.message
 
 
 def places(value):

@@ -224,6 +224,7 @@ CASES = {
     "batch 65536": ("sdpa", [extent("Q K V O", 0, 65536)], "GJ508 /nodes/0/inputs/Q"),
     "token-major Stats": ("sdpa_backward", [tensor("Stats", stride=[64, 1, 2, 1])], "GJ509 /nodes/0/inputs/Stats"),
     "UNIFIED with a dropout mask": ("sdpa_dropout_mask", [node(implementation="UNIFIED"), envelope(cudnn_backend_version="9.29.0")], "GJ510 /nodes/0/implementation"),
+    "UNIFIED with dynamic shapes": ("sdpa", [node(implementation="UNIFIED"), context(is_dynamic_shape_enabled=True)], "GJ510 /nodes/0/implementation"),
     "K in another type": ("sdpa", [tensor("K", data_type="BFLOAT16")], "GJ511 /nodes/0/inputs/K"),
     "bias rows of 72 bytes": ("sdpa_bias", [tensor("Bias", stride=[2304, 1152, 36, 1])], "GJ512 /nodes/0/inputs/Bias"),
     "table longer than the keys": ("sdpa_paged", [extent("Page_table_K", 2, 9)], "GJ513 /nodes/0/inputs/Page_table_K"),
@@ -243,6 +244,7 @@ LEGAL = {
     "a type and strides of the user's choice": (CONV, [tensor("Y", data_type="BFLOAT16", stride=[32768, 1024, 32, 1])]),
     "a lone block size for the rows of B": ("block_scale_matmul", [node(0, block_size=[32]), node(1, block_size=[32])]),
     "offsets that close the last group": ("moe_grouped_matmul_backward", [tensor("FirstTokenOffset", dim=[4, 1, 1])]),
+    "instance norm of rank 2": ("instancenorm_inference", [tensor("X Y", dim=[2, 16], stride=[16, 1]), tensor("SCALE BIAS", dim=[1, 16], stride=[16, 1])]),
     "padded block scales": ("block_scale_matmul", [node(block_size=[1, 64])]),
 }
 # fmt: on

@@ -104,6 +104,18 @@ def test_group_offsets_are_never_taken_for_the_data_to_reduce():
         assert found(doc) == [("GJ111", "/nodes/1/inputs/X")]
 
 
+def test_computed_tokens_that_lost_their_port_to_the_scores_are_found_again():
+    case = Case("", frontend(), {"sm_version": 100})
+    graph = case.start()
+    tokens = graph.relu(case.tensor("x", [1, 64, 32])).set_name("tokens")
+    first, index, ks = (case.tensor("", dim, dtype="INT32") for dim in ([3, 1, 1], [1, 64, 1], [1, 64, 1]))
+    weight, scores = case.tensor("weight", [3, 32, 16]), case.tensor("scores", [1, 32, 2], dtype="FLOAT")
+    mode = frontend().moe_grouped_matmul_mode.COMBINE
+    case.output(graph.moe_grouped_matmul(tokens, weight, first, index, ks, mode, top_k=2, top_k_scores=scores), "out")
+    mixture = resolve(graphjson.loads(repr(graph))).nodes[1]
+    assert (mixture["Token"].name, mixture["TopKScores"].name) == ("tokens", "scores")
+
+
 def test_a_built_mxfp8_backward_is_the_graph_that_it_came_from():
     if frontend().backend_version() < 92100:
         pytest.skip("this cuDNN is too old to build the graph")

@@ -71,4 +71,6 @@ def warn_of_untraced_offsets(draft: Draft) -> None:
         strides = {port: rank_four(e, "stride") for port, e in entries.items() if "ragged_offset_uid" not in e}
         if suspects := [port for port, stride in strides.items() if stride and stride[2] > stride[1]]:
             message = f"reading {listing(suspects)} as dense, but this frontend did not record ragged offsets"
+            if node.get("max_total_seq_len_q") or node.get("max_total_seq_len_kv"):
+                message += ", and max_total_seq_len shows that the node had some"
             draft.findings.append(older.MAY_BE_RAGGED.at(None, ("nodes", index, "padding_mask"), message))
