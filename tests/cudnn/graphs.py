@@ -1,5 +1,6 @@
 """Graphs that cuDNN does not take as they are, each with the steps that it should become."""
 
+import graphjson
 from graphjson._layout import packed
 from graphjson._ops.attention import Sdpa
 from graphjson._ops.base import Node
@@ -8,6 +9,7 @@ from graphjson._ops.layout import Slice, Transpose
 from graphjson._ops.matmul import Matmul
 from graphjson._ops.norm import LayerNorm, RmsNorm
 from graphjson._scalars import Embedded, Float32
+from graphjson._verify import resolve
 from tests.glue.graphs import Sketch, one_node, real, tensor, virtual
 
 
@@ -106,6 +108,61 @@ def convolution(x, w, data_type):
     return one_node(op, [x, w], real(data_type))
 
 
+def with_outputs(graph, *results):
+    for result in results:
+        graph.output(result)
+    return resolve(graph)
+
+
+def attention_on(names):
+    """A name for each of Q, K and V."""
+    graph = graphjson.Graph(io_data_type="HALF")
+    tensors = {name: graph.tensor([2, 2, 16, 16], name) for name in dict.fromkeys(names)}
+    return with_outputs(graph, graph.sdpa(*map(tensors.get, names), attn_scale=0.25)[0])
+
+
+def squared_activation():
+    graph = graphjson.Graph(io_data_type="HALF")
+    hidden = graph.tanh(graph.tensor([1, 16, 16]), data_type="HALF")
+    return with_outputs(graph, hidden @ hidden)
+
+
+def attention_forward_and_backward():
+    """O is a FLOAT between the two."""
+    graph = graphjson.Graph(io_data_type="HALF")
+    q, k, v, do = (graph.tensor([1, 2, 16, 16]) for _ in range(4))
+    o, stats = graph.sdpa(q, k, v, attn_scale=0.25, generate_stats=True, data_type="FLOAT")
+    return with_outputs(graph, *graph.sdpa_backward(q, k, v, o, do, stats, attn_scale=0.25))
+
+
+def paged_attention_on_scaled_queries():
+    graph = graphjson.Graph(io_data_type="HALF")
+    table, queries, keys = (graph.tensor([2, 1, count, 1], data_type="INT32") for count in (2, 1, 1))
+    q, k, v = graph.tensor([2, 2, 8, 32]) * 0.125, graph.tensor([6, 2, 16, 32]), graph.tensor([6, 2, 16, 32])
+    o, _ = graph.sdpa(q, k, v, seq_len_q=queries, seq_len_kv=keys, page_table_k=table, page_table_v=table)
+    return with_outputs(graph, o)
+
+
+def statistics_with_offsets_of_their_own():
+    graph = graphjson.Graph(io_data_type="HALF")
+    offsets, own, lengths = (graph.tensor([count, 1, 1, 1], data_type="INT32") for count in (4, 4, 3))
+    q, k, v, do = (graph.tensor([3, 2, 16, 16], ragged_offset=offsets) for _ in range(4))
+    options = {"attn_scale": 0.25, "seq_len_q": lengths, "seq_len_kv": lengths}
+    o, stats = graph.sdpa(q, k, v, generate_stats=True, **options)
+    o, stats = graph.output(o), graph.output(stats, ragged_offset=own, layout="BSHD")
+    gradients = graph.sdpa_backward(q, k, v, o, do, stats, **options)
+    stats.is_virtual = True
+    return with_outputs(graph, *gradients)
+
+
+def batch_norm_and_its_gradients(*dim):
+    graph = graphjson.Graph(io_data_type="HALF")
+    x, dy = graph.tensor(dim), graph.tensor(dim)
+    scale, bias = (graph.tensor([1, dim[1], *[1] * (len(dim) - 2)], data_type="FLOAT") for _ in range(2))
+    y, mean, inv_variance, *_ = graph.batchnorm(x, scale, bias, epsilon=1e-3)
+    return with_outputs(graph, y, *graph.batchnorm_backward(dy, x, scale, mean, inv_variance))
+
+
 #: `c` stands for a cuDNN plan and `k` for a generated kernel.
 SPLIT_GRAPHS = {
     "matmul_of_rank_2": ("c", lambda: with_epilogue(half(16, 32), half(32, 8), half(1, 8))),
@@ -118,6 +175,10 @@ SPLIT_GRAPHS = {
     "matmul_with_two_biases": ("ck", lambda: with_epilogue(half(2, 8, 8), half(2, 8, 8), half(1, 1, 8), half(2, 1, 1))),
     "norm_over_a_middle_axis": ("kck", lambda: layer_norm(half(2, 8, 16), half(1, 8, 1))),
     "norm_with_gaps": ("kck", lambda: layer_norm(tensor((2, 4, 16), "HALF", (256, 32, 1)), half(1, 1, 16))),
+    "norm_over_axes_apart": ("kkck", lambda: layer_norm(half(2, 6, 4, 8), half(1, 6, 1, 8))),
+    "batch_norm_of_three_channels": ("kkckkckk", lambda: batch_norm_and_its_gradients(4, 3, 5, 5)),
+    "batch_norm_of_rank_2": ("kkckkckk", lambda: batch_norm_and_its_gradients(8, 16)),
+    "batch_norm_of_rank_3": ("kkckkckk", lambda: batch_norm_and_its_gradients(4, 8, 5)),
     "convolution_into_float": ("kkc", lambda: convolution(half(2, 3, 5, 5), half(5, 3, 3, 3), "FLOAT")),
     "layers": ("cccccc", lambda: layers(3)),
     "layers_with_float_between": ("ckcckc", lambda: layers(2, "FLOAT")),
@@ -125,5 +186,11 @@ SPLIT_GRAPHS = {
     "sliced_projection": ("cc", sliced_projection),
     "attention_with_float_result": ("ck", attention_with_float_result),
     "attention_with_loose_operands": ("kkc", attention_with_loose_operands),
+    "attention_with_one_operand": ("c", lambda: attention_on("xxx")),
+    "attention_whose_keys_are_its_values": ("c", lambda: attention_on("qkk")),
+    "matmul_of_a_result_with_itself": ("kc", squared_activation),
+    "attention_forward_and_backward": ("ckc", attention_forward_and_backward),
+    "paged_attention_on_scaled_queries": ("kc", paged_attention_on_scaled_queries),
+    "statistics_with_offsets_of_their_own": ("cc", statistics_with_offsets_of_their_own),
     "ragged_attention_between_pointwise_nodes": ("kck", ragged_attention_between_pointwise_nodes),
 }  # fmt: skip

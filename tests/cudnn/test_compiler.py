@@ -18,7 +18,7 @@ from graphjson._runtime.errors import RunError
 from graphjson._runtime.glue import rewrite
 from graphjson._scalars import Float32
 from graphjson._verify import resolve
-from tests.cudnn.graphs import SPLIT_GRAPHS, half, layers, product, with_epilogue
+from tests.cudnn.graphs import SPLIT_GRAPHS, half, layers, paged_attention_on_scaled_queries, product, with_epilogue
 from tests.cudnn.support import (
     BEYOND_H100,
     NEEDS_SPLITTING,
@@ -97,6 +97,11 @@ def test_what_has_no_effect_is_left_out_where_the_frontend_cannot_set_it():
     norm.nodes[0].inputs["EPSILON"] = tensor((1, 1, 1, 1), is_pass_by_value=True, uid=99)
     attention.nodes[0].op = attention.nodes[0].op.model_copy(update={"dropout_probability": Float32.of(0)})
     assert [kinds(compiled(resolve(graph))) for graph in (norm, attention)] == ["c", "c"]
+
+
+def test_a_pool_of_pages_is_not_copied_to_suit_wider_queries():
+    *_, attention = compiled(paged_attention_on_scaled_queries()).steps
+    assert [attention.graph.nodes[0][port].data_type for port in "QKVO"] == ["HALF"] * 4
 
 
 def test_a_padding_value_that_the_document_lost_is_not_guessed():

@@ -27,7 +27,7 @@ FAILS_LATE = "scalar_runtime_param"
 
 
 def as_written(graph):
-    return cut(graph.nodes, graph.context, keep_constants=True).graph
+    return cut(graph.nodes, graph.context, as_written=True).graph
 
 
 def printed(graph):

@@ -20,7 +20,7 @@ from graphjson._runtime.cudnn.program import CudnnStep, KernelStep, Place, Progr
 from graphjson._runtime.cudnn.split import Fused, Split, split
 from graphjson._runtime.cudnn.workspace import Lifetime, lay_out
 from graphjson._runtime.cudnn.written import plan_as_written
-from graphjson._runtime.errors import RunError, refuse
+from graphjson._runtime.errors import refuse
 from graphjson._runtime.glue import Kernel, View, base_of, kernels, rewrite
 from graphjson._runtime.numbers import embedded
 from graphjson._runtime.storage import obstacle, to_memory
@@ -145,11 +145,11 @@ class _Places:
 
     def _ragged_scratch(self, tensor: Tensor) -> RaggedScratch:
         assert tensor.ragged_offset is not None
-        for position, like in enumerate(self._identity.operands):
-            if like.ragged_offset is not None and like.ragged_offset.uid == tensor.ragged_offset.uid:
-                ours, theirs = (BITS[type_of(t)] * t.ragged_offset_multiplier for t in (tensor, like))
-                token = span((1, tensor.dim[1], 2, tensor.dim[3]), tensor.stride)
-                return RaggedScratch(position, ours, theirs, byte_size(type_of(tensor), token))
-        original = next((other for other in self._identity.graph.tensors if other.uid == tensor.uid), None)
-        message = f"{label(tensor)} is virtual and ragged, and no input or output shares its offsets to give it a size"
-        raise RunError([backends.NOT_ON_GPU.at(original, (), message, "Make the tensor an output.")])
+        position, like = next(
+            (position, like)
+            for position, like in enumerate(self._identity.sized)
+            if like.ragged_offset and like.ragged_offset.uid == tensor.ragged_offset.uid
+        )
+        ours, theirs = (BITS[type_of(t)] * t.ragged_offset_multiplier for t in (tensor, like))
+        token = span((1, tensor.dim[1], 2, tensor.dim[3]), tensor.stride)
+        return RaggedScratch(position, ours, theirs, byte_size(type_of(tensor), token))

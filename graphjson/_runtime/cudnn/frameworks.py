@@ -56,9 +56,11 @@ def call_once(runner: Runner, inputs: Given, outputs: Given, stream: object) -> 
 
 
 def bind_call(runner: Runner, inputs: Given, outputs: Given, stream: object) -> Callable[[], None] | None:
-    """The launch with every check done beforehand; None if there are host arrays, which each call must copy."""
+    """The launch with every check done beforehand; None if each call must copy host arrays, or size a buffer."""
     on_gpu = _on_gpu(inputs, outputs)
     if not all(tensor in on_gpu or tensor.is_pass_by_value for tensor in runner.identity.operands):
+        return None
+    if any(runner.identity.sized[scratch.like].is_virtual for scratch in runner.program.ragged):
         return None
     call, must_wait = _prepare(runner, inputs, outputs, stream)
     scalars = HostScalars(runner.identity, inputs, call.arguments)

@@ -16,9 +16,13 @@ class Identity:
     nodes: list[Node]
     #: The inputs and outputs.
     operands: list[Tensor]
+    #: The operands, and then the virtual ragged tensors: all that a call can tell the size of.
+    sized: list[Tensor]
 
 
 def identify(graph: Graph) -> Identity:
     """The graph must be resolved."""
     form, bound = canonical(graph), {*inputs_of(graph), *graph.outputs}
-    return Identity(graph, form.fingerprint, form.nodes, [tensor for tensor in form.tensors if tensor in bound])
+    operands = [tensor for tensor in form.tensors if tensor in bound]
+    ragged = [tensor for tensor in form.tensors if tensor.ragged_offset and tensor.is_virtual]
+    return Identity(graph, form.fingerprint, form.nodes, operands, operands + ragged)

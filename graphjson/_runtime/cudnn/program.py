@@ -45,7 +45,7 @@ Step = CudnnStep | KernelStep
 
 class RaggedScratch(NamedTuple):
     """A ragged tensor between steps. Only its offsets' values would give its size, so it is sized at launch, in
-    proportion to the caller's tensor at position `like`, which has the same offsets.
+    proportion to the tensor at position `like` of `Identity.sized`, which has the same offsets.
     """
 
     like: int

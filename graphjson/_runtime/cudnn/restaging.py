@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from math import prod
 
 from graphjson._dtypes import BITS, DataType
 from graphjson._layout import Dims, channels_last, packed, row_major, same_layout
 from graphjson._ops.attention import Attention
 from graphjson._ops.base import Node, Op
+from graphjson._ops.batchnorm import BatchNorm, BatchNormBackward
 from graphjson._ops.norm import Normalization
 from graphjson._ops.pointwise import Pointwise, PointwiseMode
 from graphjson._runtime.cudnn.batches import is_foldable
@@ -57,20 +59,33 @@ class Restaged:
         copy = replace(
             tensor, uid=None, is_virtual=True, data_type=data_type, stride=stride, alignment=DEFAULT_ALIGNMENT
         )
+        self.substitute(port, copy, copy)
+
+    def substitute(self, port: str, operand: Tensor, copy: Tensor) -> None:
+        """Puts `operand` on the port. The values pass through `copy`, which is the operand or a view of it."""
+        tensor = self.node[port]
         if port in self.node.inputs:
-            self.node.inputs[port] = copy
+            self.node.inputs[port] = operand
             self.before.append(Node(copying(type_of(tensor)), {"IN_0": tensor}, {"OUT_0": copy}))
         else:
-            self.node.outputs[port] = copy
-            self.after.insert(0, Node(copying(data_type), {"IN_0": copy}, {"OUT_0": tensor}))
+            self.node.outputs[port] = operand
+            self.after.insert(0, Node(copying(type_of(copy)), {"IN_0": copy}, {"OUT_0": tensor}))
 
 
 def restagings(anchor: Node, views: dict[Tensor, View]) -> Iterator[Restaged]:
     """The forms to offer cuDNN, those with fewer copies first."""
     attempts: list[tuple[Callable[[Restaged], None], ...]] = [(), (_widen,), (_repack,), (_widen, _repack)]
     if isinstance(anchor.op, Attention):
+        # Ragged and paged attention has been checked only on 16-bit data, and widening would copy whole pools.
+        is_dense = not any(t.ragged_offset or port.startswith("Page_table") for port, t in _ports(anchor).items())
+        narrow_at = len(attempts) if is_dense else 1
+        attempts[narrow_at:narrow_at] = [(_narrow,), (_narrow, _repack)]
         attempts[1:1] = [(_usual_types,), (_usual_types, _repack)]
         attempts = [edits + offsets for edits in attempts for offsets in ((), (_plain_offsets,))]
+    elif isinstance(anchor.op, BatchNorm | BatchNormBackward):
+        attempts.append((_as_padded_images,))
+    elif anchor.tag.startswith(("LAYER_NORM", "RMS_NORM")):
+        attempts.append((_as_rows,))
     for edits in attempts:
         restaged = Restaged(replace(anchor, inputs=dict(anchor.inputs), outputs=dict(anchor.outputs)), views)
         for edit in (_simplify, *edits):
@@ -124,6 +139,15 @@ def _usual_types(restaged: Restaged) -> None:
             restaged.convert(port, data_type)
 
 
+def _narrow(restaged: Restaged) -> None:
+    """All of attention's data in the 16-bit type that some of it has."""
+    data = {port: type_of(tensor) for port, tensor in _ports(restaged.node).items() if port in _DATA_PORTS}
+    narrow = set(data.values()) - {"FLOAT"}
+    if narrow in ({"HALF"}, {"BFLOAT16"}):
+        for port in data:
+            restaged.convert(port, min(narrow))
+
+
 def _repack(restaged: Restaged) -> None:
     node = restaged.node
     for port, tensor in _ports(node).items():
@@ -159,6 +183,42 @@ def _usual_stride(node: Node, port: str) -> Dims:
         normalized = node.op.normalized_axes(node)
         return packed(dim, sorted(axes, key=normalized.__contains__))
     return channels_last(dim) if "X" in node or "W" in node else row_major(dim)
+
+
+def _as_padded_images(restaged: Restaged) -> None:
+    """Batch norm on a multiple of 8 channels. What the added ones hold reaches no other."""
+
+    def padded(dim: Dims) -> tuple[Dims, Dims]:
+        batch, channels = dim[0], -(-dim[1] // 8) * 8
+        return (batch, channels, prod(dim[2:]), 1), channels_last((batch, channels, *dim[2:]))
+
+    _at_rank_4(restaged, padded)
+
+
+def _as_rows(restaged: Restaged) -> None:
+    """A layer or RMS norm of the rows of a matrix, wherever its axes lie."""
+    assert isinstance(restaged.node.op, Normalization)
+    normalized = restaged.node.op.normalized_axes(restaged.node)
+
+    def rows(dim: Dims) -> tuple[Dims, Dims]:
+        columns = prod(dim[axis] for axis in normalized)
+        return (prod(dim) // columns, columns, 1, 1), packed(dim, sorted(range(len(dim)), key=normalized.__contains__))
+
+    _at_rank_4(restaged, rows)
+
+
+def _at_rank_4(restaged: Restaged, form: Callable[[Dims], tuple[Dims, Dims]]) -> None:
+    """A norm on channels-last FLOAT copies. For an operand's dim, `form` gives the copy's, and its strides in that."""
+    ports = _ports(restaged.node)
+    if not all(tensor.data_type in _WITHIN_FLOAT or tensor.is_pass_by_value for tensor in ports.values()):
+        return
+    for port, tensor in ports.items():
+        if port in ("EPSILON", "MOMENTUM"):
+            restaged.node.inputs[port] = restaged.alias(tensor, dim=(1, 1, 1, 1), stride=(1, 1, 1, 1))
+        else:
+            dim, stride = form(tensor.dim)
+            operand = Tensor(dim, channels_last(dim), "FLOAT", is_virtual=True)
+            restaged.substitute(port, operand, restaged.alias(operand, dim=tensor.dim, stride=stride))
 
 
 def _plain_offsets(restaged: Restaged) -> None:

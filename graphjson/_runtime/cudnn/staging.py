@@ -51,8 +51,9 @@ class Staging:
         rooms: dict[Tensor | int, int] = {tensor: room_for(graph, tensor, self.sizes[tensor]) for tensor in self.ours}
         self._scratch_count = len(program.ragged)
         for position, scratch in enumerate(program.ragged):
-            like = self._operands[scratch.like]
-            rooms[position] = scratch.size(room_for(graph, like, self.sizes[like]))
+            like = identity.sized[scratch.like]
+            size = _size(graph, like, known) if like.is_virtual else self.sizes[like]
+            rooms[position] = scratch.size(room_for(graph, like, size))
         self._offsets, self.total = lay_out({key: Lifetime(0, 0, max(room, 1)) for key, room in rooms.items()})
 
     def address(self, tensor: Tensor, block: int) -> int:
@@ -81,7 +82,8 @@ class Staging:
 
 def _size(graph: Graph, tensor: Tensor, known: Arrays) -> int:
     if not is_placed(tensor, known):
-        raise unfit(tensor, "is ragged over offsets that the graph computes, so its size is unknown", "Give its array.")
+        help = "Make it an output, and give its array." if tensor.is_virtual else "Give its array."
+        raise unfit(tensor, "is ragged over offsets that the graph computes, so its size is unknown", help)
     return memory_size(graph, tensor, known)
 
 

@@ -163,6 +163,8 @@ def _doubts_of_anchor(node: Node) -> Iterator[str]:
     operands = [tensor for tensor in stored if tensor.reordering_type == "NONE" and not is_index(tensor)]
     if not all(is_packed(tensor) for tensor in stored if is_index(tensor) and len(_spans(tensor)) == 1):
         yield "offsets or lengths with gaps between them"
+    if len(set(node.inputs.values())) < len(node.inputs):
+        yield "a fused result on several ports of one node"
     if any(tensor.alignment < DEFAULT_ALIGNMENT for tensor in operands):
         yield "an operand that is not aligned to 16 bytes"
     if isinstance(node.op, Attention):

@@ -17,7 +17,7 @@ from graphjson._runtime.errors import RunError
 
 def plan_as_written(graph: Graph, target: Target) -> tuple[Part, Built]:
     """Raises RunError with one finding: CUDNN_REFUSES, or NOT_ON_GPU if cuDNN cannot be asked."""
-    part = cut(graph.nodes, graph.context, keep_constants=True)
+    part = cut(graph.nodes, graph.context, as_written=True)
     try:
         return part, build(ask(part.graph, target))
     except Inexpressible as error:
@@ -49,7 +49,7 @@ def _first_too_many(graph: Graph, target: Target) -> Node | None:
     def is_refused(last: int) -> bool:
         later_inputs = {tensor for node in graph.nodes[last + 1 :] for tensor in node.inputs.values()}
         try:
-            ask(cut(graph.nodes[: last + 1], graph.context, later_inputs, keep_constants=True).graph, target)
+            ask(cut(graph.nodes[: last + 1], graph.context, later_inputs, as_written=True).graph, target)
         except (Refusal, Inexpressible):
             return True
         return False
