@@ -44,10 +44,11 @@ def test_inference_fills_in_what_the_frontend_does(name):
     case = Case(name, frontend(), {"sm_version": 90})
     try:
         CORPUS[name](case)
-    except RuntimeError:
-        assert MANIFEST[name]["h100_cudnn_9_19"] == "refused"
+        assert_inferred_alike(case.graph)
+    except (RuntimeError, frontend().cudnnGraphNotSupportedError):
+        if frontend().backend_version() >= 92400 or MANIFEST[name]["h100_cudnn_9_19"] == "runs":
+            raise
         pytest.skip("this cuDNN is too old to describe the graph")
-    assert_inferred_alike(case.graph)
 
 
 @pytest.mark.parametrize("kind", ["add", "binary_select", "layernorm", "concatenate", "slice", "matmul"])
