@@ -1,5 +1,6 @@
 """Writing a file so that a failure never leaves half of one."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,8 @@ StrPath = str | os.PathLike[str]
 def write_atomically(path: StrPath, data: bytes) -> None:
     """Replace the file at `path`, keeping its permissions and any symbolic link that leads to it."""
     target = Path(path)
+    if os.fspath(path).endswith(os.sep):
+        raise IsADirectoryError(errno.EISDIR, "Is a folder, not a file", os.fspath(path))
     if target.exists() and not target.is_file():
         target.write_bytes(data)  # a pipe or device must not be replaced by a file
         return

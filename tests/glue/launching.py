@@ -5,12 +5,14 @@ Nodes that would go to cuDNN go to the reference, which reads and writes the sam
 
 import ctypes
 import os
+import shutil
 import subprocess
 import tempfile
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from graphjson._dtypes import BITS
 from graphjson._graph import with_offsets
@@ -59,6 +61,9 @@ class HostLibrary:
     """The GPU's source, unchanged. The grid's threads run in turn, which is exact since none waits for another."""
 
     def __init__(self, kernels):
+        compiler = shutil.which(os.environ.get("CXX", "c++"))
+        if compiler is None:
+            pytest.skip("there is no C++ compiler")
         source, self._names = one_program(kernels)
         for text, count in {kernel.source: len(kernel.arguments) for kernel in kernels}.items():
             name, arguments = self._names[text], ", ".join(f"a[{index}]" for index in range(count))
@@ -67,7 +72,7 @@ class HostLibrary:
             path = Path(folder, "kernels.so")
             # The alignment check stops a misaligned 16-byte access, which a GPU faults on and a CPU forgives.
             checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-            command = [os.environ.get("CXX", "c++"), "-std=c++17", "-ffp-contract=off", "-w", "-shared", "-fPIC"]
+            command = [compiler, "-std=c++17", "-ffp-contract=off", "-w", "-shared", "-fPIC"]
             subprocess.run([*command, *checks, "-xc++", "-", "-o", path], input=(_CUDA + source).encode(), check=True)
             self._library = ctypes.CDLL(str(path))
 

@@ -234,6 +234,13 @@ def test_a_cycle_of_offsets_is_refused():
     assert [code for code, _ in found(graph)] == ["GJ402"]
 
 
+@pytest.mark.parametrize("name", ["new/", "absent/graph.json", "."])
+def test_dump_to_a_folder_or_into_a_missing_one_writes_nothing(name, tmp_path):
+    with pytest.raises(OSError, match=str(tmp_path)):
+        graphjson.dump(Graph(), f"{tmp_path}/{name}")
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_dump_keeps_links_and_permissions(tmp_path):
     target, link = tmp_path / "real.json", tmp_path / "link.json"
     target.touch(0o600)
