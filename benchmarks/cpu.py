@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -101,6 +102,11 @@ def _build(nodes: int) -> graphjson.Graph:
     return graph
 
 
+def _growth(work: str, job: Callable[[Any], object], large_and_small: Iterable[object]) -> Row:
+    large, small = interleaved(*(partial(job, argument) for argument in large_and_small))
+    return Row(f"Growth of {work}: 100,000 nodes beside 10,000", large, small, "ms", 12)
+
+
 def _peak_memory(*command: str | Path) -> float:
     """Runs a command that must succeed, and gives its peak memory in MB."""
     # A child starts from its parent's peak, so a small launcher stands between this process and the measured one.
@@ -135,10 +141,10 @@ def rows() -> Iterator[Row]:
     pairs.append(_read_and_write("10,000 nodes, no two alike", chain(10_000, all_different=True), 10_000, (None, None)))
     for column in zip(*pairs, strict=True):
         yield from column
-    for work, small, large in zip(("`loads` and every check", "`dumps`"), pairs[2], pairs[3], strict=True):
-        yield Row(f"Growth of {work}: 100,000 nodes beside 10,000", large.ours, small.ours, "ms", 12)
-    large, small = interleaved(lambda: _build(100_000), lambda: _build(10_000))
-    yield Row("Growth of the builder: 100,000 nodes beside 10,000", large, small, "ms", 12)
+    sizes = (100_000, 10_000)
+    yield _growth("`loads` and every check", _ours, [chains[nodes] for nodes in sizes])
+    yield _growth("`dumps`", graphjson.dumps, [_ours(chains[nodes]) for nodes in sizes])
+    yield _growth("the builder", _build, sizes)
     with tempfile.TemporaryDirectory() as folder:
         yield from _processes(Path(folder), chains[100_000])
 
