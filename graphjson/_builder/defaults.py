@@ -11,7 +11,7 @@ from graphjson._dtypes import BOOLEANS, INDEX_TYPES, DataType
 from graphjson._graph import Context
 from graphjson._layout import packed
 from graphjson._ops.attention import LENGTH_PORTS, Attention, ForwardAttention
-from graphjson._ops.base import Node, Op, present
+from graphjson._ops.base import Node, Op, has, present
 from graphjson._ops.batchnorm import BatchNorm, BatchNormFinalize
 from graphjson._ops.convolution import ConvDgrad, Convolution, ConvWgrad, Resample
 from graphjson._ops.elementwise import ragged_result
@@ -187,8 +187,8 @@ def choose_implementation(node: Node) -> None:
     """COMPOSITE, which every cuDNN builds, unless the node uses something that only UNIFIED has."""
     if isinstance(op := node.op, ForwardAttention):
         has_multiplier = any(tensor.ragged_offset_multiplier != 1 for _, tensor in present(node, "Q K V O Stats"))
-        is_unified = has_multiplier or any(present(node, "Block_mask CU_SEQ_LEN_Q CU_SEQ_LEN_KV"))
-        node.op = op.model_copy(update={"implementation": "UNIFIED" if is_unified else "COMPOSITE"})
+        is_unified = has_multiplier or has(node, "Block_mask CU_SEQ_LEN_Q CU_SEQ_LEN_KV")
+        node.op = op.with_attributes(implementation="UNIFIED" if is_unified else "COMPOSITE")
 
 
 _STEPS: list[tuple[type[Op] | tuple[type[Op], ...], Callable[[Call], None]]] = [

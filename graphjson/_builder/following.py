@@ -43,7 +43,7 @@ def follow(extents: Extents, old: Node, node: Node) -> None:
 
 
 def set_attributes(node: Node, **attributes: object) -> None:
-    node.op = node.op.model_copy(update=attributes)
+    node.op = node.op.with_attributes(**attributes)
 
 
 def _attention(extents: Extents, op: Attention, old: Node, node: Node) -> None:

@@ -6,12 +6,12 @@ from graphjson._builder.arguments import refusal, require_known
 from graphjson._builder.defaults import choose_implementation
 from graphjson._builder.editor import Editor
 from graphjson._dtypes import BITS, DataType
+from graphjson._ops.attention import DATA_PORTS
 from graphjson._ops.base import Node, present
 from graphjson._ops.layout import Reshape, Slice, Transpose
 from graphjson._rules import tensors as rules
 from graphjson._tensor import Tensor, label
 
-_ATTENTION_DATA = "Q K V O dO dQ dK dV"
 _ALWAYS_FLOAT = "Stats Max Sum_exp SINK_TOKEN DSINK_TOKEN MEAN INV_VARIANCE"
 
 
@@ -53,4 +53,4 @@ def _typed_alike(node: Node) -> list[Tensor]:
     """The tensors of the node that cuDNN wants of one type."""
     if isinstance(node.op, Reshape | Slice | Transpose):
         return [node["X"], node["Y"]]
-    return [tensor for _, tensor in present(node, _ATTENTION_DATA)] if node.op.is_attention else []
+    return [tensor for _, tensor in present(node, DATA_PORTS)] if node.op.is_attention else []

@@ -30,9 +30,12 @@ from graphjson._ops.traits import Needs, Rank, Scalars, Typed, all_or_none
 from graphjson._rules import attention, shapes
 
 LENGTH_PORTS = "SEQ_LEN_Q SEQ_LEN_KV CU_SEQ_LEN_Q CU_SEQ_LEN_KV"
+DATA_PORTS = "Q K V O dO dQ dK dV"
 #: Ports with a row for each query token, and for each key token.
 QUERY_SIDE = "Q O dO dQ Q_T dO_T dO_f16 Stats Max Sum_exp"
 KEY_SIDE = "K V dK dV K_T"
+#: A larger batch passes cuDNN's checks and fails at launch.
+LARGEST_BATCH = 65535
 MX_BLOCK = 32
 MASK_TILE = 128
 

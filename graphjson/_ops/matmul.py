@@ -18,6 +18,7 @@ from graphjson._ops.base import (
     attribute,
     exclude,
     fault,
+    has,
     operand,
     present,
     require,
@@ -71,7 +72,7 @@ class Matmul(Computing):
     padding_value: Number | None = attribute("Fills C outside the overrides; null stands for inf or NaN.", 0.0)
 
     def check(self, node: Node) -> Findings:
-        if self.padding_value is None and any(present(node, _OVERRIDES)):
+        if self.padding_value is None and has(node, _OVERRIDES):
             yield fault(shapes.NOT_CHECKABLE, node, "padding_value", "padding_value was inf, -inf or NaN")
 
 

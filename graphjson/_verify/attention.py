@@ -8,7 +8,7 @@ from graphjson._diagnostics import Finding, any_error, listing
 from graphjson._dtypes import BITS, BOOLEANS, FP8
 from graphjson._graph import Context
 from graphjson._layout import row_major, same_layout
-from graphjson._ops.attention import KEY_SIDE, LENGTH_PORTS, Attention
+from graphjson._ops.attention import DATA_PORTS, KEY_SIDE, LARGEST_BATCH, LENGTH_PORTS, Attention
 from graphjson._ops.base import Node, fault, has, operand, present
 from graphjson._rules import attention, tensors
 from graphjson._tensor import DEFAULT_ALIGNMENT, type_of
@@ -16,11 +16,10 @@ from graphjson._verify.ragged import check_wrap
 
 Version = tuple[int, ...]
 
-_DATA = frozenset({"Q", "K", "V", "O", "dO", "dQ", "dK", "dV"})
+_DATA = frozenset(DATA_PORTS.split())
 _KEY_PORTS = frozenset(KEY_SIDE.split())
 _RELEASE = re.compile(r"([1-9]\d?)\.(\d{1,3})\.(\d{1,3})")
 _ASSUMED_BACKEND = (9, 19, 0)
-_LARGEST_BATCH = 65535
 _CALLBACK = (
     "Set padding_mask. If the graph was built with a score_mod callback, the document does not record it, "
     "and cannot reproduce the graph."
@@ -264,8 +263,8 @@ def _check_pages(facts: _Facts) -> Iterator[Finding]:
 
 def _check_reported_faults(facts: _Facts, backend: Version) -> Iterator[Finding]:
     node = facts.node
-    if facts.sizes.batch > _LARGEST_BATCH:
-        yield fault(attention.BATCH_TOO_LARGE, node, "Q", f"the batch is {facts.sizes.batch}, above {_LARGEST_BATCH}")
+    if facts.sizes.batch > LARGEST_BATCH:
+        yield fault(attention.BATCH_TOO_LARGE, node, "Q", f"the batch is {facts.sizes.batch}, above {LARGEST_BATCH}")
     for port, stats in present(node, "Stats"):
         is_packed = (
             stats.ragged_offset or stats.is_virtual or same_layout(stats.dim, stats.stride, row_major(stats.dim))

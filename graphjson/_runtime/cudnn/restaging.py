@@ -105,9 +105,9 @@ def _simplify(restaged: Restaged) -> None:
     if "EPSILON" in node and "INV_VARIANCE" in node.inputs:
         del node.inputs["EPSILON"]
     if dict(node.op).get("dropout_probability") == 0 and "Seed" not in node:
-        node.op = node.op.model_copy(update={"dropout_probability": None})
+        node.op = node.op.with_attributes(dropout_probability=None)
     if dict(node.op).get("compute_data_type") in ("HALF", "BFLOAT16"):
-        node.op = node.op.model_copy(update={"compute_data_type": "FLOAT"})
+        node.op = node.op.with_attributes(compute_data_type="FLOAT")
 
 
 def _widen(restaged: Restaged) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from graphjson._dtypes import BITS, BOOLEANS, INDEX_TYPES
 from graphjson._graph import Graph, producers, with_offsets
 from graphjson._layout import Dims, axis_order, channels_last, packed, row_major, same_layout, span
-from graphjson._ops.attention import Attention
+from graphjson._ops.attention import DATA_PORTS, LARGEST_BATCH, Attention
 from graphjson._ops.base import Node, present
 from graphjson._ops.convolution import Convolution
 from graphjson._ops.pointwise import Pointwise
@@ -24,8 +24,6 @@ _COMPANIONS = frozenset({"GENSTATS", "BATCHNORM_INFERENCE", "BLOCK_SCALE_QUANTIZ
 _FLOATS = frozenset({"FLOAT", "HALF", "BFLOAT16"})
 _QUANTIZED = frozenset({"FP8_E4M3", "FP8_E5M2", "INT8", "INT32"})
 _REDUCTIONS = frozenset({"ADD", "MIN", "MAX", "AMAX"})
-_ATTENTION_DATA = "Q K V O dO dQ dK dV"
-_LARGEST_ATTENTION_BATCH = 65535
 
 # The axes that a broadcast operand, or the result of a reduction, spans.
 _ROW_MAJOR_SPANS: frozenset[Dims] = frozenset({(1, 2), (0, 2), (0, 1)})
@@ -40,8 +38,8 @@ def distrust(graph: Graph) -> str | None:
     for node in anchors:
         if node.tag in _REWRITTEN:
             return f"cuDNN's results for {node.tag} are unchecked"
-        if isinstance(node.op, Attention) and node["Q"].dim[0] > _LARGEST_ATTENTION_BATCH:
-            return f"cuDNN's attention fails at launch with a batch above {_LARGEST_ATTENTION_BATCH}"
+        if isinstance(node.op, Attention) and node["Q"].dim[0] > LARGEST_BATCH:
+            return f"cuDNN's attention fails at launch with a batch above {LARGEST_BATCH}"
     doubt = next(_doubts(graph, anchors), None)
     return doubt and f"cuDNN's results are unchecked for {doubt}"
 
@@ -183,7 +181,7 @@ def _doubts_of_anchor(node: Node) -> Iterator[str]:
 
 
 def _doubts_of_attention(node: Node) -> Iterator[str]:
-    if "Descale_Q" not in node and len({tensor.data_type for _, tensor in present(node, _ATTENTION_DATA)}) > 1:
+    if "Descale_Q" not in node and len({tensor.data_type for _, tensor in present(node, DATA_PORTS)}) > 1:
         yield "attention on operands of several types"
     for port, tensor in (node.inputs | node.outputs).items():
         if is_factor(port, tensor) and tensor.data_type != "FLOAT":
@@ -199,7 +197,7 @@ def is_factor(port: str, tensor: Tensor) -> bool:
 
 def suits_attention(port: str, tensor: Tensor) -> bool:
     """Whether a tensor is laid out as attention's kernels expect on this port."""
-    if port in _ATTENTION_DATA.split() or port == "Bias":
+    if port in DATA_PORTS.split() or port == "Bias":
         rows = [tensor.stride[axis] for axis in _spans(tensor) if axis != 3 and (axis or not tensor.ragged_offset)]
         return tensor.stride[3] == 1 and all(_is_aligned(tensor, step) for step in rows)
     if tensor.ragged_offset or tensor.reordering_type != "NONE" or port.startswith("Page_table"):

@@ -4,7 +4,7 @@ from bisect import bisect_left
 
 from graphjson._diagnostics import Finding
 from graphjson._graph import Graph
-from graphjson._ops.base import Node, fault, present, title
+from graphjson._ops.base import Node, fault, has, title
 from graphjson._rules import backends
 from graphjson._runtime.cudnn.engines import MOST_NODES, Built, Refusal, ask, build, require_health
 from graphjson._runtime.cudnn.libraries import frontend, versions
@@ -33,7 +33,7 @@ def _refused(graph: Graph, target: Target, reason: str) -> Finding:
     if culprit:
         what = title(culprit) if culprit is graph.nodes[0] else f"{title(culprit)} after the nodes before it"
     version = lifting_version(reason)
-    if culprit and any(present(culprit, "CU_SEQ_LEN_Q CU_SEQ_LEN_KV")) and frontend().backend_version() < 92400:
+    if culprit and has(culprit, "CU_SEQ_LEN_Q CU_SEQ_LEN_KV") and frontend().backend_version() < 92400:
         version = "9.24"  # the frontend's refusal does not say so
     return backends.CUDNN_REFUSES.at(
         culprit,

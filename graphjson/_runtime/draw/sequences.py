@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from graphjson._graph import Graph, producers
-from graphjson._ops.base import Node, present
+from graphjson._ops.base import Node, has
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.capacity import WORKING_BYTES, require_memory
 from graphjson._runtime.numbers import Array, Arrays, embedded, generator, numpy_type, store
@@ -21,8 +21,6 @@ from graphjson._tensor import Tensor, element_count, type_of
 # Servers declare a huge length on purpose, so drawn ragged and paged batches stay within these.
 _LONGEST = 2048
 _MOST_TOKENS = 8192
-#: The name of the lengths that cudnn-frontend adds to some backward nodes, and fills with the full lengths.
-_ADDED_BY_FRONTEND = "workaround_padding_mask_seq_len"
 
 
 @dataclass
@@ -117,7 +115,7 @@ def _batches(
         batch.sides.append(side)
         batch.ragged |= {tensor: per_row for tensor, per_row in side.holders.items() if tensor in origins}
     for node, queries, keys in nodes:
-        batches[leader(keys)].is_paged |= any(present(node, "Page_table_K Page_table_V"))
+        batches[leader(keys)].is_paged |= has(node, "Page_table_K Page_table_V")
         if vars(node.op)["left_bound"] is not None or vars(node.op)["diagonal_alignment"] == "BOTTOM_RIGHT":
             batches[leader(queries)].banded_keys.append(keys)
     return sorted(batches.values(), key=lambda batch: bool(batch.banded_keys))
@@ -129,8 +127,6 @@ def _lengths(batch: _Batch, known: Arrays, seed: int) -> list[int]:
     require_memory(size * WORKING_BYTES, batch.ragged or batch.sides[0].holders, {})
     longest = min([side.longest for side in batch.sides] + [t.dim[2] * per_row for t, per_row in batch.ragged.items()])
     bounds = [lengths for side in batch.sides if (lengths := side.lengths(known)) is not None]
-    if any(side.source and side.source.name.startswith(_ADDED_BY_FRONTEND) for side in batch.sides):
-        bounds.append([longest] * size)
     for tensor, per_row in batch.ragged.items():
         if is_placed(tensor, known):
             bounds.append([rows * per_row for rows in packing(tensor, known).rows])

@@ -51,7 +51,7 @@ def _drop_unread_indices(graph: Graph) -> None:
     for node in graph.nodes:
         if (index := node.outputs.get("Index")) and index.is_virtual and index not in read:
             del node.outputs["Index"]
-            node.op = node.op.model_copy(update={"generate_index": False})
+            node.op = node.op.with_attributes(generate_index=False)
 
 
 def _rewrite_node(edit: Editor, node: Node) -> None:

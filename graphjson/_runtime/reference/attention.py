@@ -9,7 +9,7 @@ import numpy as np
 
 from graphjson._ops import attention
 from graphjson._ops.attention import KEY_SIDE, LENGTH_PORTS, MASK_TILE, QUERY_SIDE, Attention, mx_block
-from graphjson._ops.base import Node, present
+from graphjson._ops.base import Node, has, present
 from graphjson._runtime.numbers import Array, generator, store, widen
 from graphjson._runtime.reference.block_scale import per_element
 from graphjson._runtime.reference.kernels import Refusal, Values, amax, kernel, scalar, sum_to
@@ -22,7 +22,7 @@ _REFUSALS = (
     Refusal(
         "padding_mask",
         "lengths without padding_mask, the sign of a score callback that the document does not hold",
-        lambda op, node: not op.padding_mask and any(present(node, LENGTH_PORTS)),
+        lambda op, node: not op.padding_mask and has(node, LENGTH_PORTS),
     ),
 )
 _RAGGED_POOL = Refusal(

@@ -11,7 +11,7 @@ from graphjson._dtypes import INTEGERS, DataType
 from graphjson._graph import Graph, with_offsets
 from graphjson._ops import KINDS
 from graphjson._ops.attention import LENGTH_PORTS
-from graphjson._ops.base import Node, operand, present
+from graphjson._ops.base import Node, has, operand, present
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import Reduction
 from graphjson._runtime.capacity import host_bytes, require_memory, working_bytes
@@ -80,7 +80,7 @@ def with_derived(graph: Graph, arrays: Arrays) -> Arrays:
     known = set(arrays)
     for node in _needed(graph, wanted, arrays):
         known.update(tensor for tensor in node.inputs.values() if tensor.scalar and tensor.scalar.value is not None)
-        is_plain = not any(present(node, INDEX_PORTS)) and not any(t.ragged_offset for t in node.inputs.values())
+        is_plain = not has(node, INDEX_PORTS) and not any(t.ragged_offset for t in node.inputs.values())
         if is_plain and known.issuperset(node.inputs.values()) and not any(_refusals(node, graph_tensors)):
             known.update(node.outputs.values())
     derivable = [t for t in wanted if t in known or (t.scalar and t.scalar.value is not None)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphjson._ops.base import Node, present
+from graphjson._ops.base import Node, has
 from graphjson._ops.matmul import Matmul, MatmulFp8, MoeGroupedMatmul, MoeGroupedMatmulBackward
 from graphjson._runtime.groups import destinations, groups_of
 from graphjson._runtime.numbers import Array
@@ -25,7 +25,7 @@ def _overridden_product(x: Values, padding: float) -> Array:
 _LOST_PADDING = Refusal(
     "padding_value",
     "overrides with a null padding_value, which may have been inf, -inf or NaN",
-    lambda op, node: op.padding_value is None and any(present(node, "M_override N_override")),
+    lambda op, node: op.padding_value is None and has(node, "M_override N_override"),
 )
 
 
