@@ -22,14 +22,16 @@ def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:
     may still be invalid: ask `validate`.
     """
     graph = Graph()
-    read_file(path, graph, offset_type=offset_type).require()
+    with collector_paused():
+        read_file(path, graph, offset_type=offset_type).require()
     return graph
 
 
 def loads(text: str | bytes, *, offset_type: OffsetType | None = None) -> Graph:
     """Like `load`, from a document's text or bytes."""
     graph = Graph()
-    read(text, graph, offset_type=offset_type).require()
+    with collector_paused():
+        read(text, graph, offset_type=offset_type).require()
     return graph
 
 
@@ -55,10 +57,11 @@ def validate(graph: Graph | StrPath | Mapping[str, object]) -> list[Diagnostic]:
 
     A bad graph never raises; a path that cannot be read raises OSError.
     """
-    if isinstance(graph, Graph):
-        document = Document(graph)
-    elif isinstance(graph, str | os.PathLike):
-        document = read_file(graph, Graph())
-    else:
-        document = read_value(graph, Graph())
-    return check(document, may_share=True).diagnostics()
+    with collector_paused():
+        return check(_document(graph), may_share=True).diagnostics()
+
+
+def _document(source: Graph | StrPath | Mapping[str, object]) -> Document:
+    if isinstance(source, Graph):
+        return Document(source)
+    return read_file(source, Graph()) if isinstance(source, str | os.PathLike) else read_value(source, Graph())

@@ -1,14 +1,13 @@
 """A graph: nodes linked by the tensors that they share. It knows nothing of JSON."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import count
-from operator import attrgetter
 from typing import Self
 
 from graphjson._dtypes import DataType
 from graphjson._ops.base import Node
-from graphjson._tensor import Kept, Tensor
+from graphjson._tensor import Kept, Tensor, ownerless_copy
 
 #: The newest cudnn-frontend whose documents graphjson knows, as major * 10000 + minor * 100 + patch.
 NEWEST_FRONTEND = 13501
@@ -43,7 +42,6 @@ class Envelope:
 
 _NO_DEFAULTS = Context()
 _OWN_ENVELOPE = Envelope()
-_tensor_fields = attrgetter(*(tensor_field.name for tensor_field in fields(Tensor) if tensor_field.name != "_owner"))
 
 
 class Graph:
@@ -87,7 +85,7 @@ class Graph:
 
 def copy_into(twin: Graph, graph: Graph, tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """Fill an empty graph with a copy of another, and give the copy of each of its `tensors`. These have no owner."""
-    copies = {tensor: Tensor(*_tensor_fields(tensor)) for tensor in tensors}
+    copies = {tensor: ownerless_copy(tensor) for tensor in tensors}
     for tensor in copies.values():
         if tensor.ragged_offset is not None:
             tensor.ragged_offset = copies[tensor.ragged_offset]
@@ -112,10 +110,11 @@ def _ports(node: Node) -> Iterator[Tensor]:
 def with_offsets(tensors: Iterable[Tensor]) -> dict[Tensor, None]:
     """The tensors and then their ragged offsets, to any depth and each once, as an ordered set."""
     found = dict.fromkeys(tensors)
-    for tensor in [tensor for tensor in found if tensor.ragged_offset is not None]:
-        while tensor.ragged_offset is not None and tensor.ragged_offset not in found:
-            tensor = tensor.ragged_offset
-            found[tensor] = None
+    for tensor in list(found):
+        offsets = tensor.ragged_offset
+        while offsets is not None and offsets not in found:
+            found[offsets] = None
+            offsets = offsets.ragged_offset
     return found
 
 

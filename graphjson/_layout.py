@@ -60,8 +60,8 @@ def same_layout(dim: Sequence[int], first: Sequence[int], second: Sequence[int])
 
 def broadcast(first: Dims, second: Dims) -> Dims | None:
     """The right-aligned broadcast of two shapes, or None if they have none."""
-    if first == second:
-        return first
+    if first == second or not first:
+        return second
     pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
     if any(a != b and 1 not in (a, b) for a, b in pairs):
         return None

@@ -48,6 +48,11 @@ class Tensor(Operators):
     _kept: Kept | None = None
     _owner: object = None
 
+    def __copy__(self) -> "Tensor":
+        twin = ownerless_copy(self)
+        twin._owner = self._owner
+        return twin
+
     def __getstate__(self) -> tuple[None, dict[str, object]]:
         # The graph goes first: it lists offsets before their users, so that no chain of them is followed by recursion.
         return None, {key: getattr(self, key) for key in ("_owner", *self.__slots__)}
@@ -55,6 +60,15 @@ class Tensor(Operators):
     def __repr__(self) -> str:
         ragged = f" ragged over {label(self.ragged_offset)}" if self.ragged_offset else ""
         return f"<Tensor {label(self)} {self.data_type or '?'}{list(self.dim)}{ragged}>"
+
+
+def ownerless_copy(source: Tensor) -> Tensor:
+    """A copy over the same offsets. Lists that a caller put in `dim` or `stride` become tuples."""
+    return Tensor(
+        tuple(source.dim), tuple(source.stride), source.data_type, source.name, source.uid, source.is_virtual,
+        source.is_pass_by_value, source.reordering_type, source.scalar, source.ragged_offset,
+        source.ragged_offset_multiplier, source.alignment, source._kept,
+    )  # fmt: skip
 
 
 def label(tensor: Tensor) -> str:

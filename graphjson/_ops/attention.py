@@ -3,9 +3,10 @@
 The declarations hold what gives a node its meaning. What cuDNN supports is checked in `_verify.attention`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar, Literal, NamedTuple
 
+from graphjson._diagnostics import Finding
 from graphjson._dtypes import FLOATS, FP8, INDEX_TYPES, DataType
 from graphjson._layout import Dims, as_column, broadcasts_to
 from graphjson._ops.base import (
@@ -63,6 +64,25 @@ class Sizes(NamedTuple):
     value_width: int
 
 
+_DIM_RULES: dict[str, Callable[[Sizes, Node], Dims]] = {
+    "O dO dO_T dO_f16": lambda s, _: (s.batch, s.heads, s.query_length, s.value_width),
+    "Stats Max Sum_exp": lambda s, _: (s.batch, s.heads, s.query_length, 1),
+    "Q_T dQ": lambda _, node: node["Q"].dim,
+    "K_T dK": lambda _, node: node["K"].dim,
+    "dV": lambda _, node: node["V"].dim,
+    "dBias": lambda _, node: node["dBias"].dim or node["Bias"].dim,
+    "SEQ_LEN_Q SEQ_LEN_KV": lambda s, _: (s.batch, 1, 1, 1),
+    "CU_SEQ_LEN_Q CU_SEQ_LEN_KV": lambda s, _: (s.batch + 1, 1, 1, 1),
+    "SINK_TOKEN DSINK_TOKEN": lambda s, _: (1, s.heads, 1, 1),
+    "RNG_DUMP": lambda s, _: s[:4],
+    "Block_mask": lambda s, _: (s.batch, s.heads, *block_counts(s[2:4], (MASK_TILE, MASK_TILE * 8))),
+    "Page_table_K": lambda s, node: (s.batch, 1, node["Page_table_K"].dim[2], 1),
+    "Page_table_V": lambda s, node: (s.batch, 1, node["Page_table_V"].dim[2], 1),
+}
+#: The shape that Q, K and V give each other port, input or output.
+_DIMS = {port: rule for ports, rule in _DIM_RULES.items() for port in ports.split()}
+
+
 class Attention(Op):
     """What every attention node shares."""
 
@@ -93,8 +113,8 @@ class Attention(Op):
     max_total_seq_len_kv: Int | None = attribute("The most key tokens in a ragged batch.", None)
 
     def sizes(self, node: Node) -> Sizes:
-        batch, heads, query_length, key_width = node["Q"].dim
-        return Sizes(batch, heads, query_length, self._key_length(node), key_width, node["V"].dim[3])
+        batch, heads, query_length, key_width = node.inputs["Q"].dim
+        return Sizes(batch, heads, query_length, self._key_length(node), key_width, node.inputs["V"].dim[3])
 
     def _key_length(self, node: Node) -> int:
         return node["K"].dim[2]
@@ -110,71 +130,54 @@ class Attention(Op):
             elif self.dropout_probability:
                 yield from require(node, "Seed Offset", "dropout_probability")
         if self.padding_mask:
-            sides = [f"SEQ_LEN_{side}" for side in ("Q", "KV") if f"CU_SEQ_LEN_{side}" not in node]
+            sides = [side for side in ("SEQ_LEN_Q", "SEQ_LEN_KV") if f"CU_{side}" not in node.inputs]
             yield from require(node, " ".join(sides), "padding_mask")
 
     def check(self, node: Node) -> Findings:
         sizes = self.sizes(node)
-        for port in "KV":
-            # One disagreement among Q, K and V would be repeated by every other port.
-            if mismatch := list(self._check_keys_or_values(node, port, sizes)):
-                yield from mismatch
-                return
-        wanted = self._expected_dims(node, sizes)
+        # One disagreement among Q, K and V would be repeated by every other port.
+        if mismatch := _check_keys_or_values(node, "K", sizes) or _check_keys_or_values(node, "V", sizes):
+            yield mismatch
+            return
         for port, tensor in node.inputs.items():
-            if port in wanted and (as_column(tensor.dim) if "SEQ_LEN" in port else tensor.dim) != wanted[port]:
-                message = f"{shaped(node, port)}, but Q, K and V call for {list(wanted[port])}"
-                yield fault(attention.ATTENTION_SHAPES, node, port, message, f"Give {port} dim {list(wanted[port])}.")
+            if port in _DIMS:
+                wanted = _DIMS[port](sizes, node)
+                if tensor.dim != wanted and not ("SEQ_LEN" in port and as_column(tensor.dim) == wanted):
+                    message = f"{shaped(node, port)}, but Q, K and V call for {list(wanted)}"
+                    yield fault(attention.ATTENTION_SHAPES, node, port, message, f"Give {port} dim {list(wanted)}.")
         scores = sizes[:4]
         for port, tensor in present(node, "Bias Dropout_mask dBias"):
             if tensor.dim and not broadcasts_to(tensor.dim, scores):
                 message = f"{shaped(node, port)}, which does not broadcast to the scores, {list(scores)}"
                 yield fault(attention.ATTENTION_SHAPES, node, port, message)
 
-    def _check_keys_or_values(self, node: Node, port: str, sizes: Sizes) -> Findings:
-        batch, heads, length, width = node[port].dim
-        table = node.inputs.get(f"Page_table_{port}")
-        if port == "K" and width != sizes.key_width:
-            problem = f"its head size is not Q's, {sizes.key_width}"
-        elif sizes.heads % heads:
-            problem = f"its {heads} heads do not divide Q's {sizes.heads}"
-        elif table is None and batch != sizes.batch:
-            problem = f"its batch is not Q's, {sizes.batch}"
-        elif table is None and length != sizes.key_length:
-            problem = f"its length is not the keys', {sizes.key_length}"
-        elif table is not None and table.dim[2] * length < sizes.key_length:
-            problem = f"{table.dim[2]} pages of {length} tokens do not hold {sizes.key_length} keys"
-        else:
-            return
-        yield fault(attention.ATTENTION_SHAPES, node, port, f"{shaped(node, port)}, but {problem}")
-
-    def _expected_dims(self, node: Node, sizes: Sizes) -> dict[str, Dims]:
-        """The shape that Q, K and V give each other port, input or output."""
-        batch, heads, queries, keys, _, width = sizes
-        result, row, lengths, totals = (batch, heads, queries, width), (batch, heads, queries, 1), batch, batch + 1
-        tiles = block_counts((queries, keys), (MASK_TILE, MASK_TILE * 8))
-        wanted: dict[str, Dims] = {
-            "O": result, "dO": result, "dO_T": result, "dO_f16": result,
-            "Stats": row, "Max": row, "Sum_exp": row,
-            "Q_T": node["Q"].dim, "K_T": node["K"].dim,
-            "dQ": node["Q"].dim, "dK": node["K"].dim, "dV": node["V"].dim,
-            "SEQ_LEN_Q": (lengths, 1, 1, 1), "SEQ_LEN_KV": (lengths, 1, 1, 1),
-            "CU_SEQ_LEN_Q": (totals, 1, 1, 1), "CU_SEQ_LEN_KV": (totals, 1, 1, 1),
-            "SINK_TOKEN": (1, heads, 1, 1), "DSINK_TOKEN": (1, heads, 1, 1),
-            "RNG_DUMP": (batch, heads, queries, keys), "Block_mask": (batch, heads, *tiles),
-        }  # fmt: skip
-        for port, table in present(node, "Page_table_K Page_table_V"):
-            wanted[port] = (batch, 1, table.dim[2], 1)
-        if "dBias" in node:
-            wanted["dBias"] = node["dBias"].dim or node["Bias"].dim
-        return wanted
-
     def infer(self, node: Node) -> Mapping[str, Inferred]:
-        wanted = self._expected_dims(node, self.sizes(node))
+        sizes = self.sizes(node)
         return {
-            port: Inferred(wanted.get(port, (1, 1, 1, 1)), data_type="FLOAT" if port == "Stats" else None)
+            port: Inferred(
+                _DIMS[port](sizes, node) if port in _DIMS else (1, 1, 1, 1),
+                data_type="FLOAT" if port == "Stats" else None,
+            )
             for port in node.outputs
         }
+
+
+def _check_keys_or_values(node: Node, port: str, sizes: Sizes) -> Finding | None:
+    batch, heads, length, width = node.inputs[port].dim
+    table = node.inputs.get(f"Page_table_{port}")
+    if port == "K" and width != sizes.key_width:
+        problem = f"its head size is not Q's, {sizes.key_width}"
+    elif sizes.heads % heads:
+        problem = f"its {heads} heads do not divide Q's {sizes.heads}"
+    elif table is None and batch != sizes.batch:
+        problem = f"its batch is not Q's, {sizes.batch}"
+    elif table is None and length != sizes.key_length:
+        problem = f"its length is not the keys', {sizes.key_length}"
+    elif table is not None and table.dim[2] * length < sizes.key_length:
+        problem = f"{table.dim[2]} pages of {length} tokens do not hold {sizes.key_length} keys"
+    else:
+        return None
+    return fault(attention.ATTENTION_SHAPES, node, port, f"{shaped(node, port)}, but {problem}")
 
 
 def mx_block(node: Node, port: str) -> Dims:
@@ -216,9 +219,11 @@ class ForwardAttention(Attention):
     rescale_threshold: HexFloat | None = attribute("The writer's CUDNN_RESCALE_THRESHOLD.", None)
 
     def _key_length(self, node: Node) -> int:
-        unpaged = [node[port].dim[2] for port in "KV" if f"Page_table_{port}" not in node]
-        if self.max_seq_len_kv is not None and len(unpaged) < 2:
+        if "Page_table_K" not in node.inputs and "Page_table_V" not in node.inputs:
+            return node.inputs["K"].dim[2]
+        if self.max_seq_len_kv is not None:
             return self.max_seq_len_kv
+        unpaged = [node[port].dim[2] for port in "KV" if f"Page_table_{port}" not in node]
         scores = [tensor.dim[-1] for _, tensor in present(node, "Bias RNG_DUMP") if tensor.dim]
         if stated := unpaged or scores:
             return stated[0]
@@ -230,9 +235,9 @@ class ForwardAttention(Attention):
             yield from require(node, "Stats", "generate_stats")
         else:
             yield from exclude(node, "Stats", "a node without generate_stats")
-        for side in ("Q", "KV"):
-            if f"CU_SEQ_LEN_{side}" in node:
-                yield from exclude(node, f"SEQ_LEN_{side}", f"a node with CU_SEQ_LEN_{side}")
+        for totals in ("CU_SEQ_LEN_Q", "CU_SEQ_LEN_KV"):
+            if totals in node.inputs:
+                yield from exclude(node, totals.removeprefix("CU_"), f"a node with {totals}")
         if self.max_seq_len_kv is not None and self.max_seq_len_kv < 1:
             yield fault(shapes.ATTRIBUTE_VALUE, node, "max_seq_len_kv", "max_seq_len_kv must be positive")
 

@@ -1,6 +1,6 @@
 """What every node kind declares, and the node that binds one to its tensors."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -51,8 +51,14 @@ class Ports:
         self.required = tuple(required.split())
         self.optional = tuple(optional.split())
         self.names = self.required + self.optional
-        self.allowed = frozenset(self.names)
         self.numbered = numbered
+        self._least, self._most = frozenset(self.required), frozenset(self.names)
+
+    def admit(self, ports: Collection[str]) -> bool:
+        """Whether a node may have just these ports on this side."""
+        if self.numbered:
+            return all(str(n) in ports for n in range(len(ports) or 1))
+        return self._least <= {*ports} <= self._most
 
 
 class Inferred(NamedTuple):
@@ -96,6 +102,7 @@ class Checks:
 
 
 Traits = tuple[Checks, ...]
+_NO_EXTRAS = {"__pydantic_extra__": None, "__pydantic_private__": None}
 
 
 class Op(Checks, BaseModel):
@@ -120,8 +127,16 @@ class Op(Checks, BaseModel):
         """Whether the op has a compute type, and leaves it to the context."""
         return vars(self).get("compute_data_type", "") is None
 
+    @classmethod
+    def of_valid(cls, attributes: dict[str, Any], given: set[str]) -> Self:
+        """An op that takes over `attributes`: every one of the kind's, already validated. `given` are not defaults."""
+        op = cls.__new__(cls)
+        # The pickle protocol is the quick way in; model_construct takes longer than validating again.
+        op.__setstate__({**_NO_EXTRAS, "__dict__": attributes, "__pydantic_fields_set__": given})
+        return op
+
     def with_attributes(self, **changes: object) -> Self:
-        return self.model_copy(update=changes)
+        return self.of_valid(vars(self) | changes, self.model_fields_set.union(changes))
 
     def input_default(self, node: "Node", port: str) -> Inferred | None:
         """The shape of an input that cudnn-frontend lets a caller leave empty. Nothing has been checked yet."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
+from graphjson._diagnostics import Finding
 from graphjson._layout import Dims, axis_order, broadcast, nested_span, packed
 from graphjson._ops.base import Checks, Findings, Inferred, Node, copy_of, exclude, fault, operand, require, shaped
 from graphjson._rules import ragged, shapes
@@ -23,22 +24,19 @@ class Elementwise(Checks):
     def check_ports(self, node: Node) -> Findings:
         name, arity = self.signature(node.op)
         ports = node.op.inputs.names
-        yield from require(node, " ".join(ports[:arity]), name)
-        yield from exclude(node, " ".join(ports[arity:]), name)
+        if node.inputs.keys() == {*ports[:arity]}:
+            return ()
+        return [*require(node, " ".join(ports[:arity]), name), *exclude(node, " ".join(ports[arity:]), name)]
 
     def check(self, node: Node) -> Findings:
-        ports = sorted(node.inputs)
-        for index, port in enumerate(ports):
-            for earlier in ports[:index]:
-                if broadcast(node[earlier].dim, node[port].dim) is None:
-                    message = f"{shaped(node, port)} and {shaped(node, earlier)}, which do not broadcast"
-                    yield fault(shapes.OPERAND_SHAPES, node, port, message, "Make the extents equal, or one of them 1.")
+        inputs, dim = node.inputs, _result_dim(node)
+        for tensor in inputs.values():
+            if tensor.dim != dim:
+                if mismatch := _check_broadcast(node):
+                    yield mismatch
                     return
-        dim = _result_dim(node)
-        for port in ports:
-            if len(node[port].dim) != len(dim) and node[port].scalar is None:
-                message = f"{shaped(node, port)}, but the result has rank {len(dim)}"
-                yield fault(shapes.MIXED_RANKS, node, port, message)
+                yield from _check_ranks(node, dim)
+                break
         if lead := _ragged_port(node):
             yield from _check_ragged_operands(node, lead, dim)
 
@@ -46,11 +44,11 @@ class Elementwise(Checks):
         (port,), dim = node.outputs, _result_dim(node)
         if lead := _ragged_port(node):
             return {port: ragged_result(node[lead], dim)}
-        operands = [node.inputs[name] for name in sorted(node.inputs)]
-        for tensor in reversed(operands):  # cudnn-frontend copies the last operand of full size
+        operands = sorted(node.inputs.items())
+        for _, tensor in reversed(operands):  # cudnn-frontend copies the last operand of full size
             if tensor.dim == dim:
                 return {port: copy_of(tensor)}
-        order = axis_order(next(tensor.stride for tensor in operands if len(tensor.dim) == len(dim)))
+        order = axis_order(next(tensor.stride for _, tensor in operands if len(tensor.dim) == len(dim)))
         return {port: Inferred(dim, lambda dim: packed(dim, order))}
 
     def check_outputs(self, node: Node) -> Findings:
@@ -75,8 +73,28 @@ def _result_dim(node: Node) -> Dims:
     return dim
 
 
+def _check_broadcast(node: Node) -> Finding | None:
+    operands = sorted(node.inputs.items())
+    for index, (port, tensor) in enumerate(operands):
+        for earlier, other in operands[:index]:
+            if broadcast(other.dim, tensor.dim) is None:
+                message = f"{shaped(node, port)} and {shaped(node, earlier)}, which do not broadcast"
+                return fault(shapes.OPERAND_SHAPES, node, port, message, "Make the extents equal, or one of them 1.")
+    return None
+
+
+def _check_ranks(node: Node, dim: Dims) -> Findings:
+    for port, tensor in sorted(node.inputs.items()):
+        if len(tensor.dim) != len(dim) and tensor.scalar is None:
+            yield fault(shapes.MIXED_RANKS, node, port, f"{shaped(node, port)}, but the result has rank {len(dim)}")
+
+
 def _ragged_port(node: Node) -> str | None:
-    return min((port for port, tensor in node.inputs.items() if tensor.ragged_offset), default=None)
+    first = None
+    for port, tensor in node.inputs.items():
+        if tensor.ragged_offset is not None and (first is None or port < first):
+            first = port
+    return first
 
 
 def _storage(node: Node, port: str) -> str:

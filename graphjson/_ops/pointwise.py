@@ -53,7 +53,6 @@ class Pointwise(Computing):
         return {name: value for name, value in self if name.startswith(prefix) and value is not None}
 
     def check(self, node: Node) -> Findings:
-        rank = len(node["IN_0"].dim)
-        if self.mode == "GEN_INDEX" and self.axis not in range(rank):
+        if self.mode == "GEN_INDEX" and self.axis not in range(rank := len(node["IN_0"].dim)):
             axis = "null" if self.axis is None else self.axis
             yield fault(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {axis}, but IN_0 has axes 0 to {rank - 1}")

@@ -10,6 +10,12 @@ from graphjson._rules import shapes, tensors
 from graphjson._tensor import element_count
 
 
+class OnPorts(Checks):
+    """A trait that has nothing to say of a node with none of its `ports`, so that the verifier may skip it."""
+
+    ports: str
+
+
 @dataclass(frozen=True)
 class AttributesSet(Checks):
     """Attributes that the format lets be null and the node cannot do without."""
@@ -23,7 +29,7 @@ class AttributesSet(Checks):
 
 
 @dataclass(frozen=True)
-class Needs(Checks):
+class Needs(OnPorts):
     """Any of `ports` calls for all of `needed`."""
 
     ports: str
@@ -72,7 +78,7 @@ class SameShape(Checks):
 
 
 @dataclass(frozen=True)
-class BroadcastTo(Checks):
+class BroadcastTo(OnPorts):
     """On each axis, the ports have the target's extent or 1."""
 
     target: str
@@ -91,7 +97,7 @@ def per_channel(dim: Dims) -> Dims:
 
 
 @dataclass(frozen=True)
-class PerChannel(Checks):
+class PerChannel(OnPorts):
     """The ports hold one value for each channel of the target."""
 
     target: str
@@ -106,7 +112,7 @@ class PerChannel(Checks):
 
 
 @dataclass(frozen=True)
-class Scalars(Checks):
+class Scalars(OnPorts):
     ports: str
 
     def check(self, node: Node) -> Findings:
@@ -116,7 +122,7 @@ class Scalars(Checks):
 
 
 @dataclass(frozen=True)
-class Typed(Checks):
+class Typed(OnPorts):
     """The ports have one of these data types."""
 
     ports: str

@@ -1,6 +1,7 @@
 """The stages of verification, in order."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from graphjson._diagnostics import Finding, any_error
 from graphjson._gc import collector_paused
@@ -12,6 +13,8 @@ from graphjson._verify.known_faults import known_faults
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.ragged import check_shared_offsets, widen_index_vectors
 from graphjson._verify.restore import COLLIDING_KINDS, may_have_lost_port, restore
+
+_uid = attrgetter("uid")
 
 
 @dataclass
@@ -43,8 +46,9 @@ def analyse(graph: Graph, *, is_whole: bool = True, may_share: bool = False) -> 
         else:
             work = Graph()
             tensors = list(copy_into(work, graph, originals).values())
-            for tensor, uid in uids(tensors).items():
-                tensor.uid, tensor.dim, tensor.stride = uid, tuple(tensor.dim), tuple(tensor.stride)
+            if None in map(_uid, tensors):
+                for tensor, uid in uids(tensors).items():
+                    tensor.uid = uid
         findings: list[Finding] = []
         analysis = Analysis(work, findings, [*originals, *graph.nodes], [*tensors, *work.nodes])
         ragged = [tensor for tensor in tensors if tensor.ragged_offset is not None]

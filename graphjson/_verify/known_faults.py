@@ -25,7 +25,7 @@ def _vector_against_batch(node: Node) -> str | None:
     dim = node["OUT_0"].dim
     if len(dim) != 3 or 1 in dim:
         return None
-    return next((port for port, tensor in node.inputs.items() if sum(n > 1 for n in tensor.dim) == 1), None)
+    return next((port for port, tensor in node.inputs.items() if len(tensor.dim) - tensor.dim.count(1) == 1), None)
 
 
 def _no_unit_stride(node: Node) -> str | None:
@@ -72,7 +72,7 @@ def _unusual_nodes(graph: Graph) -> Iterator[Node]:
         if type(op) is Pointwise:
             result = node.outputs["OUT_0"]
             dim, stride = result.dim, result.stride
-            unusual = op.relu_upper_clip is not None or 1 not in stride
+            unusual = op.relu_lower_clip_slope or 1 not in stride
             for tensor in node.inputs.values():
                 if tensor.dim != dim or tensor.stride != stride:
                     unusual = True

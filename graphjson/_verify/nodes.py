@@ -1,51 +1,34 @@
 """Verifying nodes one at a time, in dependency order, and filling in their tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cache
-from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from graphjson._diagnostics import Finding, closest, did_you_mean, listing, quote
+from graphjson._diagnostics import Finding, listing
 from graphjson._graph import Context, Graph
 from graphjson._ops import Opaque
-from graphjson._ops.base import Checks, Computing, Findings, Inferred, Node, Op, fault, operand, require, shaped
-from graphjson._rules import ragged, shapes, structure, tensors
+from graphjson._ops.base import Computing, Findings, Inferred, Node, Op, fault, shaped
+from graphjson._rules import shapes, tensors
 from graphjson._tensor import Tensor, label
 from graphjson._verify.attention import check_attention
 from graphjson._verify.ragged import check_ragged
+from graphjson._verify.stages import Step, stages_of
 from graphjson._verify.tensors import check_declared, check_filled
 
-_FILLED = ("dim", "stride", "data_type", "ragged_offset", "ragged_offset_multiplier")
-_filled_fields = attrgetter(*_FILLED)
-#: All that the checks read of a tensor.
-_description = attrgetter(*_FILLED, "is_virtual", "is_pass_by_value", "reordering_type", "scalar", "alignment")
 
-
-class _Stages(NamedTuple):
-    """For one node kind, the checks of its traits that do something in each stage."""
-
-    check_ports: list[Callable[[Node], Findings]]
-    check: list[Callable[[Node], Findings]]
-    infer: list[Callable[[Node], Mapping[str, Inferred]]]
-    check_outputs: list[Callable[[Node], Findings]]
-
-
-@cache
-def _stages(kind: type[Op]) -> _Stages:
-    def of_traits(stage: str) -> list[Callable[[Node], Findings]]:
-        return [
-            getattr(trait, stage) for trait in kind.traits if getattr(type(trait), stage) is not getattr(Checks, stage)
-        ]
-
-    return _Stages(*map(of_traits, _Stages._fields))  # type: ignore[arg-type]
+def _description(t: Tensor) -> tuple[Any, ...]:
+    """All that the checks read of a tensor. Inference fills in the first five."""
+    return (
+        t.dim, t.stride, t.data_type, t.ragged_offset, t.ragged_offset_multiplier,
+        t.is_virtual, t.is_pass_by_value, t.reordering_type, t.scalar, t.alignment,
+    )  # fmt: skip
 
 
 class _Outcome(NamedTuple):
     """What verifying a faultless node did: its op afterwards, and the fields given to the tensor at each position."""
 
     op: Op
-    filled: list[tuple[int, tuple[object, ...]]]
+    filled: list[tuple[int, tuple[Any, ...]]]
 
 
 class Verifier:
@@ -77,23 +60,23 @@ class Verifier:
         if id(op) not in self._ops or node.peer_stats:
             self._ops[id(op)] = op
             return self._verify_anew(node)
-        inputs, outputs = node.inputs, node.outputs
-        linked = [*inputs.values(), *outputs.values()]
-        situation = (id(op), *inputs, None, *outputs, *map(sound.get, linked), *map(_description, linked))
-        if (outcome := self._outcomes.get(situation)) is not None:
-            node.op = outcome.op
-            for position, values in outcome.filled:
-                for name, value in zip(_FILLED, values, strict=True):
-                    setattr(linked[position], name, value)
+        linked = [*node.inputs.values(), *node.outputs.values()]
+        situation: list[object] = [id(op), *node.inputs, None, *node.outputs]
+        for tensor in linked:
+            situation.append(sound.get(tensor))
+            situation.append(_description(tensor))
+        if (outcome := self._outcomes.get(key := tuple(situation))) is not None:
+            node.op, filled = outcome
+            for position, values in filled:
+                t = linked[position]
+                t.dim, t.stride, t.data_type, t.ragged_offset, t.ragged_offset_multiplier = values
             for tensor in linked:
                 sound[tensor] = True
             return []
-        before = list(map(_filled_fields, linked))
+        before = list(map(_description, linked))
         if not self._verify_anew(node) and not self.skipped_any:
-            after = enumerate(map(_filled_fields, linked))
-            self._outcomes[situation] = _Outcome(
-                node.op, [(at, fields) for at, fields in after if fields != before[at]]
-            )
+            after = enumerate(map(_description, linked))
+            self._outcomes[key] = _Outcome(node.op, [(at, now[:5]) for at, now in after if now != before[at]])
         return self._found
 
     def verify_unused(self, graph: Graph) -> list[Finding]:
@@ -105,7 +88,7 @@ class Verifier:
 
     def _verify_anew(self, node: Node) -> list[Finding]:
         self._found = []
-        if isinstance(node.op, Opaque) or not self._passes_every_stage(node):
+        if type(node.op) is Opaque or not self._passes_every_stage(node):
             self.skipped_any = True
             self._found = _merge_echoes(node, self._found)
             inherits = any(tensor.ragged_offset for tensor in node.inputs.values())
@@ -117,24 +100,25 @@ class Verifier:
         return self._found
 
     def _passes_every_stage(self, node: Node) -> bool:
-        op = node.op
-        stages = _stages(type(op))
+        stages = stages_of(type(node.op))
         return (
-            self._passes(node, [_check_declared_ports, *stages.check_ports, op.check_ports])
+            self._passes(node, stages.check_ports)
             and self._settle_inputs(node)
-            and self._passes(node, [_check_ragged_ports, *stages.check, op.check])
-            and self._settle_outputs(node, [*stages.infer, op.infer])
-            and self._passes(node, [*stages.check_outputs, op.check_outputs, self._check_in_context])
+            and self._passes(node, stages.check)
+            and self._settle_outputs(node, stages.infer)
+            and self._passes(node, stages.check_outputs)
+            and self._passes(node, [(self._check_in_context, None)])
         )
 
-    def _passes(self, node: Node, checks: list[Callable[[Node], Findings]]) -> bool:
+    def _passes(self, node: Node, steps: list[Step]) -> bool:
         """Run the checks until one finds an error."""
         passed = True
-        for check in checks:
-            for finding in check(node):
-                passed &= self._accepts(finding)
-            if not passed:
-                break
+        for check, ports in steps:
+            if ports is None or not (ports.isdisjoint(node.inputs) and ports.isdisjoint(node.outputs)):
+                for finding in check(node):
+                    passed &= self._accepts(finding)
+                if not passed:
+                    break
         return passed
 
     def _accepts(self, finding: Finding) -> bool:
@@ -149,23 +133,22 @@ class Verifier:
         return not finding.is_error
 
     def _settle_inputs(self, node: Node) -> bool:
-        passed = True
+        passed, sound = True, self._sound
         for port, tensor in node.inputs.items():
-            if tensor not in self._sound:
+            if tensor not in sound:
                 if tensor.scalar is not None or not (tensor.dim and tensor.stride):
                     _fill_input(node, port)
                 self._settle(tensor)
-            passed &= self._sound[tensor]
+            passed &= sound[tensor]
         for tensor in node.peer_stats:
             passed &= self._settle(tensor)
         for tensor in node.outputs.values():
-            passed &= self._sound.get(tensor, True) and (
-                (found := check_declared(tensor)) is None or self._accepts(found)
-            )
+            passed &= sound.get(tensor, True) and ((found := check_declared(tensor)) is None or self._accepts(found))
         return passed
 
     def _settle_outputs(self, node: Node, sources: list[Callable[[Node], Mapping[str, Inferred]]]) -> bool:
-        passed, inferred = True, dict[str, Inferred]()
+        passed = True
+        inferred: dict[str, Inferred] = {}
         for infer in sources:
             inferred.update(infer(node))
         for port, tensor in node.outputs.items():
@@ -186,15 +169,17 @@ class Verifier:
 
     def _settle(self, tensor: Tensor, *, is_output: bool = False) -> bool:
         """Give the tensor its type and check it, once, after the chain of its offsets."""
-        sound, chain = self._sound, []
-        link: Tensor | None = tensor
-        while link is not None and link not in sound:
-            chain.append(link)
-            link = link.ragged_offset
+        sound, offsets = self._sound, tensor.ragged_offset
+        if tensor in sound:
+            return sound[tensor]
+        chain = []
+        while offsets is not None and offsets not in sound:
+            chain.append(offsets)
+            offsets = offsets.ragged_offset
         while chain:
-            link = chain.pop()
-            sound[link] = self._fill_type(link) and self._check_tensor(link, is_output and link is tensor)
-        return sound[tensor]
+            self._settle(chain.pop())
+        is_sound = sound[tensor] = self._fill_type(tensor) and self._check_tensor(tensor, is_output)
+        return is_sound
 
     def _fill_type(self, tensor: Tensor) -> bool:
         if tensor._kept and tensor._kept.unknown.keys() & {"data_type", "reordering_type"}:
@@ -262,27 +247,3 @@ def _check_has_shape(tensor: Tensor) -> Finding | None:
         return None
     key = "stride" if tensor.dim else "dim"
     return tensors.MISSING_SHAPE.at(tensor, (key,), f"{label(tensor)} is an input, but its {key} is empty")
-
-
-def _check_declared_ports(node: Node) -> Iterator[Finding]:
-    op = node.op
-    for side, ports, declared in (("inputs", node.inputs, op.inputs), ("outputs", node.outputs, op.outputs)):
-        if declared.numbered:
-            if gap := next((str(n) for n in range(len(ports) or 1) if str(n) not in ports), None):
-                yield fault(structure.MISSING_PORT, node, side, f"its {side} are numbered from 0, but {gap} is missing")
-        elif not declared.allowed.issuperset(ports):
-            unknown = next(port for port in ports if port not in declared.allowed)
-            message = f"it has no port {quote(unknown)}{did_you_mean(closest(unknown, declared.names))}"
-            yield fault(structure.UNKNOWN_PORT, node, unknown, message)
-        elif not all(map(ports.__contains__, declared.required)):
-            yield from require(node, " ".join(declared.required), "its kind")
-
-
-def _check_ragged_ports(node: Node) -> Findings:
-    allowed = node.op.ragged_ports
-    for side in (node.inputs, node.outputs):
-        for port, tensor in side.items():
-            if tensor.ragged_offset is not None and port not in allowed:
-                message = f"{operand(node, port)} is ragged, which has no meaning on this port of {node.tag}"
-                return [fault(ragged.NO_RAGGED_MEANING, node, port, message)]
-    return ()

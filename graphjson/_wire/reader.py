@@ -1,6 +1,7 @@
 """The deserializer: from a JSON value in format 2.0 to a linked graph."""
 
 import marshal
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -28,7 +29,7 @@ class Reader:
         self.tensors: list[Tensor | None] = []
         self.nodes: list[Node | None] = []
         self._entries = Entries(document, self.findings)
-        self._ops: dict[bytes, tuple[Op, Kept | None]] = {}
+        self._ops: dict[tuple[object, ...], tuple[Op, Kept | None]] = {}
 
         context = self._context(document.get("context", {}))
         #: False if the context is faulty, so that the types left to it are unknown.
@@ -61,9 +62,10 @@ class Reader:
         try:
             attributes = dict.copy(written)
             name, inputs, outputs = attributes.pop("name"), attributes.pop("inputs"), attributes.pop("outputs")
-            key = marshal.dumps((attributes, *inputs, None, *outputs), 2)  # unlike ==, this tells 0.0 from -0.0 and 0
-            if key in self._ops and type(name) is str:
-                op, kept = self._ops[key]
+            values = marshal.dumps([*attributes.values()], 2)  # unlike ==, this tells 0.0 from -0.0 and 0
+            key = (values, *attributes, None, *inputs, None, *outputs)
+            if (seen := self._ops.get(key)) and type(name) is str:
+                op, kept = seen
                 return Node(op, self._linked(inputs), self._linked(outputs), name, (), kept)
         except (KeyError, TypeError):
             key = None
@@ -134,7 +136,13 @@ def _op(attributes: Entry, unknown: Entry) -> tuple[Op, Kept | None]:
         return attributes["op"], Kept({}, unknown)
     kind = KINDS[attributes.pop("tag")]
     absent = kind.optional_keys.difference(attributes, kind.omitted_when_unset)
-    return kind(**attributes), Kept({}, unknown, absent) if unknown or absent else None
+    op = kind.of_valid(_defaults(kind) | attributes, set(attributes))
+    return op, Kept({}, unknown, absent) if unknown or absent else None
+
+
+@cache
+def _defaults(kind: type[Op]) -> Entry:
+    return {name: info.default for name, info in kind.model_fields.items()}
 
 
 def _envelope(entry: Entry, unknown: Entry, uids: list[int]) -> Envelope:

@@ -1,11 +1,12 @@
 import copy
 import pickle
 import sys
+from dataclasses import fields
 
 import pytest
 
 import graphjson
-from graphjson import Graph
+from graphjson import Graph, Tensor
 from graphjson._graph import reachable
 from tests.builder.support import load, reloaded
 
@@ -41,6 +42,14 @@ def test_a_copy_has_the_same_document_and_nothing_of_the_original(copier, name):
     theirs, ours = reachable(twin, peer_stats=True), reachable(graph, peer_stats=True)
     assert len(theirs) == len(ours) and not theirs.keys() & ours.keys() and not {*twin.nodes} & {*graph.nodes}
     assert all(tensor._owner is twin for tensor in theirs)
+
+
+def test_a_shallow_copy_of_a_tensor_has_every_field():
+    values = {field.name: (field.name,) for field in fields(Tensor)}
+
+    twin = copy.copy(Tensor(**values))
+
+    assert {name: getattr(twin, name) for name in values} == values
 
 
 def test_the_map_keeps_shared_offsets_shared_and_nested_ones_nested():

@@ -57,6 +57,12 @@ def test_all_forty_tags_are_rebuilt_as_their_own_kinds():
     assert found(matmul_fp8()) == []
 
 
+def test_a_loaded_op_is_the_one_that_its_constructor_makes():
+    for op in (node.op for path in CURRENT for node in graphjson.load(path).nodes):
+        made = type(op)(**{name: value for name, value in op if name in op.model_fields_set})
+        assert (op, hash(op), repr(op), op.model_fields_set) == (made, hash(made), repr(made), made.model_fields_set)
+
+
 def test_tensors_that_share_offsets_share_one_object_to_any_depth():
     (node,) = graphjson.load(path_of("sdpa_ragged_nested_offsets")).nodes
     offsets = node["Q"].ragged_offset
