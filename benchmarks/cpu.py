@@ -138,6 +138,10 @@ def rows() -> Iterator[Row]:
     chains = {nodes: chain(nodes) for nodes in (1_000, 10_000, 100_000)}
     pairs = [_read_and_write("ragged attention", ATTENTION.read_text(), 10, (1, 1))]
     pairs += [_read_and_write(f"{nodes:,} nodes", text, nodes, (0.75, 0.5)) for nodes, text in chains.items()]
+    pairs += [
+        _read_and_write(f"{nodes:,} nodes left to inference", chain(nodes, inferred=False), nodes, (0.75, 0.5))
+        for nodes in chains
+    ]
     pairs.append(_read_and_write("10,000 nodes, no two alike", chain(10_000, all_different=True), 10_000, (None, None)))
     for column in zip(*pairs, strict=True):
         yield from column

@@ -13,18 +13,23 @@ ATTENTION = FIXTURES / "graphs/sdpa_ragged_shared_offset.json"
 _MODES = ("ADD", "RELU_FWD", "MUL", "TANH_FWD")
 
 
-def chain(length: int, *, all_different: bool = False) -> str:
+def chain(length: int, *, inferred: bool = True, all_different: bool = False) -> str:
     """Pointwise nodes in a row, every other one with a second operand of its own.
 
+    Unless `inferred`, the types and the shapes of the results are left empty, as before the frontend's `validate`.
     Real graphs repeat their layers, and graphjson checks equal nodes once. With `all_different` no two are equal.
     """
     document = json.loads((FIXTURES / "graphs/pointwise_add.json").read_text())
     node, tensor = document["nodes"][0], document["tensors"][0]
+    virtual: dict[str, Any] = {"is_virtual": True}
+    if not inferred:
+        node["compute_data_type"] = tensor["data_type"] = None
+        virtual |= {"dim": [], "stride": []}
     nodes: list[dict[str, Any]] = []
     tensors = [tensor | {"uid": 1, "name": "x"}]
 
     def new_tensor(name: str, *, is_virtual: bool) -> int:
-        tensors.append(tensor | {"uid": len(tensors) + 1, "name": name, "is_virtual": is_virtual})
+        tensors.append(tensor | {"uid": len(tensors) + 1, "name": name} | (virtual if is_virtual else {}))
         return len(tensors)
 
     for index in range(length):
