@@ -2,6 +2,7 @@
 
 import marshal
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from graphjson._diagnostics import Finding, JsonPath, quote
@@ -21,6 +22,7 @@ _DEFAULTS = {
 }
 _REQUIRED_KEYS = len(TensorEntry.__required_keys__)
 _RAGGED_KEYS = 2
+_description = itemgetter(*TensorEntry.__required_keys__ - {"uid"})
 
 
 class Table:
@@ -52,22 +54,18 @@ class Table:
             self._link_offsets(ragged_entries)
 
     def _read(self, member: Any, index: int) -> Tensor | None:
-        """Of entries that differ only in their names and uids, the model validates only the first."""
+        """Of plain entries that differ only in their names and uids, the model validates only the first."""
         try:
-            description = dict.copy(member)
-            uid, name = description.pop("uid"), description.pop("name", "")
+            uid, name = member["uid"], member.get("name")
+            is_plain = len(member) == _REQUIRED_KEYS + (type(name) is str and name != "")
+            key = is_plain and marshal.dumps(_description(member), 2)  # unlike ==, this tells 1 from 1.0 and true
         except (KeyError, TypeError):
-            key = None
-        else:
-            key = marshal.dumps(description, 2)
-            like = self._alike.get(key)
-            is_plain_name = type(name) is str and (name or "name" not in member)
-            if like and is_plain_name and type(uid) is int and abs(uid) <= INT64_MAX:
-                return Tensor(
-                    like.dim, like.stride, like.data_type, name, uid, like.is_virtual, like.is_pass_by_value,
-                    like.reordering_type, like.scalar, None, like.ragged_offset_multiplier, like.alignment,
-                    None, self._owner,
-                )  # fmt: skip
+            key = False
+        if key and (like := self._alike.get(key)) and type(uid) is int and abs(uid) <= INT64_MAX:
+            return Tensor(
+                like.dim, like.stride, like.data_type, name or "", uid, like.is_virtual, like.is_pass_by_value,
+                like.reordering_type, like.scalar, None, 1, DEFAULT_ALIGNMENT, None, self._owner,
+            )  # fmt: skip
         path = ("tensors", index)
         read = self._entries.validated(TensorEntry, member, path)
         tensor = read and self._tensor(*read, path)
