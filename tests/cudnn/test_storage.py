@@ -3,6 +3,9 @@
 import gzip
 import json
 import os
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -22,7 +25,7 @@ from graphjson._runtime.errors import RunError
 from graphjson._verify import resolve
 from tests.cudnn.graphs import SPLIT_GRAPHS
 from tests.cudnn.support import compiled, h100, kinds
-from tests.support import FIXTURES, document, on_port, resolved
+from tests.support import FIXTURES, ROOT, document, on_port, path_of, resolved
 
 
 @pytest.fixture
@@ -163,6 +166,29 @@ def test_another_stride_type_device_or_mode_misses(cache):
         obtain(variant(), h100(), cache, may_split=False),
     ]
     assert not any(map(was_loaded, others))
+
+
+@pytest.mark.cudnn
+def test_a_checkout_with_other_kernels_misses_under_the_same_version(cache, tmp_path):
+    package = shutil.copytree(ROOT / "graphjson", tmp_path / "graphjson")
+    script = f"""
+from pathlib import Path
+from graphjson import load
+from graphjson._runtime.cudnn import cache, identity, profiles, programs
+from graphjson._verify import resolve
+graph = identity.identify(resolve(load({str(path_of("pointwise_broadcast"))!r})))
+programs.obtain(graph, profiles.load_target("h100"), cache.Cache(Path({str(cache.folder)!r}), 2**24))
+"""
+
+    def entries_after_a_run():
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+        return len(list(cache.folder.iterdir()))
+
+    obtain(identify(resolved("pointwise_broadcast")), h100(), cache)
+    assert entries_after_a_run() == 1
+    with (package / "_runtime/glue/prelude.cuh").open("a") as prelude:
+        prelude.write("\n")
+    assert entries_after_a_run() == 2
 
 
 @pytest.mark.cudnn

@@ -1,7 +1,10 @@
 """Gets a graph's program: from the cache if it is there, and otherwise from the compiler."""
 
 import contextlib
+import functools
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 
 from graphjson._runtime.cudnn.cache import Cache
 from graphjson._runtime.cudnn.identity import Identity
@@ -22,7 +25,7 @@ def obtain(
     """A tuned program takes the place of the untuned one in the cache."""
     # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
     implementations = [dict(node.op).get("implementation") for node in identity.nodes]
-    key = repr((__version__, stamp(identity, target), target.provenance, may_split, implementations))
+    key = repr((__version__, _own_source(), stamp(identity, target), target.provenance, may_split, implementations))
     if data := cache and cache.read(key):
         with contextlib.suppress(RunError):
             program = PlanFile.parse("the cached plan", data, identity).load(identity, target)
@@ -38,3 +41,11 @@ def obtain(
         with contextlib.suppress(RunError):
             cache.write(key, encode(program, identity, target))
     return program
+
+
+@functools.cache
+def _own_source() -> str:
+    """A digest of the code that decides a program, since two checkouts with one version may generate other kernels."""
+    here = Path(__file__).parent
+    sources = sorted(path for folder in (here, here.with_name("glue")) for path in folder.iterdir() if path.is_file())
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
