@@ -13,7 +13,7 @@ CUDNN_CRASHES = Rule(
     "GJ702",
     "cudnn-crashes",
     "error",
-    "The process that asked cuDNN to compile the graph died or never answered.",
+    "Asked to compile the graph as it is written, cuDNN takes its process down or never answers.",
     "Try another version of cuDNN, and report the document to NVIDIA.",
 )
 CUDNN_NOT_ASKED = Rule(

@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 
+import graphjson
 from graphjson._cli.run import _check
 from graphjson._runtime import reference
 from graphjson._runtime.cudnn.isolation import Crash, Worker
@@ -160,6 +161,27 @@ def test_a_refusal_writes_no_plan(tmp_path):
     result = cli("compile", path_of("reduction_avg"), "--target", "h100", "--no-split", "-o", tmp_path / "a.plan")
     assert (result.status, list(tmp_path.iterdir())) == (1, [])
     assert "GJ701" in result.err
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize(
+    ("name", "port", "twin", "is_refused"),
+    [
+        ("sdpa_composite", "K", "Q", True),
+        ("sdpa_backward", "V", "dO", True),
+        ("sdpa_composite", "V", "Q", False),
+        ("sdpa", "K", "V", False),
+    ],
+)
+def test_attention_that_would_crash_cudnn_is_refused_as_written(tmp_path, name, port, twin, is_refused):
+    graph, path = graphjson.load(path_of(name)), tmp_path / "shared.json"
+    graph.nodes[0].inputs[twin] = graph.nodes[0][port]
+    graphjson.dump(graph, path)
+    command = ("compile", path, "--target", "h100", "-o", tmp_path / "a.plan")
+    as_written = cli(*command, "--no-split")
+    assert (as_written.status, f"is also its {twin}" in as_written.err) == (is_refused, is_refused)
+    assert cli(*command).status == 0
+    assert [entry["code"] for entry in verdicts(path)[1]] == ["GJ702"] * is_refused
 
 
 def verdicts(*arguments, target="h100"):

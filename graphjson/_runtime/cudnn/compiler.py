@@ -19,7 +19,7 @@ from graphjson._runtime.cudnn.profiles import Target
 from graphjson._runtime.cudnn.program import CudnnStep, KernelStep, Place, Program, RaggedScratch, Step
 from graphjson._runtime.cudnn.split import Fused, Split, split
 from graphjson._runtime.cudnn.workspace import Lifetime, lay_out
-from graphjson._runtime.cudnn.written import plan_as_written
+from graphjson._runtime.cudnn.written import crashes_as_written, plan_as_written
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.glue import Kernel, View, base_of, kernels, rewrite
 from graphjson._runtime.numbers import embedded
@@ -33,6 +33,7 @@ def compile_program(identity: Identity, target: Target, may_split: bool = True) 
     refuse(obstacles(graph))
     themselves = {node: node for node in graph.nodes}
     if not may_split:
+        refuse(crashes_as_written(graph))
         whole = Fused(*plan_as_written(graph, target), "as written")
         return _assemble(identity, target, Split([whole], origins=themselves), "")
 

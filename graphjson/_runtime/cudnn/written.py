@@ -1,10 +1,12 @@
 """Hands cuDNN a document as it is written, known faults and all, and says which node it stumbles on."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import combinations
 
 from graphjson._diagnostics import Finding
 from graphjson._graph import Graph
-from graphjson._ops.base import Node, fault, has, title
+from graphjson._ops.base import Node, fault, has, operand, present, title
 from graphjson._rules import backends
 from graphjson._runtime.cudnn.engines import MOST_NODES, Built, Refusal, ask, build, require_health
 from graphjson._runtime.cudnn.libraries import frontend, versions
@@ -25,6 +27,18 @@ def plan_as_written(graph: Graph, target: Target) -> tuple[Part, Built]:
     except Refusal as refusal:
         require_health(target)
         raise RunError([_refused(graph, target, str(refusal))]) from None
+
+
+def crashes_as_written(graph: Graph) -> Iterator[Finding]:
+    """Composite attention transposes K in place, and backward V too, which reaches every port that holds the tensor."""
+    for node in graph.nodes:
+        if node.op.is_attention and dict(node.op).get("implementation") != "UNIFIED":
+            for (first, tensor), (second, other) in combinations(present(node, "K V Q dO"), 2):
+                if tensor is other and (first == "K" or (first == "V" and "dO" in node)):
+                    message = f"{operand(node, first)} is also its {second}, which cuDNN crashes on or refuses"
+                    help = "Let graphjson split the graph, or give each port a tensor of its own."
+                    yield fault(backends.CUDNN_CRASHES, node, first, message, help)
+                    break
 
 
 def _refused(graph: Graph, target: Target, reason: str) -> Finding:
