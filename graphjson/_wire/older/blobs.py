@@ -4,9 +4,10 @@ from typing import Any
 
 from graphjson._diagnostics import listing
 from graphjson._rules import older
+from graphjson._wire.entries import Entry
 from graphjson._wire.models import PLAN_KEYS
 from graphjson._wire.older import ubjson
-from graphjson._wire.older.draft import Draft, Entry, linked, objects, ports
+from graphjson._wire.older.draft import Draft, linked, objects, ports
 from graphjson._wire.text import UnreadableText
 
 _MOST_LISTED = 8

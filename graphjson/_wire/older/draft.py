@@ -6,12 +6,11 @@ Nothing in it has been validated. Each step rewrites what it recognises and leav
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
 
 from graphjson._diagnostics import Finding, JsonPath
 from graphjson._tensor import Tensor, label
+from graphjson._wire.entries import Entry
 
-Entry = dict[str, Any]
 SIDES = ("inputs", "outputs")
 
 

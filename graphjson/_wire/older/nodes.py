@@ -5,7 +5,8 @@ import re
 from graphjson._diagnostics import listing
 from graphjson._ops import KINDS
 from graphjson._rules import older, structure
-from graphjson._wire.older.draft import SIDES, Draft, Entry, linked, name_of, ports, rank_four, shown
+from graphjson._wire.entries import Entry
+from graphjson._wire.older.draft import SIDES, Draft, linked, name_of, ports, rank_four, shown
 
 #: Attributes that some frontend from 1.5 on does not write, since it has no way to set them otherwise.
 _LATER_ATTRIBUTES = frozenset({

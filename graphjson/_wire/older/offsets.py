@@ -4,7 +4,8 @@ from graphjson._diagnostics import JsonPath, listing, quote
 from graphjson._dtypes import INT32_MAX
 from graphjson._ops import KINDS
 from graphjson._rules import older
-from graphjson._wire.older.draft import Draft, Entry, free_uids, linked, name_of, rank_four, shown
+from graphjson._wire.entries import Entry
+from graphjson._wire.older.draft import Draft, free_uids, linked, name_of, rank_four, shown
 
 _MOST_LISTED = 4
 

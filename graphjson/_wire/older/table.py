@@ -6,7 +6,8 @@ from typing import NamedTuple
 from graphjson._diagnostics import JsonPath, closest, did_you_mean, listing, quote
 from graphjson._rules import older, structure
 from graphjson._scalars import SCALAR_TYPES
-from graphjson._wire.older.draft import SIDES, Draft, Entry, free_uids, name_of, objects, ports, shown
+from graphjson._wire.entries import Entry
+from graphjson._wire.older.draft import SIDES, Draft, free_uids, name_of, objects, ports, shown
 
 #: The types of `pass_by_value.index` up to frontend 1.7.
 _EARLIEST_SCALAR_TYPES = {0: "INT32", 1: "HALF", 2: "FLOAT", 3: "BFLOAT16"}

@@ -4,8 +4,9 @@ import marshal
 from typing import Any
 
 from graphjson._rules import structure
+from graphjson._wire.entries import Entry
 from graphjson._wire.models import VERSION
-from graphjson._wire.older.draft import Draft, Entry
+from graphjson._wire.older.draft import Draft
 from graphjson._wire.older.nodes import upgrade_nodes
 from graphjson._wire.older.offsets import add_offsets, warn_of_untraced_offsets
 from graphjson._wire.older.table import upgrade_table
