@@ -11,17 +11,18 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
+from statistics import mean
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import graphjson
 from benchmarks.documents import ATTENTION, chain
 
-ROUNDS = 7
+_LEAST_ROUNDS, _LEAST_SECONDS = 7, 5
 #: Small documents are timed in batches of about this many nodes, which the clock can resolve.
-_NODES_PER_BATCH = 5_000
+_NODES_PER_BATCH = 1_000
 _SMALL_FILES = 1_000
+_Job = Callable[[], object]
 
 _IMPORT_FRONTEND = """
 from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -56,17 +57,29 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def interleaved(*jobs: Callable[[], object], calls: int = 1) -> list[float]:
-    """The median milliseconds of one call of each job. Freeing what a job returns is not timed."""
-    times: list[list[float]] = [[] for _ in jobs]
-    for _ in range(ROUNDS + 1):
-        for job, taken in zip(jobs, times, strict=True):
-            gc.collect()
-            start = perf_counter()
-            results = [job() for _ in range(calls)]
-            taken.append((perf_counter() - start) * 1000 / calls)
-            del results
-    return [median(taken[1:]) for taken in times]  # the first round warms up
+def _milliseconds(job: _Job, calls: int) -> float:
+    """Of one call. Freeing what the job returns is not timed."""
+    gc.collect()
+    start = perf_counter()
+    results = [job() for _ in range(calls)]
+    return (perf_counter() - start) * 1000 / len(results)
+
+
+def interleaved(ours: _Job, beside: _Job, *, calls: int = 1, repeats: int = 1) -> tuple[float, float]:
+    """The milliseconds of one call of each job, in the round whose ratio is the median.
+
+    A shared machine changes speed within seconds, so only times that were taken back to back are compared. A much
+    shorter `beside` is averaged over `repeats`, to meet as many of those changes.
+    """
+
+    def one_round() -> tuple[float, float]:
+        return _milliseconds(ours, calls), mean(_milliseconds(beside, calls) for _ in range(repeats))
+
+    one_round()  # to warm up
+    rounds, deadline = [one_round()], perf_counter() + _LEAST_SECONDS
+    while len(rounds) < _LEAST_ROUNDS or perf_counter() < deadline:
+        rounds += one_round(), one_round()  # an odd number of rounds has a middle one
+    return sorted(rounds, key=lambda times: times[0] / times[1])[len(rounds) // 2]
 
 
 def _ours(text: str) -> graphjson.Graph:
@@ -88,8 +101,8 @@ def _read_and_write(name: str, text: str, nodes: int, targets: tuple[float | Non
     ours, theirs = _ours(text), _theirs(text)
     writing = interleaved(lambda: graphjson.dumps(ours), lambda: repr(theirs), calls=calls)
     return (
-        Row(f"`loads` and every check, {name}", reading[0], reading[1], "ms", targets[0]),
-        Row(f"`dumps`, {name}", writing[0], writing[1], "ms", targets[1]),
+        Row(f"`loads` and every check, {name}", *reading, "ms", targets[0]),
+        Row(f"`dumps`, {name}", *writing, "ms", targets[1]),
     )
 
 
@@ -103,7 +116,7 @@ def _build(nodes: int) -> graphjson.Graph:
 
 
 def _growth(work: str, job: Callable[[Any], object], large_and_small: Iterable[object]) -> Row:
-    large, small = interleaved(*(partial(job, argument) for argument in large_and_small))
+    large, small = interleaved(*(partial(job, argument) for argument in large_and_small), repeats=10)
     return Row(f"Growth of {work}: 100,000 nodes beside 10,000", large, small, "ms", 12)
 
 
@@ -125,12 +138,12 @@ def _processes(folder: Path, largest: str) -> Iterator[Row]:
         shutil.copy(ATTENTION, many / f"{index}.json")
     yield Row("Peak memory, 100,000 nodes", _peak_memory(*ours, large), _peak_memory(*theirs, large), "MB", 1)
 
-    commands = [(*ours, ATTENTION), (*theirs, ATTENTION), (*ours, many)]
-    one, peer, all_files = interleaved(
-        *(lambda command=command: subprocess.run(command, check=True, capture_output=True) for command in commands)
+    one, peer, all_files = (
+        partial(subprocess.run, command, check=True, capture_output=True)
+        for command in [(*ours, ATTENTION), (*theirs, ATTENTION), (*ours, many)]
     )
-    yield Row("The whole process, one small file", one, peer, "ms", 3.5)
-    yield Row(f"{_SMALL_FILES:,} small files in one call, beside one file", all_files, one, "ms", 4)
+    yield Row("The whole process, one small file", *interleaved(one, peer), "ms", 3.5)
+    yield Row(f"{_SMALL_FILES:,} small files in one call, beside one file", *interleaved(all_files, one), "ms", 4)
 
 
 def rows() -> Iterator[Row]:

@@ -83,7 +83,7 @@ TUNED: dict[str, _Recipe] = {
 KERNELS: dict[str, _Recipe] = {"broadcast product": broadcast_product, "concatenation": concatenation}
 
 
-def start_up(recipe: _Recipe, target: Target) -> list[float]:
+def start_up(recipe: _Recipe, target: Target) -> tuple[float, float]:
     """Milliseconds from a graph to its plans: through the cache, and by building them."""
     graph = recipe()
     with tempfile.TemporaryDirectory() as folder:
