@@ -30,7 +30,7 @@ def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:
 def loads(text: str | bytes, *, offset_type: OffsetType | None = None) -> Graph:
     """Like `load`, from a document's text or bytes."""
     graph = Graph()
-    with collector_paused():
+    with collector_paused():  # until the parsed JSON is freed, so that it is never scanned
         read(text, graph, offset_type=offset_type).require()
     return graph
 

@@ -108,6 +108,11 @@ def listing(items: Sequence[object], conjunction: str = "and") -> str:
     return f"{', '.join(most)} {conjunction} {last}" if most else last
 
 
+def abridged(items: Sequence[object], most: int) -> list[str]:
+    """The first few items, and then `3 more`."""
+    return [*map(str, items[:most]), *([f"{len(items) - most} more"] if len(items) > most else [])]
+
+
 def did_you_mean(meant: str | None) -> str:
     return f"; did you mean {quote(meant)}?" if meant else ""
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from graphjson._cli import UsageError
 from graphjson._cli.paths import open_document
 from graphjson._cli.report import write_text
-from graphjson._diagnostics import Finding, GraphError, printable
+from graphjson._diagnostics import Finding, GraphError
 from graphjson._graph import Graph
 from graphjson._rules import backends
 from graphjson._runtime.cudnn.libraries import CudaError, InstallationError
 from graphjson._runtime.cudnn.profiles import ProfileError
 from graphjson._runtime.plan import placing_errors
+from graphjson._show.listing import table
 from graphjson._verify import Checked, check, require_runnable
 
 
@@ -59,7 +60,4 @@ def show_warnings(checked: Checked, findings: list[Finding]) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(*table(rows), sep="\n")

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.execution import add_document, add_no_split, add_tune, print_table, protect, runnable, show_warnings
-from graphjson._diagnostics import listing, printable
+from graphjson._diagnostics import abridged, listing, printable
 from graphjson._graph import Graph
 from graphjson._runtime import reference
 from graphjson._runtime.binding import bind, inputs_of, keys_of
@@ -87,8 +87,7 @@ def _backend(arguments: argparse.Namespace) -> str:
 
 
 def _named(tensors: list[Tensor]) -> str:
-    more = [f"{len(tensors) - _MOST_NAMED} more"] if len(tensors) > _MOST_NAMED else []
-    return listing([*map(label, tensors[:_MOST_NAMED]), *more])
+    return listing(abridged(list(map(label, tensors)), _MOST_NAMED))
 
 
 def _complete(graph: Graph, checked: Checked, given: Arrays, seed: int) -> Arrays:

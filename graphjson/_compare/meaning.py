@@ -87,7 +87,7 @@ def of_node(node: Node, context: Context) -> Properties:
     if isinstance(op, Pointwise):
         attributes = {"mode": op.mode, **op.parameters(), "compute_data_type": op.compute_data_type}
     elif isinstance(op, Slice):
-        attributes["slice_strides"] = (op.slice_strides + (1,) * len(op.slices))[: len(op.slices)]
+        attributes["slice_strides"] = op.steps()
     elif isinstance(op, Reshape | Rng):
         del attributes["dim"], attributes["stride"]  # they only fill in Y
     for name, null_means in (("reshape_mode", "VIEW_ONLY"), ("generate_stats", False)):

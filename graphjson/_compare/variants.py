@@ -4,6 +4,7 @@ from collections import deque
 
 from graphjson._compare.canonical import Skeleton
 from graphjson._compare.differences import Difference, differences
+from graphjson._diagnostics import abridged
 from graphjson._graph import Graph
 
 _MOST_REMEMBERED = 64
@@ -35,8 +36,7 @@ def _summary(found: list[Difference]) -> str:
         if difference.name != "stride" or (difference.owner, difference.port) not in resized:
             ports.setdefault(_change(difference), {})[difference.port] = None
     changes = [f"{', '.join(names)} {change}".lstrip() for change, names in ports.items()]
-    more = [f"{len(changes) - _MOST_CHANGES} more"] if len(changes) > _MOST_CHANGES else []
-    return "; ".join(changes[:_MOST_CHANGES] + more)
+    return "; ".join(abridged(changes, _MOST_CHANGES))
 
 
 def _change(difference: Difference) -> str:

@@ -220,7 +220,7 @@ class ForwardAttention(Attention):
 
     def _key_length(self, node: Node) -> int:
         if "Page_table_K" not in node.inputs and "Page_table_V" not in node.inputs:
-            return node.inputs["K"].dim[2]
+            return super()._key_length(node)
         if self.max_seq_len_kv is not None:
             return self.max_seq_len_kv
         unpaged = [node[port].dim[2] for port in "KV" if f"Page_table_{port}" not in node]

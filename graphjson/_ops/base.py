@@ -143,6 +143,12 @@ class Op(Checks, BaseModel):
         return None
 
 
+@cache
+def defaults_of(kind: type[Op]) -> dict[str, Any]:
+    """Each attribute's default; PydanticUndefined where it has none."""
+    return {name: info.default for name, info in kind.model_fields.items()}
+
+
 class Computing(Op):
     """A node kind that has a compute type of its own."""
 

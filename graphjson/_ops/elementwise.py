@@ -29,14 +29,12 @@ class Elementwise(Checks):
         return [*require(node, " ".join(ports[:arity]), name), *exclude(node, " ".join(ports[arity:]), name)]
 
     def check(self, node: Node) -> Findings:
-        inputs, dim = node.inputs, _result_dim(node)
-        for tensor in inputs.values():
-            if tensor.dim != dim:
-                if mismatch := _check_broadcast(node):
-                    yield mismatch
-                    return
-                yield from _check_ranks(node, dim)
-                break
+        dim = _result_dim(node)
+        if any(tensor.dim != dim for tensor in node.inputs.values()):
+            if mismatch := _check_broadcast(node):
+                yield mismatch
+                return
+            yield from _check_ranks(node, dim)
         if lead := _ragged_port(node):
             yield from _check_ragged_operands(node, lead, dim)
 

@@ -119,10 +119,13 @@ class Slice(Computing):
     )
     slice_strides: Ints = attribute("The step along each axis; missing entries are 1.", (1,))
 
+    def steps(self) -> Dims:
+        """The step along each axis, with the missing ones filled in."""
+        return (self.slice_strides + (1,) * len(self.slices))[: len(self.slices)]
+
     def ranges(self) -> list[range]:
         """The indices taken on each axis."""
-        steps = self.slice_strides + (1,) * len(self.slices)
-        return [range(start, limit, step) for (start, limit), step in zip(self.slices, steps, strict=False)]
+        return [range(start, limit, step) for (start, limit), step in zip(self.slices, self.steps(), strict=True)]
 
     def check(self, node: Node) -> Findings:
         dim, steps = node["X"].dim, self.slice_strides

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphjson._diagnostics import Finding, closest, listing, quote
+from graphjson._diagnostics import Finding, abridged, closest, listing, quote
 from graphjson._dtypes import BITS
 from graphjson._graph import Graph
 from graphjson._layout import Dims, overlaps
@@ -103,9 +103,7 @@ def _match(
 
 
 def _unknown(graph: Graph, key: Key, shown: str, candidates: list[Tensor], role: str) -> Finding:
-    named = [label(tensor) for tensor in candidates[:_MOST_LISTED]]
-    if len(candidates) > _MOST_LISTED:
-        named.append(f"{len(candidates) - _MOST_LISTED} more")
+    named = abridged(list(map(label, candidates)), _MOST_LISTED)
     help = f"The {role}s are {listing(named)}." if named else f"The graph has no {role}s."
     for tensor in graph.tensors:
         if key in (tensor.name, tensor.uid, str(tensor.uid)):

@@ -7,7 +7,7 @@ from graphjson._dtypes import byte_size
 from graphjson._graph import Graph, producers
 from graphjson._layout import MAX_RANK, span
 from graphjson._ops.attention import KEY_SIDE, QUERY_SIDE, Attention, BackwardAttention
-from graphjson._ops.base import Node
+from graphjson._ops.base import Node, defaults_of
 from graphjson._ops.convolution import Convolution, Resample
 from graphjson._ops.pointwise import Pointwise
 from graphjson._tensor import DEFAULT_ALIGNMENT, Tensor, element_count
@@ -106,7 +106,7 @@ def extras(tensor: Tensor) -> list[str]:
 
 def attributes(node: Node, graph: Graph) -> list[str]:
     """Those that are not at their default, decoded. The mode goes with the tag."""
-    defaults = {name: meaning.text(field.default) for name, field in type(node.op).model_fields.items()}
+    defaults = {name: meaning.text(default) for name, default in defaults_of(type(node.op)).items()}
     defaults |= {"tag": node.tag, "mode": vars(node.op).get("mode")}
     defaults |= {key: getattr(graph.context, key) for key in ("compute_data_type", "intermediate_data_type")}
     properties = meaning.of_node(node, graph.context)

@@ -45,8 +45,6 @@ def _steps(kind: type[Op], stage: str) -> list[tuple[Callable[[Node], Any], froz
 
 def _check_declared_ports(node: Node) -> Findings:
     kind = type(node.op)
-    if kind.inputs.admit(node.inputs) and kind.outputs.admit(node.outputs):
-        return ()
     return [*_misfit(node, "inputs", kind.inputs), *_misfit(node, "outputs", kind.outputs)]
 
 

@@ -1,7 +1,6 @@
 """The deserializer: from a JSON value in format 2.0 to a linked graph."""
 
 import marshal
-from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,7 +8,7 @@ from pydantic import ValidationError
 from graphjson._diagnostics import Finding
 from graphjson._graph import NEWEST_FRONTEND, NO_BACKEND, Context, Envelope, Graph, reachable
 from graphjson._ops import KINDS, Opaque
-from graphjson._ops.base import Node, Op
+from graphjson._ops.base import Node, Op, defaults_of
 from graphjson._rules import structure
 from graphjson._tensor import Kept, Tensor
 from graphjson._wire import faults
@@ -136,13 +135,8 @@ def _op(attributes: Entry, unknown: Entry) -> tuple[Op, Kept | None]:
         return attributes["op"], Kept({}, unknown)
     kind = KINDS[attributes.pop("tag")]
     absent = kind.optional_keys.difference(attributes, kind.omitted_when_unset)
-    op = kind.of_valid(_defaults(kind) | attributes, set(attributes))
+    op = kind.of_valid(defaults_of(kind) | attributes, set(attributes))
     return op, Kept({}, unknown, absent) if unknown or absent else None
-
-
-@cache
-def _defaults(kind: type[Op]) -> Entry:
-    return {name: info.default for name, info in kind.model_fields.items()}
 
 
 def _envelope(entry: Entry, unknown: Entry, uids: list[int]) -> Envelope:

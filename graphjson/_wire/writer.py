@@ -12,7 +12,7 @@ from typing import Any
 
 from graphjson._graph import Context, Envelope, Graph, reachable, uids
 from graphjson._ops import Opaque
-from graphjson._ops.base import Node
+from graphjson._ops.base import Node, defaults_of
 from graphjson._scalars import SCALAR_TYPES, Constant, Embedded, Float32
 from graphjson._tensor import DEFAULT_ALIGNMENT, Kept, Tensor
 from graphjson._wire.models import VERSION
@@ -137,9 +137,7 @@ class _Entries:
         if kind.has_peer_stats:
             members["peer_stats"] = _array([self.tensor(peer).replace("\n", _LINE[2]) for peer in node.peer_stats], 3)
         if node._kept:
-            members = _with_kept(
-                members, node._kept, {key: kind.model_fields[key].default for key in kind.optional_keys}, 3
-            )
+            members = _with_kept(members, node._kept, defaults_of(kind), 3)
         between = _object(members, 2).split(gap)
         pieces = [gap] * (2 * len(between) - 1)
         pieces[::2] = between

@@ -73,8 +73,7 @@ def _mode(enumeration: str) -> Callable[[Node, Lowered], Arguments]:
 
 def _slices(node: Node, _: Lowered) -> Arguments:
     op: Any = node.op
-    steps = [*op.slice_strides, *[1] * len(op.slices)]
-    return {"slices": [slice(start, limit, step) for (start, limit), step in zip(op.slices, steps, strict=False)]}
+    return {"slices": [slice(taken.start, taken.stop, taken.step) for taken in op.ranges()]}
 
 
 def _peers(node: Node, lowered: Lowered) -> Arguments:

@@ -23,9 +23,7 @@ def obtain(
     tune: Callable[[Program], Program] | None = None,
 ) -> Program:
     """A tuned program takes the place of the untuned one in the cache."""
-    # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
-    implementations = [dict(node.op).get("implementation") for node in identity.nodes]
-    key = repr((__version__, _own_source(), stamp(identity, target), target.provenance, may_split, implementations))
+    key = _key(identity, target, may_split) if cache else ""
     if data := cache and cache.read(key):
         with contextlib.suppress(RunError):
             program = PlanFile.parse("the cached plan", data, identity).load(identity, target)
@@ -41,6 +39,12 @@ def obtain(
         with contextlib.suppress(RunError):
             cache.write(key, encode(program, identity, target))
     return program
+
+
+def _key(identity: Identity, target: Target, may_split: bool) -> str:
+    # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
+    implementations = [dict(node.op).get("implementation") for node in identity.nodes]
+    return repr((__version__, _own_source(), stamp(identity, target), target.provenance, may_split, implementations))
 
 
 @functools.cache

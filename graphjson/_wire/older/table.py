@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphjson._diagnostics import JsonPath, closest, did_you_mean, listing, quote
+from graphjson._diagnostics import JsonPath, abridged, closest, did_you_mean, listing, quote
 from graphjson._rules import older, structure
 from graphjson._scalars import SCALAR_TYPES
 from graphjson._wire.entries import Entry
@@ -89,8 +89,7 @@ def _uses(draft: Draft, keyed: Entry) -> dict[str, list[_Use]]:
 
 
 def _listed(uses: list[_Use]) -> str:
-    more = [f"{len(uses) - _MOST_LISTED} more"] if len(uses) > _MOST_LISTED else []
-    return listing([*uses[:_MOST_LISTED], *more])
+    return listing(abridged(uses, _MOST_LISTED))
 
 
 def _check_merging(draft: Draft, key: str, uses: list[_Use], *, has_uid: bool) -> None:
