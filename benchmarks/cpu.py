@@ -65,21 +65,23 @@ def _milliseconds(job: _Job, calls: int) -> float:
     return (perf_counter() - start) * 1000 / len(results)
 
 
-def interleaved(ours: _Job, beside: _Job, *, calls: int = 1, repeats: int = 1) -> tuple[float, float]:
-    """The milliseconds of one call of each job, in the round whose ratio is the median.
+def median_round(one_round: Callable[[], tuple[float, float]]) -> tuple[float, float]:
+    """The two times of the round whose ratio is the median.
 
-    A shared machine changes speed within seconds, so only times that were taken back to back are compared. A much
-    shorter `beside` is averaged over `repeats`, to meet as many of those changes.
+    A shared machine changes speed within seconds, so only times that were taken back to back are compared.
     """
-
-    def one_round() -> tuple[float, float]:
-        return _milliseconds(ours, calls), mean(_milliseconds(beside, calls) for _ in range(repeats))
-
     one_round()  # to warm up
     rounds, deadline = [one_round()], perf_counter() + _LEAST_SECONDS
     while len(rounds) < _LEAST_ROUNDS or perf_counter() < deadline:
         rounds += one_round(), one_round()  # an odd number of rounds has a middle one
     return sorted(rounds, key=lambda times: times[0] / times[1])[len(rounds) // 2]
+
+
+def interleaved(ours: _Job, beside: _Job, *, calls: int = 1, repeats: int = 1) -> tuple[float, float]:
+    """The milliseconds of one call of each job. A much shorter `beside` is averaged over `repeats`."""
+    return median_round(
+        lambda: (_milliseconds(ours, calls), mean(_milliseconds(beside, calls) for _ in range(repeats)))
+    )
 
 
 def _ours(text: str) -> graphjson.Graph:

@@ -8,11 +8,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import graphjson
-from benchmarks.cpu import Row, interleaved
+from benchmarks.cpu import Row, interleaved, median_round
 from benchmarks.documents import FIXTURES
 from graphjson._runtime.cudnn.cache import Cache
 from graphjson._runtime.cudnn.identity import identify
@@ -24,7 +23,6 @@ from graphjson._runtime.cudnn.programs import obtain
 from graphjson._runtime.draw import draw_inputs
 from graphjson._verify import resolve
 
-_ROUNDS = 5
 _SMALL, _LARGE, _CACHE_HIT, _COPY = 0.3, 1.03, 1 / 30, 1 / 0.8
 _Recipe = Callable[[], graphjson.Graph]
 
@@ -141,15 +139,14 @@ class _Bound:
         return lambda: checked(driver.cuMemcpyDtoDAsync(target.address, source.address, size, self.device.stream))
 
 
-def per_call(recipe: _Recipe, *ways: Callable[[_Bound], Callable[[], object]]) -> list[float]:
-    """The median microseconds of each way to launch, between CUDA events, in interleaved rounds."""
+def per_call(recipe: _Recipe, *ways: Callable[[_Bound], Callable[[], object]]) -> tuple[float, float]:
+    """The microseconds of each of two ways to launch, between CUDA events."""
     from graphjson._runtime.cudnn.runner import steady_seconds
 
     bound = _Bound(recipe)
     with bound.device, bound.runner, bound.call:
         launches = [way(bound) for way in ways]
-        rounds = [[steady_seconds(bound.device, launch) for launch in launches] for _ in range(_ROUNDS)]
-    return [median(times) * 1e6 for times in zip(*rounds, strict=True)]
+        return median_round(lambda: tuple(steady_seconds(bound.device, launch) * 1e6 for launch in launches))
 
 
 def _on_gpu(work: str, target: float | None, recipe: _Recipe, *ways: Callable[[_Bound], Any]) -> Row | str:
