@@ -8,8 +8,14 @@ COMPAT := $(CURDIR)/.cache/compat
 # The oldest supported cuDNN, beside the newest one in the environment.
 OLDEST := $(CURDIR)/.cache/cudnn-9.19
 WITH_CUDNN := GRAPHJSON_REQUIRE_CUDNN=1 LD_LIBRARY_PATH=$(COMPAT)/cuda-compat
+# PyTorch pins a cuDNN of its own, so the tests that need it have environments of their own.
+SIMULATED := $(CURDIR)/.cache/simulated
+FRAMEWORKS := $(CURDIR)/.cache/frameworks
+WITH_PYTORCH := -e ".[gpu]" hypothesis pytest pytest-xdist "torch~=2.14.0"
+# A worker ends when a kernel faults, and each fault takes a new one.
+GPU_TESTS := -m gpu --max-worker-restart=500
 
-.PHONY: demo test lint generate test-cudnn test-gpu benchmark
+.PHONY: demo test lint generate test-cudnn test-simulated test-gpu benchmark
 
 demo: $(VENV)/.core
 	$(BIN)/graphjson validate $(DEMO).json --inputs $(DEMO).inputs.safetensors
@@ -35,8 +41,13 @@ test-cudnn: $(VENV)/.gpu $(COMPAT)/cuda-compat $(OLDEST)/nvidia
 	$(WITH_CUDNN) $(BIN)/pytest -n auto -m "cudnn and not gpu"
 	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n auto -m "cudnn and not gpu"
 
-test-gpu: $(VENV)/.gpu
-	$(BIN)/pytest -n 4 -m gpu
+test-simulated: $(SIMULATED)/.installed $(COMPAT)/cuda-compat
+	GRAPHJSON_REQUIRE_GPU=1 $(WITH_CUDNN) $(SIMULATED)/bin/pytest -p tests.simulated.plugin -n auto $(GPU_TESTS)
+
+test-gpu: $(VENV)/.core
+	@$(BIN)/python -c 'from graphjson._runtime.cudnn.libraries import missing_device; raise SystemExit(missing_device())'
+	$(MAKE) $(FRAMEWORKS)/.installed
+	GRAPHJSON_REQUIRE_GPU=1 $(FRAMEWORKS)/bin/pytest -n 4 $(GPU_TESTS)
 
 benchmark: $(VENV)/.gpu
 	$(BIN)/python -m benchmarks
@@ -54,6 +65,16 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 
 $(VENV)/.gpu: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet -e ".[gpu]"
+	touch $@
+
+$(SIMULATED)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(SIMULATED)
+	$(SIMULATED)/bin/python -m pip install --quiet $(WITH_PYTORCH)
+	touch $@
+
+$(FRAMEWORKS)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/python -m pip install --quiet $(WITH_PYTORCH) cupy-cuda13x "jax[cuda13]"
 	touch $@
 
 $(COMPAT)/cuda-compat:

@@ -103,7 +103,7 @@ class _Bound:
         resolved = resolve(self.graph)
         self.runner = start(resolved, use_cache=False)
         self.device = self.runner.device
-        self.call = self.runner.prepare(draw_inputs(resolved, {}, agreeing=False), {}, self.device.stream)
+        self.call = self.runner.prepare(draw_inputs(resolved, {}, agreeing=False), {})
 
     def ours(self, tune: bool = False) -> Callable[[], None]:
         resolved = self.runner.identity.graph
@@ -115,7 +115,7 @@ class _Bound:
         """`pygraph.execute`, on the same engine and the same buffers."""
         import cudnn
 
-        from graphjson._runtime.cudnn.device import Memory
+        from graphjson._runtime.cudnn.memory import Memory
 
         (step,) = self.runner.program.steps
         assert isinstance(step, CudnnStep)
@@ -132,7 +132,8 @@ class _Bound:
         """A device-to-device copy of as many bytes as the graph writes."""
         from cuda.bindings import driver
 
-        from graphjson._runtime.cudnn.device import Memory, checked
+        from graphjson._runtime.cudnn.device import checked
+        from graphjson._runtime.cudnn.memory import Memory
 
         size = sum(self.call.staging.sizes[tensor] for tensor in self.runner.identity.graph.outputs)
         source, target = Memory(self.device, size), Memory(self.device, size)

@@ -29,8 +29,9 @@ def main(arguments: argparse.Namespace) -> int:
             program = runner.program
             for line in describe(program, runner.identity):
                 remark(line)
-            with runner.prepare(inputs, {}, runner.device.stream) as call:
+            with runner.prepare(inputs, {}) as call:
                 seconds = runner.seconds(call)
+        failure = runner.executable.replay_failure
         arrays = with_derived(graph, inputs)
         engines = [step.plan.engine if isinstance(step, CudnnStep) else "generated kernel" for step in program.steps]
         arithmetic = operations(graph, arrays)
@@ -41,6 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
                 ("TFLOP/s", f"{arithmetic / seconds / 1e12:.4g}" if arithmetic else "not counted for these nodes"),
                 ("GB/s", f"{traffic(graph, arrays) / seconds / 1e9:,.1f}"),
                 ("workspace", f"{program.workspace_size:,} bytes"),
+                ("replay", f"no: {failure}" if failure else "as a CUDA graph"),
                 ("engine", ", ".join(dict.fromkeys(engines))),
             ]
         )

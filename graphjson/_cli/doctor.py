@@ -5,12 +5,14 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 
-from graphjson._cli import CLEAN, UsageError, remark
-from graphjson._diagnostics import printable
+from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
+from graphjson._diagnostics import listing, printable
 from graphjson._files import write_atomically
 from graphjson._runtime.cudnn.cache import SIZE_VARIABLE, Cache
 from graphjson._runtime.cudnn.libraries import (
     InstallationError,
+    clashing_wheels,
+    cudnn_folders,
     missing_device,
     missing_gpu,
     missing_installation,
@@ -26,20 +28,45 @@ _PACKAGES = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save-profile", metavar="FILE", help="describe this machine's GPU, for --target FILE")
+    parser.add_argument(
+        "--self-test", action="store_true", help="launch a few graphs on the GPU, and hold each to the reference"
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
     for subject, state in _report():
         print(printable(f"{subject:<24}{state}"), flush=True)
     if arguments.save_profile is not None:
-        if missing := missing_gpu():
-            raise UsageError(f"there is no profile to save: {missing}")
+        _require_gpu("there is no profile to save")
         from graphjson._runtime.cudnn.device import open_device
 
         with open_device() as device:
             write_atomically(arguments.save_profile, device.profile().encode())
         remark(f"saved the profile of {device.target.name} as {arguments.save_profile}")
+    if arguments.self_test:
+        _require_gpu("the self-test cannot run")
+        return _self_test()
     return CLEAN
+
+
+def _require_gpu(consequence: str) -> None:
+    if missing := missing_gpu() or _open_gpu()[1]:
+        raise UsageError(f"{consequence}: {missing}")
+
+
+def _self_test() -> int:
+    from graphjson._runtime.cudnn.selftest import NAMES, self_test
+
+    def print_row(name: str, verdict: str, seconds: str, detail: str) -> None:
+        print(printable(f"{name:<{max(map(len, NAMES))}}  {verdict:<7}  {seconds:>7}  {detail}"), flush=True)
+
+    print()
+    print_row("graph", "result", "seconds", "largest error, or cause")
+    verdicts = set()
+    for name, verdict, seconds, detail in self_test():
+        print_row(name, verdict, f"{seconds:.1f}", detail)
+        verdicts.add(verdict)
+    return CLEAN if "passed" in verdicts and "FAILED" not in verdicts else FINDINGS
 
 
 def _report() -> Iterator[tuple[str, str]]:
@@ -47,14 +74,23 @@ def _report() -> Iterator[tuple[str, str]]:
     for package in _PACKAGES:
         yield package, next((found.version for found in metadata.distributions(name=package)), "not installed")
     no_compiler = missing_installation() or _failed_compilation()
-    yield "cuDNN", "not loaded" if missing_installation() else versions()["cuDNN"]
-    yield "GPU", f"none: {missing_device()}" if missing_device() else "present" if no_compiler else _gpu()
+    if missing_installation():
+        yield "cuDNN", "not loaded"
+    else:
+        yield "cuDNN", f"{versions()['cuDNN']}, from {listing(cudnn_folders() or ['an unknown folder'])}"
+    if clash := clashing_wheels():
+        yield "warning", clash
+    if no_launch := missing_device():
+        gpu = f"none that can be used: {no_launch}"
+    else:
+        gpu, no_launch = ("present", no_compiler) if no_compiler else _open_gpu()
+    yield "GPU", gpu
     cache = Cache.of_user()
     yield "plan cache", f"{cache.folder}, up to {cache.limit >> 20} MB" if cache else f"off; see {SIZE_VARIABLE}"
     yield "--backend reference", "works"
     yield "--target", f"does not work: {no_compiler}" if no_compiler else "works"
-    no_launch = missing_device() or no_compiler
-    yield "--backend cudnn", f"does not work: {no_launch}" if no_launch else "works"
+    opens = "the GPU opens; `graphjson doctor --self-test` launches kernels on it"
+    yield "--backend cudnn", f"does not work: {no_launch}" if no_launch else opens
 
 
 def _failed_compilation() -> str | None:
@@ -68,10 +104,11 @@ def _failed_compilation() -> str | None:
     return None
 
 
-def _gpu() -> str:
+def _open_gpu() -> tuple[str, str | None]:
+    """What the GPU is, and why it does not open if it does not."""
     from graphjson._runtime.cudnn.device import open_device
 
     try:
-        return str(open_device().target)
+        return str(open_device().target), None
     except RuntimeError as error:
-        return f"present, but it does not open: {error}"
+        return "present, but it does not open", str(error)

@@ -101,7 +101,7 @@ TOKEN_TOTAL = Rule(
     "token-total",
     "error",
     "The lengths add up to more than `max_total_seq_len_q` or `max_total_seq_len_kv`, from which cuDNN sizes its "
-    "workspace.",
+    "workspace. In backward attention the total must reach the last token, so gaps between sequences count too.",
     "Raise the declared total.",
 )
 NO_KEYS = Rule(

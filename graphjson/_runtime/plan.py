@@ -5,20 +5,18 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-import numpy as np
-
 from graphjson._diagnostics import GraphError
 from graphjson._graph import Graph
-from graphjson._layout import same_layout
 from graphjson._runtime import reference
 from graphjson._runtime.binding import bind, inputs_of, keys_of, match_keys, require_all
 from graphjson._runtime.cudnn.arrays import unfit, warn
 from graphjson._runtime.cudnn.dlpack import gpu_of
 from graphjson._runtime.cudnn.libraries import InstallationError, missing_gpu
+from graphjson._runtime.delivery import check_target, deliver
 from graphjson._runtime.errors import RunError, refuse
-from graphjson._runtime.numbers import Array, numpy_type
+from graphjson._runtime.numbers import Arrays
 from graphjson._runtime.values import check_values
-from graphjson._tensor import Tensor, type_of
+from graphjson._tensor import Tensor
 from graphjson._verify import Checked, check, require_runnable
 
 if TYPE_CHECKING:
@@ -33,12 +31,13 @@ class Plan:
     """A graph that is ready to be called many times. `graphjson.compile` makes one.
 
     Closing it, or leaving its `with` block, frees what it holds on the GPU; so does losing the last reference to it.
+    A plan whose call was captured into a CUDA graph keeps its memory until the process ends.
     """
 
-    def __init__(self, checked: Checked, runner: "Runner | None") -> None:
+    def __init__(self, checked: Checked, runner: "Runner | None", *, _no_gpu: str | None = None) -> None:
         self._checked, self._graph, self._runner = checked, checked.require(), runner
-        self._keys = keys_of(self._graph)
-        self._release = weakref.finalize(self, runner.close if runner else lambda: None)
+        self._keys, self._no_gpu = keys_of(self._graph), _no_gpu
+        self._release = weakref.finalize(self, runner.retire if runner else lambda: None)
         self._release.atexit = False
 
     @property
@@ -49,28 +48,28 @@ class Plan:
         """Run the graph. Returns every output, by its name where that is unique and otherwise by its decimal uid.
 
         GPU arrays are used where they lie, and results go into `outputs` as far as it has arrays for them. The other
-        results are NumPy arrays, or GPU arrays for `from_dlpack` if an input is one. `stream` is a stream of PyTorch's
-        or CuPy's, or a CUDA stream's handle; it defaults to the current stream of the arrays' library.
+        results are NumPy arrays, or GPU arrays for `from_dlpack` if an input is one. `stream` is a stream of PyTorch,
+        CuPy or cuda-python, or a stream's handle; it defaults to the current stream of the arrays' library.
         """
         with self._placing_errors():
             given, targets = self._match(inputs, outputs or {})
             on_host = {tensor: array for tensor, array in targets.items() if gpu_of(array) is None}
             for tensor, array in on_host.items():
-                _check_target(tensor, array)
+                check_target(tensor, array)
             if self._runner:
                 from graphjson._runtime.cudnn.frameworks import call_once
 
-                results = call_once(self._runner, given, targets, stream)
+                results, known = call_once(self._runner, given, targets, stream)
             else:
-                results = self._run_on_reference(given, targets)
-            _deliver(results, on_host)
+                results, known = self._run_on_reference(given, targets)
+            deliver(self._graph, results, on_host, known)
         return {self._keys[tensor]: targets.get(tensor, result) for tensor, result in results.items()}
 
     def bind(self, inputs: Keyed, outputs: Keyed, *, stream: object = None) -> Callable[[], None]:
         """A function that runs the graph on whatever these arrays hold at the time, with the least work on the host.
 
         `outputs` must have every output. GPU arrays are checked once, now: offsets and lengths that are written into
-        them later must stay within the buffers.
+        them later must stay within the buffers. With no `stream`, each call goes to the stream that is current then.
         """
         with self._placing_errors():
             given, targets = self._match(inputs, outputs)
@@ -93,6 +92,8 @@ class Plan:
 
     def close(self) -> None:
         self._release()
+        if self._runner:
+            self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -121,15 +122,20 @@ class Plan:
             tensor: outputs[key] for key, tensor in match_keys(graph, outputs, graph.outputs, "output").items()
         }
 
-    def _run_on_reference(self, given: dict[Tensor, Any], targets: dict[Tensor, Any]) -> dict[Tensor, Any]:
+    def _run_on_reference(self, given: dict[Tensor, Any], targets: dict[Tensor, Any]) -> tuple[Arrays, Arrays]:
+        """The results, and the inputs in host form."""
         for tensor, array in (given | targets).items():
-            if gpu_of(array) is not None:
-                raise unfit(tensor, "is on the GPU, but the backend is the reference", "Copy it to the host.")
+            if gpu_of(array) is None:
+                continue
+            if self._no_gpu:
+                help = "Mend that, or copy the array to the host to run on the reference."
+                raise unfit(tensor, f"is on the GPU, but cuDNN cannot run here: {self._no_gpu}", help)
+            raise unfit(tensor, "is on the GPU, but the backend is the reference", "Copy it to the host.")
         arrays = bind(self._graph, given)
         findings = check_values(self._graph, arrays)
         refuse(findings)
         warn(findings)
-        return reference.execute(self._graph, arrays)
+        return reference.execute(self._graph, arrays), arrays
 
 
 def compile(
@@ -154,9 +160,9 @@ def compile(
     checked = check(graph)
     resolved = require_runnable(checked)
     with placing_errors(checked):
-        if why_reference(backend):
+        if why := why_reference(backend):
             refuse(reference.refusals(resolved))
-            return Plan(checked, None)
+            return Plan(checked, None, _no_gpu=why if backend == "auto" else None)
         from graphjson._runtime.cudnn.runner import start
 
         return Plan(checked, start(resolved, device, split, cache, (lambda line: None) if tune else None))
@@ -188,27 +194,3 @@ def placing_errors(checked: Checked) -> Iterator[None]:
         yield
     except RunError as error:
         raise GraphError(checked.place(error.findings)) from None
-
-
-def _check_target(tensor: Tensor, array: object) -> None:
-    data_type = numpy_type(type_of(tensor))
-    if not (isinstance(array, np.ndarray) and array.flags.writeable and array.dtype == data_type):
-        raise unfit(tensor, f"needs a writable NumPy array of {data_type}, or a GPU array")
-    if tensor.ragged_offset is None and np.squeeze(array).shape != tuple(n for n in tensor.dim if n != 1):
-        raise unfit(tensor, f"has dim {list(tensor.dim)}, but its array has shape {list(array.shape)}")
-    if tensor.ragged_offset is not None:
-        (_, heads, _, width), tokens = tensor.dim, (tensor.stride[2], tensor.stride[1], tensor.stride[3])
-        is_packed = same_layout((2, heads, width), tokens, (heads * width, width, 1))
-        if not (array.ndim == 1 or (is_packed and array.shape[1:] == (heads, width))):
-            raise unfit(tensor, f"is ragged, so its array is its flat buffer, not of shape {list(array.shape)}")
-
-
-def _deliver(results: Mapping[Tensor, Array], targets: Mapping[Tensor, Array]) -> None:
-    """Writes all of the targets, or none."""
-    for tensor, target in targets.items():
-        if target.size < results[tensor].size:
-            raise unfit(
-                tensor, f"has {results[tensor].size} elements at these offsets, but its array has {target.size}"
-            )
-    for tensor, target in targets.items():
-        target.flat[: results[tensor].size] = results[tensor].ravel()

@@ -10,6 +10,7 @@ from graphjson._diagnostics import Finding, Rule
 from graphjson._dtypes import BITS, INT32_MAX
 from graphjson._graph import Graph
 from graphjson._ops import Opaque
+from graphjson._ops.attention import BackwardAttention
 from graphjson._ops.base import Node, present, title
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._rules import values
@@ -45,7 +46,7 @@ def check_values(graph: Graph, arrays: Arrays) -> list[Finding]:
 
 def _check_known(graph: Graph, known: Arrays) -> list[Finding]:
     findings: dict[tuple[Rule, object], Finding] = {}
-    for check in (_check_lengths, _check_offsets, _check_pages, _check_overrides, _check_groups):
+    for check in (_check_lengths, _check_offsets, _check_workspaces, _check_pages, _check_overrides, _check_groups):
         for finding in check(graph, known):
             findings.setdefault((finding.rule, finding.subject), finding)
             if finding.is_error and isinstance(finding.subject, Tensor):
@@ -205,6 +206,30 @@ def _alignment_fault(source: Tensor, places: Packing) -> Finding | None:
             problem = f"sequence {sequence} of {label(places.tensor)} starts at byte {bits // 8}"
             return _at(values.OFFSETS_UNALIGNED, source, problem)
     return None
+
+
+def _check_workspaces(graph: Graph, known: Arrays) -> Iterator[Finding]:
+    """cuDNN sizes backward attention's workspace by the declared totals, and addresses it by the caller's offsets."""
+    for node, queries, keys in attentions(graph):
+        if not isinstance(node.op, BackwardAttention):
+            continue
+        # Keys have a workspace only where the gradients of several query heads are summed into one.
+        grouped = [port for port in ("dK", "dV") if node[port].dim[1] != node["Q"].dim[1]]
+        for side, name, ports in ((queries, "q", ["dQ", "Stats"]), (keys, "kv", grouped)):
+            for tensor in (node[port] for port in ports):
+                lengths = side.lengths(known)
+                if side.total is None or not (lengths and tensor.ragged_offset and is_placed(tensor, known)):
+                    continue
+                starts = (-(-start // token_stride(tensor)) for start in packing(tensor, known).starts)
+                ends = [start + length if length else 0 for start, length in zip(starts, lengths, strict=False)]
+                if (end := max(ends)) > side.total:
+                    problem = (
+                        f"sequence {ends.index(end)} of {label(tensor)} ends at token {end}, but {title(node)} "
+                        f"declares a total of {side.total}, so cuDNN would write past its workspace"
+                    )
+                    help = f"The total must count the gaps too. Set max_total_seq_len_{name} to at least {end}."
+                    yield _at(values.TOKEN_TOTAL, tensor.ragged_offset, problem, help)
+                    break
 
 
 def _check_pages(graph: Graph, known: Arrays) -> Iterator[Finding]:

@@ -163,6 +163,14 @@ def batch_norm_and_its_gradients(*dim):
     return with_outputs(graph, y, *graph.batchnorm_backward(dy, x, scale, mean, inv_variance))
 
 
+def parallel_branches(count, after_matmul=False):
+    """The weighted sum of ReLUs, on which cuDNN's graph builder takes exponential time."""
+    graph = graphjson.Graph(io_data_type="HALF")
+    x = graph.tensor([1, 16, 16]) @ graph.tensor([1, 16, 16]) if after_matmul else graph.tensor([2, 16, 16])
+    branches = [graph.relu(x * graph.tensor(x.dim)) for _ in range(count)]
+    return with_outputs(graph, sum(branches[1:], branches[0]))
+
+
 #: `c` stands for a cuDNN plan and `k` for a generated kernel.
 SPLIT_GRAPHS = {
     "matmul_of_rank_2": ("c", lambda: with_epilogue(half(16, 32), half(32, 8), half(1, 8))),
@@ -182,6 +190,8 @@ SPLIT_GRAPHS = {
     "convolution_into_float": ("kkc", lambda: convolution(half(2, 3, 5, 5), half(5, 3, 3, 3), "FLOAT")),
     "layers": ("cccccc", lambda: layers(3)),
     "layers_with_float_between": ("ckcckc", lambda: layers(2, "FLOAT")),
+    "many_parallel_branches": ("k", lambda: parallel_branches(32)),
+    "many_parallel_branches_after_a_matmul": ("ck", lambda: parallel_branches(24, after_matmul=True)),
     "attention_by_hand": ("ckkkc", attention_by_hand),
     "sliced_projection": ("cc", sliced_projection),
     "attention_with_float_result": ("ck", attention_with_float_result),

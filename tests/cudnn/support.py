@@ -46,14 +46,15 @@ def cudnn_is_before(minor):
 
 
 def compiled(graph, may_split=True):
-    return _bindable(compiler.compile_program(identify(graph), h100(), may_split))
+    program = compiler.compile_program(identify(graph), h100(), may_split)
+    return _bindable(program) if may_split else program
 
 
 def _bindable(program):
-    """A launch fails if cuDNN's plan wants an address that its step does not have."""
+    """A launch fails if a plan wants an address that its step lacks, and goes wrong if it drops one."""
     for step in program.steps:
         if isinstance(step, CudnnStep):
-            assert set() < set(step.plan.lowered._get_variant_pack_uids_sorted()) <= step.operands.keys()
+            assert step.plan.variant_pack == step.operands.keys()
     return program
 
 

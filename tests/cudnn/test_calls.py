@@ -6,18 +6,20 @@ import itertools
 import random
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from graphjson._runtime.cudnn.arrays import checked_size, room_for, steering_inputs, view_of
 from graphjson._runtime.cudnn.cost import operations, traffic
-from graphjson._runtime.cudnn.dlpack import CPU, CUDA, GpuArray, View, borrow, current_stream, gpu_of
+from graphjson._runtime.cudnn.dlpack import CPU, CUDA, GpuArray, View, borrow, gpu_of
 from graphjson._runtime.cudnn.identity import identify
 from graphjson._runtime.cudnn.operands import Arguments, Operands
 from graphjson._runtime.cudnn.program import KernelStep, Place, Program
 from graphjson._runtime.cudnn.replays import CAPACITY, Replays
 from graphjson._runtime.cudnn.staging import HostScalars, Staging
+from graphjson._runtime.cudnn.streams import library_of, stream_handle
 from graphjson._runtime.cudnn.workspace import Lifetime, lay_out
 from graphjson._runtime.errors import RunError
 from tests.cudnn.support import bytes_at, recorded_inputs
@@ -44,7 +46,7 @@ def test_a_borrowed_array_is_described_as_it_lies():
     view = borrow(array, 0)
     assert view == View(array.ctypes.data, (CPU, 0), "HALF", (8, 3, 3), (1, 48, 16), view.owner)
     assert borrow(np.zeros(2, np.uint16), 0).data_type is None
-    assert (gpu_of(array), gpu_of([1.0]), current_stream(array)) == (None, None, None)
+    assert (gpu_of(array), gpu_of([1.0]), library_of(array)) == (None, None, None)
 
 
 def test_a_lent_array_shares_its_memory_and_keeps_it_until_the_consumer_is_done():
@@ -146,16 +148,29 @@ def test_an_output_must_not_lie_over_another_operand():
 
 def test_our_buffers_are_aligned_and_apart():
     staging = stage("sdpa_backward_ragged")
-    ranges = sorted((staging.address(t, 512), room_for(staging.graph, t, staging.sizes[t])) for t in staging.ours)
+    ranges = sorted((staging.address(t, 512), room_for(t, staging.sizes[t])) for t in staging.ours)
     assert all(start % 256 == 0 for start, _ in ranges)
     assert all(start + room <= following for (start, room), (following, _) in itertools.pairwise(ranges))
     assert sum(ranges[-1]) <= 512 + staging.total
 
 
-def test_a_ragged_buffer_has_room_for_the_declared_total():
-    graph = resolved("sdpa_backward_ragged")
-    graph.nodes[0].op = graph.nodes[0].op.model_copy(update={"max_total_seq_len_q": 5000})
-    assert room_for(graph, named(graph)["dq"], 100) >= 5000 * 128 > room_for(graph, named(graph)["dk"], 100)
+@pytest.mark.parametrize(
+    "stream",
+    [
+        7,
+        SimpleNamespace(cuda_stream=7),
+        SimpleNamespace(ptr=7),
+        SimpleNamespace(native_handle=7),
+        SimpleNamespace(__cuda_stream__=lambda: (0, 7)),
+    ],
+)
+def test_a_stream_may_be_of_any_library(stream):
+    assert stream_handle(stream) == 7
+
+
+def test_what_is_no_stream_is_named():
+    with pytest.raises(TypeError, match="stream must be a CUDA stream or its handle, not str"):
+        stream_handle("cuda")
 
 
 def test_a_scalar_that_is_changed_in_place_changes_the_arguments():

@@ -130,6 +130,7 @@ def test_auto_says_why_it_takes_the_reference():
         ("bench", RAGGED),
         ("compile", RAGGED, "-o", "unwritten"),
         ("doctor", "--save-profile", "unwritten"),
+        ("doctor", "--self-test"),
     ],
 )
 def test_what_needs_a_gpu_exits_2_without_one(arguments):
@@ -142,7 +143,7 @@ def test_doctor_says_what_works():
     result = cli("doctor")
     states = {line[:24].strip(): line[24:] for line in result.out.splitlines()}
     assert (result.status, states["--backend reference"], states["numpy"]) == (0, "works", np.__version__)
-    assert (states["--backend cudnn"] == "works") == (not missing_gpu())
+    assert states["--backend cudnn"].startswith("does not work" if missing_gpu() else "the GPU opens")
 
 
 @pytest.mark.cudnn

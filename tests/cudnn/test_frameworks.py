@@ -1,7 +1,6 @@
-"""Plans on the GPU arrays of PyTorch, CuPy and JAX. Each library's tests skip where it is not installed."""
+"""Plans on the GPU arrays of PyTorch, CuPy and JAX. The simulated device has PyTorch's only."""
 
 import gc
-import os
 
 import numpy as np
 import pytest
@@ -14,16 +13,6 @@ from tests.support import path_of, resolved
 pytestmark = pytest.mark.gpu
 
 X = np.arange(128, dtype=np.float32).reshape(2, 4, 16)
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def cupy():
-    return pytest.importorskip("cupy")
 
 
 def graph_of(name):
@@ -139,6 +128,7 @@ def test_unfit_arrays_are_refused_before_the_launch(torch):
     assert not out.any()
 
 
+@pytest.mark.real_gpu
 def test_cupy_arrays_on_their_own_stream(cupy):
     with plan_of("pointwise_sub") as plan, cupy.cuda.Stream(non_blocking=True):
         x, out = cupy.asarray(X), cupy.empty(X.shape, cupy.float32)
@@ -148,16 +138,22 @@ def test_cupy_arrays_on_their_own_stream(cupy):
         assert (mixed.get() == -1).all()
 
 
-def test_jax_arrays():
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jnp = pytest.importorskip("jax.numpy")
+@pytest.mark.real_gpu
+def test_jax_arrays(jnp):
     out = jnp.from_dlpack(run(graph_of("pointwise_neg"), {"x": jnp.asarray(X) + 1})["out"])
     assert (np.asarray(out) == -1 - X).all()
 
 
+@pytest.mark.real_gpu
+def test_jax_takes_an_output_that_has_gaps(jnp):
+    graph = graphjson.Graph()
+    graph.output(-graph.tensor(X.shape, "x"), "out").stride = (128, 32, 1)
+    assert (np.asarray(jnp.from_dlpack(run(graph, {"x": jnp.asarray(X)})["out"])) == -X).all()
+
+
 def test_closed_and_forgotten_plans_hold_no_memory():
     """The GPU's free memory would count other processes too, so this counts the allocations that are alive."""
-    from graphjson._runtime.cudnn.device import Memory
+    from graphjson._runtime.cudnn.memory import Memory
 
     def alive():
         gc.collect()

@@ -43,10 +43,11 @@ def assert_matches_reference(graph):
 def test_the_corpus_gives_its_recorded_outputs_when_launched_and_when_replayed(name):
     graph, recording = resolved(name), name.removeprefix("built/")
     inputs, expected = recorded_inputs(graph, recording), recorded_outputs(graph, recording)
-    with started(graph) as runner, runner.device, runner.prepare(inputs, {}, runner.device.stream) as call:
+    with started(graph) as runner, runner.device, runner.prepare(inputs, {}) as call:
         for _ in ("launched", "recorded", "replayed"):
             call.poison_outputs()
             assert mismatches(compare(graph, inputs, runner.results(call), expected)) == []
+        assert (runner.executable.replay_count, runner.executable.replay_failure) == (2, None)
 
 
 @pytest.mark.parametrize("name", sorted({*NEEDS_SPLITTING, *UNREPEATABLE, *map(fixture_id, fixtures("sweep"))}))
@@ -74,6 +75,7 @@ def test_check_says_where_nan_in_the_padding_goes():
     assert (result.status, "NaN in the rows past the lengths reaches" in result.out) == (0, True)
 
 
+@pytest.mark.real_gpu
 def test_check_catches_cudnns_wrong_broadcast():
     if not cudnn_is_before(28):
         pytest.skip("the fault was seen up to cuDNN 9.27")
@@ -123,8 +125,14 @@ def test_tuning_shows_progress_once_and_stays_right(tmp_path, monkeypatch):
 def test_bench_reports_its_figures():
     result = cli("bench", path_of("sdpa_ragged_shared_offset"))
     figures = dict(line.split(maxsplit=1) for line in result.out.splitlines())
-    assert (result.status, list(figures)) == (0, ["device", "time", "TFLOP/s", "GB/s", "workspace", "engine"])
+    assert (result.status, list(figures)) == (0, ["device", "time", "TFLOP/s", "GB/s", "workspace", "replay", "engine"])
+    assert figures["replay"] == "as a CUDA graph"
     assert float(figures["TFLOP/s"]) > 0
+
+
+def test_the_self_test_passes():
+    result = cli("doctor", "--self-test")
+    assert (result.status, result.out.count(" passed ")) == (0, 7), result.out
 
 
 def test_doctor_finds_the_gpu():

@@ -17,7 +17,7 @@ import pytest
 from graphjson._dtypes import BITS
 from graphjson._graph import with_offsets
 from graphjson._runtime import glue, reference
-from graphjson._runtime.cudnn.nvrtc import compile_kernel
+from graphjson._runtime.cudnn import nvrtc
 from graphjson._runtime.glue.source import PRELUDE
 from graphjson._runtime.ragged import packing
 from graphjson._runtime.storage import POISON, from_memory, lay_out, memory_size, to_memory
@@ -46,6 +46,21 @@ extern "C" void launch(void (*thread)(Argument*), Argument* arguments, unsigned 
 """
 
 
+# The alignment check stops a misaligned 16-byte access, which a GPU faults on and a CPU forgives.
+HOST_COMPILER = [
+    *(os.environ.get("CXX", "c++"), "-std=c++17", "-ffp-contract=off", "-w", "-shared", "-fPIC"),
+    *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-xc++", "-"),
+]
+
+
+def host_source(source, parameter_counts):
+    """CUDA source as C++, with a function NAME_thread for each kernel that `launch` can call."""
+    for name, count in parameter_counts.items():
+        arguments = ", ".join(f"a[{index}]" for index in range(count))
+        source += f'extern "C" void {name}_thread(Argument* a) {{ {name}({arguments}); }}\n'
+    return _CUDA + source
+
+
 def one_program(kernels):
     """The distinct kernels in one source, and the name that each has there."""
     names, parts = {}, [PRELUDE]
@@ -61,19 +76,13 @@ class HostLibrary:
     """The GPU's source, unchanged. The grid's threads run in turn, which is exact since none waits for another."""
 
     def __init__(self, kernels):
-        compiler = shutil.which(os.environ.get("CXX", "c++"))
-        if compiler is None:
+        if shutil.which(HOST_COMPILER[0]) is None:
             pytest.skip("there is no C++ compiler")
         source, self._names = one_program(kernels)
-        for text, count in {kernel.source: len(kernel.arguments) for kernel in kernels}.items():
-            name, arguments = self._names[text], ", ".join(f"a[{index}]" for index in range(count))
-            source += f'extern "C" void {name}_thread(Argument* a) {{ {name}({arguments}); }}\n'
+        source = host_source(source, {self._names[kernel.source]: len(kernel.arguments) for kernel in kernels})
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "kernels.so")
-            # The alignment check stops a misaligned 16-byte access, which a GPU faults on and a CPU forgives.
-            checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-            command = [compiler, "-std=c++17", "-ffp-contract=off", "-w", "-shared", "-fPIC"]
-            subprocess.run([*command, *checks, "-xc++", "-", "-o", path], input=(_CUDA + source).encode(), check=True)
+            subprocess.run([*HOST_COMPILER, "-o", path], input=source.encode(), check=True)
             self._library = ctypes.CDLL(str(path))
 
     def launch(self, kernel, buffers):
@@ -93,13 +102,15 @@ class GpuLibrary:
         self._cuda, self._gpu = device, device.open_device()
         source, self._names = one_program(kernels)
         with self._gpu:
-            cubin = compile_kernel(source, self._gpu.target.sm_version)
+            cubin = nvrtc.compile_kernel(source, self._gpu.target.sm_version)
             self._module = device.checked(device.driver.cuModuleLoadData(cubin))
 
     def launch(self, kernel, buffers):
+        from graphjson._runtime.cudnn.memory import Memory
+
         gpu, driver, checked = self._gpu, self._cuda.driver, self._cuda.checked
         arrays = [buffers[tensor] for tensor in kernel.arguments]
-        blocks = [self._cuda.Memory(gpu, array.size + 256) for array in arrays]
+        blocks = [Memory(gpu, array.size + 256) for array in arrays]
         starts = [block.address + array.ctypes.data % 256 for block, array in zip(blocks, arrays, strict=True)]
         addresses = np.array(starts, np.uintp)
         parameters = _parameters(kernel, buffers, addresses)

@@ -13,12 +13,11 @@ from graphjson._rules import backends
 from graphjson._runtime.cudnn.dlpack import View, has_code
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.reference.executor import INDEX_PORTS
-from graphjson._runtime.sides import attentions
 from graphjson._runtime.storage import memory_size
 from graphjson._tensor import Tensor, label, type_of
 
 _SPARE_TOKENS = 256
-_CHEAP_BYTES = 64 * 2**20
+_MOST_SPARE_BYTES = 64 * 2**20
 
 
 def unfit(tensor: Tensor, problem: str, help: str | None = None) -> RunError:
@@ -111,13 +110,12 @@ def steering_inputs(graph: Graph) -> set[Tensor]:
     return set(with_offsets(found)).intersection(graph.inputs)
 
 
-def room_for(graph: Graph, tensor: Tensor, size: int) -> int:
-    """The bytes to allocate for a buffer of `size`. Attention works in tiles, and up to the totals that its node
-    declares, so it may touch rows past a ragged tensor's last token.
+def room_for(tensor: Tensor, size: int) -> int:
+    """The bytes to allocate for a buffer of `size`.
+
+    A correct kernel stays within a ragged tensor's tokens, so a caller's array needs no more. Our own buffers share
+    one block, and a tile of spare rows keeps a faulty kernel from spoiling the next tensor in it.
     """
     if tensor.ragged_offset is None:
         return size
-    token = byte_size(type_of(tensor), tensor.stride[2])
-    totals = [side.total or 0 for _, *sides in attentions(graph) for side in sides if tensor in side.holders]
-    if_all_were_longest = min(tensor.dim[0] * tensor.dim[2] * token, _CHEAP_BYTES)
-    return max(size, if_all_were_longest, max(totals, default=0) * token) + min(_SPARE_TOKENS * token, _CHEAP_BYTES)
+    return size + min(_SPARE_TOKENS * byte_size(type_of(tensor), tensor.stride[2]), _MOST_SPARE_BYTES)

@@ -1,20 +1,23 @@
-"""A GPU, through cuda-python: its context, memory, copies and timing."""
+"""A GPU, through cuda-python: its context, streams, events, copies and timing."""
 
+import contextlib
 import functools
 import json
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
-from graphjson._runtime.cudnn.libraries import CudaError, InstallationError, frontend
+from graphjson._runtime.cudnn.libraries import CudaError, InstallationError, frontend, likely_cause
 from graphjson._runtime.cudnn.profiles import Target
 
 _ATTRIBUTE = driver.CUdevice_attribute
+_GLOBAL = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -25,11 +28,40 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-class Device:
-    """One GPU's primary context, which PyTorch, CuPy and JAX use too, with a stream and a cuDNN handle of our own.
+def is_capturing(stream: int) -> bool:
+    """Whether work on the stream would go into a CUDA graph that is being recorded, or would spoil one."""
+    status, capture = driver.cuStreamIsCapturing(stream)
+    return status == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or bool(checked((status, capture)))
 
-    Entering makes the context current and keeps other threads out, since a cuDNN handle serves one at a time.
-    The methods expect to be inside.
+
+class Event:
+    """A point in a stream's work. One that was never recorded counts as passed."""
+
+    def __init__(self) -> None:
+        self._handle = checked(driver.cuEventCreate(int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+        weakref.finalize(self, driver.cuEventDestroy, self._handle).atexit = False
+
+    def record(self, stream: int) -> Self:
+        checked(driver.cuEventRecord(self._handle, stream))
+        return self
+
+    def hold_back(self, stream: int) -> None:
+        """Makes the stream's later work wait for the event. The host does not wait."""
+        checked(driver.cuStreamWaitEvent(stream, self._handle, 0))
+
+    def wait(self) -> None:
+        checked(driver.cuEventSynchronize(self._handle))
+
+    def has_passed(self) -> bool:
+        return bool(driver.cuEventQuery(self._handle)[0] != driver.CUresult.CUDA_ERROR_NOT_READY)
+
+
+class Device:
+    """One GPU's primary context, which PyTorch, CuPy and JAX use too, with streams and a cuDNN handle of our own.
+
+    Call the methods inside `with device`. That makes the context current and keeps other threads out, since a cuDNN
+    handle serves one at a time. It also relaxes the thread's capture mode: while a caller records a CUDA graph, CUDA
+    would otherwise forbid allocating or waiting even on our own streams.
     """
 
     def __init__(self, ordinal: int) -> None:
@@ -37,9 +69,16 @@ class Device:
         self._device = checked(driver.cuDeviceGet(ordinal))
         self.context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
         self._lock = threading.RLock()
+        self._outer_modes: list[Any] = []
         with self:
-            self.stream = int(checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))))
-            self.handle: int = frontend().create_handle()
+            non_blocking = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.stream = int(checked(driver.cuStreamCreate(non_blocking)))
+            #: It only frees memory, and is never captured.
+            self.cleanup_stream = int(checked(driver.cuStreamCreate(non_blocking)))
+            try:
+                self.handle: int = frontend().create_handle()
+            except RuntimeError as error:
+                raise InstallationError(f"cuDNN does not start on GPU {ordinal} ({error}); {likely_cause()}") from None
             self.send_cudnn_to(self.stream)
         major = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         minor = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
@@ -52,12 +91,31 @@ class Device:
         )
 
     def __enter__(self) -> Self:
-        checked(driver.cuCtxPushCurrent(self.context))
+        outer_mode = self._make_current()
         self._lock.acquire()
+        self._outer_modes.append(outer_mode)
         return self
 
     def __exit__(self, *_: object) -> None:
+        outer_mode = self._outer_modes.pop()
         self._lock.release()
+        self._leave(outer_mode)
+
+    @contextlib.contextmanager
+    def made_current(self) -> Iterator[None]:
+        """Like `with device`, but for a finalizer, which must not wait for another thread."""
+        outer_mode = self._make_current()
+        try:
+            yield
+        finally:
+            self._leave(outer_mode)
+
+    def _make_current(self) -> Any:
+        checked(driver.cuCtxPushCurrent(self.context))
+        return driver.cuThreadExchangeStreamCaptureMode(_RELAXED)[1] or _GLOBAL
+
+    def _leave(self, outer_mode: Any) -> None:
+        driver.cuThreadExchangeStreamCaptureMode(outer_mode)
         driver.cuCtxPopCurrent()
 
     def _attribute(self, attribute: Any) -> int:
@@ -74,9 +132,9 @@ class Device:
     def send_cudnn_to(self, stream: int) -> None:
         frontend()._raw_set_stream(self.handle, stream)
 
-    def free_bytes(self) -> int:
-        status, free, _ = driver.cuMemGetInfo()
-        return int(checked((status, free)))
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        status, free, total = driver.cuMemGetInfo()
+        return int(checked((status, free))), int(total)
 
     def upload(self, address: int, data: NDArray[np.uint8], stream: int) -> None:
         """Returns once `data` may be changed."""
@@ -99,8 +157,9 @@ class Device:
     def wait_for(self, stream: int) -> None:
         checked(driver.cuStreamSynchronize(stream))
 
-    def wait_for_all(self) -> None:
-        checked(driver.cuCtxSynchronize())
+    def has_faulted(self) -> bool:
+        """Whether a kernel has left the context unusable. After that, every call fails until the process ends."""
+        return bool(driver.cuStreamSynchronize(self.stream)[0])
 
     def seconds_per_call(self, call: Callable[[], object], calls: int) -> float:
         """The mean time, between CUDA events, of a call that launches on this device's own stream."""
@@ -117,24 +176,6 @@ class Device:
             driver.cuEventDestroy(end)
 
 
-class Memory:
-    """Device memory, aligned to 256 bytes. It is freed by `free()`, or else with the last reference to it."""
-
-    def __init__(self, device: Device, size: int) -> None:
-        self.size = size
-        with device:
-            self.address = int(checked(driver.cuMemAlloc(max(size, 1))))
-        self.free = weakref.finalize(self, _free, device, self.address)
-        self.free.atexit = False
-
-
-def _free(device: Device, address: int) -> None:
-    with device:
-        # Work on any stream may still use the memory. A failure here is one that a launch has already reported.
-        driver.cuCtxSynchronize()
-        driver.cuMemFree(address)
-
-
 def open_device(ordinal: int | None = None) -> Device:
     """The GPU with this number; by default, the one that the calling thread last used, or else the first."""
     checked(driver.cuInit(0))
@@ -143,11 +184,7 @@ def open_device(ordinal: int | None = None) -> Device:
         ordinal = 0 if has_no_context else int(current)
     if ordinal not in range(count := checked(driver.cuDeviceGetCount())):
         raise InstallationError(f"there is no GPU {ordinal}; this machine has {count}")
-    device = _device(ordinal)
-    if has_no_context:
-        # As CUDA's runtime does. cuDNN unloads a plan's kernels whenever Python collects it.
-        checked(driver.cuCtxSetCurrent(device.context))
-    return device
+    return _device(ordinal)
 
 
 _device = functools.cache(Device)

@@ -1,8 +1,6 @@
 """GPU arrays in and out through DLPack, with no copy and no framework."""
 
 import ctypes
-import operator
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -12,6 +10,7 @@ import numpy as np
 
 from graphjson._dtypes import BITS, DataType
 from graphjson._layout import Dims, row_major
+from graphjson._runtime.cudnn.streams import LEGACY, StreamSource
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
@@ -22,6 +21,8 @@ _TYPE_CODES: dict[DataType, int] = {
     "FP8_E4M3": 10, "FP8_E5M2": 12, "FP8_E8M0": 14,
 }  # fmt: skip
 _TYPES = {(code, BITS[data_type], 1): data_type for data_type, code in _TYPE_CODES.items()}
+# PyTorch's float4_e2m1fn_x2 holds two values in each byte, and tensors of 4-bit types are taken as their bytes.
+_TYPES[17, 4, 2] = "UINT8"
 
 
 class _Header(ctypes.Structure):
@@ -76,25 +77,10 @@ def gpu_of(array: object) -> int | None:
     return int(ordinal) if device_type in (CUDA, CUDA_MANAGED) else None
 
 
-def current_stream(array: Any) -> int | None:
-    """The stream on which the array's own library would launch now, if it says; JAX does not."""
-    libraries = {kind.__module__.partition(".")[0] for kind in type(array).__mro__}
-    if "torch" in libraries:
-        return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
-    if "cupy" in libraries:
-        return int(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
-    return None
-
-
-def stream_handle(stream: Any) -> int:
-    """Of a stream of PyTorch's or CuPy's, or the handle itself."""
-    return operator.index(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
-
-
 def borrow(array: Any, stream: int) -> View:
     """The array's memory, once its library has ordered `stream` after the work that fills it."""
-    # DLPack calls the default stream 1. The capsule is not consumed, so it releases the array when it is collected.
-    capsule = array.__dlpack__(stream=(stream or 1) if gpu_of(array) is not None else None)
+    # The capsule is not consumed, so it releases the array when it is collected.
+    capsule = array.__dlpack__(stream=(stream or LEGACY) if gpu_of(array) is not None else None)
     header = _header(capsule)
     shape = tuple(header.shape[: header.ndim])
     return View(
@@ -110,8 +96,12 @@ def borrow(array: Any, stream: int) -> View:
 class GpuArray:
     """An output in GPU memory. The `from_dlpack` of PyTorch, CuPy or JAX takes it with no copy."""
 
-    def __init__(self, view: View, order_after_launch: Callable[[int | None], None]) -> None:
-        self._view, self._order_after_launch = view, order_after_launch
+    def __init__(
+        self, view: View, hand_over: Callable[[int | None], None], stream_source: StreamSource | None = None
+    ) -> None:
+        self._view, self._hand_over = view, hand_over
+        #: A plan that is given this array follows the library whose arrays it was computed from.
+        self._stream_source = stream_source
 
     def __repr__(self) -> str:
         return f"<GpuArray {self._view.data_type}{list(self._view.shape)}>"
@@ -130,7 +120,7 @@ class GpuArray:
         view = self._view
         if copy or dl_device not in (None, view.device):
             raise BufferError("a GpuArray is only lent where it lies; copy it after from_dlpack")
-        self._order_after_launch(stream)
+        self._hand_over(stream)
         assert view.data_type is not None
         width = BITS[view.data_type] // 8
         # NumPy makes the capsule, whose deleter, in C, keeps the owner alive. It never reads the memory.

@@ -9,7 +9,7 @@ from typing import Any
 from graphjson._graph import Graph
 from graphjson._ops.base import Node
 from graphjson._ops.matmul import Matmul
-from graphjson._runtime.cudnn.libraries import InstallationError, frontend
+from graphjson._runtime.cudnn.libraries import InstallationError, frontend, likely_cause
 from graphjson._runtime.cudnn.lowering import lower
 from graphjson._runtime.cudnn.profiles import Target
 from graphjson._runtime.cudnn.reasons import condense
@@ -33,6 +33,11 @@ class Built:
     @property
     def workspace_size(self) -> int:
         return int(self.lowered.get_workspace_size())
+
+    @property
+    def variant_pack(self) -> frozenset[int]:
+        """The uids whose addresses reach cuDNN. The frontend drops any other address that it is given."""
+        return frozenset(self.lowered._get_variant_pack_uids_sorted())
 
     def serialize(self) -> bytes:
         with _refusals():
@@ -103,5 +108,5 @@ def require_health(target: Target) -> None:
     try:
         build(ask(Graph([product]), target))
     except Refusal as refusal:
-        message = f"cuDNN cannot compile even a plain matmul for {target} ({refusal}); see `graphjson doctor`"
+        message = f"cuDNN cannot compile even a plain matmul for {target} ({refusal}); {likely_cause()}"
         raise InstallationError(message) from None

@@ -33,8 +33,16 @@ class Oracle:
         self.questions += 1
         try:
             lowered = ask(part.graph, self.target)
-            return build(lowered) if must_build else None
+            return _with_every_operand(build(lowered), part) if must_build else None
         except Refusal as refusal:
             return f"cuDNN refuses it: {refusal}"
         except Inexpressible as error:
             return str(error)
+
+
+def _with_every_operand(plan: Built, part: Part) -> Built | str:
+    """The plan, unless it would never see one of the part's operands, and so would compute something else."""
+    if dropped := part.sources.keys() - plan.variant_pack:
+        ports = (port for node in part.graph.nodes for port, t in node.inputs.items() if t.uid in dropped)
+        return f"cuDNN's plan never reads {next(ports, 'the offsets of a ragged operand')}"
+    return plan

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graphjson._diagnostics import listing
-from graphjson._runtime.cudnn.libraries import InstallationError, frontend
+from graphjson._runtime.cudnn.libraries import InstallationError, frontend, likely_cause
 
 _SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("devices").glob("*.json"))}
 
@@ -53,7 +53,7 @@ def load_target(target: str) -> Target:
     except RuntimeError as error:
         version = bindings.backend_version_string()
         if "SUBLIBRARY" in str(error):
-            raise InstallationError(f"a part of cuDNN {version} does not load; reinstall the gpu extra") from None
+            raise InstallationError(f"a part of cuDNN {version} does not load; {likely_cause()}") from None
         raise ProfileError(f"cuDNN {version} rejects {target} ({error}); save the profile with that version") from None
     arguments = {"device_property": properties, "sm_version": sm_version}
     return Target(name, sm_version, multiprocessors, json.dumps(profile), arguments)

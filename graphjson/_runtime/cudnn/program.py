@@ -4,6 +4,7 @@ A program names tensors and nodes by their canonical positions, so it serves eve
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from graphjson._graph import Graph
@@ -67,6 +68,11 @@ class Program:
     constants: tuple[bytes, ...]
     ragged: tuple[RaggedScratch, ...]
     is_tuned: bool = False
+
+    @cached_property
+    def drops_operands(self) -> bool:
+        """Whether a plan never sees one of its step's operands, as one built from nested offsets does not."""
+        return any(isinstance(s, CudnnStep) and s.operands.keys() - s.plan.variant_pack for s in self.steps)
 
     @property
     def workspace_size(self) -> int:

@@ -9,16 +9,16 @@ from typing import Self
 from graphjson._graph import Graph
 from graphjson._runtime.compare import compare
 from graphjson._runtime.cudnn.cache import Cache
-from graphjson._runtime.cudnn.calls import Call, allocate
-from graphjson._runtime.cudnn.device import Device, open_device
+from graphjson._runtime.cudnn.calls import Call
+from graphjson._runtime.cudnn.device import Device, is_capturing, open_device
 from graphjson._runtime.cudnn.dlpack import View
-from graphjson._runtime.cudnn.executable import Executable
+from graphjson._runtime.cudnn.executable import Executable, unload_retired
 from graphjson._runtime.cudnn.identity import Identity, identify
-from graphjson._runtime.cudnn.operands import Arguments
 from graphjson._runtime.cudnn.planfile import PlanFile
 from graphjson._runtime.cudnn.program import Program
 from graphjson._runtime.cudnn.programs import obtain
 from graphjson._runtime.cudnn.staging import Staging
+from graphjson._runtime.cudnn.streams import Stream
 from graphjson._runtime.cudnn.tuning import tune
 from graphjson._runtime.draw import draw_inputs
 from graphjson._runtime.numbers import Arrays
@@ -27,6 +27,8 @@ from graphjson._tensor import Tensor
 _SECONDS_PER_ROUND = 0.02
 _MOST_CALLS_PER_ROUND = 1000
 _ROUNDS = 5
+#: Launching a CUDA graph takes several microseconds, so calls shorter than this are timed many to a graph.
+_SHORT_CALL_SECONDS, _CALLS_PER_GRAPH = 200e-6, 20
 
 
 class Runner:
@@ -34,40 +36,50 @@ class Runner:
 
     def __init__(self, identity: Identity, program: Program, device: Device) -> None:
         self.identity, self.program, self.device = identity, program, device
+        self._is_retired = False
         with device:
-            self._executable = Executable(
-                program, device, allocate(device, program.workspace_size, "its workspace takes")
-            )
+            unload_retired(device)
+            self.executable = Executable(program, device)
 
-    def prepare(self, on_host: Arrays, borrowed: Mapping[Tensor, View], stream: int, poison: bool = False) -> Call:
+    def prepare(
+        self, on_host: Arrays, borrowed: Mapping[Tensor, View], stream: Stream | None = None, poison: bool = False
+    ) -> Call:
+        """Checks a call's arrays and uploads those on the host. The default stream is the device's own."""
+        stream = stream or Stream(self.device.stream, self.device)
         with self.device:
-            read_back = partial(self.device.download, stream=stream)
+            read_back = None if is_capturing(stream.handle) else partial(self.device.download, stream=stream.handle)
             staging = Staging(self.identity, self.program, on_host, borrowed, self.device.ordinal, read_back)
-            return Call(staging, self.device, stream, poison)
-
-    def launch(self, arguments: Arguments, stream: int) -> None:
-        with self.device:
-            self._executable.launch(arguments, stream)
+            return Call(staging, self.device, stream, self.executable.done, poison)
 
     def run(self, inputs: Arrays, poison: bool = False) -> Arrays:
         """From host arrays to host arrays."""
-        with self.device, self.prepare(inputs, {}, self.device.stream, poison) as call:
+        with self.device, self.prepare(inputs, {}, poison=poison) as call:
             return self.results(call)
 
     def results(self, call: Call) -> Arrays:
         with self.device:
-            self.launch(call.arguments, call.stream)
+            self.executable.launch(call.arguments, call.stream)
             return {tensor: call.fetch(tensor) for tensor in self.identity.graph.outputs}
 
     def seconds(self, call: Call) -> float:
-        """The median time of a launch on the device's own stream, once it is replayed."""
+        """The median time that the GPU takes for a call on the device's own stream."""
         with self.device:
-            return steady_seconds(self.device, lambda: self.launch(call.arguments, call.stream))
+            launch = partial(self.executable.launch, call.arguments, call.stream)
+            if warm_up(self.device, launch) < _SHORT_CALL_SECONDS:
+                with self.executable.repeated(call.arguments, _CALLS_PER_GRAPH) as launch_many:
+                    if launch_many:
+                        return steady_seconds(self.device, launch_many) / _CALLS_PER_GRAPH
+            return steady_seconds(self.device, launch)
+
+    def retire(self) -> None:
+        """The part of closing that never waits, for a finalizer."""
+        if not self._is_retired:
+            self._is_retired, self.program = True, replace(self.program, steps=())
+            self.executable.retire()
 
     def close(self) -> None:
-        with self.device:
-            self._executable.close()
-            self.program = replace(self.program, steps=())
+        self.retire()
+        unload_retired(self.device)
 
     def __enter__(self) -> Self:
         return self
@@ -76,9 +88,14 @@ class Runner:
         self.close()
 
 
-def steady_seconds(device: Device, launch: Callable[[], object]) -> float:
+def warm_up(device: Device, launch: Callable[[], object]) -> float:
+    """Launches a few times, so that code is loaded and recorded, and returns a rough time for a launch."""
     device.seconds_per_call(launch, 3)
-    estimate = max(device.seconds_per_call(launch, 3), _SECONDS_PER_ROUND / _MOST_CALLS_PER_ROUND)
+    return device.seconds_per_call(launch, 3)
+
+
+def steady_seconds(device: Device, launch: Callable[[], object]) -> float:
+    estimate = max(warm_up(device, launch), _SECONDS_PER_ROUND / _MOST_CALLS_PER_ROUND)
     calls = max(1, round(_SECONDS_PER_ROUND / estimate))
     return median(device.seconds_per_call(launch, calls) for _ in range(_ROUNDS))
 
@@ -96,7 +113,7 @@ def start(
     def tuned(program: Program) -> Program:
         assert progress is not None
         inputs = draw_inputs(graph, {}, agreeing=False)
-        with Runner(identity, program, device) as first, first.prepare(inputs, {}, device.stream) as call:
+        with Runner(identity, program, device) as first, first.prepare(inputs, {}) as call:
             return tune(program, device.target, _Judge(first, call, inputs), progress)
 
     with open_device(ordinal) as device:
@@ -120,6 +137,9 @@ class _Judge:
     def seconds(self, program: Program) -> float:
         with Runner(self._first.identity, program, self._first.device) as candidate:
             return candidate.seconds(self._call)
+
+    def has_faulted(self) -> bool:
+        return self._first.device.has_faulted()
 
     def agrees(self, program: Program) -> bool:
         self._call.poison_outputs()

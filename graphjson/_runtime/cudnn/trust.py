@@ -29,11 +29,16 @@ _REDUCTIONS = frozenset({"ADD", "MIN", "MAX", "AMAX"})
 _ROW_MAJOR_SPANS: frozenset[Dims] = frozenset({(1, 2), (0, 2), (0, 1)})
 _CHANNELS_LAST_SPANS: frozenset[Dims] = frozenset({(1,), (0, 2, 3)})
 
+#: cuDNN's graph builder takes about three times as long for each parallel branch: a second at 9, and a minute at 15.
+MOST_BRANCHES = 8
+
 
 def distrust(graph: Graph) -> str | None:
     """Why cuDNN should not be given this resolved graph as one plan, or None if it may."""
     for _, _, known in faults_in(graph):
         return f"cuDNN {known.effect}"
+    if parallel_branches(graph) > MOST_BRANCHES:
+        return f"cuDNN's graph builder takes exponential time on more than {MOST_BRANCHES} parallel branches"
     anchors = [node for node in graph.nodes if not _is_glue(node)]
     for node in anchors:
         if node.tag in _REWRITTEN:
@@ -42,6 +47,19 @@ def distrust(graph: Graph) -> str | None:
             return f"cuDNN's attention fails at launch with a batch above {LARGEST_BATCH}"
     doubt = next(_doubts(graph, anchors), None)
     return doubt and f"cuDNN's results are unchecked for {doubt}"
+
+
+def parallel_branches(graph: Graph) -> int:
+    """The number of chains of dependent nodes that cover the graph, which bounds how many nodes are independent."""
+    written, tails = producers(graph), list[Node]()
+    ancestors: dict[Node, set[Node]] = {}
+    for node in graph.nodes:
+        parents = [written[tensor] for tensor in node.inputs.values() if tensor in written]
+        ancestors[node] = set(parents).union(*(ancestors[parent] for parent in parents))
+        if tail := next((tail for tail in reversed(tails) if tail in ancestors[node]), None):
+            tails.remove(tail)
+        tails.append(node)
+    return len(tails)
 
 
 def _is_glue(node: Node) -> bool:

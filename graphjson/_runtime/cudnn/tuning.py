@@ -1,6 +1,7 @@
 """Replaces cuDNN's first choice of engine with the fastest that gives the same results."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -22,6 +23,9 @@ class Judge(Protocol):
     def agrees(self, program: Program) -> bool:
         """Whether its outputs match those of the untuned program."""
 
+    def has_faulted(self) -> bool:
+        """Whether a kernel has left the GPU unusable for this process."""
+
 
 def tune(program: Program, target: Target, judge: Judge, progress: Callable[[str], None]) -> Program:
     """Tunes one plan at a time, by the time of the whole program. Steps that share a plan change together."""
@@ -33,19 +37,29 @@ def tune(program: Program, target: Target, judge: Judge, progress: Callable[[str
         count = min(first.lowered.get_execution_plan_count(), MOST_CANDIDATES)
         timed: list[tuple[float, Built]] = []
         for index in range(count):
-            try:
+            outcome = "does not run"
+            with _surviving_failure(judge, f"candidate {index + 1}"):
                 plan = build(ask(graph, target), index)
                 timed.append((judge.seconds(_with_plan(program, first, plan)), plan))
                 outcome = f"{plan.engine}: {timed[-1][0] * 1e6:.1f} µs"
-            except (Refusal, CudaError, RunError):
-                outcome = "does not run"
             progress(f"{heading}: candidate {index + 1} of {count} {outcome}")
         for _, plan in sorted((entry for entry in timed if entry[0] < baseline * _MARGIN), key=lambda entry: entry[0]):
-            if judge.agrees(candidate := _with_plan(program, first, plan)):
-                program = candidate
-                break
-            progress(f"{heading}: {plan.engine} is faster, but its results differ from the first choice's")
+            with _surviving_failure(judge, f"engine {plan.engine}"):
+                if judge.agrees(candidate := _with_plan(program, first, plan)):
+                    program = candidate
+                    break
+            progress(f"{heading}: {plan.engine} is faster, but does not give the first choice's results")
     return replace(program, is_tuned=True)
+
+
+@contextlib.contextmanager
+def _surviving_failure(judge: Judge, candidate: str) -> Iterator[None]:
+    """A candidate that fails is passed over. One that faults ends the tuning, since nothing can run after it."""
+    try:
+        yield
+    except (Refusal, CudaError, RunError) as error:
+        if isinstance(error, CudaError) and judge.has_faulted():
+            raise CudaError(f"tuning stopped, because {candidate} faulted on the GPU: {error}") from error
 
 
 def _with_plan(program: Program, old: Built, new: Built) -> Program:

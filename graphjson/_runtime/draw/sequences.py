@@ -36,12 +36,12 @@ class _Batch:
 
 
 def draw_outer_offsets(graph: Graph, arrays: Arrays) -> None:
-    """Offsets that are ragged themselves lie one after another."""
+    """Offsets that are ragged themselves lie with gaps between them, so that reading them densely goes wrong."""
     ragged, writers = ragged_tensors(graph), producers(graph)
     offsets = {tensor.ragged_offset for tensor in ragged}
     for tensor in ragged:
         if tensor in offsets and (outer := tensor.ragged_offset) and outer not in arrays and outer not in writers:
-            _put(outer, range(outer.dim[0]), arrays)
+            _put(outer, range(0, 2 * outer.dim[0], 2), arrays)
 
 
 def draw_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
