@@ -1,6 +1,5 @@
 import importlib
 import os
-import sys
 from functools import cache
 
 import pytest
@@ -44,18 +43,25 @@ def pytest_runtest_setup(item):
             _do_without(marker, reason)
 
 
+def _has_faulted():
+    from graphjson._runtime.cudnn.device import open_device
+    from graphjson._runtime.cudnn.libraries import CudaError, InstallationError
+
+    try:
+        with open_device() as device:
+            return device.has_faulted()
+    except (CudaError, InstallationError) as error:
+        return isinstance(error, CudaError)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """A fault makes every later CUDA call of its process fail, so the process must not run another test."""
     result = yield
-    if item.get_closest_marker("gpu") and "graphjson._runtime.cudnn.device" in sys.modules and not _missing("gpu"):
-        from graphjson._runtime.cudnn.device import open_device
-
-        with open_device() as device:
-            if device.has_faulted():
-                if hasattr(item.config, "workerinput"):
-                    os._exit(1)  # pytest-xdist starts another worker
-                pytest.exit(f"{item.nodeid} left the GPU faulted; with -n 1, the other tests would go on", 1)
+    if item.get_closest_marker("gpu") and not _missing("gpu") and _has_faulted():
+        if hasattr(item.config, "workerinput"):
+            os._exit(1)  # pytest-xdist starts another worker
+        pytest.exit(f"{item.nodeid} left the GPU faulted; with -n 1, the other tests would go on", 1)
     return result
 
 

@@ -15,10 +15,12 @@ from graphjson._rules import backends
 class Fault:
     effect: str
     seen_with: tuple[str, ...]
-    #: The port or attribute of a POINTWISE node that has the pattern, if one does.
+    #: The port or attribute of a node that has the pattern, if one does.
     find: Callable[[Node], str | None]
     #: Whether only the engine for graphs of pointwise nodes and reductions has the fault.
     unfused_only: bool
+    #: Whether the fault is attention's. The others are those of POINTWISE nodes.
+    in_attention: bool = False
 
 
 def _vector_against_batch(node: Node) -> str | None:
@@ -43,6 +45,11 @@ def _leaky_and_clipped(node: Node) -> str | None:
     return "relu_upper_clip" if clipped else None
 
 
+def _nested_offsets(node: Node) -> str | None:
+    ports = (node.inputs | node.outputs).items()
+    return next((port for port, tensor in ports if tensor.ragged_offset and tensor.ragged_offset.ragged_offset), None)
+
+
 FAULTS = (
     Fault(
         "computes only batch entry 0 correctly when an operand of rank 3 is broadcast along two axes",
@@ -62,6 +69,13 @@ FAULTS = (
         _leaky_and_clipped,
         unfused_only=False,
     ),
+    Fault(
+        "never receives the offsets of nested offsets, and reads the inner ones as if they were dense",
+        ("9.19", "9.29"),
+        _nested_offsets,
+        unfused_only=False,
+        in_attention=True,
+    ),
 )
 
 
@@ -78,6 +92,8 @@ def _unusual_nodes(graph: Graph) -> Iterator[Node]:
                     unusual = True
             if unusual:
                 yield node
+        elif op.is_attention:
+            yield node
 
 
 def faults_in(graph: Graph) -> Iterator[tuple[Node, str, Fault]]:
@@ -85,7 +101,7 @@ def faults_in(graph: Graph) -> Iterator[tuple[Node, str, Fault]]:
     unfused = None
     for node in _unusual_nodes(graph):
         for known in FAULTS:
-            if where := known.find(node):
+            if known.in_attention == node.op.is_attention and (where := known.find(node)):
                 if unfused is None:
                     unfused = all(type(other.op) in (Pointwise, Reduction) for other in graph.nodes)
                 if unfused or not known.unfused_only:

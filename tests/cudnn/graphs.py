@@ -163,6 +163,16 @@ def batch_norm_and_its_gradients(*dim):
     return with_outputs(graph, y, *graph.batchnorm_backward(dy, x, scale, mean, inv_variance))
 
 
+def nested_offsets(depth, multiplier=1):
+    """Attention whose offsets are ragged themselves, with a ragged result that a kernel goes on to read."""
+    graph, offsets = graphjson.Graph(io_data_type="HALF"), None
+    for count in range(4 + depth, 3, -1):
+        offsets = graph.tensor([count, 1, 1, 1], data_type="INT32", ragged_offset=offsets)
+    lengths = graph.tensor([3], data_type="INT32")
+    q, k, v = (graph.tensor([3, 2, 16, 16], ragged_offset=offsets, ragged_offset_multiplier=multiplier) for _ in "qkv")
+    return with_outputs(graph, -graph.sdpa(q, k, v, seq_len_q=lengths, seq_len_kv=lengths, data_type="HALF")[0])
+
+
 def parallel_branches(count, after_matmul=False):
     """The weighted sum of ReLUs, on which cuDNN's graph builder takes exponential time."""
     graph = graphjson.Graph(io_data_type="HALF")
@@ -192,6 +202,8 @@ SPLIT_GRAPHS = {
     "layers_with_float_between": ("ckcckc", lambda: layers(2, "FLOAT")),
     "many_parallel_branches": ("k", lambda: parallel_branches(32)),
     "many_parallel_branches_after_a_matmul": ("ck", lambda: parallel_branches(24, after_matmul=True)),
+    "offsets_nested_twice": ("kck", lambda: nested_offsets(2)),
+    "nested_offsets_in_tokens": ("kck", lambda: nested_offsets(1, multiplier=32)),
     "attention_by_hand": ("ckkkc", attention_by_hand),
     "sliced_projection": ("cc", sliced_projection),
     "attention_with_float_result": ("ck", attention_with_float_result),

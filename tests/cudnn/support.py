@@ -30,9 +30,11 @@ BEYOND_H100 = {
     "sdpa_mxfp8",
     "sdpa_mxfp8_backward",
 }
+#: cuDNN takes these whole, and gets them wrong.
+WRONG_WHOLE = ["pointwise_broadcast", "sdpa_ragged_nested_offsets"]
 NEEDS_SPLITTING = [
     *(name for name in MANIFEST if name not in RUNS_WHOLE and name not in BEYOND_H100),
-    "pointwise_broadcast",
+    *WRONG_WHOLE,
 ]
 
 

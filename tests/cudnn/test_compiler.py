@@ -23,6 +23,7 @@ from tests.cudnn.support import (
     BEYOND_H100,
     NEEDS_SPLITTING,
     RUNS_WHOLE,
+    WRONG_WHOLE,
     HostProgram,
     compiled,
     cudnn_is_before,
@@ -53,7 +54,7 @@ def assert_all_match_reference(graphs):
     return [kinds(host.program) for host in hosts]
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS_WHOLE if name != "pointwise_broadcast"])
+@pytest.mark.parametrize("name", [name for name in RUNS_WHOLE if name not in WRONG_WHOLE])
 def test_what_the_h100_ran_correctly_stays_one_plan(name):
     program = compiled(resolved(name))
     assert (kinds(program), program.why_split, program.tensors_size) == ("c", "", 0)

@@ -89,5 +89,5 @@ def test_the_cudnn_that_a_framework_has_loaded_is_the_one_used(other_cudnn):
 @pytest.mark.cudnn
 def test_parts_of_two_cudnns_in_one_process_are_named(other_cudnn):
     cause = doctor_after_loading(other_cudnn, "libcudnn_graph.so.9")["--target"]
-    assert "parts of cuDNN are loaded from both" in cause
+    assert "parts of cuDNN come from both" in cause
     assert str(other_cudnn) in cause

@@ -9,7 +9,7 @@ from graphjson._runtime.cudnn.trust import distrust
 from graphjson._scalars import Float32
 from graphjson._verify import resolve
 from tests.cudnn.graphs import attention_with_loose_operands, half, layer_norm, layers, product, with_epilogue
-from tests.cudnn.support import RUNS_WHOLE
+from tests.cudnn.support import RUNS_WHOLE, WRONG_WHOLE
 from tests.glue.graphs import Sketch, one_node, real, tensor, virtual
 from tests.support import document, fixtures, found, path_of, resolved
 
@@ -37,8 +37,9 @@ def test_only_the_cases_of_the_sweep_that_were_right_are_trusted():
     assert {name for name in SWEEP if distrust(resolved(f"sweep/{name}")) is None} == RIGHT
 
 
-def test_of_the_graphs_that_ran_only_the_wrong_one_is_distrusted():
-    assert [name for name in RUNS_WHOLE if distrust(resolved(name))] == ["pointwise_broadcast"]
+def test_of_the_graphs_that_ran_only_the_wrong_ones_are_distrusted():
+    """The recording of nested offsets is right only because its outer offsets are the identity."""
+    assert [name for name in RUNS_WHOLE if distrust(resolved(name))] == WRONG_WHOLE
 
 
 def test_the_warning_points_at_the_operand_and_names_the_versions():

@@ -10,6 +10,7 @@ from tests.support import CURRENT, FIXTURES, cli, document, fixture_id, fixtures
 MISTAKES = json.loads((FIXTURES / "mistakes/manifest.json").read_text())
 WARNINGS = {
     "graphs/pointwise_broadcast": ["GJ705"],  # cuDNN's recorded answer is wrong
+    "graphs/sdpa_ragged_nested_offsets": ["GJ705"],  # right only because its outer offsets are the identity
     "graphs/sdpa_mxfp8": ["GJ507"],  # an H100 cannot run it
     "graphs/sdpa_mxfp8_backward": ["GJ507"],
     "graphs/select_logical_not": ["GJ120"],  # its recorder left a comparison unread

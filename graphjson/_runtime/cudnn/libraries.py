@@ -15,6 +15,7 @@ INSTALL_DRIVER = (
 )
 #: The gpu extra is built for CUDA 13, which drivers provide from release 580 on.
 _OLDEST_CUDA, _OLDEST_DRIVER = 13, 580
+_CUDNN = "libcudnn.so.9"
 
 
 class InstallationError(RuntimeError):
@@ -37,16 +38,15 @@ def frontend() -> Any:
     if _driver() is None:
         # Without the driver's library, cuDNN refuses good graphs in the same words as bad ones.
         raise InstallationError(INSTALL_DRIVER)
-    in_use = _loaded("libcudnn.so.9")
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         for library in ("cudart", "nvrtc", "cublasLt"):
             load_nvidia_dynamic_lib(library)
+        in_use = _complete_loaded_cudnn()
         import cudnn
 
         if in_use:
-            # The frontend prefers LD_LIBRARY_PATH to the cuDNN that PyTorch has loaded, and the two do not mix.
             cudnn._pybind_module._set_dlhandle_cudnn(in_use._handle)
         cudnn.backend_version()
     except (ImportError, OSError, RuntimeError) as error:
@@ -55,12 +55,32 @@ def frontend() -> Any:
     return cudnn._pybind_module
 
 
-def _loaded(library: str) -> ctypes.CDLL | None:
-    """The library, if this process has loaded it already."""
-    try:
-        return ctypes.CDLL(library, os.RTLD_NOLOAD)
-    except OSError:
+def _complete_loaded_cudnn() -> ctypes.CDLL | None:
+    """The cuDNN that PyTorch or JAX has loaded, with all of its parts, if LD_LIBRARY_PATH leads to another.
+
+    The frontend, and cuDNN itself when it needs a further part, look there first, and two versions do not mix.
+    """
+    loaded = _mapped_folders(_CUDNN)
+    if len(loaded) != 1 or not _cudnns_on_path() - loaded:
         return None
+    (folder,) = loaded
+    # The other parts link to these two, so these go first.
+    parts = [*folder.glob("libcudnn_graph.so.9"), *folder.glob("libcudnn_ops.so.9"), *folder.glob("libcudnn_*.so.9")]
+    for part in parts:
+        ctypes.CDLL(str(part))
+    return ctypes.CDLL(str(folder / _CUDNN))
+
+
+def _mapped_folders(prefix: str) -> set[Path]:
+    """The folders from which this process has loaded libraries whose names start so."""
+    maps = Path("/proc/self/maps")
+    paths = (Path(line.split(maxsplit=5)[-1]) for line in maps.read_text().splitlines()) if maps.exists() else ()
+    return {path.parent for path in paths if path.name.startswith(prefix)}
+
+
+def _cudnns_on_path() -> set[Path]:
+    libraries = (Path(folder, _CUDNN) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder)
+    return {library.resolve().parent for library in libraries if library.exists()}
 
 
 def _driver() -> ctypes.CDLL | None:
@@ -72,8 +92,7 @@ def _driver() -> ctypes.CDLL | None:
 
 def cudnn_folders() -> list[str]:
     """The folders from which this process has loaded the parts of cuDNN that do its work. There should be one."""
-    paths = (Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines())
-    return sorted({str(path.parent) for path in paths if path.name.startswith("libcudnn_")})
+    return sorted(map(str, _mapped_folders("libcudnn_")))
 
 
 def clashing_wheels() -> str | None:
@@ -102,9 +121,9 @@ def _old_driver() -> str | None:
 
 def likely_cause() -> str:
     """Why NVIDIA's libraries fail in this process, as far as can be seen, and what to do about it."""
-    if len(folders := cudnn_folders()) > 1:
+    if cudnn_folders() and len(folders := sorted({*cudnn_folders(), *map(str, _cudnns_on_path())})) > 1:
         return (
-            f"parts of cuDNN are loaded from both {' and '.join(folders)}; "
+            f"parts of cuDNN come from both {' and '.join(folders)}; "
             "take the one that PyTorch or JAX does not use off LD_LIBRARY_PATH"
         )
     return _old_driver() or clashing_wheels() or "reinstall the gpu extra"

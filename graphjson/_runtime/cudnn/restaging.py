@@ -49,6 +49,11 @@ class Restaged:
         self.before.append(Node(op, dict(zip(op.inputs.names, operands, strict=False)), {"OUT_0": result}))
         return result
 
+    def readdress(self, port: str, offsets: Tensor, multiplier: int) -> None:
+        """Puts an alias of a ragged tensor on its port, over other offsets that lead to the same elements."""
+        ports = self.node.inputs if port in self.node.inputs else self.node.outputs
+        ports[port] = self.alias(ports[port], ragged_offset=offsets, ragged_offset_multiplier=multiplier)
+
     def convert(self, port: str, data_type: DataType | None = None, stride: Dims = ()) -> None:
         """Puts a copy on the port, unless its tensor is aligned, and of this type and layout, already."""
         tensor = self.node[port]
@@ -81,7 +86,9 @@ def restagings(anchor: Node, views: dict[Tensor, View]) -> Iterator[Restaged]:
         narrow_at = len(attempts) if is_dense else 1
         attempts[narrow_at:narrow_at] = [(_narrow,), (_narrow, _repack)]
         attempts[1:1] = [(_usual_types,), (_usual_types, _repack)]
-        attempts = [edits + offsets for edits in attempts for offsets in ((), (_plain_offsets,))]
+        attempts = [
+            edits + offsets for edits in attempts for offsets in ((_gather_offsets,), (_gather_offsets, _plain_offsets))
+        ]
     elif isinstance(anchor.op, BatchNorm | BatchNormBackward):
         attempts.append((_as_padded_images,))
     elif anchor.tag.startswith(("LAYER_NORM", "RMS_NORM")):
@@ -221,6 +228,16 @@ def _at_rank_4(restaged: Restaged, form: Callable[[Dims], tuple[Dims, Dims]]) ->
             restaged.substitute(port, operand, restaged.alias(operand, dim=tensor.dim, stride=stride))
 
 
+def _gather_offsets(restaged: Restaged) -> None:
+    """Dense copies of offsets that are ragged themselves, since cuDNN never receives the offsets of offsets."""
+    gathered: dict[Tensor, Tensor] = {}
+    for port, tensor in _ports(restaged.node).items():
+        if (offsets := tensor.ragged_offset) and offsets.ragged_offset:
+            if offsets not in gathered:
+                gathered[offsets] = restaged.compute(copying(type_of(offsets)), type_of(offsets), offsets)
+            restaged.readdress(port, gathered[offsets], tensor.ragged_offset_multiplier)
+
+
 def _plain_offsets(restaged: Restaged) -> None:
     """Offsets in elements and lengths one by one, as cuDNN needs before 9.24."""
     node = restaged.node
@@ -234,7 +251,7 @@ def _plain_offsets(restaged: Restaged) -> None:
         port: (t.ragged_offset, t.ragged_offset_multiplier) for port, t in _ports(node).items() if t.ragged_offset
     }
     are_plain = all(multiplier == 1 and is_packed(offsets) for offsets, multiplier in ragged.values())
-    if are_plain or any(offsets.ragged_offset for offsets, _ in ragged.values()):
+    if are_plain:
         return
     scaled = {}
     for offsets, multiplier in dict.fromkeys(ragged.values()):
@@ -242,8 +259,7 @@ def _plain_offsets(restaged: Restaged) -> None:
         factor = Tensor(ones, ones, "INT64", is_pass_by_value=True, scalar=Embedded("INT64", multiplier))
         scaled[offsets, multiplier] = restaged.compute(_whole("MUL"), "INT64", offsets, factor)
     for port, key in ragged.items():
-        side_of_port = node.inputs if port in node.inputs else node.outputs
-        side_of_port[port] = restaged.alias(node[port], ragged_offset=scaled[key], ragged_offset_multiplier=1)
+        restaged.readdress(port, scaled[key], 1)
 
 
 def _whole(mode: PointwiseMode) -> Pointwise:

@@ -41,7 +41,8 @@ def draw_outer_offsets(graph: Graph, arrays: Arrays) -> None:
     offsets = {tensor.ragged_offset for tensor in ragged}
     for tensor in ragged:
         if tensor in offsets and (outer := tensor.ragged_offset) and outer not in arrays and outer not in writers:
-            _put(outer, range(0, 2 * outer.dim[0], 2), arrays)
+            step = 1 if tensor in arrays else 2  # given offsets are taken to be packed
+            _put(outer, range(0, step * outer.dim[0], step), arrays)
 
 
 def draw_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:

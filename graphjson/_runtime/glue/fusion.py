@@ -63,7 +63,9 @@ def fuse(statements: Sequence[Statement], needed: Iterable[Tensor], views: Mappi
             loops[index].stored.add(statement.result)
 
         operands = [operand for operand in statement.operands if isinstance(operand, Tensor)]
-        offsets = with_offsets(filter(None, [statement.result.ragged_offset]))
+        # A ragged operand of a dense result is nested offsets, which are being gathered.
+        gathered = (operand for operand in operands if operand.ragged_offset)
+        offsets = with_offsets([statement.result.ragged_offset] if statement.result.ragged_offset else gathered)
         for tensor in (*operands, *offsets):
             base = base_of(tensor, views)
             readers[base].add(index)

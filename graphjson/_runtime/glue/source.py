@@ -66,6 +66,11 @@ class _Writer:
         self.inputs = [operand for operand in operands if operand not in results]
         self.stored = [result for result in results if result in loop.stored]
         self.addressed = [x for x in (*self.inputs, *self.stored) if not self._is_host_scalar(x)]
+        #: Counts the entries of nested offsets, in a loop that gathers those into a dense tensor.
+        self.entry: Counter | None = None
+        if not loop.space.ragged_offset and any(isinstance(x, Tensor) and x.ragged_offset for x in self.inputs):
+            self.entry = Counter.along(0, loop.space.dim)
+            self.addressed.append(self.entry)
         self.parameters: dict[Tensor, str] = {}
 
     def kernel(self) -> Kernel:
@@ -184,6 +189,8 @@ class _Writer:
             return f"Index({self._address(operand, axes)})"
         if (base := base_of(operand, self.views)).is_pass_by_value:
             return literal(widen(embedded(base)).item()) if base.scalar else self._parameter(base)
+        if self.entry and operand.ragged_offset:
+            return self._offset(operand, f"({self._address(self.entry, axes)})")
         if operand in packed:
             return f"{self.names[operand]}s.at[k]"
         return f"get({self._parameter(operand)}, {self._address(operand, axes)})"
