@@ -1,18 +1,18 @@
 """Round-trip, validate and execute the graph JSON that NVIDIA's cudnn-frontend writes."""
 
 import importlib
-from typing import TYPE_CHECKING
 
-from graphjson._api import dump, dumps, load, loads, validate
-from graphjson._builder.graph import Graph
-from graphjson._diagnostics import Diagnostic, GraphError
-from graphjson._ops.base import Node
-from graphjson._tensor import Tensor
 from graphjson._version import __version__
 
+TYPE_CHECKING = False  # importing `typing` for this would take longer than all the rest
 if TYPE_CHECKING:
+    from graphjson._api import dump, dumps, load, loads, validate
+    from graphjson._builder.graph import Graph
+    from graphjson._diagnostics import Diagnostic, GraphError
+    from graphjson._ops.base import Node
     from graphjson._runtime.cudnn.live import from_pygraph, to_pygraph
     from graphjson._runtime.plan import Plan, compile, run
+    from graphjson._tensor import Tensor
 
 __all__ = [
     "Diagnostic",
@@ -33,8 +33,13 @@ __all__ = [
     "validate",
 ]
 
-#: Names that need NumPy, and so are imported on first use.
+#: Names are imported on first use: some need NumPy, and a command must be ready for Ctrl-C before any slow import.
 _LATE = {
+    **dict.fromkeys(("dump", "dumps", "load", "loads", "validate"), "graphjson._api"),
+    **dict.fromkeys(("Diagnostic", "GraphError"), "graphjson._diagnostics"),
+    "Graph": "graphjson._builder.graph",
+    "Node": "graphjson._ops.base",
+    "Tensor": "graphjson._tensor",
     **dict.fromkeys(("Plan", "compile", "run"), "graphjson._runtime.plan"),
     **dict.fromkeys(("from_pygraph", "to_pygraph"), "graphjson._runtime.cudnn.live"),
 }
@@ -44,7 +49,8 @@ if not TYPE_CHECKING:  # type checkers would take any misspelt name for a late o
     def __getattr__(name: str) -> object:
         if name not in _LATE:
             raise AttributeError(f"module 'graphjson' has no attribute {name!r}")
-        return getattr(importlib.import_module(_LATE[name]), name)
+        value = globals()[name] = getattr(importlib.import_module(_LATE[name]), name)
+        return value
 
     def __dir__() -> list[str]:
         return __all__

@@ -9,7 +9,7 @@ from graphjson._files import StrPath, write_atomically
 from graphjson._gc import collector_paused
 from graphjson._links import duplicate_uids, offset_cycles
 from graphjson._verify import check
-from graphjson._wire.document import Document, OffsetType, read, read_file, read_value
+from graphjson._wire.document import FROM_PYGRAPH, Document, OffsetType, is_pygraph, read, read_file, read_value
 from graphjson._wire.writer import table, write
 
 
@@ -40,6 +40,8 @@ def dumps(graph: Graph) -> str:
 
     Raises GraphError if two tensors claim one uid, or ragged offsets form a cycle.
     """
+    if is_pygraph(graph):
+        raise TypeError(f"expected a Graph, not a cudnn.pygraph. {FROM_PYGRAPH}")
     with collector_paused():
         tensors, uid_of = table(graph)
         if broken := [*duplicate_uids(uid_of), *offset_cycles(uid_of)]:

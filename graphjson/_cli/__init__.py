@@ -2,8 +2,6 @@
 
 import sys
 
-from graphjson._diagnostics import printable
-
 CLEAN, FINDINGS, UNUSABLE = 0, 1, 2
 
 
@@ -13,6 +11,8 @@ class UsageError(Exception):
 
 def remark(message: str) -> None:
     """Remarks go to standard error, so that standard output holds only results."""
+    from graphjson._diagnostics import printable  # this module is loaded before Ctrl-C is handled
+
     print(printable(message), file=sys.stderr)
 
 

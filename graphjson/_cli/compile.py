@@ -5,6 +5,7 @@ import contextlib
 
 from graphjson._cli import CLEAN, UsageError
 from graphjson._cli.execution import add_document, add_no_split, protect, runnable
+from graphjson._cli.outputs import check_suffix
 from graphjson._diagnostics import printable
 from graphjson._files import write_atomically
 from graphjson._runtime.cudnn.cache import Cache
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     protect(arguments.output, arguments.document, arguments.target)
+    check_suffix(arguments.output, "a plan file", allowed=(".plan", ".gz"))
     with runnable(arguments.document) as (graph, _), contextlib.ExitStack() as stack:
         target = _local_target(stack) if arguments.target is None else load_target(arguments.target)
         identity = identify(graph)

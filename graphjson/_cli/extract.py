@@ -1,9 +1,9 @@
 """graphjson extract"""
 
 import argparse
+import io
 import os
 import sys
-import tempfile
 from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
@@ -16,6 +16,7 @@ from graphjson._cli.upgrade import add_offset_type
 from graphjson._files import write_atomically
 from graphjson._rules import older
 from graphjson._show.listing import table
+from graphjson._wire.file_kinds import HEAD_BYTES, file_kind
 from graphjson._wire.older.logs import scan
 
 _HEADINGS = ("#", "graph", "line", "built", "validated", "what varies")
@@ -37,10 +38,13 @@ def main(arguments: argparse.Namespace) -> int:
         report=lambda diagnostics: write_text(diagnostics, sys.stderr),
     )
     with nullcontext(sys.stdin.buffer) if is_piped else Path(log).open("rb") as stream:
+        kind = file_kind(stream.peek(HEAD_BYTES)) if isinstance(stream, io.BufferedReader) else None
         for event in scan(stream):
             census.take(event)
     entries = list(census.entries.values())
     if not entries and not census.truncated:
+        if kind:
+            raise UsageError(f"{log} is {kind.name}, not a log. {kind.help}")
         hint = "cudnn-frontend logs them if CUDNN_FRONTEND_LOG_INFO=1 and CUDNN_FRONTEND_LOG_FILE are both set"
         raise UsageError(f"found no graph in {log}; {hint}")
 
@@ -78,12 +82,10 @@ def _keep(folder: Path, stem: str, suffix: str, data: bytes) -> str:
 def _saved(inputs: Inputs) -> bytes:
     import numpy as np
 
-    from graphjson._runtime.files import write_tensors
+    from graphjson._runtime.files import encode_tensors
 
     arrays = {slot.key: np.array(values, slot.data_type.lower()).reshape(slot.dim) for slot, values in inputs}
-    with tempfile.TemporaryDirectory() as scratch:
-        write_tensors(path := Path(scratch, "inputs.safetensors"), arrays)
-        return path.read_bytes()
+    return encode_tensors(arrays)
 
 
 def _row(entry: Entry, has_banners: bool) -> tuple[str, ...]:

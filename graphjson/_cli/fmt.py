@@ -1,14 +1,14 @@
 """graphjson fmt"""
 
 import argparse
+import errno
 import sys
-from pathlib import Path
 
 from graphjson._cli import counted
 from graphjson._cli.paths import STANDARD_INPUT, Batch, add_paths
 from graphjson._cli.report import write_text
 from graphjson._diagnostics import printable
-from graphjson._files import write_atomically
+from graphjson._files import is_stream, write_atomically
 from graphjson._wire.text import render, with_sorted_keys
 
 
@@ -24,20 +24,26 @@ def main(arguments: argparse.Namespace) -> int:
             write_text(document.diagnostics(errors), sys.stderr, document.text)
             faulty += 1
             continue
-        text = render(with_sorted_keys(document.value))
-        try:
-            if path == STANDARD_INPUT and not arguments.check:
-                sys.stdout.buffer.write(text.encode())
-            elif text != document.text or (path != STANDARD_INPUT and Path(path).read_bytes() != text.encode()):
+        data = render(with_sorted_keys(document.value)).encode()
+        if path == STANDARD_INPUT and not arguments.check:
+            sys.stdout.buffer.write(data)
+        elif data != document.data:
+            try:
                 if not arguments.check:
-                    write_atomically(path, text.encode())
-                print(f"{'would reformat' if arguments.check else 'reformatted'} {printable(path)}")
-                changed += 1
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            batch.report(error)
+                    _rewrite(path, data)
+            except OSError as error:
+                batch.report(error)
+                continue
+            print(f"{'would reformat' if arguments.check else 'reformatted'} {printable(path)}")
+            changed += 1
+    sys.stdout.flush()
     outcome = f"{changed} {'to reformat' if arguments.check else 'reformatted'}"
     if faulty:
         outcome += f", {counted(faulty, 'faulty one')} left untouched"
     return batch.finish(outcome, failed=bool(faulty or (arguments.check and changed)))
+
+
+def _rewrite(path: str, data: bytes) -> None:
+    if is_stream(path):
+        raise OSError(errno.ESPIPE, "A stream cannot be rewritten; `graphjson fmt -` formats standard input", path)
+    write_atomically(path, data)

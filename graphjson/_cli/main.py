@@ -1,16 +1,8 @@
-"""Choosing a command, and turning whatever goes wrong into a message and an exit status."""
+"""The entry point. It imports next to nothing until the process is ready for Ctrl-C."""
 
-import argparse
-import importlib
-import io
 import os
+import signal
 import sys
-from collections.abc import Sequence
-
-from graphjson._cli import FINDINGS, UNUSABLE, UsageError, describe, remark
-from graphjson._cli.report import write_text
-from graphjson._diagnostics import GraphError
-from graphjson._version import __version__
 
 COMMANDS = {
     "validate": "Report every fault in documents; needs no GPU.",
@@ -26,54 +18,27 @@ COMMANDS = {
     "explain": "Print a rule's page.",
     "doctor": "Say what is installed and what is missing.",
 }
-_INTERRUPTED = 130
-_PIPE_CLOSED = 141
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="graphjson",
-        description="Round-trip, validate and execute the graph JSON that cudnn-frontend writes.",
-        epilog="Exit status: 0 clean; 1 findings, differences or a graph that cannot run; "
-        "2 wrong usage, an unreadable path or a missing installation.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"graphjson {__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in argv[:1]:  # only the chosen command pays for its imports
-            module = importlib.import_module(f"graphjson._cli.{name}")
-            module.add_arguments(command)
-            command.set_defaults(main=module.main)
-    return parser.parse_args(argv)
+def main(argv: list[str] | None = None) -> int:
+    """With no `argv`, the process is graphjson's own, and its signals and standard streams are set up too."""
+    if argv is None:
+        _stop_at_signals()
+        from graphjson._cli.streams import replace_standard_streams
+
+        replace_standard_streams()
+    from graphjson._cli.dispatch import dispatch
+
+    return dispatch(COMMANDS, sys.argv[1:] if argv is None else argv)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        arguments = _parse(sys.argv[1:] if argv is None else argv)
-        status: int = arguments.main(arguments)
-        sys.stdout.flush()
-        return status
-    except GraphError as error:
-        write_text(error.diagnostics, sys.stderr)
-        return FINDINGS
-    except MemoryError:
-        remark("graphjson: out of memory")
-        return FINDINGS
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
-        return _PIPE_CLOSED
-    except KeyboardInterrupt:
-        return _INTERRUPTED
-    except OSError as error:
-        remark(f"graphjson: {describe(error)}")
-    except UsageError as error:
-        remark(f"graphjson: {error}")
-    except Exception as error:
-        if sys.flags.dev_mode:
-            raise
-        remark(f"graphjson: internal error: {error!r}. Please report it; PYTHONDEVMODE=1 shows where it happened.")
-    return UNUSABLE
+def _stop_at_signals() -> None:
+    """A handler in Python would wait for a native call to return, so the kernel is left to end the process.
+
+    Nothing needs cleaning up: workers die with their parent, and writing a file holds the signal back.
+    """
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if os.getpid() == 1:  # the kernel does not end a container's first process
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: sys.exit(128 + number))

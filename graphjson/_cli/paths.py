@@ -39,6 +39,7 @@ class Batch:
         self._paths: list[str] = arguments.paths
         self._only_graphs: bool = arguments.only_graphs
         self._read = self._skipped = self._unusable = 0
+        self._walked: set[str] = set()
 
     def __iter__(self) -> Iterator[tuple[str, Document]]:
         files: dict[str, bool] = {}
@@ -60,8 +61,18 @@ class Batch:
                 yield path, document
 
     def _json_files(self, folder: str) -> list[str]:
-        walk = os.walk(folder, onerror=self.report)
-        paths = (Path(parent, name) for parent, _, names in walk for name in names if name.lower().endswith(".json"))
+        """Links to folders are followed last, so that a folder is read once, and under its own name if it can be."""
+        paths: list[Path] = []
+        roots = [folder]
+        for root in roots:
+            for parent, folders, names in os.walk(root, onerror=self.report):
+                if (real := os.path.realpath(parent)) in self._walked:
+                    folders.clear()
+                    continue
+                self._walked.add(real)
+                folders.sort()
+                roots += [str(link) for name in folders if (link := Path(parent, name)).is_symlink()]
+                paths += [Path(parent, name) for name in names if name.lower().endswith(".json")]
         return sorted(str(path) for path in paths if path.is_file() or not path.exists())
 
     def report(self, error: OSError) -> None:

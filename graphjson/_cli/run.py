@@ -11,24 +11,27 @@ import numpy as np
 
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.execution import add_document, add_no_split, add_tune, print_table, protect, runnable, show_warnings
+from graphjson._cli.outputs import check_suffix
 from graphjson._diagnostics import abridged, listing, printable
 from graphjson._graph import Graph
 from graphjson._runtime import reference
 from graphjson._runtime.binding import bind, inputs_of, keys_of
+from graphjson._runtime.capacity import elements, host_bytes, require_memory
 from graphjson._runtime.compare import check_outputs, poisoned, random_outputs, reached_by_padding
 from graphjson._runtime.cudnn.describe import describe
 from graphjson._runtime.cudnn.identity import identify
 from graphjson._runtime.cudnn.planfile import PlanFile
 from graphjson._runtime.draw import draw_inputs
 from graphjson._runtime.errors import refuse
-from graphjson._runtime.files import read_tensors, write_tensors
-from graphjson._runtime.numbers import Array, Arrays, widen
+from graphjson._runtime.files import memory_to_write, read_tensors, write_tensors
+from graphjson._runtime.numbers import Array, Arrays, numpy_type, widen
 from graphjson._runtime.plan import Backend, why_reference
 from graphjson._runtime.values import check_values
-from graphjson._tensor import Tensor, label
+from graphjson._tensor import Tensor, label, type_of
 from graphjson._verify import Checked
 
 _MOST_NAMED = 12
+_SUMMARY_CHUNK = 2**18
 _Run = Callable[[Arrays], Arrays]
 
 
@@ -49,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     backend = _backend(arguments)
     protect(arguments.output, arguments.document, arguments.inputs, arguments.plan)
+    check_suffix(arguments.output, "safetensors or .npz", allowed=(".safetensors", ".npz"))
     with runnable(arguments.document) as (graph, checked), contextlib.ExitStack() as stack:
         given = bind(graph, read_tensors(arguments.inputs)) if arguments.inputs is not None else {}
         plan = None
@@ -58,6 +62,8 @@ def main(arguments: argparse.Namespace) -> int:
         if why or arguments.check:
             refuse(reference.refusals(graph))
         inputs = _complete(graph, checked, given, arguments.seed)
+        if arguments.output is not None:
+            _require_room_to_write(graph, inputs, arguments.output)
         if why:
             remark(f"backend: reference ({why})")
         run = partial(reference.execute, graph) if why else stack.enter_context(_on_cudnn(graph, plan, arguments))
@@ -100,6 +106,14 @@ def _complete(graph: Graph, checked: Checked, given: Arrays, seed: int) -> Array
     return inputs
 
 
+def _require_room_to_write(graph: Graph, inputs: Arrays, path: str) -> None:
+    known = reference.with_derived(graph, inputs)
+    held = sum(array.nbytes for array in inputs.values()) + sum(host_bytes(tensor, known) for tensor in graph.outputs)
+    sizes = [(elements(tensor, known), numpy_type(type_of(tensor))) for tensor in graph.outputs]
+    if sizes:
+        require_memory(held + memory_to_write(path, sizes), graph.outputs, known, f"with {path} to write, it")
+
+
 @contextlib.contextmanager
 def _on_cudnn(graph: Graph, plan: PlanFile | None, arguments: argparse.Namespace) -> Iterator[_Run]:
     from graphjson._runtime.cudnn.runner import load, start
@@ -113,12 +127,15 @@ def _on_cudnn(graph: Graph, plan: PlanFile | None, arguments: argparse.Namespace
 
 
 def _summary(tensor: Tensor, array: Array) -> tuple[str, ...]:
-    values = widen(array)
-    is_nan = np.isnan(values)
-    numbers = values[~is_nan]
-    extremes = [f"{extreme(numbers):.6g}" if numbers.size else "-" for extreme in (np.min, np.max)]
+    flat, bounds, nans = array.reshape(-1), [], 0
+    for start in range(0, flat.size, _SUMMARY_CHUNK):  # widening all of it would take more memory than the run
+        values = widen(flat[start : start + _SUMMARY_CHUNK])
+        numbers = values[~np.isnan(values)]
+        nans += values.size - numbers.size
+        bounds += [numbers.min(), numbers.max()] if numbers.size else []
+    extremes = [f"{extreme(bounds):.6g}" if bounds else "-" for extreme in (min, max)]
     shape = f"{list(array.shape)} ragged" if tensor.ragged_offset else str(list(array.shape))
-    return shape, str(tensor.data_type), *extremes, str(is_nan.sum())
+    return shape, str(tensor.data_type), *extremes, str(nans)
 
 
 def _check(graph: Graph, inputs: Arrays, outputs: Arrays, run: _Run) -> int:

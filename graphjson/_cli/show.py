@@ -3,24 +3,31 @@
 import argparse
 import sys
 
-from graphjson._cli import CLEAN, FINDINGS, remark
+from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.diff import inspected
 from graphjson._cli.paths import open_document
+from graphjson._diagnostics import printable
 from graphjson._show.layers import MAX_PLACES, TooLarge
 from graphjson._show.listing import as_text
 from graphjson._show.picture import Picture, as_dot, as_mermaid
 from graphjson._show.svg import as_svg
+from graphjson._wire.file_kinds import PLAN_FILE, file_kind
 
 _PICTURES = {"dot": as_dot, "mermaid": as_mermaid, "svg": as_svg}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("document", metavar="DOC", help="a document or a plan blob, or - for standard input")
+    parser.add_argument(
+        "document", metavar="DOC", help="a document, a plan blob or a plan file, or - for standard input"
+    )
     parser.add_argument("--format", choices=["text", *_PICTURES], default="text")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    checked = inspected(open_document(arguments.document))
+    document = open_document(arguments.document)
+    if file_kind(document.data) is PLAN_FILE:
+        return _show_plan(str(document.file), document.data, arguments.format)
+    checked = inspected(document)
     graph = checked.analysis.resolved
     if arguments.format == "text":
         sys.stdout.write(as_text(graph, is_valid=checked.is_valid))
@@ -31,3 +38,13 @@ def main(arguments: argparse.Namespace) -> int:
             remark(f"graphjson: the picture is past the limit of {MAX_PLACES:,} boxes and bends; use --format dot")
             return FINDINGS
     return CLEAN if checked.is_valid else FINDINGS
+
+
+def _show_plan(name: str, data: bytes, format: str) -> int:
+    from graphjson._runtime.cudnn.planfile import PlanFile
+
+    if format != "text":
+        raise UsageError(f"{name} is a plan file, which holds no graph to draw; leave out --format")
+    for line in PlanFile.read(name, data).describe():
+        print(printable(line))
+    return CLEAN

@@ -11,6 +11,7 @@ from referencing.exceptions import Unresolvable
 from graphjson._cli import UsageError
 from graphjson._diagnostics import Finding, pointer
 from graphjson._rules import structure
+from graphjson._wire.file_kinds import file_kind
 
 _LONGEST_MESSAGE = 300
 
@@ -18,13 +19,14 @@ _LONGEST_MESSAGE = 300
 class TeamSchema:
     def __init__(self, path: str) -> None:
         self._path = path
+        data = Path(path).read_bytes()
+        if kind := file_kind(data):
+            raise UsageError(f"{path} is {kind.name}, not a JSON Schema. {kind.help}")
         try:
-            schema = json.loads(Path(path).read_bytes())
+            schema = json.loads(data)
             Draft202012Validator({"type": ["object", "boolean"]}).validate(schema)
             dialect = validator_for(schema, Draft202012Validator)
             dialect.check_schema(schema)
-        except OSError:
-            raise
         except Exception as error:  # the parser, the dialect's lookup and the meta-schema each raise their own
             cause = error.message if isinstance(error, SchemaError) else str(error).partition("\n")[0]
             raise UsageError(f"{path} is not a JSON Schema: {cause}") from None

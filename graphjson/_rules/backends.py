@@ -13,7 +13,8 @@ CUDNN_CRASHES = Rule(
     "GJ702",
     "cudnn-crashes",
     "error",
-    "Asked to compile the graph as it is written, cuDNN takes its process down or never answers.",
+    "Asked to compile the graph as it is written, cuDNN takes its process down, or runs past the limit on time or "
+    "memory.",
     "Try another version of cuDNN, and report the document to NVIDIA.",
 )
 CUDNN_NOT_ASKED = Rule(

@@ -1,20 +1,17 @@
 """Refusing what would not fit in the host's memory, before any of it is allocated."""
 
-import os
 from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 
 from graphjson._layout import Dims, span
 from graphjson._rules import values
 from graphjson._runtime.errors import RunError
+from graphjson._runtime.host import host_memory
 from graphjson._runtime.numbers import Array, Arrays, numpy_type
 from graphjson._runtime.ragged import is_placed, packing
 from graphjson._tensor import Tensor, element_count, label, type_of
 
 #: For each element that is worked on: itself in float64, and about two temporaries.
 WORKING_BYTES = 24
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def elements(tensor: Tensor, arrays: Arrays) -> int:
@@ -35,13 +32,13 @@ def working_bytes(tensor: Tensor, arrays: Arrays) -> int:
     return WORKING_BYTES * elements(tensor, arrays)
 
 
-def require_memory(needed: int, tensors: Iterable[Tensor], arrays: Arrays) -> None:
+def require_memory(needed: int, tensors: Iterable[Tensor], arrays: Arrays, job: str = "it") -> None:
     """Refuse a job of `needed` bytes that the machine cannot hold, and name the largest of its tensors."""
-    memory = _memory()
+    memory = host_memory()
     if needed > memory:
         largest = max(tensors, key=lambda tensor: elements(tensor, arrays))
         message = (
-            f"the graph is too large: it needs about {needed / 2**30:,.1f} GiB of memory, and this machine has "
+            f"the graph is too large: {job} needs about {needed / 2**30:,.1f} GiB of memory, and this process may use "
             f"{memory / 2**30:,.1f} GiB; {label(largest)} has dim {list(largest.dim)} and stride {list(largest.stride)}"
         )
         raise RunError([values.TOO_LARGE.at(largest, ("dim",), message)])
@@ -50,12 +47,3 @@ def require_memory(needed: int, tensors: Iterable[Tensor], arrays: Arrays) -> No
 def require_span(tensor: Tensor, array: Array, stride: Dims) -> None:
     """Refuse to lay a tensor's array out at strides that reach past the machine's memory."""
     require_memory(span(array.shape, stride) * array.itemsize, [tensor], {})
-
-
-@cache
-def _memory() -> int:
-    if not hasattr(os, "sysconf"):
-        return 2**40  # Windows does not overcommit, so an allocation that is too large fails cleanly
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(physical, int(limit)) if limit.isdigit() else physical

@@ -4,8 +4,9 @@ import io
 import os
 import zipfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -16,6 +17,7 @@ from graphjson._files import StrPath, write_atomically
 from graphjson._rules import values
 from graphjson._runtime.numbers import Array, is_whole, numpy_type
 from graphjson._runtime.storage import unpack
+from graphjson._wire.file_kinds import NPZ, SAFETENSORS, file_kind
 
 _NUMPY_TYPES = {
     "BOOL": np.dtype(bool),
@@ -36,19 +38,39 @@ def read_tensors(path: StrPath) -> dict[str, Array]:
     try:
         return _read_npz(data) if _is_npz(path) else _read_safetensors(data)
     except Exception as error:  # zipfile, its decompressors and NumPy's header parser each have errors of their own
-        message = f"cannot be read as {'an .npz' if _is_npz(path) else 'a safetensors'} file: {error}"
-        raise GraphError([values.TENSOR_FILE.at(None, (), message).diagnostic(file=os.fspath(path))]) from None
+        kind = file_kind(data)
+        kind = None if kind is (NPZ if _is_npz(path) else SAFETENSORS) else kind
+        cause = f"it is {kind.name}" if kind else error
+        message = f"cannot be read as {'an .npz' if _is_npz(path) else 'a safetensors'} file: {cause}"
+        finding = values.TENSOR_FILE.at(None, (), message, kind.help if kind else None)
+        raise GraphError([finding.diagnostic(file=os.fspath(path))]) from None
 
 
 def write_tensors(path: StrPath, arrays: Mapping[str, Array]) -> None:
-    """A type that the format lacks is written as float32 or int8, which hold its values exactly."""
-    held = (_NUMPY_TYPES if _is_npz(path) else _SAFETENSORS_TYPES).values()
+    write_atomically(path, encode_tensors(arrays, as_npz=_is_npz(path)))
+
+
+def encode_tensors(arrays: Mapping[str, Array], *, as_npz: bool = False) -> bytes:
     # safetensors takes an array's bytes as they lie, whatever its strides.
-    plain = {
-        key: np.ascontiguousarray(array, None if array.dtype in held else np.int8 if is_whole(array) else np.float32)
-        for key, array in arrays.items()
-    }
-    write_atomically(path, _npz(plain) if _is_npz(path) else safetensors.numpy.save(plain))
+    plain = {key: np.ascontiguousarray(array, _written_type(array.dtype, as_npz)) for key, array in arrays.items()}
+    return _npz(plain) if as_npz else safetensors.numpy.save(plain)
+
+
+def memory_to_write(path: StrPath, arrays: Sequence[tuple[int, np.dtype[Any]]]) -> int:
+    """The bytes that `write_tensors` takes beside contiguous arrays of these sizes and types."""
+    total = 0
+    for size, dtype in arrays:
+        written = _written_type(dtype, _is_npz(path))
+        # The file is built in memory and copied once, and an array that changes its type is copied before that.
+        total += size * written.itemsize * (2 if written == dtype else 3)
+    return total
+
+
+def _written_type(dtype: np.dtype[Any], as_npz: bool) -> np.dtype[Any]:
+    """A type that the format lacks is written as float32 or int8, which hold its values exactly."""
+    if dtype in (_NUMPY_TYPES if as_npz else _SAFETENSORS_TYPES).values():
+        return dtype
+    return np.dtype(np.int8 if is_whole(np.empty(0, dtype)) else np.float32)
 
 
 def _is_npz(path: StrPath) -> bool:

@@ -1,5 +1,6 @@
 """A document on its way in: its text, its JSON value, its graph, and what is wrong with it so far."""
 
+import io
 import json
 import os
 import re
@@ -16,11 +17,13 @@ from graphjson._graph import Graph
 from graphjson._rules import older, structure
 from graphjson._wire import text, writer
 from graphjson._wire.faults import shown
+from graphjson._wire.file_kinds import HEAD_BYTES, file_kind
 from graphjson._wire.models import VERSION
 from graphjson._wire.positions import Locator, lines_and_columns
 from graphjson._wire.reader import Reader
 
 OffsetType = Literal["int32", "int64"]
+FROM_PYGRAPH = "Convert it with graphjson.from_pygraph(graph)."
 
 #: UBJSON opens an object with the length of a key, or with a count; the other is the frontend's container for code.
 _BLOB = re.compile(rb"\{([iU][\x01-\x1f]|[#$][A-Za-z])|CUDNN_FE_PYPLAN")
@@ -45,6 +48,8 @@ class Document:
     is_foreign: bool = False
     #: A plan blob has a value, but no text.
     is_blob: bool = False
+    #: The bytes that were read, since a pipe gives them only once.
+    data: bytes = field(default=b"", repr=False)
     _reader: Reader | None = None
     _syntax_offset: int = 0
     #: Where the entries of the table that was read lie in `value`, if it had to be upgraded.
@@ -115,12 +120,20 @@ def read_file(path: StrPath, graph: Graph, *, offset_type: OffsetType | None = N
         try:
             text.check_size(os.fstat(stream.fileno()).st_size)
         except text.UnreadableText as error:
-            return Document(graph, os.fspath(path), "", findings=[error.finding])
+            return Document(
+                graph, os.fspath(path), "", findings=[_other_file(stream.read(HEAD_BYTES)) or error.finding]
+            )
         return read(text.read_limited(stream), graph, os.fspath(path), offset_type=offset_type)
+
+
+def is_pygraph(value: object) -> bool:
+    return hasattr(value, "build_operation_graph")
 
 
 def read_value(value: object, graph: Graph) -> Document:
     """A document that is already a Python value. Its findings have pointers, but no lines."""
+    if is_pygraph(value):
+        return Document(graph, findings=[structure.SYNTAX.at(None, (), "this is a live cudnn.pygraph", FROM_PYGRAPH)])
     try:
         data = json.dumps(value, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
@@ -136,12 +149,12 @@ def read(
     """Read text, or the bytes of a file, into the empty `graph`. `offset_type` is that of offsets with no entry."""
     if offset_type not in (None, *get_args(OffsetType)):
         raise ValueError(f'offset_type must be "int32" or "int64", not {offset_type!r}')
-    document = Document(graph, file, "")
+    document = Document(graph, file, "", data=data if isinstance(data, bytes) else b"")
     with collector_paused():
         try:
             _parse(document, data)
         except text.UnreadableText as error:
-            document.findings, document._syntax_offset = [error.finding], error.offset
+            _explain_unreadable(document, data.encode(errors="replace") if isinstance(data, str) else data, error)
             return document
         value, document.is_json = document.value, True
         document.is_foreign = not isinstance(value, dict) or not any(key in value for key in _GRAPH_KEYS)
@@ -169,6 +182,33 @@ def _parse(document: Document, data: bytes | str) -> None:
 
         document.text, document.is_blob = None, True
         document.value = blobs.decode(data)
+
+
+def _explain_unreadable(document: Document, data: bytes, error: text.UnreadableText) -> None:
+    """A parser's complaint misleads where the file was never meant to be a document."""
+    if other := _other_file(data):
+        document.findings, document.text = [other], ""
+        return
+    finding = error.finding
+    if finding.rule is structure.SYNTAX and (line := _logged_graph(data)):
+        advice = f"`graphjson extract` takes graphs out of a log or other text, and finds one on line {line}."
+        is_general = finding.help in (structure.SYNTAX.help, text.IF_LOG) or not document.text
+        finding = replace(finding, help=advice if is_general else f"{finding.help} {advice}")
+    elif finding.rule is structure.SYNTAX and (document.file or "").lower().endswith(".log"):
+        finding = replace(finding, help=text.IF_LOG)
+    document.findings, document._syntax_offset = [finding], error.offset
+
+
+def _other_file(data: bytes) -> Finding | None:
+    kind = file_kind(data)
+    return kind and structure.SYNTAX.at(None, (), f"this is {kind.name}, not a graph document", kind.help)
+
+
+def _logged_graph(data: bytes) -> int | None:
+    """The line of the first whole graph that `extract` would find."""
+    from graphjson._wire.older.logs import Logged, scan
+
+    return next((found.line for found in scan(io.BytesIO(data)) if isinstance(found, Logged) and found.is_whole), None)
 
 
 def _listed_bytes(value: object) -> bytes:
@@ -200,7 +240,7 @@ def _format_misfit(value: dict[str, Any]) -> Finding | None:
     version, tensors = value.get("json_version"), value.get("tensors")
     if version is None and _is_python_repr(value):
         message = "this is what repr(cudnn.pygraph) prints before the graph is lowered, which is not graph JSON"
-        help = "Call graph.key() or graph.build_operation_graph() first, and then take repr(graph)."
+        help = "Use graphjson.from_pygraph(graph), or call graph.key() or graph.build_operation_graph() before repr."
         return structure.NOT_A_GRAPH.at(None, (), message, help)
     if "json_version" not in value and "tensors" not in value and _has_tensors_in_nodes(value):
         message = "this is the form of cudnn-frontend 1.1 to 1.4, which lacks the context and the compute types"

@@ -13,6 +13,7 @@ from graphjson._wire.losses import lost_in_parsing
 MAX_BYTES = 512 * 2**20
 #: The parser's own limit.
 MAX_DEPTH = 200
+IF_LOG = "If this is a log, `graphjson extract` takes the graphs from it."
 
 _CHUNK = 2**24
 _PARSER_MESSAGE = re.compile(r"(.*) at line (\d+) column (\d+)", re.DOTALL)
@@ -86,8 +87,8 @@ def _syntax_error(text: str, report: str) -> UnreadableText:
     for marks, problem, help in _NOT_JSON:
         if text.startswith(marks, offset):
             return UnreadableText(structure.SYNTAX, f"{problem} is not JSON", help, offset)
-    advice = "If this is a log, `graphjson extract` takes the graphs from it." if "[cudnn_frontend]" in text else None
-    return UnreadableText(structure.SYNTAX, f"invalid JSON: {cause}", advice, offset)
+    may_be_log = "[cudnn_frontend]" in text or not text.lstrip().startswith("{")
+    return UnreadableText(structure.SYNTAX, f"invalid JSON: {cause}", IF_LOG if may_be_log else None, offset)
 
 
 def with_sorted_keys(value: Any) -> Any:

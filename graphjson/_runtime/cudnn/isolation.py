@@ -1,39 +1,58 @@
-"""Calls functions in another process, which may die without taking this one along."""
+"""Calls functions in another process, which may die, hang or grow without taking this one along."""
 
-import multiprocessing
+import ctypes
+import math
+import os
 import signal
+import subprocess
+import sys
+import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
 
+_POLL_SECONDS = 0.02
+_PR_SET_PDEATHSIG = 1
+
 
 class Crash(Exception):
-    """The process died, or was stopped for taking too long."""
+    """The process died, or was stopped for taking too much time or memory."""
 
 
 class Worker:
-    """One process, started when it is first needed and again after each crash."""
+    """One process, started when it is first needed and again after each crash.
 
-    def __init__(self, patience: float) -> None:
+    A call may take `patience` seconds by the clock, `cpu_seconds` of processor time and `memory` bytes.
+    The process dies with the thread that started it.
+    """
+
+    def __init__(self, patience: float, memory: float = math.inf) -> None:
         self.patience = patience
-        self._running: tuple[BaseProcess, Connection] | None = None
+        self.memory = memory
+        self.cpu_seconds = math.inf
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         process, pipe = self._running = self._running or _start()
         try:
             pipe.send((function, arguments))
-            if not pipe.poll(self.patience):
-                self.stop()
-                raise Crash(f"gave no answer in {self.patience:g} seconds")
+            self._wait(process, pipe)
             error, result = pipe.recv()
         except (EOFError, OSError):
-            process.join()
-            status = process.exitcode or 0
+            status = process.wait()
             self.stop()
             raise Crash(f"died ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})") from None
+        except BaseException:
+            self.stop()
+            raise
+        if isinstance(error, MemoryError):
+            self.stop()
+            raise Crash("ran out of memory")
+        if _usage(process).memory > self.memory / 2:
+            self.stop()  # or the next call would be blamed for what this one left
         if error:
             raise error
         return result  # type: ignore[no-any-return]
@@ -42,26 +61,63 @@ class Worker:
         if self._running:
             (process, pipe), self._running = self._running, None
             process.kill()
-            process.join()
+            process.wait()
             pipe.close()
 
+    def _wait(self, process: subprocess.Popen[bytes], pipe: Connection) -> None:
+        # Memory is watched from outside: under an rlimit, cuDNN could report a failed allocation as a refusal.
+        deadline, before = time.monotonic() + self.patience, _usage(process)
+        while not pipe.poll(_POLL_SECONDS):
+            usage = _usage(process)
+            if usage.cpu_seconds - before.cpu_seconds > self.cpu_seconds:
+                raise Crash(f"gave no answer in {self.cpu_seconds:g} seconds of processor time")
+            if usage.memory > self.memory:
+                raise Crash(f"took more than {self.memory / 2**30:.3g} GiB of memory")
+            if time.monotonic() > deadline:
+                raise Crash(f"gave no answer in {self.patience:g} seconds")
 
-def _start() -> tuple[BaseProcess, Connection]:
-    # A forked child would inherit CUDA's state, which it cannot use.
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    process.start()
-    theirs.close()
+
+class _Usage(NamedTuple):
+    cpu_seconds: float
+    memory: int
+
+
+def _usage(process: subprocess.Popen[bytes]) -> _Usage:
+    try:
+        fields = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return _Usage(0, 0)
+    user, system, resident = int(fields[11]), int(fields[12]), int(fields[21])
+    return _Usage((user + system) / os.sysconf("SC_CLK_TCK"), resident * os.sysconf("SC_PAGE_SIZE"))
+
+
+def _start() -> tuple[subprocess.Popen[bytes], Connection]:
+    ours, theirs = Pipe()
+    command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
+    # The worker inherits the mask, so a Ctrl-C while it starts prints no traceback.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        with theirs:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # what cuDNN prints must not mix with the results
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return process, ours
 
 
-def _serve(pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it, and stops us
-    while True:
+def _serve(pipe: Connection, parent: int) -> None:
+    if sys.platform == "linux":
+        # Only the kernel can end a native call when the parent is gone.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    while os.getppid() == parent:
         try:
             function, arguments = pipe.recv()
-        except EOFError:
+        except (EOFError, OSError):
             return
         answer: tuple[Exception | None, Any]
         try:
@@ -69,3 +125,7 @@ def _serve(pipe: Connection) -> None:
         except Exception as error:
             answer = error, None
         pipe.send(answer)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

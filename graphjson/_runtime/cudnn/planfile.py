@@ -15,6 +15,7 @@ from graphjson._runtime.cudnn.profiles import Target
 from graphjson._runtime.cudnn.program import CudnnStep, KernelStep, Place, Program, RaggedScratch, Step
 from graphjson._runtime.errors import RunError
 from graphjson._version import __version__
+from graphjson._wire.file_kinds import PLAN_FILE, file_kind
 
 FORMAT = "graphjson-plan"
 #: Files outlive the release that wrote them, so a new version needs a reader for the old ones.
@@ -71,17 +72,44 @@ class PlanFile:
     @classmethod
     def parse(cls, name: str, data: bytes, identity: Identity) -> "PlanFile":
         """Checks all that can be checked with no GPU and no cuDNN."""
+        file = cls.read(name, data)
+        if file.content.get("fingerprint") != identity.fingerprint:
+            raise _mismatch(f"{name} was compiled from another graph: the fingerprints differ")
+        return file
+
+    @classmethod
+    def read(cls, name: str, data: bytes) -> "PlanFile":
+        """The file, whichever graph it was compiled from."""
         try:
             content = json.loads(gzip.decompress(data))
         except (OSError, EOFError, zlib.error, ValueError, RecursionError):
             content = None
         if not isinstance(content, dict) or content.get("format") != FORMAT:
+            if (kind := file_kind(data)) and kind is not PLAN_FILE:
+                raise _mismatch(f"{name} is not a plan file from `graphjson compile`: it is {kind.name}", kind.help)
             raise _mismatch(f"{name} is not a plan file from `graphjson compile`, or is damaged")
         file = cls(name, content)
         file._require({"format_version": FORMAT_VERSION})
-        if content.get("fingerprint") != identity.fingerprint:
-            raise _mismatch(f"{name} was compiled from another graph: the fingerprints differ")
         return file
+
+    def describe(self) -> list[str]:
+        """The target, the versions and the steps. The file holds no graph, so nodes have no names here."""
+        content = self.content
+        try:
+            lines = [
+                f"plan file of format {content['format_version']}, for {content['device']}",
+                ", ".join(f"{name} {content[name]}" for name in ("graphjson", "cuDNN", "cudnn-frontend")),
+                f"graph fingerprint {content['fingerprint']}",
+                _counted(content["steps"], "step") + (", tuned" if content["is_tuned"] else ""),
+            ]
+            if content["why_split"]:
+                lines[-1] += f"; not one plan as written, because {content['why_split']}"
+            for number, step in enumerate(content["steps"], 1):
+                runs_on = f"cuDNN engine {step['engine']}" if "engine" in step else "generated kernel"
+                lines.append(f"  {number}. {runs_on}: {_counted(step['nodes'], 'node')} ({step['why']})")
+        except (LookupError, TypeError):
+            raise _mismatch(f"{self.name} is damaged") from None
+        return lines
 
     def load(self, identity: Identity, target: Target) -> Program:
         self._require(stamp(identity, target))
@@ -123,5 +151,9 @@ class PlanFile:
         )
 
 
-def _mismatch(message: str) -> RunError:
-    return RunError([backends.PLAN_MISMATCH.at(None, (), message)])
+def _counted(items: list[object], noun: str) -> str:
+    return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
+
+
+def _mismatch(message: str, help: str | None = None) -> RunError:
+    return RunError([backends.PLAN_MISMATCH.at(None, (), message, help)])

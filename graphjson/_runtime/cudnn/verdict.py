@@ -2,7 +2,8 @@
 
 import functools
 import json
-import os
+import math
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,17 +16,24 @@ from graphjson._rules import backends
 from graphjson._runtime.cudnn.isolation import Crash, Worker
 from graphjson._runtime.cudnn.libraries import InstallationError
 from graphjson._runtime.cudnn.profiles import load_target
+from graphjson._runtime.host import host_cores, host_memory
 from graphjson._wire.writer import serialize
 
+#: For one plan. It is processor time, so that the verdict does not depend on how busy the machine is.
+_PLAN_CPU_SECONDS = 60
 _PATIENCE_SECONDS = 600
+_WORKER_BYTES = 4 * 2**30
 
 _target = functools.cache(load_target)
 
 
 def ask_cudnn(graphs: Sequence[Graph], target: str) -> list[list[Finding]]:
     """The findings for each resolved graph. Raises InstallationError or ProfileError if cuDNN cannot be asked."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = [Worker(_PATIENCE_SECONDS) for _ in range(max(1, min(cores, len(graphs))))]
+    if sys.platform == "win32":
+        raise InstallationError("asking cuDNN needs Linux")
+    memory = host_memory() * 3 // 4
+    count = max(1, min(host_cores(), len(graphs), memory // _WORKER_BYTES))
+    workers = [Worker(_PATIENCE_SECONDS, min(_WORKER_BYTES, memory)) for _ in range(count)]
     idle: SimpleQueue[Worker] = SimpleQueue()
     for worker in workers:
         idle.put(worker)
@@ -53,23 +61,31 @@ def _examine(graph: Graph, target: str, worker: Worker) -> list[Finding]:
     if not graph.nodes:
         return []
     document = json.dumps(serialize(graph))
+    worker.cpu_seconds = _PLAN_CPU_SECONDS
     try:
         verdict = worker.call(_as_written, document, target)
+        worker.cpu_seconds = math.inf  # a large graph may be split into many plans
     except Crash as crash:
+        # The short limit stays, since compiling the graph for `run` may meet the same fate.
         verdict = backends.CUDNN_CRASHES.at(None, (), f"the process in which cuDNN compiled the graph {crash}")
     try:
         obstacle = worker.call(_obstacle, document, target, verdict is None)
+        outlook = _outlook(obstacle, verdict)
     except Crash as crash:
         obstacle = f"the process that compiled it {crash}"
+        outlook = f"Whether graphjson can run it is not known: {obstacle}."
     if verdict is None:
         message = f"cuDNN compiles the graph, but graphjson does not run it: {obstacle}"
         return [backends.COMPILED_BUT_NOT_RUN.at(None, (), message)] if obstacle else []
-    outlook = "graphjson can run it on this GPU; `graphjson compile` shows how."
-    if obstacle:
-        is_news = obstacle.rpartition(": ")[2] not in verdict.message
-        outlook = f"graphjson cannot run it on this GPU either{f': {obstacle}' if is_news else ''}."
     subject = graph.nodes[verdict.subject] if isinstance(verdict.subject, int) else None
     return [replace(verdict, subject=subject, help=f"{verdict.help} {outlook}")]
+
+
+def _outlook(obstacle: str | None, verdict: Finding | None) -> str:
+    if not obstacle:
+        return "graphjson can run it on this GPU; `graphjson compile` shows how."
+    is_news = verdict is None or obstacle.rpartition(": ")[2] not in verdict.message
+    return f"graphjson cannot run it on this GPU either{f': {obstacle}' if is_news else ''}."
 
 
 # The rest runs in the workers.

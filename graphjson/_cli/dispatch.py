@@ -1,0 +1,84 @@
+"""Choosing a command, and turning whatever goes wrong into a message and an exit status."""
+
+import argparse
+import contextlib
+import importlib
+import sys
+from collections.abc import Mapping, Sequence
+
+from graphjson._cli import FINDINGS, UNUSABLE, UsageError, describe, remark
+from graphjson._cli.report import write_text
+from graphjson._cli.streams import drop_unwritten
+from graphjson._diagnostics import GraphError
+from graphjson._files import own_descriptor
+from graphjson._version import __version__
+
+_PIPE_CLOSED = 141
+
+
+def _parse(summaries: Mapping[str, str], argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="graphjson",
+        description="Round-trip, validate and execute the graph JSON that cudnn-frontend writes.",
+        epilog="Exit status: 0 clean; 1 findings, differences or a graph that cannot run; "
+        "2 wrong usage, an unreadable path or a missing installation.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"graphjson {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in summaries.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:  # only the chosen command pays for its imports
+            module = importlib.import_module(f"graphjson._cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(main=module.main)
+    return parser.parse_args(argv)
+
+
+def dispatch(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
+    try:
+        return _report_failure(summaries, argv)
+    except BrokenPipeError:
+        return _PIPE_CLOSED
+    except OSError:  # standard error itself has failed
+        return UNUSABLE
+    finally:
+        drop_unwritten(sys.stdout)
+        drop_unwritten(sys.stderr)
+
+
+def _run(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
+    try:
+        arguments = _parse(summaries, argv)
+        with contextlib.redirect_stdout(sys.stderr if _takes_standard_output(arguments) else sys.stdout):
+            return int(arguments.main(arguments))
+    finally:
+        sys.stdout.flush()
+
+
+def _takes_standard_output(arguments: argparse.Namespace) -> bool:
+    """Whether the command's file goes to standard output, where its listing would corrupt it."""
+    paths = (getattr(arguments, option, None) for option in ("output", "save_profile"))
+    return any(path and own_descriptor(path) == 1 for path in paths)
+
+
+def _report_failure(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
+    try:
+        return _run(summaries, argv)
+    except GraphError as error:
+        write_text(error.diagnostics, sys.stderr)
+        return FINDINGS
+    except MemoryError:
+        remark("graphjson: out of memory")
+        return FINDINGS
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        remark(f"graphjson: {describe(error)}")
+    except UsageError as error:
+        remark(f"graphjson: {error}")
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        remark(f"graphjson: internal error: {error!r}. Please report it; PYTHONDEVMODE=1 shows where it happened.")
+    return UNUSABLE
