@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import subprocess
+import sysconfig
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,9 @@ from graphjson._verify import resolve
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "fixtures"
+COMMAND = Path(sysconfig.get_path("scripts"), "graphjson")
+#: Only a command that hangs takes this many seconds.
+TIMEOUT = 300
 MANIFEST = json.loads((FIXTURES / "manifest.json").read_text())
 
 
@@ -60,6 +65,23 @@ class Outcome(NamedTuple):
     status: int
     out: str
     err: str
+
+
+def command(*arguments, before="", after="", **options):
+    """Run the installed command as a process. `before` and `after` are shell text, such as limits and redirections."""
+    line = ["bash", "-c", f'{before}\nexec "$@" {after}', "bash", COMMAND, *map(str, arguments)]
+    options = {"stdin": subprocess.DEVNULL, "errors": "replace"} | options
+    done = subprocess.run(line, capture_output=True, timeout=TIMEOUT, **options)
+    assert "internal error" not in done.stderr and "Traceback" not in done.stderr, done.stderr
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def with_start_up_code(folder, code):
+    """An environment in which Python runs this code first, so that a test can act at an exact moment of a command."""
+    (folder / "start-up").mkdir()
+    (folder / "start-up/sitecustomize.py").write_text(code)
+    paths = [str(folder / "start-up"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def cli(*arguments):
