@@ -18,6 +18,7 @@ from graphjson._runtime.numbers import Arrays
 from graphjson._runtime.values import check_values
 from graphjson._tensor import Tensor
 from graphjson._verify import Checked, check, require_runnable
+from graphjson._wire.document import FROM_PYGRAPH, is_pygraph
 
 if TYPE_CHECKING:
     from graphjson._runtime.cudnn.runner import Runner
@@ -155,6 +156,8 @@ def compile(
 
     Raises GraphError if the graph is invalid or the backend cannot run it, and RuntimeError if the GPU is missing.
     """
+    if is_pygraph(graph):
+        raise TypeError(f"expected a Graph, not a cudnn.pygraph. {FROM_PYGRAPH}")
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph, as graphjson.load returns, not {type(graph).__name__}")
     checked = check(graph)

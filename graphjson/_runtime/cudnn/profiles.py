@@ -7,6 +7,7 @@ from typing import Any
 
 from graphjson._diagnostics import listing
 from graphjson._runtime.cudnn.libraries import InstallationError, frontend, likely_cause
+from graphjson._wire.file_kinds import file_kind
 
 _SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("devices").glob("*.json"))}
 
@@ -40,6 +41,8 @@ def load_target(target: str) -> Target:
         text = _SHIPPED.get(target.lower(), Path(target)).read_bytes()
     except OSError as error:
         raise ProfileError(f"{target}: {error.strerror}; as a target, {advice}") from None
+    if kind := file_kind(text):
+        raise ProfileError(f"{target} is {kind.name}, not a device profile. {kind.help}")
     try:
         profile = json.loads(text)
         name, sm_version = str(profile["deviceName"]), int(profile["deviceVer"]) // 10
