@@ -181,10 +181,12 @@ def forward(op: Attention, node: Node, x: Values) -> Values:
             top = scores.max(1, keepdims=True, initial=sink)
             weights = _exp_below(scores, top)
             total = weights.sum(1, keepdims=True) + _exp_below(sink, top)
-            weights *= problem.dropout(tile, results) / np.where(total == 0, 1, total)
+            weights *= problem.dropout(tile, results)
+            divisor = np.where(total == 0, 1, total)
             if "Amax_S" in node:
-                results["Amax_S"] = max(results["Amax_S"], amax(weights))
-            attended = problem.requantized(weights, "S", "Q") @ problem.shared(value, tile)
+                results["Amax_S"] = max(results["Amax_S"], amax(weights / divisor))
+            # cuDNN divides last. Divided first, the weights of a long row would be too small for FP8.
+            attended = problem.requantized(weights, "S", "Q") @ problem.shared(value, tile) / divisor
             by_port = {"O": attended, "Stats": (top + np.log(total)) / log_base, "Max": top, "Sum_exp": total}
             for port in by_port.keys() & results.keys():
                 results[port][sequence][tile.head, tile.rows] = by_port[port]
