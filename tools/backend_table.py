@@ -6,7 +6,7 @@ from graphjson._diagnostics import listing
 from graphjson._ops import KINDS
 from graphjson._runtime import reference
 from graphjson._runtime.cudnn.builder_calls import CALLS, UNREACHABLE
-from graphjson._runtime.cudnn.lowering import FREE_KEYS, READABLE
+from graphjson._runtime.cudnn.lowering import FREE_KEYS, READABLE, RESCALE_THRESHOLD
 from graphjson._runtime.glue.expansions import EXPANSIONS
 
 PAGE = Path(__file__).parent.parent / "docs" / "node-kinds.md"
@@ -20,6 +20,9 @@ _INTRODUCTION = """\
 asks it. "Kernels" are the ones that graphjson generates; see [backends](backends.md). Whatever a backend does not
 implement, it refuses by name.
 
+Attention's `rescale_threshold` has no effect on GPUs before SM100. On later ones, cuDNN takes it only from the
+environment, so the node is refused unless `CUDNN_RESCALE_THRESHOLD` has the document's value.
+
 | Kind | `--backend cudnn` | With `--no-split` | `--backend reference` |
 |---|---|---|---|
 """
@@ -32,7 +35,7 @@ def not_carried(tag: str) -> list[str]:
     kind, call = KINDS[tag], CALLS[tag]
     if tag in READABLE:
         return []
-    carried = {*call.keywords(), *call.results.split(), *FREE_KEYS.get(tag, ()), "mode", "is_mxfp8"}
+    carried = {*call.keywords(), *call.results.split(), *FREE_KEYS.get(tag, ()), "mode", "is_mxfp8", RESCALE_THRESHOLD}
     carried |= set() if tag == "SDPA_MXFP8_FWD" else _DROPOUT
     return [name for name in (*kind.inputs.names, *kind.outputs.names, *kind.model_fields) if name not in carried]
 

@@ -175,7 +175,6 @@ _ATTENTION_EXTRAS = {
     "unfuse_fma": {"unfuse_fma": True},
     "max_total_seq_len_q": {"max_total_seq_len_q": 7, "max_total_seq_len_kv": 9},
     "is_deterministic_algorithm": {"is_deterministic_algorithm": True},
-    "rescale_threshold": {"rescale_threshold": Float32.of(4)},
 }
 
 
@@ -204,6 +203,29 @@ def test_each_part_of_attention_is_carried_or_refused_as_the_table_says(name, ke
     else:
         (echo,) = printed(graph)["nodes"]
         assert key in echo["inputs"] | echo["outputs"] or echo[key] == extras[key]
+
+
+def with_threshold(name):
+    graph = resolved(name)
+    graph.nodes[0].op = graph.nodes[0].op.with_attributes(rescale_threshold=Float32.of(4))
+    return as_written(graph)
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("name", ["sdpa", "sdpa_fp8", "sdpa_fp8_backward"])
+def test_a_rescale_threshold_does_not_stop_an_h100(name, monkeypatch):
+    monkeypatch.delenv("CUDNN_RESCALE_THRESHOLD", raising=False)
+    assert ask(with_threshold(name), h100()).get_execution_plan_count() > 0
+
+
+@pytest.mark.cudnn
+def test_a_later_gpu_needs_the_rescale_threshold_in_the_environment(monkeypatch):
+    graph, blackwell = with_threshold("sdpa_fp8"), replace(h100(), sm_version=100)
+    monkeypatch.setenv("CUDNN_RESCALE_THRESHOLD", "2")
+    with pytest.raises(Inexpressible, match=r"set CUDNN_RESCALE_THRESHOLD=4$"):
+        lower(graph, blackwell)
+    monkeypatch.setenv("CUDNN_RESCALE_THRESHOLD", "4")
+    assert json.loads(repr(lower(graph, blackwell)))["nodes"][0]["rescale_threshold"] == "40800000"
 
 
 @pytest.mark.cudnn

@@ -28,6 +28,10 @@ FREE_KEYS = {
     "SDPA_MXFP8_FWD": {"generate_stats", "implementation", "mma_core_mode"},
 }
 
+#: cuDNN takes this attribute from the environment, and only its kernels for SM100 and later use it.
+RESCALE_THRESHOLD = "rescale_threshold"
+_FIRST_TO_RESCALE = 100
+
 #: The frontend prints the first port of each pair under the name of the second.
 _COLLIDING_PORTS = (("Group_offset", "X"), ("TopKScores", "Token"))
 
@@ -51,6 +55,9 @@ def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any
             if not hasattr(frontend().data_type, str(tensor.data_type)):
                 raise Inexpressible(index, "tag", f"cudnn-frontend's Python API has no type {tensor.data_type}")
     document = serialize(graph)
+    if target.sm_version < _FIRST_TO_RESCALE:
+        for entry in document["nodes"]:
+            entry.pop(RESCALE_THRESHOLD, None)
     lowered = Builder(graph, target, any_implementation).lowered
     dropped = next(_dropped(graph, document, lowered), None)
     if dropped and all(node.tag in READABLE and "Group_offset" not in node for node in graph.nodes):
@@ -58,8 +65,15 @@ def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any
         lowered.deserialize(json.dumps(document))
         dropped = next(_dropped(graph, document, lowered), None)
     if dropped:
-        raise Inexpressible(*dropped, f"cudnn-frontend's Python API cannot set {dropped[1]} as it is here")
+        index, key = dropped
+        raise Inexpressible(index, key, _why_dropped(graph.nodes[index], key))
     return lowered
+
+
+def _why_dropped(node: Node, key: str) -> str:
+    if key == RESCALE_THRESHOLD:
+        return f"cuDNN takes {key} only from the environment, so set CUDNN_RESCALE_THRESHOLD={dict(node.op)[key]:.9g}"
+    return f"cudnn-frontend's Python API cannot set {key} as it is here"
 
 
 class Builder:
