@@ -280,9 +280,14 @@ class SdpaMxfp8(ForwardAttention):
 
 
 class BackwardAttention(Attention):
-    traits: ClassVar[Traits] = (Needs("dBias", "Bias"), Needs("DSINK_TOKEN", "SINK_TOKEN"), *Attention.traits)
+    traits: ClassVar[Traits] = (Needs("DSINK_TOKEN", "SINK_TOKEN"), *Attention.traits)
 
     is_deterministic_algorithm: bool = attribute("Whether the order of the additions is fixed.", False)
+
+    def check_ports(self, node: Node) -> Findings:
+        yield from super().check_ports(node)
+        if "dBias" in node and not node["dBias"].dim:
+            yield from require(node, "Bias", "a dBias with no dim")
 
 
 class SdpaBackward(BackwardAttention):

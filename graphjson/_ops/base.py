@@ -69,6 +69,8 @@ class Inferred(NamedTuple):
     data_type: DataType | None = None
     ragged_offset: Tensor | None = None
     ragged_offset_multiplier: int = 1
+    #: The type of an output for which the context has none either.
+    fallback_type: DataType | None = None
 
 
 def copy_of(tensor: Tensor) -> Inferred:

@@ -57,6 +57,26 @@ class BlockScaleQuantize(Computing):
             yield fault(shapes.ATTRIBUTE_VALUE, node, "block_size", f"block_size is {self.block_size}, not positive")
         if not -rank <= (self.axis or 0) < rank:
             yield fault(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {self.axis}, but {shaped(node, 'X')}")
+        elif port := self._port_of_unknown_layout(node):
+            message = (
+                f"{operand(node, port)} has no stride, and the document does not record `transpose`, "
+                f"which would make axis {self.axis} its innermost; graphjson lays it out like X"
+            )
+            help = "Declare the strides of Y and scale, or take the document after `validate()`, which fills them in."
+            yield fault(shapes.NOT_CHECKABLE, node, port, message, help)
+
+    def _port_of_unknown_layout(self, node: Node) -> str | None:
+        """An output whose strides depend on the frontend's `transpose` flag, which makes `axis` the innermost."""
+        source = node["X"]
+        if self.axis is None:
+            return None
+        steps = [step for extent, step in zip(source.dim, source.stride, strict=True) if extent > 1]
+        if source.stride[self.axis] <= min(steps, default=0):
+            return None
+        in_memory = ((port, tensor) for port, tensor in node.outputs.items() if not tensor.is_virtual)
+        return next(
+            (port for port, tensor in in_memory if not tensor.stride and tensor.reordering_type == "NONE"), None
+        )
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         source, scale = node["X"], node["scale"]

@@ -48,7 +48,8 @@ class ShapedByAttributes(Checks):
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         dim, stride = self._attributes(node)
-        return {"Y": Inferred(node["Y"].dim or dim, lambda dim: stride or channels_last(dim))}
+        fallback = node["X"].data_type if "X" in node else None
+        return {"Y": Inferred(node["Y"].dim or dim, lambda dim: stride or channels_last(dim), fallback_type=fallback)}
 
 
 class Reshape(Computing):
@@ -103,7 +104,7 @@ class Transpose(Computing):
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         source = node["X"]
         dim, stride = (tuple(values[axis] for axis in self.permutation) for values in (source.dim, source.stride))
-        return {"Y": Inferred(dim, lambda _: stride)}
+        return {"Y": Inferred(dim, lambda _: stride, fallback_type=source.data_type)}
 
 
 class Slice(Computing):
@@ -144,7 +145,7 @@ class Slice(Computing):
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         ranges = self.ranges()
         stride = tuple(step * taken.step for step, taken in zip(node["X"].stride, ranges, strict=True))
-        return {"Y": Inferred(tuple(map(len, ranges)), lambda _: stride)}
+        return {"Y": Inferred(tuple(map(len, ranges)), lambda _: stride, fallback_type=node["X"].data_type)}
 
 
 class Concatenate(Op):

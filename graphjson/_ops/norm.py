@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from graphjson._dtypes import FLOATS
-from graphjson._layout import Dims, channels_last, row_major
+from graphjson._layout import Dims, broadcasts_to, channels_last, row_major
 from graphjson._ops.base import (
     Computing,
     Findings,
@@ -38,13 +38,17 @@ _STATISTICS = "MEAN INV_VARIANCE"
 REAL_STATISTICS = Typed(f"{_STATISTICS} EPSILON MOMENTUM", FLOATS)
 
 
+def _squeezed(dim: Dims) -> Dims:
+    return tuple(extent for extent in dim if extent != 1)
+
+
 class Normalization(Computing):
     """What these norms share, forward and backward."""
 
     def normalized_axes(self, node: Node) -> Dims:
         """The axes that the statistics are taken over: SCALE's, else the declared statistics', else all but 0."""
         dim = node["X"].dim
-        if "SCALE" in node:
+        if "SCALE" in node and len(node["SCALE"].dim) == len(dim):
             return tuple(axis for axis, extent in enumerate(node["SCALE"].dim) if extent != 1)
         for _, statistic in present(node, _STATISTICS):
             if len(statistic.dim) == len(dim):
@@ -145,10 +149,23 @@ class BackwardNorm(Normalization):
     traits: ClassVar[Traits] = (
         Needs("DSCALE DBIAS", "SCALE"),
         SameShape("X DY"),
-        BroadcastTo("X", "SCALE"),
         Scalars("EPSILON"),
         REAL_STATISTICS,
     )
+
+    def scale_dim(self, node: Node) -> Dims:
+        """SCALE's dim at the rank of X. At another rank, SCALE spans the axes that the statistics are taken over."""
+        source, scale = node["X"].dim, node["SCALE"].dim
+        if len(scale) == len(source):
+            return scale
+        axes = self.normalized_axes(node)
+        spanning = tuple(extent if axis in axes else 1 for axis, extent in enumerate(source))
+        return spanning if _squeezed(spanning) == _squeezed(scale) else scale
+
+    def check(self, node: Node) -> Findings:
+        if "SCALE" in node and not broadcasts_to(self.scale_dim(node), node["X"].dim):
+            return BroadcastTo("X", "SCALE").check(node)
+        return super().check(node)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         affine = dict.fromkeys(("DSCALE", "DBIAS"), copy_of(node["SCALE"])) if "SCALE" in node else {}

@@ -155,5 +155,5 @@ class KeepsType(Checks):
         before, after = node["X"].data_type, node["Y"].data_type
         if before != after:
             message = f"{operand(node, 'Y')} is {after}, but {operand(node, 'X')} is {before}, and nothing converts"
-            help = f"Declare Y as {before}: a null type is the context's, not the input's."
+            help = f"Declare Y as {before}: where the context has a type, a null type is that one."
             yield fault(shapes.OPERAND_TYPE, node, "Y", message, help)

@@ -91,8 +91,8 @@ UNALIGNED_ROWS = Rule(
     "GJ512",
     "unaligned-rows",
     "warning",
-    "Rows that do not start on a multiple of 16 bytes pass cudnn-frontend's checks here, and have been reported to "
-    "give wrong results or faults.",
+    "Rows of Q, K, V, O or their gradients that do not start on a multiple of 16 bytes have been reported to give "
+    "wrong results or faults. cudnn-frontend lets them pass in FP8 backward, and where `alignment` is below 16.",
     "Pad the rows to a multiple of 16 bytes.",
 )
 PAGE_SIZES = Rule(
@@ -102,4 +102,13 @@ PAGE_SIZES = Rule(
     "cuDNN refuses to build paged attention unless a page holds a power of two of tokens, and a page table that is "
     "not ragged lists exactly the pages that the longest key sequence takes. The reference runs it.",
     "Use pages of a power of two, and set `max_seq_len_kv` to the table's length times the page size.",
+)
+SWAPPED_DROPOUT = Rule(
+    "GJ514",
+    "swapped-dropout",
+    "warning",
+    "`Dropout_mask` holds one number and `Dropout_scale` holds a mask. Forward attention multiplies by both, so "
+    "the result is the same, and graphjson swaps them back. In backward attention the order matters, and this is an "
+    "error.",
+    "Pass the mask first and the scale second.",
 )

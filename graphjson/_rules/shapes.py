@@ -50,7 +50,8 @@ NOT_CHECKABLE = Rule(
     "not-checkable",
     "warning",
     "The format does not record something that the result depends on: which non-finite value a null double was, a "
-    "custom reduction's callback, or the denominators of a resampling's fractions.",
+    "custom reduction's callback, the denominators of a resampling's fractions, or whether a block-scale "
+    "quantization transposes its outputs.",
     "Take it from the program that wrote the document.",
 )
 REDUCES_NOTHING = Rule(

@@ -39,7 +39,7 @@ class _Facts:
         self.is_backward = "dO" in ports
         self.is_fp8 = ports["Q"].data_type in FP8
         self.is_mx = "MXFP8" in op.tag
-        self.is_ragged = not _DATA.isdisjoint(self.ragged)
+        self.is_ragged = not self.ragged.keys().isdisjoint(_DATA if self.is_fp8 else ("Q", "K", "V", "O"))
         self.is_paged = "Page_table_K" in ports or "Page_table_V" in ports
         self.is_unified = self.attribute("implementation") == "UNIFIED"
         self.has_multiplier = any(tensor.ragged_offset_multiplier != 1 for tensor in self.ragged.values())
@@ -70,61 +70,90 @@ def check_attention(node: Node, context: Context, backend_version: str) -> Itera
         yield from _check_reported_faults(facts, backend)
 
 
+def _conflict(facts: _Facts, where: str, message: str, help: str | None = None) -> Finding:
+    return fault(attention.ATTENTION_OPTIONS, facts.node, where, message, help)
+
+
 def _check_options(facts: _Facts) -> Iterator[Finding]:
-    node, op, ports = facts.node, facts.op, facts.ports
-    queries, keys, alibi = facts.sizes.query_length, facts.sizes.key_length, facts.attribute("alibi_mask")
-    fp8_backward, wide_backward = facts.is_fp8 and facts.is_backward, node.tag == "SDPA_BWD"
+    """The frontend checks 16-bit and FP8 nodes apart, and forward and backward ones, so few rules hold for all."""
+    yield from _check_padding(facts)
+    yield from _check_band(facts)
+    yield from _check_key_length(facts)
+    node, queries, keys = facts.node, facts.sizes.query_length, facts.sizes.key_length
+    if node.tag == "SDPA_BWD" and queries == keys == 1:
+        yield _conflict(facts, "Q", "backward attention needs more than one query or key")
+    if node.tag == "SDPA" and queries == 1 and "SINK_TOKEN" in node:
+        yield _conflict(facts, "SINK_TOKEN", "a sink needs more than one query")
+    if "Bias" in node and facts.is_fp8 and not facts.is_backward:
+        yield _conflict(facts, "Bias", "forward FP8 attention takes no Bias")
+    elif "Bias" in node and node["Bias"].data_type in BOOLEANS:
+        yield _conflict(facts, "Bias", "Bias must not be boolean")
+    if facts.is_mx and facts.is_paged:
+        yield _conflict(facts, "inputs", "MXFP8 attention cannot be paged")
+    if facts.attribute("is_mxfp8") not in (None, facts.is_mx):
+        yield _conflict(facts, "is_mxfp8", f"is_mxfp8 contradicts the tag {node.tag}")
+    if node.tag == "SDPA" and facts.attribute("mma_core_mode") != "HALF":
+        yield _conflict(facts, "mma_core_mode", "an FP8 mma_core_mode calls for the tag SDPA_FP8_FWD")
 
-    def conflict(where: str, message: str, help: str | None = None) -> Finding:
-        return fault(attention.ATTENTION_OPTIONS, node, where, message, help)
 
-    if not op.padding_mask:
+def _check_padding(facts: _Facts) -> Iterator[Finding]:
+    node = facts.node
+    if not facts.op.padding_mask:
+        ragged_needs_lengths = not facts.is_backward or (node.tag == "SDPA_BWD" and facts.has_bounds)
         if has(node, LENGTH_PORTS):
-            yield conflict("padding_mask", "it has sequence lengths, but padding_mask is false", _CALLBACK)
-        elif facts.is_paged:
-            yield conflict("padding_mask", "paging needs padding_mask and the lengths of both sides")
-        elif facts.is_ragged and (not facts.is_backward or (wide_backward and facts.has_bounds)):
-            yield conflict("padding_mask", "ragged data needs padding_mask and sequence lengths", _CALLBACK)
+            yield _conflict(facts, "padding_mask", "it has sequence lengths, but padding_mask is false", _CALLBACK)
+        elif facts.is_paged and not (facts.is_fp8 and facts.is_unified):
+            yield _conflict(facts, "padding_mask", "paging needs padding_mask and the lengths of both sides")
+        elif facts.is_ragged and ragged_needs_lengths:
+            yield _conflict(facts, "padding_mask", "ragged data needs padding_mask and sequence lengths", _CALLBACK)
     for key in ("max_total_seq_len_q", "max_total_seq_len_kv"):
         total = facts.attribute(key)
         if total is not None and (total < 0 or not facts.ragged):
-            yield conflict(key, f"{key} is negative" if total < 0 else f"{key} is set, but nothing is ragged")
+            yield _conflict(facts, key, f"{key} is negative" if total < 0 else f"{key} is set, but nothing is ragged")
             break
+
+
+def _check_band(facts: _Facts) -> Iterator[Finding]:
+    node, op, alibi = facts.node, facts.op, facts.attribute("alibi_mask")
+    queries, keys = facts.sizes.query_length, facts.sizes.key_length
+    fp8_backward = facts.is_fp8 and facts.is_backward
     if facts.is_bottom_right:
-        if "Bias" in ports or alibi or facts.has_dropout:
-            yield conflict("diagonal_alignment", "a BOTTOM_RIGHT bound excludes bias, ALiBi and dropout")
+        # FP8 backward does not count a given mask as dropout.
+        has_dropout = op.dropout_probability is not None if fp8_backward else facts.has_dropout
+        where = "diagonal_alignment"
+        if "Bias" in node or alibi or has_dropout:
+            yield _conflict(facts, where, "a BOTTOM_RIGHT bound excludes bias, ALiBi and dropout")
         elif queries > keys and (fp8_backward or not op.padding_mask):
-            yield conflict("diagonal_alignment", f"a BOTTOM_RIGHT bound needs at most {keys} queries, not {queries}")
+            yield _conflict(facts, where, f"a BOTTOM_RIGHT bound needs at most {keys} queries, not {queries}")
         elif fp8_backward and (queries % 64 or keys % 64):
-            yield conflict("diagonal_alignment", "a BOTTOM_RIGHT bound needs lengths that are multiples of 64")
+            yield _conflict(facts, where, "a BOTTOM_RIGHT bound needs lengths that are multiples of 64")
     elif (
         op.left_bound is not None and queries > keys and not op.padding_mask and (facts.is_backward or not facts.is_fp8)
     ):
-        yield conflict("left_bound", f"a left_bound needs at most {keys} queries, not {queries}, unless padded")
+        yield _conflict(facts, "left_bound", f"a left_bound needs at most {keys} queries, not {queries}, unless padded")
     if not facts.is_fp8:
         if op.right_bound is not None and op.right_bound < 0:
-            yield conflict("right_bound", f"right_bound is {op.right_bound}, but must not be negative")
+            yield _conflict(facts, "right_bound", f"right_bound is {op.right_bound}, but must not be negative")
         elif alibi and op.right_bound != 0:
-            yield conflict("alibi_mask", "ALiBi needs a causal mask, which is right_bound 0")
-    if wide_backward and op.left_bound is not None and op.left_bound < 1:
-        yield conflict("left_bound", f"left_bound is {op.left_bound}, but must be positive")
-    if wide_backward and queries == keys == 1:
-        yield conflict("Q", "backward attention needs more than one query or key")
-    if node.tag == "SDPA" and queries == 1 and "SINK_TOKEN" in ports:
-        yield conflict("SINK_TOKEN", "a sink needs more than one query")
-    if "Bias" in ports and (node["Bias"].data_type in BOOLEANS or (facts.is_fp8 and not facts.is_backward)):
-        yield conflict("Bias", "forward FP8 attention takes no Bias" if facts.is_fp8 else "Bias must not be boolean")
-    if facts.is_mx and facts.is_paged:
-        yield conflict("inputs", "MXFP8 attention cannot be paged")
-    if facts.attribute("max_seq_len_kv") is not None:
-        if not facts.is_paged:
-            yield conflict("max_seq_len_kv", "max_seq_len_kv is set, but K and V are not paged")
-        elif "Bias" in ports and node["Bias"].dim[3] != keys:
-            yield conflict("max_seq_len_kv", f"max_seq_len_kv is {keys}, but Bias has {node['Bias'].dim[3]} columns")
-    if facts.attribute("is_mxfp8") not in (None, facts.is_mx):
-        yield conflict("is_mxfp8", f"is_mxfp8 contradicts the tag {node.tag}")
-    if node.tag == "SDPA" and facts.attribute("mma_core_mode") != "HALF":
-        yield conflict("mma_core_mode", "an FP8 mma_core_mode calls for the tag SDPA_FP8_FWD")
+            yield _conflict(facts, "alibi_mask", "ALiBi needs a causal mask, which is right_bound 0")
+    if node.tag == "SDPA_BWD" and op.left_bound is not None and op.left_bound < 1:
+        yield _conflict(facts, "left_bound", f"left_bound is {op.left_bound}, but must be positive")
+
+
+def _check_key_length(facts: _Facts) -> Iterator[Finding]:
+    node, where, keys = facts.node, "max_seq_len_kv", facts.sizes.key_length
+    if (stated := facts.attribute(where)) is None:
+        return
+    if facts.is_fp8:
+        # It sizes the scores, which UNIFIED spells out only for a mask or for the softmax's own ports.
+        is_used = not facts.is_unified or _modifies_scores(facts) or "Stats" in node
+        if stated != keys and is_used:
+            message = f"{where} is {stated}, but {operand(node, 'K')} is not paged and has {keys} keys"
+            yield _conflict(facts, where, message, f"Set {where} to {keys} or to null.")
+    elif not facts.is_paged:
+        yield _conflict(facts, where, f"{where} is set, but K and V are not paged", f"Set {where} to null.")
+    elif "Bias" in node and node["Bias"].dim[3] != keys:
+        yield _conflict(facts, where, f"{where} is {keys}, but Bias has {node['Bias'].dim[3]} columns")
 
 
 def _check_head_sizes(facts: _Facts) -> Iterator[Finding]:
@@ -144,12 +173,12 @@ def _check_rows(facts: _Facts) -> Iterator[Finding]:
         if tensor.stride[3] != 1:
             message = f"{operand(node, port)} has stride {list(tensor.stride)}, but the last must be 1"
             yield fault(attention.ATTENTION_LAYOUT, node, port, message)
-        elif port != "Stats" and not tensor.is_virtual:
+        elif port in _DATA and not tensor.is_virtual:
             bits, wanted = BITS[type_of(tensor)], max(tensor.alignment, DEFAULT_ALIGNMENT)
             for axis in (0, 1, 2) if tensor.ragged_offset is None else (1, 2):
                 size = tensor.stride[axis] * bits // 8
                 if size % wanted and tensor.dim[axis] != 1 and tensor.stride[axis] != 1:
-                    is_refused = size % tensor.alignment and port != "Bias" and not (facts.is_fp8 and facts.is_backward)
+                    is_refused = size % tensor.alignment and not (facts.is_fp8 and facts.is_backward)
                     rule = attention.ATTENTION_LAYOUT if is_refused else attention.UNALIGNED_ROWS
                     message = f"{operand(node, port)} steps {size} bytes along axis {axis}, not a multiple of {wanted}"
                     yield fault(rule, node, port, message, f"Pad the rows to a multiple of {wanted} bytes.")

@@ -164,6 +164,8 @@ class Verifier:
             tensor.dim = shape.dim
             tensor.stride = tensor.stride or shape.stride(shape.dim)
             tensor.data_type = tensor.data_type or shape.data_type
+            if tensor.data_type is None and getattr(self._context, _default_key(tensor)) is None:
+                tensor.data_type = shape.fallback_type
             passed &= self._settle(tensor, is_output=True)
         return passed
 
@@ -185,7 +187,7 @@ class Verifier:
         if tensor._kept and tensor._kept.unknown.keys() & {"data_type", "reordering_type"}:
             return False
         if tensor.data_type is None:
-            key = "intermediate_data_type" if tensor.is_virtual else "io_data_type"
+            key = _default_key(tensor)
             tensor.data_type = getattr(self._context, key) or (tensor.scalar.data_type if tensor.scalar else None)
             if tensor.data_type is None and key not in self._missing_defaults:
                 self._missing_defaults.add(key)
@@ -219,6 +221,11 @@ class Verifier:
                 message = "it has no compute_data_type, and the context has none"
                 return [fault(tensors.MISSING_TYPE, node, "compute_data_type", message)]
         return check_attention(node, self._context, self._backend_version) if op.is_attention else ()
+
+
+def _default_key(tensor: Tensor) -> str:
+    """The key under which the context has the tensor's default type."""
+    return "intermediate_data_type" if tensor.is_virtual else "io_data_type"
 
 
 def _merge_echoes(node: Node, findings: list[Finding]) -> list[Finding]:

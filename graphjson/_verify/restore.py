@@ -1,4 +1,4 @@
-"""Undoing what cudnn-frontend does to a graph on its way into a document: the edits of a build, and colliding ports.
+"""Undoing what befalls a graph on its way into a document: the edits of a build, and swapped or colliding ports.
 
 This runs before any check, so it trusts nothing about the tensors.
 """
@@ -9,7 +9,7 @@ from graphjson._diagnostics import Finding, listing
 from graphjson._dtypes import INDEX_TYPES
 from graphjson._graph import Graph, producers, reachable
 from graphjson._layout import row_major
-from graphjson._ops.attention import Attention, BackwardAttention
+from graphjson._ops.attention import Attention, BackwardAttention, ForwardAttention
 from graphjson._ops.base import Node, fault, has, operand, present, shaped
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._ops.reduction import Reduction
@@ -26,6 +26,7 @@ def restore(graph: Graph) -> list[Finding]:
     """Turn the graph, in place, into the one that its author made."""
     nodes = [node for node in graph.nodes if node.op.is_attention or type(node.op) in COLLIDING_KINDS]
     findings = list(_undo_build([node for node in nodes if node.op.is_attention]))
+    findings += _swap_dropout_back([node for node in nodes if isinstance(node.op, ForwardAttention)])
     if colliding := list(filter(may_have_lost_port, nodes)):
         findings += _repair_ports(graph, colliding)
     return findings
@@ -93,6 +94,15 @@ def _repack_scales(node: Node) -> None:
     """A build overwrites the strides of these tiled scales, which do not describe their bytes in any case."""
     for _, scales in present(node, "Descale_Q_T Descale_K_T"):
         scales.stride = row_major(scales.dim)
+
+
+def _swap_dropout_back(nodes: list[Node]) -> Iterator[Finding]:
+    for node in nodes:
+        mask, scale = node.inputs.get("Dropout_mask"), node.inputs.get("Dropout_scale")
+        if mask and scale and set(mask.dim) == {1} and set(scale.dim) - {1}:
+            message = f"{shaped(node, 'Dropout_scale')} and {operand(node, 'Dropout_mask')} is one element"
+            yield fault(attention.SWAPPED_DROPOUT, node, "Dropout_scale", f"{message}, so the two are swapped")
+            node.inputs.update(Dropout_mask=scale, Dropout_scale=mask)
 
 
 def may_have_lost_port(node: Node) -> bool:

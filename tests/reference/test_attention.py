@@ -107,6 +107,17 @@ def test_backward_is_the_gradient(case, tiling):
         assert_gradient(loss, inputs[port], outputs[gradient], step=2e-3, tolerance=1e-3)
 
 
+def test_dbias_without_bias_is_the_gradient_at_a_bias_of_zero():
+    given = QKV | forward({}, QKV) | {"dO": floats(BATCH, HEADS, QUERIES, 2 * WIDTH, seed=1)}
+    op, zeros = SdpaBackward(attn_scale_value=hexed(SCALE)), np.zeros((1, HEADS, QUERIES, KEYS), np.float32)
+
+    def gradient(inputs):
+        outputs = {"dQ": Tensor(), "dK": Tensor(), "dV": Tensor(), "dBias": tensor(zeros.shape, "FLOAT")}
+        return run(op, inputs, outputs, data_type="FLOAT")["dBias"]
+
+    np.testing.assert_array_equal(gradient(given), gradient(given | {"Bias": zeros}))
+
+
 def test_stats_in_base_two_leave_max_and_sum_exp_alone():
     outputs = forward({"stats_use_log2": True}, QKV, "O Stats Max Sum_exp")
 

@@ -77,6 +77,14 @@ def ragged_over(uid, *ports):
     return edit
 
 
+def swap(first, second):
+    def edit(doc):
+        inputs = doc["nodes"][0]["inputs"]
+        inputs[first], inputs[second] = inputs[second], inputs[first]
+
+    return edit
+
+
 def reverse_nodes(doc):
     doc["nodes"].reverse()
 
@@ -85,6 +93,11 @@ BSHD = tensor("IN_0 IN_1 OUT_0", dim=[3, 2, 8, 16], stride=[256, 16, 32, 1])
 ALL_RAGGED = ragged_over(50, "IN_0", "IN_1", "OUT_0")
 TRANSPOSED_K = tensor("K", dim=[2, 2, 64, 32], stride=[4096, 2048, 1, 64])
 LONG = tensor("Q O", dim=[2, 8, 2**21, 64]), tensor("Stats", dim=[2, 8, 2**21, 1])
+UNIFIED = node(implementation="UNIFIED"), envelope(cudnn_backend_version="9.29.0")
+_ONE = {"dim": [1, 1, 1, 1], "stride": [1, 1, 1, 1]}
+ONE_PAGE = [connect(f"Page_table_{port}", "Scale_O", data_type="INT32") for port in "KV"]
+BACKWARD_MASK = connect("Dropout_mask", "Q"), connect("Dropout_scale", "Stats", **_ONE)
+UNSTRIDED = tensor("Y scale", dim=[], stride=[], reordering_type="NONE")
 
 # fmt: off
 CASES = {
@@ -106,6 +119,7 @@ CASES = {
     "gap in numbered ports": ("layout_concatenate", [disconnect("3")], "GJ111 /nodes/0/inputs"),
     "half the running statistics": ("batchnorm_training", [disconnect("MOMENTUM")], "GJ111 /nodes/0/inputs"),
     "training without MEAN": ("layernorm_training", [disconnect("MEAN")], "GJ111 /nodes/0/outputs"),
+    "dBias of no shape": ("sdpa_backward", [connect("dBias", "Q", "outputs", dim=[], stride=[])], "GJ111 /nodes/0/inputs"),
     "dropout with no seed": ("sdpa", [node(dropout_probability="3E800000")], "GJ111 /nodes/0/inputs"),
     "peer with a table uid": ("special/batchnorm_peer_stats", [lambda doc: doc["nodes"][0]["peer_stats"][0].update(uid=1)], "GJ112 /nodes/0/peer_stats/0/uid"),
     "dangling port": (CONV, [lambda doc: doc["tensors"].pop(2)], "GJ113 /nodes/0/outputs/Y"),
@@ -150,6 +164,9 @@ CASES = {
     "DY of another convolution": ("conv_wgrad", [node(stride=[1, 1])], "GJ301 /nodes/0/inputs/DY"),
     "SCALE of another width": ("layernorm_training", [tensor("SCALE", dim=[1, 32, 1, 1])], "GJ301 /nodes/0/inputs/SCALE"),
     "statistics of another batch": ("rmsnorm_backward", [tensor("INV_VARIANCE", dim=[8, 1, 1, 1])], "GJ301 /nodes/0/inputs/INV_VARIANCE"),
+    "vector SCALE of another width": ("rmsnorm_backward", [tensor("SCALE DSCALE DBIAS", dim=[32], stride=[1])], "GJ301 /nodes/0/inputs/SCALE"),
+    "vector SCALE on a forward norm": ("rmsnorm_no_bias", [tensor("SCALE", dim=[64], stride=[1])], "GJ301 /nodes/0/inputs/SCALE"),
+    "backward dropout's mask and scale swapped": ("sdpa_backward", [*BACKWARD_MASK, swap("Dropout_mask", "Dropout_scale")], "GJ301 /nodes/0/inputs/Dropout_scale"),
     "MEAN of other channels": ("batchnorm_inference", [tensor("MEAN", dim=[1, 8, 1, 1])], "GJ301 /nodes/0/inputs/MEAN"),
     "X of other channels": ("batchnorm_training", [extent("X Y", 1, 8)], "GJ301 /nodes/0/inputs/SCALE"),
     "angles too narrow": ("rope", [tensor("FREQS", dim=[16, 1, 1, 16])], "GJ301 /nodes/0/inputs/FREQS"),
@@ -176,6 +193,7 @@ CASES = {
     "untiled MX scales": ("sdpa_mxfp8", [tensor("Descale_K", reordering_type="NONE")], "GJ305 /nodes/0/inputs/Descale_K"),
     "bias of rank 1": (MATMUL, [tensor("IN_1", 1, dim=[128], stride=[1])], "GJ306 /nodes/1/inputs/IN_1"),
     "lost infinity": ("scalar_runtime_param", [tensor("IN_1", pass_by_value={"index": 4, "value": None})], "GJ307 /tensors/0/pass_by_value"),
+    "quantized across the rows, from a log": ("block_scale_quantize", [node(axis=1), UNSTRIDED], "GJ307 /nodes/0/outputs/Y"),
     "undeclared reduction": ("reduction_add", [tensor("Y", dim=[], stride=[])], "GJ308 /nodes/0/outputs/Y"),
     "view past the end": ("layout_reshape", [tensor("Y", stride=[128, 16, 16, 1])], "GJ309 /nodes/0/outputs/Y"),
     # Ragged tensors
@@ -213,6 +231,9 @@ CASES = {
     "window with more queries": ("sdpa_sliding_window", [extent("Q O", 2, 64)], "GJ502 /nodes/0/left_bound"),
     "total on dense data": ("sdpa", [node(max_total_seq_len_q=64)], "GJ502 /nodes/0/max_total_seq_len_q"),
     "paged length without pages": ("sdpa", [node(max_seq_len_kv=32)], "GJ502 /nodes/0/max_seq_len_kv"),
+    "FP8 with another key length": ("sdpa_fp8", [node(max_seq_len_kv=32)], "GJ502 /nodes/0/max_seq_len_kv"),
+    "UNIFIED FP8 with another key length and Stats": ("sdpa_fp8", [*UNIFIED, node(max_seq_len_kv=32)], "GJ502 /nodes/0/max_seq_len_kv"),
+    "COMPOSITE FP8 pages without lengths": ("sdpa_fp8", ONE_PAGE, "GJ502 /nodes/0/padding_mask"),
     "bias with stride 2": ("sdpa_bias", [tensor("Bias", stride=[4096, 2048, 64, 2])], "GJ503 /nodes/0/inputs/Bias"),
     "rows of 72 bytes": ("sdpa", [tensor("V", stride=[2304, 1152, 36, 1])], "GJ503 /nodes/0/inputs/V"),
     "built": ("built/sdpa_backward", [], "GJ504 /nodes/0/inputs"),
@@ -226,9 +247,11 @@ CASES = {
     "UNIFIED with a dropout mask": ("sdpa_dropout_mask", [node(implementation="UNIFIED"), envelope(cudnn_backend_version="9.29.0")], "GJ510 /nodes/0/implementation"),
     "UNIFIED with dynamic shapes": ("sdpa", [node(implementation="UNIFIED"), context(is_dynamic_shape_enabled=True)], "GJ510 /nodes/0/implementation"),
     "K in another type": ("sdpa", [tensor("K", data_type="BFLOAT16")], "GJ511 /nodes/0/inputs/K"),
-    "bias rows of 72 bytes": ("sdpa_bias", [tensor("Bias", stride=[2304, 1152, 36, 1])], "GJ512 /nodes/0/inputs/Bias"),
+    "rows of 72 bytes at an alignment of 8": ("sdpa", [tensor("V", stride=[2304, 1152, 36, 1], alignment=8)], "GJ512 /nodes/0/inputs/V"),
+    "FP8 backward rows of 136 bytes": ("sdpa_fp8_backward", [tensor("V", stride=[17408, 8704, 136, 1])], "GJ512 /nodes/0/inputs/V"),
     "table longer than the keys": ("sdpa_paged", [extent("Page_table_K", 2, 9)], "GJ513 /nodes/0/inputs/Page_table_K"),
     "pages of 24 tokens": ("sdpa_paged", [extent("K V", 2, 24)], "GJ513 /nodes/0/inputs/K"),
+    "dropout's mask and scale swapped": ("sdpa_dropout_mask", [swap("Dropout_mask", "Dropout_scale")], "GJ514 /nodes/0/inputs/Dropout_scale"),
 }
 
 LEGAL = {
@@ -246,5 +269,18 @@ LEGAL = {
     "offsets that close the last group": ("moe_grouped_matmul_backward", [tensor("FirstTokenOffset", dim=[4, 1, 1])]),
     "instance norm of rank 2": ("instancenorm_inference", [tensor("X Y", dim=[2, 16], stride=[16, 1]), tensor("SCALE BIAS", dim=[1, 16], stride=[16, 1])]),
     "padded block scales": ("block_scale_matmul", [node(block_size=[1, 64])]),
+    "quantized along the rows, from a log": ("block_scale_quantize", [UNSTRIDED]),
+    "quantized across the rows, with strides": ("block_scale_quantize", [node(axis=1), tensor("scale", dim=[], stride=[], is_virtual=True)]),
 }
+
+#: Legal attention that cuDNN also builds as it is written.
+BUILT_BY_CUDNN = {
+    "bias rows of 72 bytes": ("sdpa_bias", [tensor("Bias", stride=[2304, 1152, 36, 1])]),
+    "FP8 with its key length": ("sdpa_fp8", [node(max_seq_len_kv=64)]),
+    "UNIFIED FP8 with its key length": ("sdpa_fp8", [*UNIFIED, node(max_seq_len_kv=64)]),
+    "UNIFIED FP8 ignores another key length": ("sdpa_fp8", [*UNIFIED, node(max_seq_len_kv=32, generate_stats=False), disconnect("Stats")]),
+    "UNIFIED FP8 pages without lengths": ("sdpa_fp8", [*UNIFIED, *ONE_PAGE]),
+    "dBias without Bias": ("sdpa_backward", [connect("dBias", "Q", "outputs")]),
+}
+LEGAL |= BUILT_BY_CUDNN
 # fmt: on

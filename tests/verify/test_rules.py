@@ -6,11 +6,28 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphjson
+from graphjson._graph import Context, Graph
 from graphjson._layout import overlaps
+from graphjson._ops.base import Node
+from graphjson._ops.layout import Reshape, Slice, Transpose
 from graphjson._rules import catalogue
+from graphjson._tensor import Tensor
 from graphjson._verify import resolve
 from tests.support import document, found, on_port
-from tests.verify.cases import BSHD, CASES, CONV, LEGAL, MATMUL, RAGGED, node, offsets, ragged_over, tensor
+from tests.verify.cases import (
+    BSHD,
+    CASES,
+    CONV,
+    LEGAL,
+    MATMUL,
+    RAGGED,
+    connect,
+    node,
+    offsets,
+    ragged_over,
+    swap,
+    tensor,
+)
 
 
 def edited(name, edits):
@@ -114,6 +131,36 @@ def test_a_sinks_gradient_needs_stats_ragged_as_the_queries_are():
     stats, sink, dsink = (g.tensor(dim, data_type="FLOAT") for dim in ([2, 2, 8, 1], [1, 2, 1, 1], [1, 2, 1, 1]))
     g.sdpa_backward(*data, stats, seq_len_q=lengths, seq_len_kv=lengths, sink_token=sink, dsink_token=dsink)
     assert found(g) == [("GJ506", "/nodes/0/tag"), ("GJ509", "/nodes/0/inputs/Stats")]
+
+
+def test_fp8_backward_takes_a_given_dropout_mask_with_a_bottom_right_bound():
+    mask = connect("Dropout_mask", "Stats"), connect("Dropout_scale", "Scale_S")
+    doc = edited("sdpa_fp8_backward", [*mask, node(right_bound=0, diagonal_alignment="BOTTOM_RIGHT")])
+    assert found(doc) == [("GJ507", "/nodes/0/tag")]
+
+
+@pytest.mark.parametrize("is_virtual", [True, False])
+@pytest.mark.parametrize(
+    "op",
+    [Reshape(dim=(4, 4), reshape_mode="LOGICAL"), Transpose(permutation=(1, 0)), Slice(slices=((0, 1), (0, 8)))],
+    ids=lambda op: op.tag,
+)
+def test_a_moved_tensor_takes_its_inputs_type_where_the_context_has_none(op, is_virtual):
+    source, result = Tensor((2, 8), (8, 1), "BFLOAT16"), Tensor(is_virtual=is_virtual)
+    graph = resolve(Graph([Node(op, {"X": source}, {"Y": result})], Context()))
+    assert graph.nodes[0]["Y"].data_type == "BFLOAT16"
+
+
+def test_a_view_takes_the_contexts_type_before_its_inputs():
+    nodes = [Node(Reshape(dim=(4, 4)), {"X": Tensor((2, 8), (8, 1), "BFLOAT16")}, {"Y": Tensor()})]
+    assert resolve(Graph(nodes, Context(io_data_type="FLOAT"))).nodes[0]["Y"].data_type == "FLOAT"
+
+
+def test_swapped_dropout_ports_mean_the_graph_that_was_intended():
+    swapped = edited("sdpa_dropout_mask", [swap("Dropout_mask", "Dropout_scale")])
+    graph, intended = (graphjson.loads(json.dumps(doc)) for doc in (swapped, document("sdpa_dropout_mask")))
+    assert graph.fingerprint() == intended.fingerprint()
+    assert json.loads(graphjson.dumps(graph)) == swapped
 
 
 def test_errors_with_one_cause_are_merged_and_name_every_port():

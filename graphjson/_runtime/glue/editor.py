@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from graphjson._diagnostics import listing
 from graphjson._dtypes import DataType
-from graphjson._layout import row_major
+from graphjson._layout import Dims, row_major
 from graphjson._ops.base import Node, Op
 from graphjson._ops.layout import Concatenate, Reshape, Slice
 from graphjson._ops.pointwise import Pointwise, PointwiseMode
@@ -55,8 +55,8 @@ class Editor:
         self.keep(node)
         return result
 
-    def temporary(self, data_type: DataType | None = None) -> Tensor:
-        return Tensor(data_type=data_type or self.precision, is_virtual=True)
+    def temporary(self, data_type: DataType | None = None, dim: Dims = ()) -> Tensor:
+        return Tensor(dim, row_major(dim), data_type or self.precision, is_virtual=True)
 
     def apply(self, mode: PointwiseMode, *operands: Tensor | float, into: Tensor | None = None) -> Tensor:
         rank = len(into.dim) if into and into.dim else next(len(x.dim) for x in operands if isinstance(x, Tensor))
@@ -85,8 +85,10 @@ class Editor:
         dim = ((1,) * rank + tensor.dim)[-rank:]
         if tensor.scalar is not None:
             return Tensor(dim, dim, tensor.data_type, tensor.name, is_pass_by_value=True, scalar=tensor.scalar)
-        reshaped = Tensor(dim, row_major(dim), tensor.data_type, is_virtual=True)
-        return self.add(Reshape(reshape_mode="LOGICAL"), {"X": tensor}, reshaped)
+        return self.reshape(tensor, self.temporary(tensor.data_type, dim))
+
+    def reshape(self, source: Tensor, into: Tensor) -> Tensor:
+        return self.add(Reshape(reshape_mode="LOGICAL"), {"X": source}, into)
 
     def _number(self, value: float, rank: int) -> Tensor:
         scalar = real_scalar(value, self.precision)

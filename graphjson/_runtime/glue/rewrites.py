@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 
 from graphjson._dtypes import INTEGERS, DataType
 from graphjson._graph import Graph, uids
-from graphjson._ops.base import Computing, Node
+from graphjson._layout import Dims
+from graphjson._ops.base import Computing, Node, present
 from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
+from graphjson._ops.norm import BackwardNorm
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.glue.editor import AxisChange, Editor, real_scalar
 from graphjson._runtime.glue.expansions import EXPANSIONS
@@ -68,8 +70,20 @@ def _rewrite_node(edit: Editor, node: Node) -> None:
         node.inputs[port] = tensor
     if expand := EXPANSIONS.get(type(op)):
         expand(edit, op, node)
+    elif isinstance(op, BackwardNorm) and "SCALE" in node and op.scale_dim(node) != node["SCALE"].dim:
+        _reshape_scale(edit, node, op.scale_dim(node))
     else:
         edit.keep(node)
+
+
+def _reshape_scale(edit: Editor, node: Node, dim: Dims) -> None:
+    """Keeps a backward norm, with SCALE and its gradients in this shape."""
+    node.inputs["SCALE"] = edit.reshape(node["SCALE"], edit.temporary(node["SCALE"].data_type, dim))
+    gradients = present(node, "DSCALE DBIAS")
+    node.outputs |= {port: edit.temporary(gradient.data_type, dim) for port, gradient in gradients}
+    edit.keep(node)
+    for port, gradient in gradients:
+        edit.reshape(node[port], gradient)
 
 
 def _recast(tensor: Tensor, wanted: DataType, precision: DataType) -> Tensor:

@@ -68,11 +68,13 @@ def forward(op: Op, node: Node, x: Values) -> Values:
 @kernel(norm.InstanceNormBackward, refuses=[_NO_STATISTICS])
 @kernel(batchnorm.BatchNormBackward, refuses=[_PEERS])
 def backward(op: Op, node: Node, x: Values) -> Values:
+    if isinstance(op, norm.BackwardNorm) and "SCALE" in x:
+        x = {**x, "SCALE": x["SCALE"].reshape(op.scale_dim(node))}
     axes, normalized, gradient = _axes(node), _normalized(x), x["DY"] * x.get("SCALE", 1)
     centred = gradient - gradient.mean(axes, keepdims=True) if _is_centred(op) else gradient
     results = {"DX": x["INV_VARIANCE"] * (centred - normalized * (gradient * normalized).mean(axes, keepdims=True))}
     if "SCALE" in x:
-        results |= _affine_gradients(x, normalized)
+        results |= {port: total.reshape(node["SCALE"].dim) for port, total in _affine_gradients(x, normalized).items()}
     return results
 
 
