@@ -10,14 +10,17 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from graphjson._diagnostics import Finding
-from graphjson._graph import producers, with_offsets
+from graphjson._graph import Graph, producers, with_offsets
 from graphjson._ops.base import Node, fault
 from graphjson._rules import backends
+from graphjson._runtime import reference
 from graphjson._runtime.cudnn.batches import fold_batches
-from graphjson._runtime.cudnn.engines import Built
+from graphjson._runtime.cudnn.engines import Built, Refusal, ask
+from graphjson._runtime.cudnn.lowering import Inexpressible
 from graphjson._runtime.cudnn.oracle import Oracle
 from graphjson._runtime.cudnn.parts import Part, cut
 from graphjson._runtime.cudnn.restaging import Restaged, restagings
+from graphjson._runtime.cudnn.trust import distrust
 from graphjson._runtime.glue import Rewritten, View, refusal
 from graphjson._tensor import Tensor
 
@@ -25,6 +28,11 @@ from graphjson._tensor import Tensor
 _MOST_FUSED = 50
 _GLUE = frozenset({"POINTWISE", "REDUCTION", "CONCATENATE", "SLICE", "TRANSPOSE", "RESHAPE"})
 _FUSIBLE = frozenset({"POINTWISE", "REDUCTION", "BLOCK_SCALE_QUANTIZE"})
+_ONLY_DOUBTED = (
+    "cuDNN takes this node. `--no-split` gives it the graph as it is written, and `run --no-split --check` also "
+    "compares the result with the reference."
+)
+_RUNS_NOWHERE = "Change what the message names. The reference cannot run this node either."
 
 
 @dataclass(frozen=True)
@@ -169,10 +177,27 @@ class _Splitter:
                     self._finish([anchor, *nodes])
                     return
             objections.append(str(answer))
-        message = objections[0]
+        self._refuse(anchor, objections)
+        self._finish([anchor])
+
+    def _refuse(self, anchor: Node, objections: list[str]) -> None:
+        message, origin, help = objections[0], self.result.origins[anchor], None
         if objections[-1] != message:
             message += f"; with its operands converted, {objections[-1]}"
         if anchor.tag in _GLUE:
             message += f"; and {refusal(anchor) or 'it reads a result that cannot be stored'}"
-        result.refusals.append(fault(backends.NOT_ON_GPU, result.origins[anchor], "tag", message))
-        self._finish([anchor])
+        elif "Index" in anchor:
+            message += "; and generated kernels cannot give an Index, whose encoding cuDNN does not specify"
+        if self._is_only_doubted([*self._dequantizers(anchor), anchor]):
+            help = _ONLY_DOUBTED
+        elif reference.refusals(Graph([origin])):
+            help = _RUNS_NOWHERE
+        self.result.refusals.append(fault(backends.NOT_ON_GPU, origin, "tag", message, help))
+
+    def _is_only_doubted(self, nodes: list[Node]) -> bool:
+        """Whether cuDNN has an engine for the nodes, and only graphjson's doubts stand against it."""
+        graph = self._cut(nodes).graph
+        try:
+            return bool(distrust(graph) and ask(graph, self.oracle.target))
+        except (Refusal, Inexpressible):
+            return False
