@@ -45,7 +45,7 @@ test-simulated: $(SIMULATED)/.installed $(COMPAT)/cuda-compat
 	GRAPHJSON_REQUIRE_GPU=1 $(WITH_CUDNN) $(SIMULATED)/bin/pytest -p tests.simulated.plugin -n auto $(GPU_TESTS)
 
 test-gpu: $(VENV)/.core
-	@$(BIN)/python -c 'from graphjson._runtime.cudnn.libraries import missing_device; raise SystemExit(missing_device())'
+	@$(BIN)/python -c 'from graphjson._backends.cudnn.frontend.libraries import missing_device; raise SystemExit(missing_device())'
 	$(MAKE) $(FRAMEWORKS)/.installed
 	GRAPHJSON_REQUIRE_GPU=1 $(FRAMEWORKS)/bin/pytest -n 4 $(GPU_TESTS)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import graphjson
-from graphjson._scalars import Float32
+from graphjson._ir.scalars import Float32
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 ATTENTION = FIXTURES / "graphs/sdpa_ragged_shared_offset.json"

@@ -13,14 +13,14 @@ from typing import Any
 import graphjson
 from benchmarks.cpu import Row, interleaved, median_round
 from benchmarks.documents import FIXTURES
-from graphjson._runtime.cudnn.cache import Cache
-from graphjson._runtime.cudnn.identity import identify
-from graphjson._runtime.cudnn.libraries import missing_gpu, missing_installation, versions
-from graphjson._runtime.cudnn.operands import Operands
-from graphjson._runtime.cudnn.profiles import Target, load_target
-from graphjson._runtime.cudnn.program import CudnnStep
-from graphjson._runtime.cudnn.programs import obtain
-from graphjson._runtime.draw import draw_inputs
+from graphjson._backends.cudnn.compiler.identity import identify
+from graphjson._backends.cudnn.compiler.program import CudnnStep
+from graphjson._backends.cudnn.frontend.libraries import missing_gpu, missing_installation, versions
+from graphjson._backends.cudnn.frontend.targets import Target, load_target
+from graphjson._backends.cudnn.launch.operands import Operands
+from graphjson._backends.cudnn.storage.cache import Cache
+from graphjson._backends.cudnn.storage.programs import obtain
+from graphjson._values.random_inputs import draw_inputs
 from graphjson._verify import resolve
 
 _SMALL, _LARGE, _CACHE_HIT, _COPY = 0.3, 1.03, 1 / 30, 1 / 0.8
@@ -97,7 +97,7 @@ class _Bound:
     """A graph's buffers on the GPU, with random data, and the ways to launch on them."""
 
     def __init__(self, recipe: _Recipe) -> None:
-        from graphjson._runtime.cudnn.runner import start
+        from graphjson._backends.cudnn.launch.session import start
 
         self.graph = recipe()
         resolved = resolve(self.graph)
@@ -115,7 +115,7 @@ class _Bound:
         """`pygraph.execute`, on the same engine and the same buffers."""
         import cudnn
 
-        from graphjson._runtime.cudnn.memory import Memory
+        from graphjson._backends.cudnn.launch.memory import Memory
 
         (step,) = self.runner.program.steps
         assert isinstance(step, CudnnStep)
@@ -132,8 +132,8 @@ class _Bound:
         """A device-to-device copy of as many bytes as the graph writes."""
         from cuda.bindings import driver
 
-        from graphjson._runtime.cudnn.device import checked
-        from graphjson._runtime.cudnn.memory import Memory
+        from graphjson._backends.cudnn.launch.device import checked
+        from graphjson._backends.cudnn.launch.memory import Memory
 
         size = sum(self.call.staging.sizes[tensor] for tensor in self.runner.identity.graph.outputs)
         source, target = Memory(self.device, size), Memory(self.device, size)
@@ -142,7 +142,7 @@ class _Bound:
 
 def per_call(recipe: _Recipe, *ways: Callable[[_Bound], Callable[[], object]]) -> tuple[float, float]:
     """The microseconds of each of two ways to launch, between CUDA events."""
-    from graphjson._runtime.cudnn.runner import steady_seconds
+    from graphjson._backends.cudnn.launch.session import steady_seconds
 
     bound = _Bound(recipe)
     with bound.device, bound.runner, bound.call:
@@ -177,7 +177,7 @@ def main() -> None:
     elif missing := missing_gpu():
         _report(load_target("h100"), f"its device profile; {missing}")
     else:
-        from graphjson._runtime.cudnn.device import open_device
+        from graphjson._backends.cudnn.launch.device import open_device
 
         with open_device() as device:
             _report(device.target, device.target.provenance)

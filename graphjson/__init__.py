@@ -7,12 +7,12 @@ from graphjson._version import __version__
 TYPE_CHECKING = False  # importing `typing` for this would take longer than all the rest
 if TYPE_CHECKING:
     from graphjson._api import dump, dumps, load, loads, validate
+    from graphjson._backends.cudnn.frontend.pygraph import from_pygraph, to_pygraph
+    from graphjson._backends.plan import Plan, compile, run
     from graphjson._builder.graph import Graph
     from graphjson._diagnostics import Diagnostic, GraphError
-    from graphjson._ops.base import Node
-    from graphjson._runtime.cudnn.live import from_pygraph, to_pygraph
-    from graphjson._runtime.plan import Plan, compile, run
-    from graphjson._tensor import Tensor
+    from graphjson._ir.op import Node
+    from graphjson._ir.tensor import Tensor
 
 __all__ = [
     "Diagnostic",
@@ -38,10 +38,10 @@ _LATE = {
     **dict.fromkeys(("dump", "dumps", "load", "loads", "validate"), "graphjson._api"),
     **dict.fromkeys(("Diagnostic", "GraphError"), "graphjson._diagnostics"),
     "Graph": "graphjson._builder.graph",
-    "Node": "graphjson._ops.base",
-    "Tensor": "graphjson._tensor",
-    **dict.fromkeys(("Plan", "compile", "run"), "graphjson._runtime.plan"),
-    **dict.fromkeys(("from_pygraph", "to_pygraph"), "graphjson._runtime.cudnn.live"),
+    "Node": "graphjson._ir.op",
+    "Tensor": "graphjson._ir.tensor",
+    **dict.fromkeys(("Plan", "compile", "run"), "graphjson._backends.plan"),
+    **dict.fromkeys(("from_pygraph", "to_pygraph"), "graphjson._backends.cudnn.frontend.pygraph"),
 }
 
 if not TYPE_CHECKING:  # type checkers would take any misspelt name for a late one

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from graphjson._builder.graph import Graph
 from graphjson._diagnostics import Diagnostic, GraphError
-from graphjson._files import StrPath, write_atomically
-from graphjson._gc import collector_paused
-from graphjson._links import duplicate_uids, offset_cycles
+from graphjson._ir.links import duplicate_uids, offset_cycles
+from graphjson._serde.document import FROM_PYGRAPH, Document, OffsetType, is_pygraph, read, read_file, read_value
+from graphjson._serde.writer import table, write
+from graphjson._support.files import StrPath, write_atomically
+from graphjson._support.gc import collector_paused
 from graphjson._verify import check
-from graphjson._wire.document import FROM_PYGRAPH, Document, OffsetType, is_pygraph, read, read_file, read_value
-from graphjson._wire.writer import table, write
 
 
 def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:

@@ -14,7 +14,7 @@ REQUIRED_BY = {"cudnn": "GRAPHJSON_REQUIRE_CUDNN", "gpu": "GRAPHJSON_REQUIRE_GPU
 
 @cache
 def _missing(marker):
-    from graphjson._runtime.cudnn import libraries
+    from graphjson._backends.cudnn.frontend import libraries
 
     return libraries.missing_gpu() if marker == "gpu" else libraries.missing_installation()
 
@@ -44,8 +44,8 @@ def pytest_runtest_setup(item):
 
 
 def _has_faulted():
-    from graphjson._runtime.cudnn.device import open_device
-    from graphjson._runtime.cudnn.libraries import CudaError, InstallationError
+    from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError
+    from graphjson._backends.cudnn.launch.device import open_device
 
     try:
         with open_device() as device:

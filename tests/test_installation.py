@@ -8,7 +8,7 @@ import sys
 import pytest
 from safetensors.numpy import load_file
 
-from graphjson._wire.schema import FILE_NAME
+from graphjson._serde.schema import FILE_NAME
 from tests.support import ROOT, path_of
 
 pytestmark = [pytest.mark.install, pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")]

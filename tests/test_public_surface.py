@@ -7,7 +7,7 @@ from pathlib import Path
 
 import graphjson
 from graphjson._cli.main import COMMANDS
-from graphjson._rules import catalogue
+from graphjson._diagnostics.rules import catalogue
 
 RECORDED = Path(__file__).with_name("public_surface.txt")
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from graphjson import _interpreter as reference
+from graphjson._backends.cudnn.compiler.decompositions import EXPANSIONS
+from graphjson._backends.cudnn.frontend.lowering import FREE_KEYS, READABLE, RESCALE_THRESHOLD
+from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
 from graphjson._diagnostics import listing
 from graphjson._ops import KINDS
-from graphjson._runtime import reference
-from graphjson._runtime.cudnn.builder_calls import CALLS, UNREACHABLE
-from graphjson._runtime.cudnn.lowering import FREE_KEYS, READABLE, RESCALE_THRESHOLD
-from graphjson._runtime.glue.expansions import EXPANSIONS
 
 PAGE = Path(__file__).parent.parent / "docs" / "node-kinds.md"
 

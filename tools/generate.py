@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from graphjson._rules import catalogue, page
-from graphjson._wire.schema import FILE_NAME, schema_text
+from graphjson._diagnostics.rules import catalogue, page
+from graphjson._serde.schema import FILE_NAME, schema_text
 
 ROOT = Path(__file__).parent.parent
 

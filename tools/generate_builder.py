@@ -8,10 +8,10 @@ from types import NoneType, UnionType
 from typing import Annotated, Literal, NamedTuple, Union, get_args, get_origin
 
 from graphjson._builder.conventions import PASSED_OUTPUTS, data_outputs, parameter, returned, scalar_ports
-from graphjson._dtypes import DataType
+from graphjson._ir.dtypes import DataType
+from graphjson._ir.op import Op
 from graphjson._ops import KINDS
 from graphjson._ops.attention import Attention
-from graphjson._ops.base import Op
 from graphjson._ops.convolution import ConvDgrad, Convolution, ConvWgrad, Resample
 from graphjson._ops.layout import Reshape, Slice, Transpose
 from graphjson._ops.norm import ForwardNorm, Normalization, RmsNormBackward
@@ -103,14 +103,14 @@ class {{name}}:
 _NODE_IMPORTS = """from collections.abc import Sequence
 from typing import Any, Literal
 
-from graphjson._builder.layouts import Layout
-from graphjson._dtypes import DataType
+from graphjson._ir.layouts import Layout
+from graphjson._ir.dtypes import DataType
 from graphjson._ops.convolution import ResampleMode
-from graphjson._tensor import Tensor"""
+from graphjson._ir.tensor import Tensor"""
 _POINTWISE_IMPORTS = """from typing import Any
 
-from graphjson._dtypes import DataType
-from graphjson._tensor import Tensor"""
+from graphjson._ir.dtypes import DataType
+from graphjson._ir.tensor import Tensor"""
 
 
 def method_name(kind: type[Op]) -> str:

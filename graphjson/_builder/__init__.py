@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphjson._builder import calls, cutting, editor, indexing, lookup, resizing, retyping, scalars, storage
+    from graphjson._builder import calls, editor, indexing, lookup, scalars, storage
 
-__all__ = ["calls", "cutting", "editor", "indexing", "lookup", "resizing", "retyping", "scalars", "storage"]
+__all__ = ["calls", "editor", "indexing", "lookup", "scalars", "storage"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -9,17 +9,17 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from graphjson._builder import defaults
-from graphjson._builder.arguments import checked_name, checked_type, refusal, wrong_value
 from graphjson._builder.conventions import PASSED_OUTPUTS, data_outputs, parameter, returned, scalar_ports
 from graphjson._builder.defaults import Call
 from graphjson._builder.editor import Editor, restored_on_error
 from graphjson._builder.scalars import NumberType, natural_type, real_type, scalar_tensor, single
+from graphjson._diagnostics.rules import structure
+from graphjson._ir.arguments import checked_name, checked_type, refusal, wrong_value
+from graphjson._ir.op import Node, Op, numbered
+from graphjson._ir.scalars import Float32
+from graphjson._ir.tensor import Tensor, label
 from graphjson._ops import KINDS
-from graphjson._ops.base import Node, Op, numbered
 from graphjson._ops.pointwise import Pointwise
-from graphjson._rules import structure
-from graphjson._scalars import Float32
-from graphjson._tensor import Tensor, label
 
 _COUNTING_PORTS = frozenset({"Seed", "Offset", "ACCUM_COUNT"})
 

@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from graphjson._ops.base import Op
+from graphjson._ir.op import Op
 from graphjson._ops.traits import Scalars
 
 #: Outputs that exist when the caller passes a tensor for them, as in cudnn-frontend.

@@ -5,13 +5,14 @@ from functools import cache
 from numbers import Real
 from typing import Any
 
-from graphjson._builder.arguments import axes_of, checked_dim, wrong_value
-from graphjson._builder.layouts import nesting, strides
-from graphjson._dtypes import BOOLEANS, INDEX_TYPES, DataType
-from graphjson._graph import Context
-from graphjson._layout import packed
+from graphjson._ir.arguments import axes_of, checked_dim, wrong_value
+from graphjson._ir.dtypes import BOOLEANS, INDEX_TYPES, DataType
+from graphjson._ir.graph import Context
+from graphjson._ir.layouts import nesting, strides
+from graphjson._ir.op import Node, Op, has, present
+from graphjson._ir.strides import packed
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.attention import LENGTH_PORTS, Attention, ForwardAttention
-from graphjson._ops.base import Node, Op, has, present
 from graphjson._ops.batchnorm import BatchNorm, BatchNormFinalize
 from graphjson._ops.convolution import ConvDgrad, Convolution, ConvWgrad, Resample
 from graphjson._ops.elementwise import ragged_result
@@ -20,7 +21,6 @@ from graphjson._ops.norm import BackwardNorm, ForwardNorm
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import CustomReduction, Reduction
 from graphjson._ops.rng import Rng
-from graphjson._tensor import Tensor
 
 #: The modes that give integers for integers.
 _INTEGRAL_MODES = {"IDENTITY", "NEG", "ABS", "ADD", "SUB", "MUL", "MIN", "MAX", "ADD_SQUARE", "MOD", "BINARY_SELECT"}

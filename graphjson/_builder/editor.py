@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
-from graphjson._builder.arguments import refusal, wrong_value
 from graphjson._diagnostics import Finding, GraphError
-from graphjson._graph import Graph
-from graphjson._ops.base import Node, Op
-from graphjson._rules import structure, tensors
-from graphjson._tensor import Tensor, label
+from graphjson._diagnostics.rules import structure, tensors
+from graphjson._ir.arguments import refusal, wrong_value
+from graphjson._ir.graph import Graph
+from graphjson._ir.op import Node, Op
+from graphjson._ir.tensor import Tensor, label
 from graphjson._verify import check
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.ragged import check_ragged, check_shared_offsets

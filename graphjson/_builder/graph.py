@@ -7,14 +7,15 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from graphjson import _builder, _graph
-from graphjson._builder.arguments import checked_dim, checked_name, checked_type, integer, wrong_value
-from graphjson._builder.layouts import Layout, strides
+from graphjson import _builder
 from graphjson._builder.node_methods import NodeMethods
 from graphjson._builder.pointwise_methods import PointwiseMethods
-from graphjson._dtypes import DataType, Reordering
-from graphjson._operators import Key
-from graphjson._tensor import DEFAULT_ALIGNMENT, Tensor
+from graphjson._ir import graph as _graph
+from graphjson._ir.arguments import checked_dim, checked_name, checked_type, integer, wrong_value
+from graphjson._ir.dtypes import DataType, Reordering
+from graphjson._ir.layouts import Layout, strides
+from graphjson._ir.operators import Key
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Tensor
 from graphjson._verify import resolve
 
 if TYPE_CHECKING:
@@ -173,7 +174,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
         Uids, names, the order of the nodes and whatever is left to inference do not change it.
         """
-        from graphjson._compare.canonical import canonical
+        from graphjson._analysis.canonical import canonical
 
         return canonical(resolve(self)).fingerprint
 
@@ -191,30 +192,38 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         """
         if not isinstance(dims, Mapping):
             raise wrong_value("dims", dims, "a mapping from tensors to their extents")
+        from graphjson._passes.resize import Resizer
+
         with self._rewriting() as editor:
-            resizer = _builder.resizing.Resizer(editor)
+            resizer = Resizer(editor)
             for key, dim in dims.items():
                 resizer.give(self._tensor(editor, key), dim)
             resizer.finish()
 
     def shrink(self, *, batch: int | None = None, length: int | None = None) -> None:
         """Cuts the batch, and each sequence of attention or side of an image, to at most this; see `resize`."""
+        from graphjson._passes.resize import Resizer
+
         with self._rewriting() as editor:
-            resizer = _builder.resizing.Resizer(editor)
+            resizer = Resizer(editor)
             resizer.cap(batch, length)
             resizer.finish()
 
     def retype(self, data_type: DataType, *tensors: Reference) -> None:
         """Gives these tensors a type; with none named, the data that has `io_data_type`. Views of them follow."""
+        from graphjson._passes.retype import retype
+
         with self._rewriting() as editor:
             named = [self._tensor(editor, tensor) for tensor in tensors]
-            _builder.retyping.retype(editor, data_type, named)
+            retype(editor, data_type, named)
         self._untyped.difference_update(named)
 
     def subgraph(
         self, *, outputs: Reference | Iterable[Reference], inputs: Reference | Iterable[Reference] = ()
     ) -> Self:
         """A new graph of the nodes that compute `outputs`, starting from `inputs`. Names and uids carry over."""
+        from graphjson._passes.subgraph import cut
+
         part, copies = self.clone()
         for tensor, uid in _graph.uids(copies.values()).items():
             tensor.uid = uid
@@ -222,7 +231,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         with part._editing() as editor:
             starts, ends = ([copies.get(key, key) for key in _each(keys)] for keys in (inputs, outputs))
             starts, ends = ([part._tensor(editor, key) for key in keys] for keys in (starts, ends))
-            _builder.cutting.cut(editor, starts, ends)
+            cut(editor, starts, ends)
         part.infer()
         for tensor in ends:
             part.output(tensor)

@@ -3,16 +3,16 @@
 from collections.abc import Sequence, Sized
 from numbers import Integral
 
-from graphjson._builder.arguments import axes_of, integer, refusal, wrong_value
 from graphjson._builder.calls import make_op
 from graphjson._builder.editor import Editor
 from graphjson._diagnostics import GraphError
-from graphjson._layout import Dims
-from graphjson._operators import AxisKey, Key
-from graphjson._ops.base import Node, Op
+from graphjson._diagnostics.rules import shapes
+from graphjson._ir.arguments import axes_of, integer, refusal, wrong_value
+from graphjson._ir.op import Node, Op
+from graphjson._ir.operators import AxisKey, Key
+from graphjson._ir.strides import Dims
+from graphjson._ir.tensor import Tensor, label
 from graphjson._ops.layout import Reshape, Slice
-from graphjson._rules import shapes
-from graphjson._tensor import Tensor, label
 
 
 def squeezing(tensor: Tensor, axes: int | Sequence[int]) -> Key:

@@ -1,8 +1,8 @@
 """Finding a graph's tensors."""
 
 from graphjson._diagnostics import closest, did_you_mean, listing, quote
-from graphjson._graph import Graph, reachable, uids
-from graphjson._tensor import Tensor
+from graphjson._ir.graph import Graph, reachable, uids
+from graphjson._ir.tensor import Tensor
 
 _MOST_LISTED = 8
 

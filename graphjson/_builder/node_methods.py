@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from graphjson._builder.layouts import Layout
-from graphjson._dtypes import DataType
+from graphjson._ir.dtypes import DataType
+from graphjson._ir.layouts import Layout
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.convolution import ResampleMode
-from graphjson._tensor import Tensor
 
 _Type = DataType | None
 

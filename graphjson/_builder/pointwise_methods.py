@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphjson._dtypes import DataType
-from graphjson._tensor import Tensor
+from graphjson._ir.dtypes import DataType
+from graphjson._ir.tensor import Tensor
 
 _Type = DataType | None
 

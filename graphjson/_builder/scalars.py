@@ -5,10 +5,10 @@ from math import isfinite
 from numbers import Integral, Real
 from typing import Literal
 
-from graphjson._builder.arguments import integer, require_known, wrong_value
-from graphjson._dtypes import INT32_MAX, DataType
-from graphjson._scalars import Constant, Embedded, Float32
-from graphjson._tensor import Tensor
+from graphjson._ir.arguments import integer, require_known, wrong_value
+from graphjson._ir.dtypes import INT32_MAX, DataType
+from graphjson._ir.scalars import Constant, Embedded, Float32
+from graphjson._ir.tensor import Tensor
 
 NumberType = Literal["INT32", "INT64", "FLOAT", "DOUBLE"]
 

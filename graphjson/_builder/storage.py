@@ -2,18 +2,18 @@
 
 from typing import Literal, get_args
 
-from graphjson._builder.arguments import checked_type, integer, require_known, wrong_value
 from graphjson._builder.calls import make_op
 from graphjson._builder.defaults import choose_implementation
 from graphjson._builder.editor import Editor, restored_on_error
-from graphjson._builder.layouts import nesting
-from graphjson._dtypes import INDEX_TYPES, DataType, Reordering
-from graphjson._layout import overlaps, packed
-from graphjson._ops.base import Node
+from graphjson._ir.arguments import checked_type, integer, require_known, wrong_value
+from graphjson._ir.dtypes import INDEX_TYPES, DataType, Reordering
+from graphjson._ir.layouts import nesting
+from graphjson._ir.op import Node
+from graphjson._ir.strides import overlaps, packed
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.block_scale import BlockScaleDequantize
 from graphjson._ops.layout import Reshape, Slice, Transpose
 from graphjson._ops.pointwise import Pointwise
-from graphjson._tensor import Tensor
 from graphjson._verify import check
 
 _STORAGE = ("data_type", "stride", "ragged_offset", "ragged_offset_multiplier", "reordering_type")

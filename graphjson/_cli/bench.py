@@ -2,14 +2,14 @@
 
 import argparse
 
+from graphjson._backends.cudnn.compiler.describe import describe
+from graphjson._backends.cudnn.compiler.program import CudnnStep
+from graphjson._backends.plan import why_reference
 from graphjson._cli import CLEAN, UsageError, remark
 from graphjson._cli.execution import add_document, add_tune, print_table, runnable
-from graphjson._runtime.cudnn.cost import operations, traffic
-from graphjson._runtime.cudnn.describe import describe
-from graphjson._runtime.cudnn.program import CudnnStep
-from graphjson._runtime.draw import draw_inputs
-from graphjson._runtime.plan import why_reference
-from graphjson._runtime.reference import with_derived
+from graphjson._interpreter import with_derived
+from graphjson._runtime.cost import operations, traffic
+from graphjson._values.random_inputs import draw_inputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
         why_reference("cudnn")  # raises if there is no GPU
         if not graph.outputs:
             raise UsageError("the graph has no outputs, so there is nothing to time")
-        from graphjson._runtime.cudnn.runner import start
+        from graphjson._backends.cudnn.launch.session import start
 
         inputs = draw_inputs(graph, {}, agreeing=False)
         with start(graph, progress=remark if arguments.tune else None) as runner:

@@ -3,18 +3,18 @@
 import argparse
 import contextlib
 
+from graphjson._backends.cudnn.compiler.describe import describe
+from graphjson._backends.cudnn.compiler.identity import identify
+from graphjson._backends.cudnn.frontend.libraries import missing_gpu
+from graphjson._backends.cudnn.frontend.targets import Target, load_target
+from graphjson._backends.cudnn.storage.cache import Cache
+from graphjson._backends.cudnn.storage.plan_file import encode
+from graphjson._backends.cudnn.storage.programs import obtain
 from graphjson._cli import CLEAN, UsageError
 from graphjson._cli.execution import add_document, add_no_split, protect, runnable
 from graphjson._cli.outputs import check_suffix
 from graphjson._diagnostics import printable
-from graphjson._files import write_atomically
-from graphjson._runtime.cudnn.cache import Cache
-from graphjson._runtime.cudnn.describe import describe
-from graphjson._runtime.cudnn.identity import identify
-from graphjson._runtime.cudnn.libraries import missing_gpu
-from graphjson._runtime.cudnn.planfile import encode
-from graphjson._runtime.cudnn.profiles import Target, load_target
-from graphjson._runtime.cudnn.programs import obtain
+from graphjson._support.files import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +40,6 @@ def main(arguments: argparse.Namespace) -> int:
 def _local_target(stack: contextlib.ExitStack) -> Target:
     if missing := missing_gpu():
         raise UsageError(f"{missing}; to compile with no GPU, name one with --target")
-    from graphjson._runtime.cudnn.device import open_device
+    from graphjson._backends.cudnn.launch.device import open_device
 
     return stack.enter_context(open_device()).target

@@ -3,13 +3,13 @@
 import argparse
 import sys
 
+from graphjson._analysis.differences import differences
 from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
 from graphjson._cli.paths import STANDARD_INPUT, open_document
 from graphjson._cli.report import write_text
-from graphjson._compare.differences import differences
 from graphjson._diagnostics import printable
+from graphjson._serde.document import Document
 from graphjson._verify import Checked, check
-from graphjson._wire.document import Document
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from graphjson._cli import FINDINGS, UNUSABLE, UsageError, describe, remark
 from graphjson._cli.report import write_text
 from graphjson._cli.streams import drop_unwritten
 from graphjson._diagnostics import GraphError
-from graphjson._files import own_descriptor
+from graphjson._support.files import own_descriptor
 from graphjson._version import __version__
 
 _PIPE_CLOSED = 141

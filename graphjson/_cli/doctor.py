@@ -5,11 +5,7 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 
-from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._diagnostics import listing, printable
-from graphjson._files import write_atomically
-from graphjson._runtime.cudnn.cache import SIZE_VARIABLE, Cache
-from graphjson._runtime.cudnn.libraries import (
+from graphjson._backends.cudnn.frontend.libraries import (
     InstallationError,
     clashing_wheels,
     cudnn_folders,
@@ -18,6 +14,10 @@ from graphjson._runtime.cudnn.libraries import (
     missing_installation,
     versions,
 )
+from graphjson._backends.cudnn.storage.cache import SIZE_VARIABLE, Cache
+from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
+from graphjson._diagnostics import listing, printable
+from graphjson._support.files import write_atomically
 from graphjson._version import __version__
 
 _PACKAGES = (
@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
         print(printable(f"{subject:<24}{state}"), flush=True)
     if arguments.save_profile is not None:
         _require_gpu("there is no profile to save")
-        from graphjson._runtime.cudnn.device import open_device
+        from graphjson._backends.cudnn.launch.device import open_device
 
         with open_device() as device:
             write_atomically(arguments.save_profile, device.profile().encode())
@@ -55,7 +55,7 @@ def _require_gpu(consequence: str) -> None:
 
 
 def _self_test() -> int:
-    from graphjson._runtime.cudnn.selftest import NAMES, self_test
+    from graphjson._backends.cudnn.self_test import NAMES, self_test
 
     def print_row(name: str, verdict: str, seconds: str, detail: str) -> None:
         print(printable(f"{name:<{max(map(len, NAMES))}}  {verdict:<7}  {seconds:>7}  {detail}"), flush=True)
@@ -94,8 +94,8 @@ def _report() -> Iterator[tuple[str, str]]:
 
 
 def _failed_compilation() -> str | None:
-    from graphjson._runtime.cudnn.engines import require_health
-    from graphjson._runtime.cudnn.profiles import ProfileError, load_target
+    from graphjson._backends.cudnn.frontend.engines import require_health
+    from graphjson._backends.cudnn.frontend.targets import ProfileError, load_target
 
     try:
         require_health(load_target("h100"))
@@ -106,7 +106,7 @@ def _failed_compilation() -> str | None:
 
 def _open_gpu() -> tuple[str, str | None]:
     """What the GPU is, and why it does not open if it does not."""
-    from graphjson._runtime.cudnn.device import open_device
+    from graphjson._backends.cudnn.launch.device import open_device
 
     try:
         return str(open_device().target), None

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError
+from graphjson._backends.cudnn.frontend.targets import ProfileError
+from graphjson._backends.plan import placing_errors
 from graphjson._cli import UsageError
 from graphjson._cli.paths import open_document
 from graphjson._cli.report import write_text
 from graphjson._diagnostics import Finding, GraphError
-from graphjson._graph import Graph
-from graphjson._rules import backends
-from graphjson._runtime.cudnn.libraries import CudaError, InstallationError
-from graphjson._runtime.cudnn.profiles import ProfileError
-from graphjson._runtime.plan import placing_errors
+from graphjson._diagnostics.rules import backends
+from graphjson._ir.graph import Graph
 from graphjson._show.listing import table
 from graphjson._verify import Checked, check, require_runnable
 

@@ -4,7 +4,7 @@ import argparse
 
 from graphjson._cli import CLEAN, UsageError
 from graphjson._diagnostics import Rule, closest, did_you_mean, quote
-from graphjson._rules import catalogue, page
+from graphjson._diagnostics.rules import catalogue, page
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

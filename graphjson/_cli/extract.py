@@ -8,16 +8,16 @@ from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 
+from graphjson._analysis.census import Census, Entry, Inputs
 from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
-from graphjson._cli.census import Census, Entry, Inputs
 from graphjson._cli.paths import STANDARD_INPUT
 from graphjson._cli.report import write_text
 from graphjson._cli.upgrade import add_offset_type
-from graphjson._files import write_atomically
-from graphjson._rules import older
+from graphjson._diagnostics.rules import legacy
+from graphjson._serde.file_kinds import HEAD_BYTES, file_kind
+from graphjson._serde.logs import scan
 from graphjson._show.listing import table
-from graphjson._wire.file_kinds import HEAD_BYTES, file_kind
-from graphjson._wire.older.logs import scan
+from graphjson._support.files import write_atomically
 
 _HEADINGS = ("#", "graph", "line", "built", "validated", "what varies")
 
@@ -82,14 +82,14 @@ def _keep(folder: Path, stem: str, suffix: str, data: bytes) -> str:
 def _saved(inputs: Inputs) -> bytes:
     import numpy as np
 
-    from graphjson._runtime.files import encode_tensors
+    from graphjson._runtime.tensor_files import encode_tensors
 
     arrays = {slot.key: np.array(values, slot.data_type.lower()).reshape(slot.dim) for slot, values in inputs}
     return encode_tensors(arrays)
 
 
 def _row(entry: Entry, has_banners: bool) -> tuple[str, ...]:
-    needs_flag = entry.errors == [older.OFFSET_TYPE_UNKNOWN.code]
+    needs_flag = entry.errors == [legacy.OFFSET_TYPE_UNKNOWN.code]
     faults = "needs --offset-type" if needs_flag else f"invalid: {', '.join(entry.errors)}" if entry.errors else ""
     return (
         str(entry.number),

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, counted, describe, remark
-from graphjson._graph import Graph
-from graphjson._wire.document import Document, OffsetType, read, read_file
-from graphjson._wire.text import read_limited
+from graphjson._ir.graph import Graph
+from graphjson._serde.document import Document, OffsetType, read, read_file
+from graphjson._serde.json_text import read_limited
 
 STANDARD_INPUT = "-"
 

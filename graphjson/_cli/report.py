@@ -10,7 +10,7 @@ from typing import TextIO
 from urllib.parse import quote
 
 from graphjson._diagnostics import Diagnostic, printable
-from graphjson._rules import catalogue
+from graphjson._diagnostics.rules import catalogue
 from graphjson._version import __version__
 
 _WINDOW = 100

@@ -9,25 +9,25 @@ from typing import get_args
 
 import numpy as np
 
+from graphjson import _interpreter as reference
+from graphjson._backends.cudnn.compiler.describe import describe
+from graphjson._backends.cudnn.compiler.identity import identify
+from graphjson._backends.cudnn.storage.plan_file import PlanFile
+from graphjson._backends.plan import Backend, why_reference
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.execution import add_document, add_no_split, add_tune, print_table, protect, runnable, show_warnings
 from graphjson._cli.outputs import check_suffix
 from graphjson._diagnostics import abridged, listing, printable
-from graphjson._graph import Graph
-from graphjson._runtime import reference
+from graphjson._ir.graph import Graph
+from graphjson._ir.tensor import Tensor, label, type_of
 from graphjson._runtime.binding import bind, inputs_of, keys_of
 from graphjson._runtime.capacity import elements, host_bytes, require_memory
-from graphjson._runtime.compare import check_outputs, poisoned, random_outputs, reached_by_padding
-from graphjson._runtime.cudnn.describe import describe
-from graphjson._runtime.cudnn.identity import identify
-from graphjson._runtime.cudnn.planfile import PlanFile
-from graphjson._runtime.draw import draw_inputs
 from graphjson._runtime.errors import refuse
-from graphjson._runtime.files import memory_to_write, read_tensors, write_tensors
-from graphjson._runtime.numbers import Array, Arrays, numpy_type, widen
-from graphjson._runtime.plan import Backend, why_reference
-from graphjson._runtime.values import check_values
-from graphjson._tensor import Tensor, label, type_of
+from graphjson._runtime.rounding import Array, Arrays, numpy_type, widen
+from graphjson._runtime.tensor_files import memory_to_write, read_tensors, write_tensors
+from graphjson._values.comparison import check_outputs, poisoned, random_outputs, reached_by_padding
+from graphjson._values.index_checks import check_values
+from graphjson._values.random_inputs import draw_inputs
 from graphjson._verify import Checked
 
 _MOST_NAMED = 12
@@ -116,7 +116,7 @@ def _require_room_to_write(graph: Graph, inputs: Arrays, path: str) -> None:
 
 @contextlib.contextmanager
 def _on_cudnn(graph: Graph, plan: PlanFile | None, arguments: argparse.Namespace) -> Iterator[_Run]:
-    from graphjson._runtime.cudnn.runner import load, start
+    from graphjson._backends.cudnn.launch.session import load, start
 
     progress = remark if arguments.tune else None
     with load(graph, plan) if plan else start(graph, may_split=not arguments.no_split, progress=progress) as runner:

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from graphjson._cli import CLEAN
-from graphjson._wire.schema import schema_text
+from graphjson._serde.schema import schema_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

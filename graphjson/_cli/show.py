@@ -7,11 +7,11 @@ from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.diff import inspected
 from graphjson._cli.paths import open_document
 from graphjson._diagnostics import printable
+from graphjson._serde.file_kinds import PLAN_FILE, file_kind
 from graphjson._show.layers import MAX_PLACES, TooLarge
 from graphjson._show.listing import as_text
 from graphjson._show.picture import Picture, as_dot, as_mermaid
 from graphjson._show.svg import as_svg
-from graphjson._wire.file_kinds import PLAN_FILE, file_kind
 
 _PICTURES = {"dot": as_dot, "mermaid": as_mermaid, "svg": as_svg}
 
@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _show_plan(name: str, data: bytes, format: str) -> int:
-    from graphjson._runtime.cudnn.planfile import PlanFile
+    from graphjson._backends.cudnn.storage.plan_file import PlanFile
 
     if format != "text":
         raise UsageError(f"{name} is a plan file, which holds no graph to draw; leave out --format")

@@ -10,8 +10,8 @@ from referencing.exceptions import Unresolvable
 
 from graphjson._cli import UsageError
 from graphjson._diagnostics import Finding, pointer
-from graphjson._rules import structure
-from graphjson._wire.file_kinds import file_kind
+from graphjson._diagnostics.rules import structure
+from graphjson._serde.file_kinds import file_kind
 
 _LONGEST_MESSAGE = 300
 

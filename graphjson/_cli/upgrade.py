@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -10,13 +9,10 @@ from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.outputs import check_suffix
 from graphjson._cli.paths import STANDARD_INPUT, open_document
 from graphjson._cli.report import write_text
-from graphjson._files import write_atomically
-from graphjson._graph import Graph
-from graphjson._tensor import Kept
+from graphjson._serde.document import OffsetType
+from graphjson._serde.upgraded import upgraded
+from graphjson._support.files import write_atomically
 from graphjson._verify import check
-from graphjson._verify.restore import restore
-from graphjson._wire.document import OffsetType
-from graphjson._wire.writer import table, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,22 +47,3 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         write_atomically(output, upgraded(document.graph))
     return CLEAN
-
-
-def upgraded(graph: Graph) -> bytes:
-    """The graph that its author made, with the keys that the newest frontend needs. Nothing is inferred."""
-    graph, copies = graph.clone()
-    restore(graph)
-    for tensor in copies.values():
-        tensor._kept = _only_unknown(tensor._kept)
-    for node in graph.nodes:
-        node._kept = _only_unknown(node._kept)
-    graph.context = replace(graph.context, _kept=_only_unknown(graph.context._kept))
-    if kept := graph._envelope.kept:
-        schema = {key: value for key, value in kept.redundant.items() if key == "$schema"}
-        graph._envelope = replace(graph._envelope, kept=replace(kept, redundant=schema))
-    return write(graph, *table(graph)).encode()
-
-
-def _only_unknown(kept: Kept | None) -> Kept | None:
-    return Kept(unknown=kept.unknown) if kept and kept.unknown else None

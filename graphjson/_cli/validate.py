@@ -10,9 +10,9 @@ from graphjson._cli.explain import find_rule
 from graphjson._cli.paths import Batch, add_paths
 from graphjson._cli.report import FORMATS, write_text
 from graphjson._diagnostics import Diagnostic, Finding
-from graphjson._graph import Graph
+from graphjson._ir.graph import Graph
+from graphjson._serde.document import Document
 from graphjson._verify import Checked, check, unknown_parts
-from graphjson._wire.document import Document
 
 _Examined = tuple[Checked, list[Finding]]
 _ValueChecker = Callable[[Graph], list[Finding]]
@@ -66,8 +66,8 @@ def _examine(document: Document, check_values: _ValueChecker | None) -> _Examine
 def _value_checker(path: str | None) -> _ValueChecker | None:
     if path is None:
         return None
-    from graphjson._runtime.files import read_tensors
-    from graphjson._runtime.values import check_inputs
+    from graphjson._runtime.tensor_files import read_tensors
+    from graphjson._values.index_checks import check_inputs
 
     arrays = read_tensors(path)
     return lambda graph: check_inputs(graph, arrays)
@@ -82,9 +82,9 @@ def _schema_checker(path: str | None) -> Callable[[object], list[Finding]]:
 
 
 def _with_verdicts(examined: list[_Examined], target: str) -> Iterator[_Examined]:
-    from graphjson._runtime.cudnn.libraries import InstallationError
-    from graphjson._runtime.cudnn.profiles import ProfileError
-    from graphjson._runtime.cudnn.verdict import ask_cudnn
+    from graphjson._backends.cudnn.frontend.libraries import InstallationError
+    from graphjson._backends.cudnn.frontend.targets import ProfileError
+    from graphjson._backends.cudnn.probe import ask_cudnn
 
     valid = {index: checked.require() for index, (checked, _) in enumerate(examined) if checked.is_valid}
     verdicts = {index: unknown_parts(graph) for index, graph in valid.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from graphjson._ir.op import Op, Ports
 from graphjson._ops import (
     attention,
     batchnorm,
@@ -15,7 +16,6 @@ from graphjson._ops import (
     rng,
     rope,
 )
-from graphjson._ops.base import Op, Ports
 
 _FAMILIES = (pointwise, reduction, matmul, convolution, layout, rng, rope, block_scale, norm, batchnorm, attention)
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from graphjson._layout import channels_last
-from graphjson._ops.base import Checks, Computing, Inferred, Node, Ports, copy_of
+from graphjson._ir.op import Checks, Computing, Inferred, Node, Ports, copy_of
+from graphjson._ir.strides import channels_last
 from graphjson._ops.norm import REAL_STATISTICS
 from graphjson._ops.traits import PerChannel, Rank, SameShape, Scalars, all_or_none, per_channel
 

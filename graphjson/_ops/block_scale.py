@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from graphjson._layout import Dims
-from graphjson._ops.base import (
+from graphjson._diagnostics.rules import shapes, tensors
+from graphjson._ir.op import (
     Computing,
     Findings,
     Inferred,
@@ -18,9 +18,9 @@ from graphjson._ops.base import (
     ordered_like,
     shaped,
 )
+from graphjson._ir.strides import Dims
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.traits import AttributesSet, Rank
-from graphjson._rules import shapes, tensors
-from graphjson._tensor import Tensor
 
 
 def block_counts(dim: Dims, block: Dims) -> Dims:

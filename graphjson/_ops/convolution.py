@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from graphjson._dtypes import INT32_MAX
-from graphjson._layout import Dims, channels_last
-from graphjson._ops.base import (
+from graphjson._diagnostics.rules import shapes
+from graphjson._ir.dtypes import INT32_MAX
+from graphjson._ir.op import (
     Checks,
     Computing,
     Findings,
@@ -22,9 +22,9 @@ from graphjson._ops.base import (
     require,
     shaped,
 )
+from graphjson._ir.strides import Dims, channels_last
+from graphjson._ir.tensor import element_count
 from graphjson._ops.traits import AttributesSet, Declared, Rank
-from graphjson._rules import shapes
-from graphjson._tensor import element_count
 
 
 @dataclass(frozen=True)

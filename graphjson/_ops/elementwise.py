@@ -6,10 +6,10 @@ from math import gcd
 from typing import Any
 
 from graphjson._diagnostics import Finding
-from graphjson._layout import Dims, axis_order, broadcast, nested_span, packed
-from graphjson._ops.base import Checks, Findings, Inferred, Node, copy_of, exclude, fault, operand, require, shaped
-from graphjson._rules import ragged, shapes
-from graphjson._tensor import Tensor, label
+from graphjson._diagnostics.rules import ragged, shapes
+from graphjson._ir.op import Checks, Findings, Inferred, Node, copy_of, exclude, fault, operand, require, shaped
+from graphjson._ir.strides import Dims, axis_order, broadcast, nested_span, packed
+from graphjson._ir.tensor import Tensor, label
 
 _TOKENS_OUTERMOST = (0, 2, 1, 3)
 

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Strict
 
-from graphjson._layout import MAX_RANK, Dims, channels_last, span
-from graphjson._ops.base import (
+from graphjson._diagnostics.rules import shapes
+from graphjson._ir.op import (
     Checks,
     Computing,
     Findings,
@@ -24,9 +24,9 @@ from graphjson._ops.base import (
     ordered_like,
     shaped,
 )
+from graphjson._ir.strides import MAX_RANK, Dims, channels_last, span
+from graphjson._ir.tensor import element_count
 from graphjson._ops.traits import AttributesSet, Declared, KeepsType
-from graphjson._rules import shapes
-from graphjson._tensor import element_count
 
 
 class ShapedByAttributes(Checks):

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from graphjson._dtypes import INDEX_TYPES
-from graphjson._layout import Dims, broadcast, broadcasts_to, packed
-from graphjson._ops.base import (
+from graphjson._diagnostics.rules import shapes
+from graphjson._ir.dtypes import INDEX_TYPES
+from graphjson._ir.op import (
     Checks,
     Computing,
     Findings,
@@ -24,8 +24,8 @@ from graphjson._ops.base import (
     require,
     shaped,
 )
+from graphjson._ir.strides import Dims, broadcast, broadcasts_to, packed
 from graphjson._ops.traits import AttributesSet, Rank, Scalars, Typed
-from graphjson._rules import shapes
 
 _OVERRIDES = "M_override N_override K_override"
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from graphjson._dtypes import FLOATS
-from graphjson._layout import Dims, broadcasts_to, channels_last, row_major
-from graphjson._ops.base import (
+from graphjson._diagnostics.rules import shapes
+from graphjson._ir.dtypes import FLOATS
+from graphjson._ir.op import (
     Computing,
     Findings,
     Inferred,
@@ -21,6 +21,7 @@ from graphjson._ops.base import (
     require,
     shaped,
 )
+from graphjson._ir.strides import Dims, broadcasts_to, channels_last, row_major
 from graphjson._ops.traits import (
     AttributesSet,
     BroadcastTo,
@@ -32,7 +33,6 @@ from graphjson._ops.traits import (
     Typed,
     per_channel,
 )
-from graphjson._rules import shapes
 
 _STATISTICS = "MEAN INV_VARIANCE"
 REAL_STATISTICS = Typed(f"{_STATISTICS} EPSILON MOMENTUM", FLOATS)

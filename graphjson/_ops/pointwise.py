@@ -2,9 +2,9 @@
 
 from typing import Literal, get_args
 
-from graphjson._ops.base import Computing, Findings, HexFloat, Int, Node, Ports, attribute, fault
+from graphjson._diagnostics.rules import shapes
+from graphjson._ir.op import Computing, Findings, HexFloat, Int, Node, Ports, attribute, fault
 from graphjson._ops.elementwise import Elementwise
-from graphjson._rules import shapes
 
 UnaryMode = Literal[
     "IDENTITY", "NEG", "ABS", "CEIL", "FLOOR", "SQRT", "RSQRT", "RECIPROCAL", "EXP", "LOG", "SIN", "COS", "TAN", "ERF",

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, Strict
 
-from graphjson._dtypes import BITS, DataType
-from graphjson._layout import broadcasts_to, channels_last
-from graphjson._ops.base import (
+from graphjson._diagnostics.rules import shapes
+from graphjson._ir.dtypes import BITS, DataType
+from graphjson._ir.op import (
     Computing,
     Findings,
     Inferred,
@@ -21,8 +21,8 @@ from graphjson._ops.base import (
     operand,
     shaped,
 )
+from graphjson._ir.strides import broadcasts_to, channels_last
 from graphjson._ops.traits import AttributesSet, Rank, SameShape, Typed
-from graphjson._rules import shapes
 
 ReductionMode = Literal["ADD", "MUL", "MIN", "MAX", "AMAX", "AVG", "NORM1", "NORM2", "MUL_NO_ZEROS"]
 _DataTypes = Annotated[tuple[DataType, ...], Strict(False)]

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from graphjson._dtypes import INDEX_TYPES
-from graphjson._ops.base import Findings, Int, Ints, Node, Number, Op, Ports, attribute, fault, require
+from graphjson._diagnostics.rules import shapes
+from graphjson._ir.dtypes import INDEX_TYPES
+from graphjson._ir.op import Findings, Int, Ints, Node, Number, Op, Ports, attribute, fault, require
 from graphjson._ops.layout import ShapedByAttributes
 from graphjson._ops.traits import AttributesSet, Scalars, Typed
-from graphjson._rules import shapes
 
 
 class Rng(Op):

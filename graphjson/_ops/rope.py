@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from graphjson._ops.base import (
+from graphjson._diagnostics.rules import shapes
+from graphjson._ir.op import (
     Computing,
     Findings,
     HexFloat,
@@ -15,9 +16,8 @@ from graphjson._ops.base import (
     fault,
     shaped,
 )
+from graphjson._ir.scalars import Float32
 from graphjson._ops.traits import Rank
-from graphjson._rules import shapes
-from graphjson._scalars import Float32
 
 
 class Rotation(Computing):

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from graphjson._diagnostics import listing
-from graphjson._layout import Dims, broadcasts_to
-from graphjson._ops.base import Checks, Findings, Node, fault, operand, present, require, shaped
-from graphjson._rules import shapes, tensors
-from graphjson._tensor import element_count
+from graphjson._diagnostics.rules import shapes, tensors
+from graphjson._ir.op import Checks, Findings, Node, fault, operand, present, require, shaped
+from graphjson._ir.strides import Dims, broadcasts_to
+from graphjson._ir.tensor import element_count
 
 
 class OnPorts(Checks):

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphjson._diagnostics import Finding, abridged, closest, listing, quote
-from graphjson._dtypes import BITS
-from graphjson._graph import Graph
-from graphjson._layout import Dims, overlaps
-from graphjson._rules import values
+from graphjson._diagnostics.rules import values
+from graphjson._ir.dtypes import BITS
+from graphjson._ir.graph import Graph
+from graphjson._ir.strides import Dims, overlaps
+from graphjson._ir.tensor import Tensor, label, type_of
 from graphjson._runtime.capacity import require_span
 from graphjson._runtime.errors import RunError, refuse
-from graphjson._runtime.numbers import Array, Arrays, compact, is_floating, is_whole, limits, store, type_obstacle
+from graphjson._runtime.rounding import Array, Arrays, compact, is_floating, is_whole, limits, store, type_obstacle
 from graphjson._runtime.storage import lay_out, survives
-from graphjson._tensor import Tensor, label, type_of
 
 Key = str | int | Tensor
 K = TypeVar("K", bound=Key)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from graphjson._layout import Dims, span
-from graphjson._rules import values
+from graphjson._diagnostics.rules import values
+from graphjson._ir.strides import Dims, span
+from graphjson._ir.tensor import Tensor, element_count, label, type_of
 from graphjson._runtime.errors import RunError
-from graphjson._runtime.host import host_memory
-from graphjson._runtime.numbers import Array, Arrays, numpy_type
 from graphjson._runtime.ragged import is_placed, packing
-from graphjson._tensor import Tensor, element_count, label, type_of
+from graphjson._runtime.rounding import Array, Arrays, numpy_type
+from graphjson._support.host import host_memory
 
 #: For each element that is worked on: itself in float64, and about two temporaries.
 WORKING_BYTES = 24

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from graphjson._ops.base import Node
+from graphjson._ir.op import Node
 from graphjson._ops.matmul import MoeGroupedMatmul
-from graphjson._runtime.numbers import Array
+from graphjson._runtime.rounding import Array
 
 OFFSET_PORTS = "FirstTokenOffset Group_offset"
 

@@ -7,12 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from graphjson._graph import Graph
-from graphjson._layout import span
-from graphjson._rules import values
+from graphjson._diagnostics.rules import values
+from graphjson._ir.graph import Graph
+from graphjson._ir.strides import span
+from graphjson._ir.tensor import Tensor, label
 from graphjson._runtime.errors import RunError
-from graphjson._runtime.numbers import Array, Arrays
-from graphjson._tensor import Tensor, label
+from graphjson._runtime.rounding import Array, Arrays
 
 _DEEPEST = 64
 

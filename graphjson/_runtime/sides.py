@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from graphjson._graph import Graph
+from graphjson._ir.graph import Graph
+from graphjson._ir.op import Node, present
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.attention import KEY_SIDE, QUERY_SIDE, Attention
-from graphjson._ops.base import Node, present
-from graphjson._runtime.numbers import Array, Arrays
-from graphjson._tensor import Tensor
+from graphjson._runtime.rounding import Array, Arrays
 
 
 @dataclass(frozen=True, eq=False)

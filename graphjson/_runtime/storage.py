@@ -4,15 +4,15 @@ from math import prod
 
 import numpy as np
 
-from graphjson._dtypes import BITS, byte_size
-from graphjson._graph import Graph
-from graphjson._layout import Dims, overlaps, row_major, same_layout, span
+from graphjson._ir.dtypes import BITS, byte_size
+from graphjson._ir.graph import Graph
+from graphjson._ir.strides import Dims, overlaps, row_major, same_layout, span
+from graphjson._ir.tensor import Tensor, type_of
 from graphjson._ops.attention import Attention, mx_block
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize, block_counts
 from graphjson._runtime.capacity import require_span
-from graphjson._runtime.numbers import Array, Arrays, compact, numpy_type, type_obstacle
 from graphjson._runtime.ragged import packing, strided
-from graphjson._tensor import Tensor, type_of
+from graphjson._runtime.rounding import Array, Arrays, compact, numpy_type, type_obstacle
 
 #: NaN in every floating type that has one.
 POISON = 0xFF

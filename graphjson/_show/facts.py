@@ -2,15 +2,15 @@
 
 from math import prod
 
-from graphjson._compare import meaning
-from graphjson._dtypes import byte_size
-from graphjson._graph import Graph, producers
-from graphjson._layout import MAX_RANK, span
+from graphjson._analysis import meaning
+from graphjson._ir.dtypes import byte_size
+from graphjson._ir.graph import Graph, producers
+from graphjson._ir.op import Node, defaults_of
+from graphjson._ir.strides import MAX_RANK, span
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Tensor, element_count
 from graphjson._ops.attention import KEY_SIDE, QUERY_SIDE, Attention, BackwardAttention
-from graphjson._ops.base import Node, defaults_of
 from graphjson._ops.convolution import Convolution, Resample
 from graphjson._ops.pointwise import Pointwise
-from graphjson._tensor import DEFAULT_ALIGNMENT, Tensor, element_count
 
 #: The letters of a tensor's axes in logical order, and its other usual order.
 _ATTENTION_LAYOUTS = ("BHSD", "BSHD")

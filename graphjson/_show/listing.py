@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from graphjson._compare import meaning
+from graphjson._analysis import meaning
 from graphjson._diagnostics import listing, printable, quote
-from graphjson._graph import Graph, reachable
+from graphjson._ir.graph import Graph, reachable
+from graphjson._ir.tensor import Tensor, label
 from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
 from graphjson._show.facts import Facts, attributes, extras, flops, size_in_bytes
-from graphjson._tensor import Tensor, label
 
 _HEADINGS = ("uid", "name", "role", "type", "dim", "stride", "layout", "bytes", "")
 

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphjson._compare import meaning
+from graphjson._analysis import meaning
 from graphjson._diagnostics import printable, quote
-from graphjson._graph import Graph, reachable
+from graphjson._ir.graph import Graph, reachable
+from graphjson._ir.tensor import Tensor
 from graphjson._show.facts import Facts, attributes, extras
-from graphjson._tensor import Tensor
 
 #: The fill and the outline of each kind of box.
 COLOURS = {

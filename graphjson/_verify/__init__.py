@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from graphjson._diagnostics import Diagnostic, Finding, GraphError, any_error, listing, quote
-from graphjson._graph import Graph
+from graphjson._diagnostics.rules import structure as rules
+from graphjson._ir.graph import Graph
+from graphjson._ir.op import Node, fault
+from graphjson._ir.tensor import Kept, Tensor
 from graphjson._ops import Opaque
-from graphjson._ops.base import Node, fault
-from graphjson._rules import structure as rules
-from graphjson._tensor import Kept, Tensor
+from graphjson._serde.document import Document
 from graphjson._verify.analysis import Analysis, analyse
-from graphjson._wire.document import Document
 
 
 @dataclass

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from graphjson._diagnostics import Finding, any_error
-from graphjson._gc import collector_paused
-from graphjson._graph import Graph, copy_into, reachable, uids
-from graphjson._links import duplicate_uids, offset_cycles
-from graphjson._tensor import Tensor
+from graphjson._ir.graph import Graph, copy_into, reachable, uids
+from graphjson._ir.links import duplicate_uids, offset_cycles
+from graphjson._ir.tensor import Tensor
+from graphjson._passes.normalize import COLLIDING_KINDS, may_have_lost_port, restore
+from graphjson._support.gc import collector_paused
 from graphjson._verify.dataflow import Dataflow
-from graphjson._verify.known_faults import known_faults
+from graphjson._verify.known_bugs import known_faults
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.ragged import check_shared_offsets, widen_index_vectors
-from graphjson._verify.restore import COLLIDING_KINDS, may_have_lost_port, restore
 
 _uid = attrgetter("uid")
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from graphjson._diagnostics import Finding, any_error, listing
-from graphjson._dtypes import BITS, BOOLEANS, FP8
-from graphjson._graph import Context
-from graphjson._layout import row_major, same_layout
+from graphjson._diagnostics.rules import attention, tensors
+from graphjson._ir.dtypes import BITS, BOOLEANS, FP8
+from graphjson._ir.graph import Context
+from graphjson._ir.op import Node, fault, has, operand, present
+from graphjson._ir.strides import row_major, same_layout
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT, type_of
 from graphjson._ops.attention import DATA_PORTS, KEY_SIDE, LARGEST_BATCH, LENGTH_PORTS, Attention
-from graphjson._ops.base import Node, fault, has, operand, present
-from graphjson._rules import attention, tensors
-from graphjson._tensor import DEFAULT_ALIGNMENT, type_of
 from graphjson._verify.ragged import check_wrap
 
 Version = tuple[int, ...]

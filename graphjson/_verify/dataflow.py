@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from graphjson._diagnostics import Finding
-from graphjson._ops.base import Node, fault, operand, title
-from graphjson._rules import structure, tensors
-from graphjson._tensor import Tensor, label
+from graphjson._diagnostics.rules import structure, tensors
+from graphjson._ir.op import Node, fault, operand, title
+from graphjson._ir.tensor import Tensor, label
 
 #: A port of a node, and the node that must run before it can be read or written.
 _Dependency = tuple[str, Node]

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from graphjson._diagnostics import Finding, listing
-from graphjson._graph import Context, Graph
+from graphjson._diagnostics.rules import shapes, tensors
+from graphjson._ir.graph import Context, Graph
+from graphjson._ir.op import Computing, Findings, Inferred, Node, Op, fault, shaped
+from graphjson._ir.tensor import Tensor, label
 from graphjson._ops import Opaque
-from graphjson._ops.base import Computing, Findings, Inferred, Node, Op, fault, shaped
-from graphjson._rules import shapes, tensors
-from graphjson._tensor import Tensor, label
 from graphjson._verify.attention import check_attention
 from graphjson._verify.ragged import check_ragged
 from graphjson._verify.stages import Step, stages_of

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 from graphjson._diagnostics import Finding
-from graphjson._dtypes import INDEX_TYPES, INT32_MAX
-from graphjson._graph import Graph
-from graphjson._layout import as_column
+from graphjson._diagnostics.rules import ragged
+from graphjson._ir.dtypes import INDEX_TYPES, INT32_MAX
+from graphjson._ir.graph import Graph
+from graphjson._ir.op import Node, present
+from graphjson._ir.strides import as_column
+from graphjson._ir.tensor import Tensor, label
 from graphjson._ops.attention import LENGTH_PORTS
-from graphjson._ops.base import Node, present
-from graphjson._rules import ragged
-from graphjson._tensor import Tensor, label
 
 
 def widen_index_vectors(graph: Graph, ragged_tensors: list[Tensor], attention: list[Node]) -> None:

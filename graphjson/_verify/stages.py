@@ -6,9 +6,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from graphjson._diagnostics import closest, did_you_mean, quote
-from graphjson._ops.base import Checks, Findings, Inferred, Node, Op, Ports, fault, operand, require
+from graphjson._diagnostics.rules import ragged, structure
+from graphjson._ir.op import Checks, Findings, Inferred, Node, Op, Ports, fault, operand, require
 from graphjson._ops.traits import OnPorts
-from graphjson._rules import ragged, structure
 
 #: A check, and the ports without any of which it has nothing to say. None stands for every node.
 Step = tuple[Callable[[Node], Findings], frozenset[str] | None]

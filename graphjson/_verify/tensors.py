@@ -3,10 +3,10 @@
 from math import prod
 
 from graphjson._diagnostics import Finding, quote
-from graphjson._dtypes import BITS, BOOLEANS, INT32_MAX, INT64_MAX, INTEGERS, byte_size
-from graphjson._layout import MAX_RANK, nested_span, overlaps, span
-from graphjson._rules import ragged, shapes, structure, tensors
-from graphjson._tensor import Tensor, element_count, label, type_of
+from graphjson._diagnostics.rules import ragged, shapes, structure, tensors
+from graphjson._ir.dtypes import BITS, BOOLEANS, INT32_MAX, INT64_MAX, INTEGERS, byte_size
+from graphjson._ir.strides import MAX_RANK, nested_span, overlaps, span
+from graphjson._ir.tensor import Tensor, element_count, label, type_of
 
 _INTEGERS_ONLY = frozenset({int})
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 
 import graphjson
-from graphjson._compare.differences import differences
-from graphjson._runtime.plan import run
+from graphjson._analysis.differences import differences
+from graphjson._backends.plan import run
 from graphjson._verify import resolve
 from tests.support import path_of
 

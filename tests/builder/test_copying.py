@@ -7,7 +7,7 @@ import pytest
 
 import graphjson
 from graphjson import Graph, Tensor
-from graphjson._graph import reachable
+from graphjson._ir.graph import reachable
 from tests.builder.support import load, reloaded
 
 COPIERS = {

@@ -3,8 +3,8 @@
 import pytest
 
 import graphjson
+from graphjson._backends.cudnn.frontend import libraries
 from graphjson._ops import KINDS
-from graphjson._runtime.cudnn import libraries
 from tests.builder.rebuilt import CASES
 from tests.builder.support import differ, load, reloaded, tags
 

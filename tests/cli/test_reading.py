@@ -12,7 +12,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from graphjson._runtime.files import read_tensors
+from graphjson._runtime.tensor_files import read_tensors
 from tests.support import FIXTURES, TIMEOUT, command, document, path_of
 
 SDPA, BAD = path_of("sdpa"), path_of("mistakes/matmul-k-mismatch")
@@ -121,7 +121,7 @@ def test_a_log_is_pointed_to_extract_however_it_starts(tmp_path):
 @pytest.mark.cudnn
 def test_a_live_pygraph_is_pointed_to_from_pygraph():
     program = (
-        "import graphjson; from graphjson._runtime.cudnn.libraries import frontend; frontend(); import cudnn;"
+        "import graphjson; from graphjson._backends.cudnn.frontend.libraries import frontend; frontend(); import cudnn;"
         "print(graphjson.validate(cudnn.pygraph())[0].help); graphjson.dumps(cudnn.pygraph())"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=TIMEOUT)

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from graphjson._rules import catalogue
+from graphjson._diagnostics.rules import catalogue
 from tests.support import FIXTURES, cli, document, path_of
 
 BAD, GOOD, WARNED = path_of("mistakes/matmul-k-mismatch"), path_of("sdpa"), path_of("sdpa_mxfp8")

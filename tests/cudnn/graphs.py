@@ -1,16 +1,16 @@
 """Graphs that cuDNN does not take as they are, each with the steps that it should become."""
 
 import graphjson
-from graphjson._layout import packed
+from graphjson._ir.op import Node
+from graphjson._ir.scalars import Embedded, Float32
+from graphjson._ir.strides import packed
 from graphjson._ops.attention import Sdpa
-from graphjson._ops.base import Node
 from graphjson._ops.convolution import ConvFprop
 from graphjson._ops.layout import Slice, Transpose
 from graphjson._ops.matmul import Matmul
 from graphjson._ops.norm import LayerNorm, RmsNorm
-from graphjson._scalars import Embedded, Float32
 from graphjson._verify import resolve
-from tests.glue.graphs import Sketch, one_node, real, tensor, virtual
+from tests.codegen.graphs import Sketch, one_node, real, tensor, virtual
 
 
 def half(*dim, order=None):

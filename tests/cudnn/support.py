@@ -6,19 +6,19 @@ from unittest.mock import patch
 
 import numpy as np
 
-from graphjson._runtime import reference
+from graphjson import _interpreter as reference
+from graphjson._backends.cudnn.codegen import Kernel
+from graphjson._backends.cudnn.compiler import pipeline
+from graphjson._backends.cudnn.compiler.identity import identify
+from graphjson._backends.cudnn.compiler.program import CudnnStep
+from graphjson._backends.cudnn.frontend.libraries import frontend
+from graphjson._backends.cudnn.frontend.targets import load_target
+from graphjson._backends.cudnn.launch.arguments import Staging
+from graphjson._backends.cudnn.launch.operands import Operands
 from graphjson._runtime.binding import bind
-from graphjson._runtime.cudnn import compiler
-from graphjson._runtime.cudnn.identity import identify
-from graphjson._runtime.cudnn.libraries import frontend
-from graphjson._runtime.cudnn.operands import Operands
-from graphjson._runtime.cudnn.profiles import load_target
-from graphjson._runtime.cudnn.program import CudnnStep
-from graphjson._runtime.cudnn.staging import Staging
-from graphjson._runtime.files import read_tensors
-from graphjson._runtime.glue import Kernel
 from graphjson._runtime.storage import POISON, from_memory, memory_size, to_memory
-from tests.glue.launching import HostLibrary
+from graphjson._runtime.tensor_files import read_tensors
+from tests.codegen.launching import HostLibrary
 from tests.support import MANIFEST, path_of
 
 RUNS_WHOLE = [name for name, entry in MANIFEST.items() if entry["h100_cudnn_9_19"] == "runs"]
@@ -48,7 +48,7 @@ def cudnn_is_before(minor):
 
 
 def compiled(graph, may_split=True):
-    program = compiler.compile_program(identify(graph), h100(), may_split)
+    program = pipeline.compile_program(identify(graph), h100(), may_split)
     return _bindable(program) if may_split else program
 
 
@@ -91,15 +91,15 @@ class HostProgram:
 
     def __init__(self, graph):
         self.identity, self.kernels = identify(graph), []
-        list_launches = compiler._launches
+        list_launches = pipeline._launches
 
         def keep_kernels(stages):
             launches = list_launches(stages)
             self.kernels = [launch for launch in launches if isinstance(launch, Kernel)]
             return launches
 
-        with patch.object(compiler, "_launches", keep_kernels):
-            self.program = _bindable(compiler.compile_program(self.identity, h100()))
+        with patch.object(pipeline, "_launches", keep_kernels):
+            self.program = _bindable(pipeline.compile_program(self.identity, h100()))
 
     def run(self, inputs, library=None):
         graph, program = self.identity.graph, self.program

@@ -11,16 +11,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from graphjson._runtime.cudnn.arrays import checked_size, room_for, steering_inputs, view_of
-from graphjson._runtime.cudnn.cost import operations, traffic
-from graphjson._runtime.cudnn.dlpack import CPU, CUDA, GpuArray, View, borrow, gpu_of
-from graphjson._runtime.cudnn.identity import identify
-from graphjson._runtime.cudnn.operands import Arguments, Operands
-from graphjson._runtime.cudnn.program import KernelStep, Place, Program
-from graphjson._runtime.cudnn.replays import CAPACITY, Replays
-from graphjson._runtime.cudnn.staging import HostScalars, Staging
-from graphjson._runtime.cudnn.streams import library_of, stream_handle
-from graphjson._runtime.cudnn.workspace import Lifetime, lay_out
+from graphjson._backends.cudnn.compiler.identity import identify
+from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
+from graphjson._backends.cudnn.compiler.program import KernelStep, Place, Program
+from graphjson._backends.cudnn.launch.arguments import HostScalars, Staging
+from graphjson._backends.cudnn.launch.arrays import checked_size, room_for, steering_inputs, view_of
+from graphjson._backends.cudnn.launch.dlpack import CPU, CUDA, GpuArray, View, borrow, gpu_of
+from graphjson._backends.cudnn.launch.operands import Arguments, Operands
+from graphjson._backends.cudnn.launch.replays import CAPACITY, Replays
+from graphjson._backends.cudnn.launch.streams import library_of, stream_handle
+from graphjson._runtime.cost import operations, traffic
 from graphjson._runtime.errors import RunError
 from tests.cudnn.support import bytes_at, recorded_inputs
 from tests.support import MANIFEST, resolved

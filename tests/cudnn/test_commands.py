@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import graphjson
+from graphjson import _interpreter as reference
+from graphjson._backends.cudnn.frontend.libraries import missing_gpu
+from graphjson._backends.cudnn.frontend.reasons import condense, lifting_version
 from graphjson._cli.run import _check
-from graphjson._runtime import reference
-from graphjson._runtime.cudnn.isolation import Crash, Worker
-from graphjson._runtime.cudnn.libraries import missing_gpu
-from graphjson._runtime.cudnn.reasons import condense, lifting_version
-from graphjson._runtime.files import read_tensors
+from graphjson._runtime.tensor_files import read_tensors
+from graphjson._support.isolation import Crash, Worker
 from tests.cudnn.support import cudnn_is_before, recorded_inputs, recorded_outputs
 from tests.support import FIXTURES, cli, document, on_port, path_of, resolved
 

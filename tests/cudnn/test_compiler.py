@@ -5,19 +5,22 @@ import json
 import pytest
 
 import graphjson
+from graphjson._backends.cudnn.compiler.decompose import rewrite
+from graphjson._backends.cudnn.compiler.describe import describe
+from graphjson._backends.cudnn.compiler.identity import identify
+from graphjson._backends.cudnn.compiler.partition import split
+from graphjson._backends.cudnn.compiler.pipeline import compile_program
+from graphjson._backends.cudnn.compiler.support_query import Oracle
+from graphjson._backends.cudnn.frontend.targets import load_target
+from graphjson._ir.scalars import Float32
 from graphjson._ops.matmul import Matmul
-from graphjson._runtime.compare import check_outputs, compare
-from graphjson._runtime.cudnn.compiler import compile_program
-from graphjson._runtime.cudnn.describe import describe
-from graphjson._runtime.cudnn.identity import identify
-from graphjson._runtime.cudnn.oracle import Oracle
-from graphjson._runtime.cudnn.profiles import load_target
-from graphjson._runtime.cudnn.split import split
-from graphjson._runtime.draw import draw_inputs
 from graphjson._runtime.errors import RunError
-from graphjson._runtime.glue import rewrite
-from graphjson._scalars import Float32
+from graphjson._values.comparison import check_outputs, compare
+from graphjson._values.random_inputs import draw_inputs
 from graphjson._verify import resolve
+from tests.codegen.graphs import Sketch, one_node, real, tensor
+from tests.codegen.launching import HostLibrary
+from tests.codegen.random_graphs import random_graph
 from tests.cudnn.graphs import SPLIT_GRAPHS, half, layers, paged_attention_on_scaled_queries, product, with_epilogue
 from tests.cudnn.support import (
     BEYOND_H100,
@@ -32,9 +35,6 @@ from tests.cudnn.support import (
     recorded_inputs,
     recorded_outputs,
 )
-from tests.glue.graphs import Sketch, one_node, real, tensor
-from tests.glue.launching import HostLibrary
-from tests.glue.random_graphs import random_graph
 from tests.support import document, fixture_id, fixtures, on_port, resolved
 
 pytestmark = pytest.mark.cudnn

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphjson
-from graphjson._runtime.plan import compile, run
+from graphjson._backends.plan import compile, run
 from tests.cudnn.support import recorded_inputs
 from tests.support import path_of, resolved
 
@@ -153,7 +153,7 @@ def test_jax_takes_an_output_that_has_gaps(jnp):
 
 def test_closed_and_forgotten_plans_hold_no_memory():
     """The GPU's free memory would count other processes too, so this counts the allocations that are alive."""
-    from graphjson._runtime.cudnn.memory import Memory
+    from graphjson._backends.cudnn.launch.memory import Memory
 
     def alive():
         gc.collect()

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from graphjson._runtime.compare import check_outputs, compare, poisoned
-from graphjson._runtime.cudnn.libraries import versions
-from graphjson._runtime.draw import draw_inputs
-from graphjson._runtime.files import read_tensors
+from graphjson._backends.cudnn.frontend.libraries import versions
+from graphjson._runtime.tensor_files import read_tensors
+from graphjson._values.comparison import check_outputs, compare, poisoned
+from graphjson._values.random_inputs import draw_inputs
+from tests.codegen.random_graphs import random_graph
 from tests.cudnn.graphs import SPLIT_GRAPHS
 from tests.cudnn.support import NEEDS_SPLITTING, cudnn_is_before, recorded_inputs, recorded_outputs
-from tests.glue.random_graphs import random_graph
 from tests.support import MANIFEST, cli, fixture_id, fixtures, path_of, resolved
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +21,7 @@ RECORDED = [name for name, entry in MANIFEST.items() if entry["outputs_from"] an
 
 
 def started(graph):
-    from graphjson._runtime.cudnn.runner import start
+    from graphjson._backends.cudnn.launch.session import start
 
     return start(graph)
 

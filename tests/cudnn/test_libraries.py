@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from graphjson._runtime.cudnn import libraries
-from tests.glue.launching import HOST_COMPILER
+from graphjson._backends.cudnn.frontend import libraries
+from tests.codegen.launching import HOST_COMPILER
 from tests.support import ROOT, path_of
 
 OLD_DRIVER = """

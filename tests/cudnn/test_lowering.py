@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 
 import graphjson
+from graphjson import _interpreter as reference
+from graphjson._backends.cudnn.compiler.subgraphs import cut
+from graphjson._backends.cudnn.frontend.engines import Refusal, ask, build
+from graphjson._backends.cudnn.frontend.lowering import Inexpressible, lower
+from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
+from graphjson._ir.scalars import Constant, Embedded, Float32
 from graphjson._ops import KINDS
 from graphjson._ops.layout import Concatenate
 from graphjson._ops.matmul import Matmul
 from graphjson._ops.pointwise import ARITY
-from graphjson._runtime import reference
-from graphjson._runtime.cudnn.builder_calls import CALLS, UNREACHABLE
-from graphjson._runtime.cudnn.engines import Refusal, ask, build
-from graphjson._runtime.cudnn.lowering import Inexpressible, lower
-from graphjson._runtime.cudnn.parts import cut
-from graphjson._scalars import Constant, Embedded, Float32
 from graphjson._verify import resolve
+from tests.codegen.graphs import Sketch, one_node, real, tensor
 from tests.cudnn.support import cudnn_is_before, h100
-from tests.glue.graphs import Sketch, one_node, real, tensor
 from tests.support import MANIFEST, document, fixture_id, fixtures, resolved
 from tools import backend_table
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphjson
-from graphjson._runtime.numbers import numpy_type
+from graphjson._runtime.rounding import numpy_type
 
 pytestmark = pytest.mark.gpu
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import graphjson
-from graphjson._runtime.cudnn.libraries import missing_gpu
-from graphjson._runtime.files import read_tensors
-from graphjson._runtime.plan import compile, run
+from graphjson._backends.cudnn.frontend.libraries import missing_gpu
+from graphjson._backends.plan import compile, run
+from graphjson._runtime.tensor_files import read_tensors
 from tests.support import path_of
 
 X = np.arange(128, dtype=np.float32).reshape(2, 4, 16)

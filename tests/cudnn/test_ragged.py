@@ -5,8 +5,8 @@ import pytest
 
 import graphjson
 from graphjson._runtime.binding import keys_of
-from graphjson._runtime.draw import draw_inputs
-from graphjson._runtime.values import check_inputs
+from graphjson._values.index_checks import check_inputs
+from graphjson._values.random_inputs import draw_inputs
 from graphjson._verify import resolve
 from tests.cudnn.support import HostProgram, compiled, kinds, recorded_inputs
 from tests.support import path_of, resolved

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from graphjson._runtime.cudnn.libraries import versions
+from graphjson._backends.cudnn.frontend.libraries import versions
 from tools.recorder.cases import CORPUS, SWEEP
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"

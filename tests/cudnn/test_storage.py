@@ -12,15 +12,15 @@ from dataclasses import replace
 import pytest
 
 import graphjson
-from graphjson._runtime.cudnn.cache import Cache
-from graphjson._runtime.cudnn.compiler import compile_program
-from graphjson._runtime.cudnn.identity import identify
-from graphjson._runtime.cudnn.libraries import versions
-from graphjson._runtime.cudnn.planfile import PlanFile, encode
-from graphjson._runtime.cudnn.profiles import load_target
-from graphjson._runtime.cudnn.program import CudnnStep
-from graphjson._runtime.cudnn.programs import obtain
-from graphjson._runtime.cudnn.tuning import tune
+from graphjson._backends.cudnn.compiler.identity import identify
+from graphjson._backends.cudnn.compiler.pipeline import compile_program
+from graphjson._backends.cudnn.compiler.program import CudnnStep
+from graphjson._backends.cudnn.frontend.libraries import versions
+from graphjson._backends.cudnn.frontend.targets import load_target
+from graphjson._backends.cudnn.launch.autotune import tune
+from graphjson._backends.cudnn.storage.cache import Cache
+from graphjson._backends.cudnn.storage.plan_file import PlanFile, encode
+from graphjson._backends.cudnn.storage.programs import obtain
 from graphjson._runtime.errors import RunError
 from graphjson._verify import resolve
 from tests.cudnn.graphs import SPLIT_GRAPHS
@@ -174,10 +174,13 @@ def test_a_checkout_with_other_kernels_misses_under_the_same_version(cache, tmp_
     script = f"""
 from pathlib import Path
 from graphjson import load
-from graphjson._runtime.cudnn import cache, identity, profiles, programs
+from graphjson._backends.cudnn.storage import cache
+from graphjson._backends.cudnn.compiler import identity
+from graphjson._backends.cudnn.frontend import targets
+from graphjson._backends.cudnn.storage import programs
 from graphjson._verify import resolve
 graph = identity.identify(resolve(load({str(path_of("pointwise_broadcast"))!r})))
-programs.obtain(graph, profiles.load_target("h100"), cache.Cache(Path({str(cache.folder)!r}), 2**24))
+programs.obtain(graph, targets.load_target("h100"), cache.Cache(Path({str(cache.folder)!r}), 2**24))
 """
 
     def entries_after_a_run():

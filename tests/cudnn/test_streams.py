@@ -176,8 +176,8 @@ def test_compiling_leaves_a_threads_current_gpu_alone():
 
 
 def test_pytorchs_pairs_of_4_bit_floats_are_taken_as_their_bytes(torch):
-    from graphjson._runtime.cudnn.arrays import checked_size
-    from graphjson._runtime.cudnn.dlpack import borrow
+    from graphjson._backends.cudnn.launch.arrays import checked_size
+    from graphjson._backends.cudnn.launch.dlpack import borrow
 
     graph = graphjson.Graph()
     tensor = graph.tensor([1, 4, 32], data_type="FP4_E2M1")

@@ -9,9 +9,9 @@ from graphjson._ops.block_scale import BlockScaleDequantize
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._runtime.errors import RunError
 from graphjson._verify import resolve
+from tests.codegen.graphs import Sketch, real, tensor, virtual
 from tests.cudnn.support import HostProgram, compiled, cudnn_is_before, kinds
 from tests.cudnn.test_compiler import assert_matches_reference
-from tests.glue.graphs import Sketch, real, tensor, virtual
 from tests.verify import cases
 from tests.verify.test_rules import edited
 

@@ -3,15 +3,15 @@
 import numpy as np
 
 import graphjson
-from graphjson._graph import Context, Graph
-from graphjson._layout import row_major
-from graphjson._ops.base import Node
+from graphjson._interpreter import execute
+from graphjson._ir.graph import Context, Graph
+from graphjson._ir.op import Node
+from graphjson._ir.scalars import Float32
+from graphjson._ir.strides import row_major
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.binding import bind
-from graphjson._runtime.reference import execute
-from graphjson._runtime.values import check_values
-from graphjson._scalars import Float32
-from graphjson._tensor import Tensor
+from graphjson._values.index_checks import check_values
 from graphjson._verify import resolve
 from tests.support import path_of
 

@@ -6,11 +6,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from graphjson._interpreter import attention, execute
+from graphjson._ir.op import Node
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.attention import Sdpa, SdpaBackward
-from graphjson._ops.base import Node
-from graphjson._runtime.draw import draw_inputs
-from graphjson._runtime.reference import attention, execute
-from graphjson._tensor import Tensor
+from graphjson._values.random_inputs import draw_inputs
 from tests.reference.graphs import assert_gradient, graph_of, hexed, ints, normal, run, tensor, with_length
 from tests.support import resolved
 

@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from graphjson._ir.op import Node
+from graphjson._ir.tensor import Tensor
 from graphjson._ops import batchnorm, norm
-from graphjson._ops.base import Node
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
 from graphjson._ops.convolution import ConvDgrad, ConvFprop, ConvWgrad, Resample
 from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
@@ -16,7 +17,6 @@ from graphjson._ops.reduction import Reduction
 from graphjson._ops.rng import Rng
 from graphjson._ops.rope import Rope, RopeBackward
 from graphjson._runtime.errors import RunError
-from graphjson._tensor import Tensor
 from tests.reference.graphs import assert_gradient, graph_of, hexed, ints, normal, run, run_graph, tensor
 
 close = np.testing.assert_allclose

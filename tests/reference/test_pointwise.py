@@ -6,8 +6,8 @@ import operator
 import numpy as np
 import pytest
 
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.pointwise import ARITY, Pointwise
-from graphjson._tensor import Tensor
 from tests.reference.graphs import assert_gradient, hexed, ints, normal, run, tensor
 
 LOW, HIGH, SLOPE, ALPHA, SOFTNESS, BETA = -0.5, 1.25, 0.125, 0.75, 2.0, 1.5

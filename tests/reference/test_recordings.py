@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import graphjson
+from graphjson import _interpreter as reference
 from graphjson._ops import KINDS
-from graphjson._runtime import reference
 from graphjson._runtime.binding import bind
-from graphjson._runtime.compare import check_outputs, tolerance
-from graphjson._runtime.draw import draw_inputs
 from graphjson._runtime.errors import RunError
-from graphjson._runtime.files import read_tensors
-from graphjson._runtime.values import check_values
+from graphjson._runtime.tensor_files import read_tensors
+from graphjson._values.comparison import check_outputs, tolerance
+from graphjson._values.index_checks import check_values
+from graphjson._values.random_inputs import draw_inputs
 from graphjson._verify import resolve
 from tests.support import FIXTURES, fixture_id, fixtures, resolved
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import graphjson
-from graphjson._ops.base import Node
+from graphjson._interpreter import execute
+from graphjson._ir.op import Node
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.binding import bind
-from graphjson._runtime.compare import check_outputs, compare, poisoned, random_outputs, reached_by_padding
-from graphjson._runtime.draw import draw_inputs
-from graphjson._runtime.reference import execute
-from graphjson._tensor import Tensor
+from graphjson._values.comparison import check_outputs, compare, poisoned, random_outputs, reached_by_padding
+from graphjson._values.random_inputs import draw_inputs
 from graphjson._verify import resolve
 from tests.reference.graphs import graph_of, tensor
 from tests.support import path_of, resolved

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from graphjson import GraphError
-from graphjson._ops.base import Node
+from graphjson._ir.op import Node
+from graphjson._ir.scalars import Embedded
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.binding import bind, keys_of, require_all
-from graphjson._runtime.files import read_tensors, write_tensors
-from graphjson._runtime.numbers import store
-from graphjson._runtime.values import check_inputs
-from graphjson._scalars import Embedded
-from graphjson._tensor import Tensor
+from graphjson._runtime.rounding import store
+from graphjson._runtime.tensor_files import read_tensors, write_tensors
+from graphjson._values.index_checks import check_inputs
 from tests.reference.graphs import graph_of, run_graph, tensor
 
 

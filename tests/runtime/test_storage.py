@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from graphjson._graph import Graph
-from graphjson._layout import packed, span
-from graphjson._runtime.numbers import store, type_obstacle
+from graphjson._ir.graph import Graph
+from graphjson._ir.strides import packed, span
 from graphjson._runtime.ragged import packing
+from graphjson._runtime.rounding import store, type_obstacle
 from graphjson._runtime.storage import from_memory, memory_size, obstacle, to_memory
 from tests.reference.graphs import tensor
 from tests.support import resolved

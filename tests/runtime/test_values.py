@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from graphjson._ops.base import Node
+from graphjson._ir.op import Node
+from graphjson._ir.tensor import Tensor
 from graphjson._ops.matmul import Matmul, MoeGroupedMatmul
 from graphjson._ops.pointwise import Pointwise
-from graphjson._runtime.values import check_inputs
-from graphjson._tensor import Tensor
+from graphjson._values.index_checks import check_inputs
 from tests.reference.graphs import graph_of, tensor, with_length, with_produced_offsets
 from tests.support import resolved
 

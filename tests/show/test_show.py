@@ -7,7 +7,7 @@ import pytest
 
 import graphjson
 from graphjson._show import layers
-from tests.compare.edits import pointwise
+from tests.analysis.edits import pointwise
 from tests.support import ROOT, cli, document, fixture_id, fixtures, on_port, path_of
 
 HOSTILE = 'a"];<script>&lt;\\N`*b*` $$x$$ #35; %%{init}\n\x1b[2J\u202e漢'

@@ -7,9 +7,10 @@ from ctypes import c_char_p, c_uint, c_void_p
 
 import numpy as np
 
-from graphjson._files import write_atomically
-from graphjson._runtime.cudnn import compiler, nvrtc
-from tests.glue.launching import HOST_COMPILER, host_source
+from graphjson._backends.cudnn.codegen import nvrtc
+from graphjson._backends.cudnn.compiler import pipeline
+from graphjson._support.files import write_atomically
+from tests.codegen.launching import HOST_COMPILER, host_source
 from tests.simulated import store
 from tests.simulated.driver import put
 from tests.simulated.gpu import GPU, Fault
@@ -30,7 +31,7 @@ def install():
         write_atomically(_source_path(ctypes.cast(cubin, c_void_p).value), source.encode())
         return cubin
 
-    nvrtc.compile_kernel = compiler.compile_kernel = compile_and_keep_source
+    nvrtc.compile_kernel = pipeline.compile_kernel = compile_and_keep_source
 
 
 def _source_path(image):

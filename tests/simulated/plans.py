@@ -15,13 +15,14 @@ from pathlib import Path
 
 import numpy as np
 
-from graphjson._dtypes import BITS
-from graphjson._files import write_atomically
-from graphjson._runtime import reference
-from graphjson._runtime.cudnn import engines, libraries, planfile, profiles
+from graphjson import _interpreter as reference
+from graphjson._backends.cudnn.frontend import engines, libraries, targets
+from graphjson._backends.cudnn.storage import plan_file
+from graphjson._ir.dtypes import BITS
 from graphjson._runtime.ragged import offsets_of, packing
 from graphjson._runtime.sides import rows_in_use
 from graphjson._runtime.storage import POISON, from_memory, lay_out, memory_size, to_memory
+from graphjson._support.files import write_atomically
 from tests.cudnn.support import bytes_at, h100
 from tests.simulated import store
 from tests.simulated.gpu import GPU, Fault, Misuse
@@ -64,8 +65,8 @@ def install():
 
 def _build_for_the_profile(frontend, profile):
     """The shim's handles mean nothing to cuDNN, so what would be built with one is built for the profile."""
-    new_graph, describe = profiles.Target.new_graph, frontend.create_device_properties
-    profiles.Target.new_graph = lambda self, **context: new_graph(
+    new_graph, describe = targets.Target.new_graph, frontend.create_device_properties
+    targets.Target.new_graph = lambda self, **context: new_graph(
         profile if "handle" in self.graph_arguments else self, **context
     )
     frontend.create_device_properties = lambda device: describe(profile.provenance if type(device) is int else device)
@@ -73,7 +74,7 @@ def _build_for_the_profile(frontend, profile):
 
 def _follow_graphs():
     """Notes which graph each plan computes, also across plan files, and which plan is being launched."""
-    from graphjson._runtime.cudnn.executable import Executable
+    from graphjson._backends.cudnn.launch.executable import Executable
 
     ask, serialize, execute = engines._ask, engines.Built.serialize, Executable._execute
 
@@ -97,7 +98,7 @@ def _follow_graphs():
         execute(self, step, operands)
 
     engines._ask, engines.Built.serialize = noting_ask, noting_serialize
-    planfile.restore, Executable._execute = noting_restore, noting_execute
+    plan_file.restore, Executable._execute = noting_restore, noting_execute
 
 
 def _write_workspace(target, size, stream):

@@ -10,8 +10,8 @@ import torch
 from cuda.bindings import driver
 from torch.overrides import TorchFunctionMode
 
-from graphjson._runtime.cudnn.device import checked, open_device
-from graphjson._runtime.cudnn.dlpack import CPU, CUDA, _header
+from graphjson._backends.cudnn.launch.device import checked, open_device
+from graphjson._backends.cudnn.launch.dlpack import CPU, CUDA, _header
 from tests.simulated.gpu import GPU
 
 

@@ -7,7 +7,10 @@ import sys
 
 import pytest
 
-from graphjson._runtime.cudnn import device, libraries, runner, selftest
+from graphjson._backends.cudnn import self_test
+from graphjson._backends.cudnn.frontend import libraries
+from graphjson._backends.cudnn.launch import device
+from graphjson._backends.cudnn.launch import session as runner
 from tests.simulated import plans
 from tests.simulated.gpu import GPU, Fault
 from tests.support import ROOT, cli, path_of
@@ -22,8 +25,8 @@ def fault(*_):
 @pytest.mark.parametrize("stage", ["seconds", "agrees"])
 def test_a_fault_ends_tuning_and_nothing_is_cached_as_tuned(monkeypatch, tmp_path, stage):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("graphjson._runtime.cudnn.tuning.MOST_CANDIDATES", 2)
-    monkeypatch.setattr("graphjson._runtime.cudnn.tuning._MARGIN", 2)  # so that every candidate is compared
+    monkeypatch.setattr("graphjson._backends.cudnn.launch.autotune.MOST_CANDIDATES", 2)
+    monkeypatch.setattr("graphjson._backends.cudnn.launch.autotune._MARGIN", 2)  # so that every candidate is compared
     judge = getattr(runner._Judge, stage)
 
     def faulting(self, program):
@@ -68,7 +71,7 @@ def test_a_gpu_that_does_not_open_is_no_internal_error(monkeypatch):
     ("kernel", "verdicts"), [(fault, ["FAILED", "not run"]), (lambda *_: None, ["FAILED", "FAILED"])]
 )
 def test_the_self_test_reports_a_fault_and_a_kernel_that_writes_nothing(monkeypatch, kernel, verdicts):
-    monkeypatch.setattr(selftest, "_CASES", dict(list(selftest._CASES.items())[:2]))
+    monkeypatch.setattr(self_test, "_CASES", dict(list(self_test._CASES.items())[:2]))
     monkeypatch.setattr(plans, "_compute", kernel)
     result = cli("doctor", "--self-test")
     GPU.recover()

@@ -9,8 +9,8 @@ import pytest
 from cuda.bindings import driver
 
 import graphjson
-from graphjson._runtime.cudnn.dlpack import CUDA, GpuArray, View, borrow
-from graphjson._runtime.cudnn.executable import Executable
+from graphjson._backends.cudnn.launch.dlpack import CUDA, GpuArray, View, borrow
+from graphjson._backends.cudnn.launch.executable import Executable
 from tests.cudnn.test_streams import SHAPE, plan_of, plan_with_workspace
 from tests.simulated import kernels
 from tests.simulated.gpu import GLOBAL, GPU, Capture

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 import graphjson
-from graphjson._runtime.cudnn import libraries
+from graphjson._backends.cudnn.frontend import libraries
 from graphjson._verify import resolve
 from tests.support import CURRENT, MANIFEST, fixture_id, found
 from tools.recorder.case import Case

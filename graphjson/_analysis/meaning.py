@@ -1,0 +1,137 @@
+"""The properties of a tensor, a node and a context that bear on results, as text that is readable and exact.
+
+Whatever is left out here is invisible to `fingerprint` and to `diff`. None stands for a property that is not set.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+
+from graphjson._ir.graph import Context, Graph
+from graphjson._ir.op import Node
+from graphjson._ir.scalars import Constant, Float32, Scalar
+from graphjson._ir.tensor import Kept, Tensor
+from graphjson._ops import Opaque
+from graphjson._ops.layout import Concatenate, Reshape, Slice
+from graphjson._ops.pointwise import Pointwise
+from graphjson._ops.rng import Rng
+
+Part = Node | Tensor
+Properties = dict[str, str | None]
+
+_SHORT_NAMES = {"attn_scale_value": "attn_scale"}
+
+
+def text(value: object) -> str | None:
+    """An attribute's value. Floats that differ in any bit differ in their text."""
+    if isinstance(value, Float32):
+        return _shortest(value)
+    if isinstance(value, tuple):
+        return f"[{', '.join(str(text(member)) for member in value)}]"
+    return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _shortest(value: Float32) -> str:
+    if math.isnan(value):
+        return f"nan({value.digits.upper()})"
+    for precision in range(1, 9):
+        rounded = float(f"{value:.{precision}g}")
+        with suppress(OverflowError):
+            if struct.pack(">f", rounded) == bytes.fromhex(value.digits):
+                return repr(rounded)
+    return repr(float(f"{value:.9g}"))
+
+
+def scalar_text(scalar: Scalar) -> str:
+    """`FLOAT 0.125`, or `constant INT32 -2`."""
+    value: object = scalar.value
+    if isinstance(scalar, Constant):
+        if math.isnan(scalar.value):
+            value = f"nan({scalar.raw.upper()})"
+        elif scalar.data_type == "FLOAT":
+            value = Float32(scalar.raw)
+    elif scalar.data_type == "DOUBLE":
+        value = "inf, -inf or nan" if scalar.value is None else float(scalar.value)
+    return f"{'constant ' * isinstance(scalar, Constant)}{scalar.data_type} {text(value)}"
+
+
+def unknown(kept: Kept | None) -> Properties:
+    """Keys from a newer frontend may mean anything, so they all count."""
+    return {key: json.dumps(kept.unknown[key], sort_keys=True) for key in sorted(kept.unknown)} if kept else {}
+
+
+def of_tensor(tensor: Tensor, context: Context) -> Properties:
+    dim, stride = list(tensor.dim), list(tensor.stride)
+    if tensor.scalar is not None and {*dim, *stride} <= {1}:
+        dim = stride = [1]  # inference gives a scalar the rank of whichever of its readers comes first
+    default_type = context.intermediate_data_type if tensor.is_virtual else context.io_data_type
+    return {
+        "data_type": tensor.data_type or default_type,
+        "dim": str(dim),
+        "stride": str(stride),
+        "is_virtual": "true" if tensor.is_virtual else "false",
+        "is_pass_by_value": "true" if tensor.is_pass_by_value else "false",
+        "value": None if tensor.scalar is None else scalar_text(tensor.scalar),
+        "reordering_type": tensor.reordering_type,
+        "ragged_offset_multiplier": str(tensor.ragged_offset_multiplier),
+        "alignment": str(tensor.alignment),
+        **unknown(tensor._kept),
+    }
+
+
+def of_node(node: Node, context: Context) -> Properties:
+    op = node.op
+    attributes: dict[str, object] = dict(op)
+    if isinstance(op, Pointwise):
+        attributes = {"mode": op.mode, **op.parameters(), "compute_data_type": op.compute_data_type}
+    elif isinstance(op, Slice):
+        attributes["slice_strides"] = op.steps()
+    elif isinstance(op, Reshape | Rng):
+        del attributes["dim"], attributes["stride"]  # they only fill in Y
+    for name, null_means in (("reshape_mode", "VIEW_ONLY"), ("generate_stats", False)):
+        if name in attributes:
+            attributes[name] = attributes[name] or null_means
+    for name in ("padding_value", "bernoulli_probability"):
+        if isinstance(number := attributes.get(name), int):
+            attributes[name] = float(number)  # JSON may write 0.0 as 0
+    if not isinstance(op, Concatenate):
+        attributes["compute_data_type"] = attributes.get("compute_data_type") or context.compute_data_type
+    if op.is_attention or isinstance(op, Opaque):
+        attributes["intermediate_data_type"] = context.intermediate_data_type  # of the tensors within the node
+    attributes.pop("implementation", None)
+    attributes.pop("written_tag", None)
+    stated = {_SHORT_NAMES.get(name, name): text(value) for name, value in attributes.items()}
+    return {"tag": node.tag, **stated, **unknown(node._kept)}
+
+
+def of_graph(graph: Graph) -> Properties:
+    """The context's types are not here: they count through the tensors and nodes that take them."""
+    names = ("sm_count", "is_dynamic_shape_enabled", "is_override_shape_enabled")
+    settings = {name: text(getattr(graph.context, name)) for name in names}
+    envelope = {f"/{key}": value for key, value in unknown(graph._envelope.kept).items()}
+    return settings | unknown(graph.context._kept) | envelope
+
+
+def links(part: Part) -> Iterator[tuple[str, str, Tensor]]:
+    """The side, the port and the tensor of each link that leaves a node or a ragged tensor."""
+    if isinstance(part, Node):
+        for side, ports in (("inputs", part.inputs), ("outputs", part.outputs)):
+            for port, tensor in ports.items():
+                yield side, port, tensor
+        for index, peer in enumerate(part.peer_stats):
+            yield "peer_stats", f"peer_stats[{index}]", peer
+    elif part.ragged_offset is not None:
+        yield "offsets", "ragged_offset", part.ragged_offset
+
+
+def in_port_order(node: Node) -> list[tuple[str, str, Tensor]]:
+    """The node's links as its kind declares them: inputs first, and numbered ports by number."""
+    rank = {port: index for index, port in enumerate(node.op.inputs.names + node.op.outputs.names)}
+    return sorted(links(node), key=lambda link: (link[0] == "outputs", rank.get(link[1], 0), len(link[1]), link[1]))
+
+
+def kind(node: Node) -> str:
+    """`MATMUL`, or `POINTWISE ADD`."""
+    return " ".join(filter(None, (node.tag, vars(node.op).get("mode"))))

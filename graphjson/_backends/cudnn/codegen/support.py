@@ -1,0 +1,84 @@
+"""Which nodes kernels are generated for."""
+
+from graphjson._ir.dtypes import INTEGERS, DataType
+from graphjson._ir.graph import with_offsets
+from graphjson._ir.op import Computing, Node, operand
+from graphjson._ir.strides import overlaps, span
+from graphjson._ir.tensor import Tensor, element_count
+from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
+from graphjson._ops.pointwise import Pointwise
+from graphjson._ops.reduction import Reduction
+
+#: The type in prelude.cuh that holds one element.
+ELEMENT_TYPES: dict[DataType, str] = {
+    "DOUBLE": "double",
+    "FLOAT": "float",
+    "HALF": "Half",
+    "BFLOAT16": "BFloat16",
+    "FP8_E4M3": "Fp8E4M3",
+    "FP8_E5M2": "Fp8E5M2",
+    "INT64": "Index",
+    "INT32": "int",
+    "UINT32": "unsigned",
+    "INT8": "Int8",
+    "UINT8": "Byte",
+    "BYTE_BOOLEAN": "Flag",
+    "BOOLEAN": "Bit",
+}
+_DEEPEST_OFFSETS = 8
+
+
+def refusal(node: Node) -> str | None:
+    """Why no kernel can be generated for the node, or None if one can."""
+    if not isinstance(node.op, Pointwise | Reduction | Concatenate | Slice | Transpose | Reshape):
+        return f"no kernel is generated for {node.tag}"
+    if "Group_offset" in node:
+        return "generated kernels do not implement Group_offset"
+    for port, tensor in (*node.inputs.items(), *node.outputs.items()):
+        if tensor.data_type not in ELEMENT_TYPES:
+            return f"{operand(node, port)} is {tensor.data_type}, which generated kernels do not implement"
+        if tensor.reordering_type != "NONE":
+            return (
+                f"{operand(node, port)} is reordered as {tensor.reordering_type}, which generated kernels cannot read"
+            )
+        if tensor.ragged_offset and len(with_offsets([tensor.ragged_offset])) > _DEEPEST_OFFSETS:
+            return f"the offsets of {operand(node, port)} are nested more than {_DEEPEST_OFFSETS} deep"
+    if isinstance(node.op, Pointwise | Reduction) and compute_type(node.op) not in ELEMENT_TYPES:
+        return f"generated kernels do not compute in {node.op.compute_data_type}"
+    return _undefined_view(node) if reads_memory(node) else None
+
+
+def compute_type(op: Computing) -> DataType:
+    """What the node's operands and result are rounded to. Booleans and FP8 are computed in FLOAT."""
+    declared = op.compute_data_type or "FLOAT"
+    return declared if declared in INTEGERS or declared in ("HALF", "BFLOAT16", "DOUBLE") else "FLOAT"
+
+
+def exact_type(data_type: DataType) -> DataType:
+    """A compute type that holds every value of `data_type`."""
+    return "INT64" if data_type in INTEGERS else "DOUBLE" if data_type == "DOUBLE" else "FLOAT"
+
+
+def reads_memory(node: Node) -> bool:
+    """Whether the node's result depends on its input's strides."""
+    return isinstance(node.op, Reshape) and node.op.reshape_mode != "LOGICAL"
+
+
+def _undefined_view(node: Node) -> str | None:
+    source = node["X"]
+    if source.is_virtual and overlaps(source.dim, source.stride) is not False:
+        return f"the strides of {operand(node, 'X')} may give different values one address"
+    if span(source.dim, source.stride) > element_count(source) and _runs(source) != _runs(node["Y"]):
+        return f"{operand(node, 'Y')} may read the gaps between the elements of {operand(node, 'X')}"
+    return None
+
+
+def _runs(tensor: Tensor) -> list[tuple[int, int]]:
+    """The step and extent of each evenly spaced run, innermost first. Equal runs cover the same addresses."""
+    runs: list[tuple[int, int]] = []
+    for step, extent in sorted(zip(tensor.stride, tensor.dim, strict=True)):
+        if runs and step == runs[-1][0] * runs[-1][1]:
+            runs[-1] = runs[-1][0], runs[-1][1] * extent
+        elif extent > 1:
+            runs.append((step, extent))
+    return runs

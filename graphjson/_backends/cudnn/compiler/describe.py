@@ -1,0 +1,26 @@
+"""Says which nodes went to cuDNN and which to generated kernels, and why."""
+
+from graphjson._backends.cudnn.compiler.identity import Identity
+from graphjson._backends.cudnn.compiler.program import CudnnStep, Program
+from graphjson._ir.op import title
+
+_MOST_NAMED = 12
+
+
+def describe(program: Program, identity: Identity) -> list[str]:
+    """A line on the whole, and one for each step."""
+    count = len(program.steps)
+    lines = [f"{count} step{'' if count == 1 else 's'}, {program.workspace_size:,} bytes of workspace"]
+    if program.why_split:
+        lines[0] += f"; not one plan as written, because {program.why_split}"
+    for number, step in enumerate(program.steps, 1):
+        names = [title(identity.nodes[position]) for position in step.nodes[:_MOST_NAMED]]
+        if len(step.nodes) > _MOST_NAMED:
+            names.append(f"and {len(step.nodes) - _MOST_NAMED} more")
+        runs_on = f"cuDNN engine {step.plan.engine}" if isinstance(step, CudnnStep) else "generated kernel"
+        lines.append(f"  {number}. {runs_on}: {', '.join(names)} ({step.why})")
+    if program.why_split:
+        from graphjson._backends.cudnn.compiler.decompose import rewrite
+
+        lines += [f"  in {title(change.node)}, {change}" for change in rewrite(identity.graph).axis_changes]
+    return lines

@@ -1,0 +1,1 @@
+"""Talks to cudnn-frontend: loads it, lowers subgraphs into it, and has it build execution plans."""

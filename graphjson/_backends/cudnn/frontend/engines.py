@@ -1,0 +1,112 @@
+"""Asks cuDNN whether it takes a part, and has it build the plan."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause
+from graphjson._backends.cudnn.frontend.lowering import lower
+from graphjson._backends.cudnn.frontend.reasons import condense
+from graphjson._backends.cudnn.frontend.targets import Target
+from graphjson._ir.graph import Graph
+from graphjson._ir.op import Node
+from graphjson._ir.tensor import Tensor
+from graphjson._ops.matmul import Matmul
+
+#: cuDNN's limit for one plan.
+MOST_NODES = 250
+
+
+class Refusal(Exception):
+    """cuDNN, or its frontend, has no plan for a graph. The message is its reason, condensed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Built:
+    """A frontend graph that holds a compiled plan."""
+
+    lowered: Any
+    engine: str
+
+    @property
+    def workspace_size(self) -> int:
+        return int(self.lowered.get_workspace_size())
+
+    @property
+    def variant_pack(self) -> frozenset[int]:
+        """The uids whose addresses reach cuDNN. The frontend drops any other address that it is given."""
+        return frozenset(self.lowered._get_variant_pack_uids_sorted())
+
+    def serialize(self) -> bytes:
+        with _refusals():
+            return bytes(self.lowered.serialize(as_bytes=True))
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, frontend().cudnnGraphNotSupportedError) as error:
+        raise Refusal(condense(str(error))) from error
+
+
+def ask(graph: Graph, target: Target) -> Any:
+    """The frontend's graph with cuDNN's candidate engines listed. This takes milliseconds; building takes a second."""
+    if len(graph.nodes) > MOST_NODES:
+        # The frontend would take minutes over a large graph before it came to say so.
+        raise Refusal(f"a plan holds at most {MOST_NODES} nodes")
+    try:
+        return _ask(graph, target, any_implementation=False)
+    except Refusal:
+        # Attention's `implementation` is what suited the writer's cuDNN, which may not be this one.
+        if not any("implementation" in dict(node.op) for node in graph.nodes):
+            raise
+    return _ask(graph, target, any_implementation=True)
+
+
+def _ask(graph: Graph, target: Target, any_implementation: bool) -> Any:
+    with _refusals():
+        lowered = lower(graph, target, any_implementation)
+        lowered.validate()
+        lowered.build_operation_graph()
+        lowered.create_execution_plans([frontend().heur_mode.A, frontend().heur_mode.FALLBACK])
+        lowered.check_support()
+    return lowered
+
+
+def build(lowered: Any, candidate: int | None = None) -> Built:
+    """The plan of this candidate, or else of the first that compiles, from what `ask` returned."""
+    refusal = Refusal("no engine takes it")
+    for index in range(lowered.get_execution_plan_count()) if candidate is None else [candidate]:
+        try:
+            with _refusals():
+                lowered.build_plan_at_index(index)
+                lowered.build_plans()  # keeps that choice, and makes it ready to launch
+                return Built(lowered, lowered.get_plan_name_at_index(index))
+        except Refusal as error:
+            refusal = error
+    raise refusal
+
+
+def restore(serialized: bytes, engine: str, target: Target) -> Built:
+    lowered, handle = target.new_graph(), target.graph_arguments.get("handle")
+    with _refusals():
+        if handle is None:
+            lowered.deserialize(serialized)
+        else:
+            lowered.deserialize(handle, serialized)
+    return Built(lowered, engine)
+
+
+@functools.cache
+def require_health(target: Target) -> None:
+    """A broken installation refuses everything, in the words that a sound one has for an unsupported graph."""
+    a, b, c = (Tensor((1, 16, 16), (256, 16, 1), "HALF", uid=uid) for uid in (1, 2, 3))
+    product = Node(Matmul(compute_data_type="FLOAT"), {"A": a, "B": b}, {"C": c})
+    try:
+        build(ask(Graph([product]), target))
+    except Refusal as refusal:
+        message = f"cuDNN cannot compile even a plain matmul for {target} ({refusal}); {likely_cause()}"
+        raise InstallationError(message) from None

@@ -1,0 +1,157 @@
+"""Graphs to and from a live `cudnn.pygraph`."""
+
+import copy
+import json
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from graphjson._analysis.differences import Difference, differences
+from graphjson._backends.cudnn.frontend import lowering
+from graphjson._backends.cudnn.frontend.libraries import frontend
+from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
+from graphjson._builder.graph import Graph
+from graphjson._diagnostics import GraphError, quote
+from graphjson._diagnostics.rules import legacy
+from graphjson._ir import graph as _graph
+from graphjson._ir.op import Node, fault
+from graphjson._ir.scalars import Constant
+from graphjson._ir.tensor import Tensor
+from graphjson._passes.normalize import restore
+from graphjson._serde.document import read
+from graphjson._serde.writer import serialize
+from graphjson._verify import check, require_runnable
+
+#: Lets the frontend print a graph without asking a GPU what it is. It is not written into the document.
+_ANY_ARCHITECTURE = 90
+
+
+def from_pygraph(pygraph: Any) -> Graph:
+    """The graph that a `cudnn.pygraph` holds, at any stage and whether or not cuDNN accepts it. It stays as it is.
+
+    Warns (UserWarning) of each callback, such as `score_mod`, since the graph that comes back computes without it.
+    Raises GraphError if it uses something that only the frontend's Python engines know.
+    """
+    if not hasattr(pygraph, "build_operation_graph"):
+        raise TypeError(f"expected a cudnn.pygraph, not {type(pygraph).__name__}")
+    lowered = getattr(pygraph, "_lowered_graph", pygraph)  # before 1.27 there is no Python layer
+    document = read(repr(_lowered_twin(pygraph) if lowered is None else lowered), graph := Graph())
+    document.require()
+    if graph._declared and not graph.nodes:
+        message = "a pygraph that was restored from a plan blob keeps no nodes"
+        raise GraphError([legacy.UNREADABLE_PLAN.at(None, (), message, "Load the blob itself.").diagnostic()])
+    restore(graph)
+    findings = [finding for finding in document.findings if finding.rule.severity == "warning"]
+    for node in getattr(pygraph, "nodes", ()):
+        for parameter in (name for name, value in node.params.items() if callable(value)):
+            message = f"{parameter} of {quote(node.name)} is a callback, which graph JSON drops"
+            findings.append(legacy.BINDS_MORE.at(None, (), message))
+    for finding in findings:
+        warnings.warn(str(finding.diagnostic()), UserWarning, stacklevel=2)
+    return graph
+
+
+def _lowered_twin(pygraph: Any) -> Any:
+    """Lowering fills in a pygraph, freezes it and needs a GPU; a copy spares the original all three."""
+    if node := pygraph._unlowerable_node():
+        message = f"{node.node_type.name} {quote(node.name)} uses what only the frontend's Python engines know"
+        raise GraphError([legacy.NO_COUNTERPART.at(None, (), f"{message}, so it has no graph JSON").diagnostic()])
+    twin = copy.copy(pygraph)
+    tensors = twin._tensor_by_uid = {uid: copy.copy(tensor) for uid, tensor in pygraph._tensor_by_uid.items()}
+    for tensor in tensors.values():
+        tensor.owner = None
+
+    def relinked(ports: dict[str, Any]) -> dict[str, Any]:
+        return {key: tensor and tensors.get(tensor.uid, tensor) for key, tensor in ports.items()}
+
+    twin._tensors = relinked(pygraph._tensors)
+    twin._nodes = [copy.copy(node) for node in pygraph._nodes]
+    for node in twin._nodes:
+        node.inputs, node.outputs, node.params = relinked(node.inputs), relinked(node.outputs), dict(node.params)
+    twin._cpp_graph_kwargs = {"sm_version": _ANY_ARCHITECTURE, **pygraph._cpp_graph_kwargs}
+    twin._backend_handle_for_lowering = lambda _: None
+    twin._backend_lowerable = lambda: False  # so that validating only infers
+    # The graph that the frontend refuses is the one that a user most wants to see.
+    refusals = (ValueError, RuntimeError, frontend().cudnnGraphNotSupportedError)
+    with suppress(*refusals):
+        twin.validate()
+    lowered = twin._lower_to_cpp()
+    with suppress(*refusals):
+        lowered.validate()
+    return lowered
+
+
+def to_pygraph(graph: Graph, **options: Any) -> Any:
+    """A new `cudnn.pygraph` with the graph's nodes, uids and names, ready for `build`.
+
+    `options`, such as `handle` or `device_property`, go to its constructor. Raises GraphError if the graph is
+    invalid, or holds something that the frontend's Python API cannot say: nothing is ever dropped or split.
+    """
+    checked = check(graph)
+    wanted = require_runnable(checked)
+    if unreachable := [node for node in wanted.nodes if node.tag in UNREACHABLE]:
+        raise GraphError(checked.place(fault(legacy.NO_COUNTERPART, n, "tag", UNREACHABLE[n.tag]) for n in unreachable))
+    maker = _Maker(options)
+    pygraph = _Builder(wanted, maker, any_implementation=False).lowered  # type: ignore[arg-type]
+    lost = _lost(wanted, pygraph)
+    if lost and all(node.tag in lowering.READABLE and "Group_offset" not in node for node in wanted.nodes):
+        with suppress(RuntimeError):  # the frontend's reader can say a few things that its builder cannot
+            pygraph = maker.new_graph()
+            pygraph._ensure_lowered()  # or deserializing forgets some of the options
+            pygraph.deserialize(json.dumps(serialize(wanted)))
+            lost = _lost(wanted, pygraph)
+    if lost:
+        messages = (f"cudnn-frontend's Python API would change the graph: {difference}" for difference in lost)
+        raise GraphError(legacy.NO_COUNTERPART.at(None, (), message).diagnostic() for message in messages)
+    return pygraph
+
+
+def _lost(wanted: _graph.Graph, pygraph: Any) -> list[Difference]:
+    return differences(wanted, check(from_pygraph(pygraph)).analysis.resolved)
+
+
+@dataclass(frozen=True)
+class _Maker:
+    """Takes the place of a compiler's target, and makes the public kind of graph."""
+
+    options: dict[str, Any]
+
+    def new_graph(self, **context: Any) -> Any:
+        frontend()  # loads the libraries, or says what is missing
+        import cudnn
+
+        return cudnn.pygraph(**context | self.options)
+
+
+class _Builder(lowering.Builder):
+    """The Python layer has the compiled one's calls for nodes, but tensors of its own."""
+
+    def _tensor(self, tensor: Tensor) -> Any:
+        if tensor not in self._tensors:
+            if tensor.scalar is None:
+                made = self.lowered.tensor(tensor.dim, is_pass_by_value=tensor.is_pass_by_value)
+            else:
+                kinds = frontend().scalar_type
+                kind = kinds.COMPILE_TIME_CONST if isinstance(tensor.scalar, Constant) else kinds.RUNTIME_PARAM
+                made = self.lowered.tensor_scalar(tensor.scalar.value, kind)
+            self._describe(made, tensor)
+        return self._tensors[tensor]
+
+    def _describe(self, made: Any, tensor: Tensor) -> None:
+        self._tensors[tensor] = made
+        if tensor.uid is not None:
+            made.set_uid(tensor.uid)
+        made.set_name(tensor.name or made.name).set_dim(tensor.dim).set_stride(tensor.stride)
+        made.set_is_virtual(tensor.is_virtual).set_data_type(getattr(frontend().data_type, str(tensor.data_type), None))
+        if tensor.reordering_type != "NONE":
+            made.set_reordering_type(getattr(frontend().tensor_reordering, tensor.reordering_type))
+        made.set_ragged_offset_multiplier(tensor.ragged_offset_multiplier)
+
+    def _add(self, node: Node) -> None:
+        for port in CALLS[node.tag].results.split():
+            if port.startswith("Amax"):  # the builder always makes these, and a virtual one is not computed
+                node.outputs.setdefault(port, Tensor((1, 1, 1, 1), (1, 1, 1, 1), "FLOAT", is_virtual=True))
+        super()._add(node)
+        made = self.lowered.nodes[-1]
+        made.name = node.name or made.name

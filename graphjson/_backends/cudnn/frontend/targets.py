@@ -1,0 +1,62 @@
+"""The GPU that plans are compiled for: one in this machine, or one that a device profile describes."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause
+from graphjson._diagnostics import listing
+from graphjson._serde.file_kinds import file_kind
+
+_SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("devices").glob("*.json"))}
+
+
+class ProfileError(ValueError):
+    """A target that is neither a shipped profile nor a file that cuDNN reads as one."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    #: The compute capability without its dot: 90 for Hopper.
+    sm_version: int
+    multiprocessors: int
+    #: The rest of what a plan may depend on: the profile's text, or the driver's version.
+    provenance: str
+    #: What ties one of the frontend's graphs to this GPU: a cuDNN handle, or the profile.
+    graph_arguments: dict[str, Any] = field(compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.sm_version}, {self.multiprocessors} multiprocessors)"
+
+    def new_graph(self, **context: Any) -> Any:
+        return frontend().backend_graph(**self.graph_arguments, **context)
+
+
+def load_target(target: str) -> Target:
+    """The target with this name, or in the file at this path."""
+    advice = f"give {listing(list(_SHIPPED), 'or')}, or a file from `graphjson doctor --save-profile`"
+    try:
+        text = _SHIPPED.get(target.lower(), Path(target)).read_bytes()
+    except OSError as error:
+        raise ProfileError(f"{target}: {error.strerror}; as a target, {advice}") from None
+    if kind := file_kind(text):
+        raise ProfileError(f"{target} is {kind.name}, not a device profile. {kind.help}")
+    try:
+        profile = json.loads(text)
+        name, sm_version = str(profile["deviceName"]), int(profile["deviceVer"]) // 10
+        multiprocessors = int(profile["multiProcessorCount"])
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ProfileError(f"{target} is not a device profile ({cause}); {advice}") from None
+    bindings = frontend()
+    try:
+        properties = bindings.create_device_properties(json.dumps(profile))
+    except RuntimeError as error:
+        version = bindings.backend_version_string()
+        if "SUBLIBRARY" in str(error):
+            raise InstallationError(f"a part of cuDNN {version} does not load; {likely_cause()}") from None
+        raise ProfileError(f"cuDNN {version} rejects {target} ({error}); save the profile with that version") from None
+    arguments = {"device_property": properties, "sm_version": sm_version}
+    return Target(name, sm_version, multiprocessors, json.dumps(profile), arguments)

@@ -1,0 +1,91 @@
+"""One call's tensors in GPU memory."""
+
+from typing import Self
+
+from graphjson._backends.cudnn.launch.arguments import Staging
+from graphjson._backends.cudnn.launch.arrays import view_of
+from graphjson._backends.cudnn.launch.device import Device, Event, is_capturing
+from graphjson._backends.cudnn.launch.dlpack import CUDA, GpuArray
+from graphjson._backends.cudnn.launch.memory import Memory
+from graphjson._backends.cudnn.launch.streams import LEGACY, Stream, StreamSource, current_streams
+from graphjson._ir.tensor import Tensor
+from graphjson._runtime.rounding import Array
+from graphjson._runtime.storage import POISON, from_memory, to_memory
+
+
+class Call:
+    """Uploads the host's arrays. With `poison`, the gaps in inputs and the outputs start as NaN, not as zeros.
+
+    It keeps the memory behind its arguments alive, until it is left as a context manager or is collected.
+    `launched` is the event that follows each launch. Call the methods inside `with device`.
+    """
+
+    def __init__(self, staging: Staging, device: Device, stream: Stream, launched: Event, poison: bool = False) -> None:
+        self.staging, self.stream, self._device, self._launched = staging, stream.handle, device, launched
+        self._memory, self._block, self._is_captured = None, 0, False
+        if staging.total:
+            # Allocating on a stream that is being captured would put the allocation into the caller's graph.
+            is_captured = is_capturing(self.stream)
+            self._memory = Memory(device, staging.total, None if is_captured else self.stream, "its tensors take")
+            self._block = self._memory.address
+            self._memory.used_until(launched)
+            device.fill(self._block, staging.total, 0, self.stream)
+            if is_captured:
+                self.mark_captured()
+            elif stream.owner is None:
+                self._memory.used_until(Event().record(self.stream))
+            else:
+                self._memory.used_on(stream)
+        self.arguments = staging.arguments(self._block)
+        for tensor in staging.ours:
+            if tensor in staging.on_host:
+                data = to_memory(staging.graph, tensor, staging.on_host[tensor], poison=poison)
+                device.upload(staging.address(tensor, self._block), data, self.stream)
+        if poison:
+            self.poison_outputs()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._memory:
+            self._memory.free()
+
+    def mark_captured(self) -> None:
+        """Notes that a caller's CUDA graph holds a launch of this call."""
+        self._is_captured = True
+        if self._memory:
+            self._memory.keep_forever()
+
+    def _buffer(self, tensor: Tensor) -> tuple[int, int]:
+        return self.staging.address(tensor, self._block), self.staging.sizes[tensor]
+
+    def poison_outputs(self) -> None:
+        for tensor in self.staging.graph.outputs:
+            self._device.fill(*self._buffer(tensor), POISON, self.stream)
+
+    def fetch(self, tensor: Tensor) -> Array:
+        """Waits for the launch."""
+        return from_memory(self.staging.graph, tensor, self._device.download(*self._buffer(tensor), self.stream))
+
+    def lend(self, tensor: Tensor, stream_source: StreamSource | None = None) -> GpuArray:
+        device, memory, launched = self._device, self._memory, self._launched
+        is_captured = self._is_captured
+        assert memory is not None
+
+        def hand_over(consumer: int | None) -> None:
+            # In DLPack, -1 stands for a consumer that orders the work itself. So does whoever replays a CUDA graph.
+            if consumer == -1 or is_captured:
+                return
+            handle = consumer or LEGACY
+            with device:
+                if is_capturing(handle):
+                    launched.wait()  # a capture cannot depend on work outside it
+                else:
+                    launched.hold_back(handle)
+            owned = (stream for stream in current_streams(device.ordinal) if stream.handle == handle)
+            memory.used_on(next(owned, Stream(handle)))
+
+        return GpuArray(
+            view_of(tensor, *self._buffer(tensor), (CUDA, device.ordinal), memory), hand_over, stream_source
+        )

@@ -1,0 +1,190 @@
+"""A GPU, through cuda-python: its context, streams, events, copies and timing."""
+
+import contextlib
+import functools
+import json
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import NDArray
+
+from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError, frontend, likely_cause
+from graphjson._backends.cudnn.frontend.targets import Target
+
+_ATTRIBUTE = driver.CUdevice_attribute
+_GLOBAL = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """What a driver call returned after its status, which is raised if it is a failure."""
+    if result[0]:
+        name, text = driver.cuGetErrorName(result[0])[1], driver.cuGetErrorString(result[0])[1]
+        raise CudaError(f"{(name or b'CUDA error').decode()}: {(text or b'unknown').decode()}")
+    return result[-1]
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether work on the stream would go into a CUDA graph that is being recorded, or would spoil one."""
+    status, capture = driver.cuStreamIsCapturing(stream)
+    return status == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or bool(checked((status, capture)))
+
+
+class Event:
+    """A point in a stream's work. One that was never recorded counts as passed."""
+
+    def __init__(self) -> None:
+        self._handle = checked(driver.cuEventCreate(int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+        weakref.finalize(self, driver.cuEventDestroy, self._handle).atexit = False
+
+    def record(self, stream: int) -> Self:
+        checked(driver.cuEventRecord(self._handle, stream))
+        return self
+
+    def hold_back(self, stream: int) -> None:
+        """Makes the stream's later work wait for the event. The host does not wait."""
+        checked(driver.cuStreamWaitEvent(stream, self._handle, 0))
+
+    def wait(self) -> None:
+        checked(driver.cuEventSynchronize(self._handle))
+
+    def has_passed(self) -> bool:
+        return bool(driver.cuEventQuery(self._handle)[0] != driver.CUresult.CUDA_ERROR_NOT_READY)
+
+
+class Device:
+    """One GPU's primary context, which PyTorch, CuPy and JAX use too, with streams and a cuDNN handle of our own.
+
+    Call the methods inside `with device`. That makes the context current and keeps other threads out, since a cuDNN
+    handle serves one at a time. It also relaxes the thread's capture mode: while a caller records a CUDA graph, CUDA
+    would otherwise forbid allocating or waiting even on our own streams.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._device = checked(driver.cuDeviceGet(ordinal))
+        self.context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
+        self._lock = threading.RLock()
+        self._outer_modes: list[Any] = []
+        with self:
+            non_blocking = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.stream = int(checked(driver.cuStreamCreate(non_blocking)))
+            #: It only frees memory, and is never captured.
+            self.cleanup_stream = int(checked(driver.cuStreamCreate(non_blocking)))
+            try:
+                self.handle: int = frontend().create_handle()
+            except RuntimeError as error:
+                raise InstallationError(f"cuDNN does not start on GPU {ordinal} ({error}); {likely_cause()}") from None
+            self.send_cudnn_to(self.stream)
+        major = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        minor = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        self.target = Target(
+            checked(driver.cuDeviceGetName(256, self._device)).partition(b"\0")[0].decode(),
+            major * 10 + minor,
+            self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+            f"driver {checked(driver.cuDriverGetVersion())}",
+            {"handle": self.handle},
+        )
+
+    def __enter__(self) -> Self:
+        outer_mode = self._make_current()
+        self._lock.acquire()
+        self._outer_modes.append(outer_mode)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        outer_mode = self._outer_modes.pop()
+        self._lock.release()
+        self._leave(outer_mode)
+
+    @contextlib.contextmanager
+    def made_current(self) -> Iterator[None]:
+        """Like `with device`, but for a finalizer, which must not wait for another thread."""
+        outer_mode = self._make_current()
+        try:
+            yield
+        finally:
+            self._leave(outer_mode)
+
+    def _make_current(self) -> Any:
+        checked(driver.cuCtxPushCurrent(self.context))
+        return driver.cuThreadExchangeStreamCaptureMode(_RELAXED)[1] or _GLOBAL
+
+    def _leave(self, outer_mode: Any) -> None:
+        driver.cuThreadExchangeStreamCaptureMode(outer_mode)
+        driver.cuCtxPopCurrent()
+
+    def _attribute(self, attribute: Any) -> int:
+        return int(checked(driver.cuDeviceGetAttribute(attribute, self._device)))
+
+    def profile(self) -> str:
+        """cuDNN's description of this GPU, which `load_target` reads."""
+        described = json.loads(frontend().create_device_properties(self.ordinal).serialize().rstrip("\0"))
+        # cuDNN 9.19 leaves these out, and later versions need them.
+        bus_width = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)
+        later = {"smCountOrigin": 0, "oversizedSharedMemoryPerBlock": 0, "memoryBusWidth": bus_width}
+        return json.dumps(later | described) + "\n"
+
+    def send_cudnn_to(self, stream: int) -> None:
+        frontend()._raw_set_stream(self.handle, stream)
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        status, free, total = driver.cuMemGetInfo()
+        return int(checked((status, free))), int(total)
+
+    def upload(self, address: int, data: NDArray[np.uint8], stream: int) -> None:
+        """Returns once `data` may be changed."""
+        data = np.ascontiguousarray(data)
+        if data.size:
+            checked(driver.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, stream))
+        self.wait_for(stream)
+
+    def download(self, address: int, size: int, stream: int) -> NDArray[np.uint8]:
+        data = np.empty(size, np.uint8)
+        if size:
+            checked(driver.cuMemcpyDtoHAsync(data.ctypes.data, address, size, stream))
+        self.wait_for(stream)
+        return data
+
+    def fill(self, address: int, size: int, byte: int, stream: int) -> None:
+        if size:
+            checked(driver.cuMemsetD8Async(address, byte, size, stream))
+
+    def wait_for(self, stream: int) -> None:
+        checked(driver.cuStreamSynchronize(stream))
+
+    def has_faulted(self) -> bool:
+        """Whether a kernel has left the context unusable. After that, every call fails until the process ends."""
+        return bool(driver.cuStreamSynchronize(self.stream)[0])
+
+    def seconds_per_call(self, call: Callable[[], object], calls: int) -> float:
+        """The mean time, between CUDA events, of a call that launches on this device's own stream."""
+        start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
+        try:
+            checked(driver.cuEventRecord(start, self.stream))
+            for _ in range(calls):
+                call()
+            checked(driver.cuEventRecord(end, self.stream))
+            checked(driver.cuEventSynchronize(end))
+            return float(checked(driver.cuEventElapsedTime(start, end))) / 1000 / calls
+        finally:
+            driver.cuEventDestroy(start)
+            driver.cuEventDestroy(end)
+
+
+def open_device(ordinal: int | None = None) -> Device:
+    """The GPU with this number; by default, the one that the calling thread last used, or else the first."""
+    checked(driver.cuInit(0))
+    has_no_context, current = driver.cuCtxGetDevice()
+    if ordinal is None:
+        ordinal = 0 if has_no_context else int(current)
+    if ordinal not in range(count := checked(driver.cuDeviceGetCount())):
+        raise InstallationError(f"there is no GPU {ordinal}; this machine has {count}")
+    return _device(ordinal)
+
+
+_device = functools.cache(Device)

@@ -1,0 +1,138 @@
+"""GPU arrays in and out through DLPack, with no copy and no framework."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from graphjson._backends.cudnn.launch.streams import LEGACY, StreamSource
+from graphjson._ir.dtypes import BITS, DataType
+from graphjson._ir.strides import Dims, row_major
+
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13
+
+# DLPack's type code for each of cuDNN's types that has one. The width is cuDNN's.
+_TYPE_CODES: dict[DataType, int] = {
+    "INT8": 0, "INT32": 0, "INT64": 0, "UINT8": 1, "UINT32": 1,
+    "HALF": 2, "FLOAT": 2, "DOUBLE": 2, "BFLOAT16": 4, "COMPLEX_FP32": 5, "COMPLEX_FP64": 5, "BYTE_BOOLEAN": 6,
+    "FP8_E4M3": 10, "FP8_E5M2": 12, "FP8_E8M0": 14,
+}  # fmt: skip
+_TYPES = {(code, BITS[data_type], 1): data_type for data_type, code in _TYPE_CODES.items()}
+# PyTorch's float4_e2m1fn_x2 holds two values in each byte, and tensors of 4-bit types are taken as their bytes.
+_TYPES[17, 4, 2] = "UINT8"
+
+
+class _Header(ctypes.Structure):
+    """DLTensor, with which the struct in a "dltensor" capsule begins."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _header(capsule: object) -> _Header:
+    return _Header.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Where an array's elements lie. Strides count elements."""
+
+    address: int
+    #: DLPack's device type, and the device's number.
+    device: tuple[int, int]
+    #: None for a type that cuDNN does not have.
+    data_type: DataType | None
+    shape: Dims
+    strides: Dims
+    #: Keeps the memory alive.
+    owner: object
+
+
+def has_code(data_type: DataType) -> bool:
+    return data_type in _TYPE_CODES
+
+
+def gpu_of(array: object) -> int | None:
+    """The number of the GPU that holds an array, or None for anything on the host."""
+    locate = getattr(array, "__dlpack_device__", None)
+    device_type, ordinal = locate() if locate else (CPU, 0)
+    return int(ordinal) if device_type in (CUDA, CUDA_MANAGED) else None
+
+
+def borrow(array: Any, stream: int) -> View:
+    """The array's memory, once its library has ordered `stream` after the work that fills it."""
+    # The capsule is not consumed, so it releases the array when it is collected.
+    capsule = array.__dlpack__(stream=(stream or LEGACY) if gpu_of(array) is not None else None)
+    header = _header(capsule)
+    shape = tuple(header.shape[: header.ndim])
+    return View(
+        header.data + header.byte_offset,
+        (header.device_type, header.device_id),
+        _TYPES.get((header.code, header.bits, header.lanes)),
+        shape,
+        tuple(header.strides[: header.ndim]) if header.strides else row_major(shape),
+        capsule,
+    )
+
+
+class GpuArray:
+    """An output in GPU memory. The `from_dlpack` of PyTorch, CuPy or JAX takes it with no copy."""
+
+    def __init__(
+        self, view: View, hand_over: Callable[[int | None], None], stream_source: StreamSource | None = None
+    ) -> None:
+        self._view, self._hand_over = view, hand_over
+        #: A plan that is given this array follows the library whose arrays it was computed from.
+        self._stream_source = stream_source
+
+    def __repr__(self) -> str:
+        return f"<GpuArray {self._view.data_type}{list(self._view.shape)}>"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._view.device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        view = self._view
+        if copy or dl_device not in (None, view.device):
+            raise BufferError("a GpuArray is only lent where it lies; copy it after from_dlpack")
+        self._hand_over(stream)
+        assert view.data_type is not None
+        width = BITS[view.data_type] // 8
+        # NumPy makes the capsule, whose deleter, in C, keeps the owner alive. It never reads the memory.
+        interface = {
+            "version": 3,
+            "data": (view.address, False),
+            "typestr": "<c16" if width == 16 else f"<u{width}",
+            "shape": view.shape,
+            "strides": tuple(step * width for step in view.strides),
+        }
+        capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=view.owner)).__dlpack__()
+        header = _header(capsule)
+        header.device_type, header.device_id = view.device
+        header.code = _TYPE_CODES[view.data_type]
+        return capsule

@@ -1,0 +1,114 @@
+"""GPU memory that is allocated and freed in stream order, so that neither waits for the GPU.
+
+Python may drop a result at any time and on any thread, even while the caller records a CUDA graph. So a free is queued
+behind the work that uses the memory, and is put off while one of that work's streams is being captured.
+"""
+
+import contextlib
+import weakref
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from cuda.bindings import driver
+
+from graphjson._backends.cudnn.frontend.libraries import CudaError
+from graphjson._backends.cudnn.launch.device import Device, Event, checked, is_capturing
+from graphjson._backends.cudnn.launch.streams import LEGACY, PER_THREAD, Stream
+from graphjson._diagnostics.rules import backends
+from graphjson._runtime.errors import RunError
+
+
+@dataclass
+class _Block:
+    address: int
+    #: The work that must end before the memory is used again: up to these events, and all that these streams hold.
+    events: list[Event] = field(default_factory=list)
+    streams: dict[int, Stream] = field(default_factory=dict)
+
+
+_unfreed: defaultdict[Device, deque[_Block]] = defaultdict(deque)
+_on_loan: defaultdict[Device, deque[tuple[Event, object]]] = defaultdict(deque)
+
+
+class Memory:
+    """A block of GPU memory, aligned to 256 bytes. `free()` frees it, and so does losing the last reference to it.
+
+    It may be used on `stream` at once, or on any stream if none is given. `purpose` says, in the error for a full GPU,
+    what the memory is for.
+    """
+
+    def __init__(self, device: Device, size: int, stream: int | None = None, purpose: str = "it takes") -> None:
+        with device:
+            reclaim(device)
+            status, address = driver.cuMemAllocAsync(max(size, 1), device.stream if stream is None else stream)
+            if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise _out_of_memory(device, size, purpose)
+            self.address = int(checked((status, address)))
+            self._block = _Block(self.address)
+            self.free = weakref.finalize(self, _free, device, self._block)
+            self.free.atexit = False
+            if stream is None:
+                device.wait_for(device.stream)
+
+    def used_until(self, event: Event) -> None:
+        """The free will wait for the event's latest recording."""
+        self._block.events.append(event)
+
+    def used_on(self, stream: Stream) -> None:
+        """The free will wait for all that has been queued on the stream by then."""
+        # The free may run on another thread. The default stream waits for every thread's own.
+        handle = LEGACY if stream.handle in (0, PER_THREAD) else stream.handle
+        self._block.streams[handle] = stream
+
+    def keep_forever(self) -> None:
+        """For memory that a caller's CUDA graph uses, since nothing says when that graph is destroyed."""
+        self.free.detach()
+
+
+def _out_of_memory(device: Device, size: int, purpose: str) -> RunError:
+    free, total = device.free_and_total_bytes()
+    message = f"{purpose} {size / 2**30:,.2f} GiB, and {device.target.name} has"
+    if size > total:
+        message, help = f"the graph is too large: {message} {total / 2**30:,.2f} GiB", "Make the graph smaller."
+    else:
+        message = f"the GPU is too full for the graph: {message} {free / 2**30:,.2f} of {total / 2**30:,.2f} GiB free"
+        help = (
+            "PyTorch and JAX hold on to memory that they do not use. "
+            "Call torch.cuda.empty_cache(), or set XLA_PYTHON_CLIENT_PREALLOCATE=false."
+        )
+    return RunError([backends.GPU_MEMORY.at(None, (), message, help)])
+
+
+def hold(device: Device, arrays: object, stream: int) -> None:
+    """Keeps a caller's arrays alive until the stream's work has ended, so that their library does not reuse them."""
+    _on_loan[device].append((Event().record(stream), arrays))
+
+
+def _free(device: Device, block: _Block) -> None:
+    _unfreed[device].append(block)
+    # A failure here is a sticky one, which a launch reports.
+    with contextlib.suppress(CudaError), device.made_current():
+        _queue_frees(device)
+
+
+def reclaim(device: Device) -> None:
+    """Frees what had to wait, and lets go of the arrays that the GPU is done with. Call it inside the device."""
+    _queue_frees(device)
+    loans = _on_loan[device]
+    while loans and loans[0][0].has_passed():
+        loans.popleft()
+
+
+def _queue_frees(device: Device) -> None:
+    blocks = _unfreed[device]
+    with contextlib.suppress(IndexError):  # another thread, or a finalizer within this one, took the last block
+        for _ in range(len(blocks)):
+            block = blocks.popleft()
+            if any(map(is_capturing, block.streams)):
+                blocks.append(block)
+                continue
+            # On the stream that used it last, the next allocation can take the memory at once.
+            *others, stream = block.streams or [device.cleanup_stream]
+            for event in (*block.events, *(Event().record(other) for other in others)):
+                event.hold_back(stream)
+            checked(driver.cuMemFreeAsync(block.address, stream))

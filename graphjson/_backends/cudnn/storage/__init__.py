@@ -1,0 +1,1 @@
+"""Stores compiled programs, in plan files and in the cache."""

@@ -1,0 +1,60 @@
+"""Compiled programs on disk. Entries are written whole or not at all, so processes may share the folder."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+from graphjson._support.files import write_atomically
+
+SIZE_VARIABLE = "GRAPHJSON_CACHE_MB"
+_DEFAULT_MEGABYTES = 512
+
+
+class Cache:
+    """A folder that cannot be read or written only makes it miss."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.folder = folder
+        #: In bytes.
+        self.limit = limit
+
+    @classmethod
+    def of_user(cls) -> "Cache | None":
+        """None if it is turned off, or there is no home to put it in."""
+        megabytes = os.environ.get(SIZE_VARIABLE) or str(_DEFAULT_MEGABYTES)
+        root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+        is_on = megabytes.isdecimal() and int(megabytes) and root.is_absolute()
+        return cls(root / "graphjson" / "plans", int(megabytes) * 2**20) if is_on else None
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}.plan"
+
+    def read(self, key: str) -> bytes | None:
+        data = None
+        with contextlib.suppress(OSError):
+            data = self._path(key).read_bytes()
+            os.utime(self._path(key))
+        return data
+
+    def write(self, key: str, data: bytes) -> None:
+        if len(data) > self.limit:
+            return
+        with contextlib.suppress(OSError):
+            # The entries are GPU code, so they are the user's alone.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(self._path(key), data)
+            self._trim()
+
+    def _trim(self) -> None:
+        """Removes the entries that were used longest ago."""
+        entries = []
+        for path in self.folder.glob("*.plan"):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        kept = 0
+        for _, size, path in sorted(entries, reverse=True):
+            kept += size
+            if kept > self.limit:
+                path.unlink(missing_ok=True)

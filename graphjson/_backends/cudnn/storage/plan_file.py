@@ -1,0 +1,159 @@
+"""A program as bytes, for plan files and the cache: JSON, in gzip for the sake of its checksum."""
+
+import gzip
+import json
+import zlib
+from base64 import b64decode, b64encode
+from dataclasses import dataclass
+from typing import Any
+
+from graphjson._backends.cudnn.compiler.identity import Identity
+from graphjson._backends.cudnn.compiler.program import CudnnStep, KernelStep, Place, Program, RaggedScratch, Step
+from graphjson._backends.cudnn.frontend.engines import Built, Refusal, restore
+from graphjson._backends.cudnn.frontend.libraries import versions
+from graphjson._backends.cudnn.frontend.targets import Target
+from graphjson._diagnostics.rules import backends
+from graphjson._runtime.errors import RunError
+from graphjson._serde.file_kinds import PLAN_FILE, file_kind
+from graphjson._version import __version__
+
+FORMAT = "graphjson-plan"
+#: Files outlive the release that wrote them, so a new version needs a reader for the old ones.
+FORMAT_VERSION = 1
+
+
+def stamp(identity: Identity, target: Target) -> dict[str, str]:
+    """All that must be as it was when a program was compiled."""
+    return {"fingerprint": identity.fingerprint, "device": str(target), **versions()}
+
+
+def encode(program: Program, identity: Identity, target: Target) -> bytes:
+    """Steps that are alike share their code."""
+    positions: dict[bytes, int] = {}
+
+    def entry(step: Step) -> dict[str, Any]:
+        code = _serialized(step.plan) if isinstance(step, CudnnStep) else step.cubin
+        shared = {"nodes": step.nodes, "why": step.why, "code": positions.setdefault(code, len(positions))}
+        if isinstance(step, CudnnStep):
+            return shared | {"engine": step.plan.engine, "operands": list(step.operands.items())}
+        return shared | {"entry": step.entry, "grid": step.grid, "block": step.block, "operands": step.operands}
+
+    content = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "graphjson": __version__,
+        **stamp(identity, target),
+        "steps": [entry(step) for step in program.steps],
+        "why_split": program.why_split,
+        "tensors_size": program.tensors_size,
+        "constants": [constant.hex() for constant in program.constants],
+        "ragged": program.ragged,
+        "is_tuned": program.is_tuned,
+        "code": [b64encode(code).decode() for code in positions],
+    }
+    return gzip.compress(json.dumps(content).encode(), compresslevel=1, mtime=0)
+
+
+def _serialized(plan: Built) -> bytes:
+    try:
+        return plan.serialize()
+    except Refusal as refusal:
+        message = f"cuDNN cannot save the plan of engine {plan.engine}: {refusal}"
+        raise RunError([backends.NOT_ON_GPU.at(None, (), message, "Run the graph without a plan file.")]) from None
+
+
+@dataclass(frozen=True)
+class PlanFile:
+    """Whatever is wrong with one is raised as a RunError that begins with its `name`."""
+
+    name: str
+    content: dict[str, Any]
+
+    @classmethod
+    def parse(cls, name: str, data: bytes, identity: Identity) -> "PlanFile":
+        """Checks all that can be checked with no GPU and no cuDNN."""
+        file = cls.read(name, data)
+        if file.content.get("fingerprint") != identity.fingerprint:
+            raise _mismatch(f"{name} was compiled from another graph: the fingerprints differ")
+        return file
+
+    @classmethod
+    def read(cls, name: str, data: bytes) -> "PlanFile":
+        """The file, whichever graph it was compiled from."""
+        try:
+            content = json.loads(gzip.decompress(data))
+        except (OSError, EOFError, zlib.error, ValueError, RecursionError):
+            content = None
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            if (kind := file_kind(data)) and kind is not PLAN_FILE:
+                raise _mismatch(f"{name} is not a plan file from `graphjson compile`: it is {kind.name}", kind.help)
+            raise _mismatch(f"{name} is not a plan file from `graphjson compile`, or is damaged")
+        file = cls(name, content)
+        file._require({"format_version": FORMAT_VERSION})
+        return file
+
+    def describe(self) -> list[str]:
+        """The target, the versions and the steps. The file holds no graph, so nodes have no names here."""
+        content = self.content
+        try:
+            lines = [
+                f"plan file of format {content['format_version']}, for {content['device']}",
+                ", ".join(f"{name} {content[name]}" for name in ("graphjson", "cuDNN", "cudnn-frontend")),
+                f"graph fingerprint {content['fingerprint']}",
+                _counted(content["steps"], "step") + (", tuned" if content["is_tuned"] else ""),
+            ]
+            if content["why_split"]:
+                lines[-1] += f"; not one plan as written, because {content['why_split']}"
+            for number, step in enumerate(content["steps"], 1):
+                runs_on = f"cuDNN engine {step['engine']}" if "engine" in step else "generated kernel"
+                lines.append(f"  {number}. {runs_on}: {_counted(step['nodes'], 'node')} ({step['why']})")
+        except (LookupError, TypeError):
+            raise _mismatch(f"{self.name} is damaged") from None
+        return lines
+
+    def load(self, identity: Identity, target: Target) -> Program:
+        self._require(stamp(identity, target))
+        try:
+            return self._program(target)
+        except Refusal as refusal:
+            raise _mismatch(f"{self.name} holds a plan that cuDNN does not load: {refusal}") from None
+        except (LookupError, TypeError, ValueError):
+            raise _mismatch(f"{self.name} is damaged") from None
+
+    def _require(self, wanted: dict[str, Any]) -> None:
+        for key, value in wanted.items():
+            if self.content.get(key) != value:
+                raise _mismatch(f"{self.name} was compiled for {key} {self.content.get(key)}, but here it is {value}")
+
+    def _program(self, target: Target) -> Program:
+        content = self.content
+        code = [b64decode(text) for text in content["code"]]
+        plans: dict[int, Built] = {}
+        steps: list[Step] = []
+        for entry in content["steps"]:
+            nodes, why, position = tuple(entry["nodes"]), entry["why"], entry["code"]
+            if "engine" in entry:
+                if position not in plans:
+                    plans[position] = restore(code[position], entry["engine"], target)
+                by_uid = {uid: Place(*place) for uid, place in entry["operands"]}
+                steps.append(CudnnStep(nodes, why, plans[position], by_uid))
+            else:
+                launch = entry["entry"], tuple(entry["grid"]), tuple(entry["block"])
+                places = tuple(Place(*place) for place in entry["operands"])
+                steps.append(KernelStep(nodes, why, code[position], *launch, places))
+        return Program(
+            tuple(steps),
+            content["why_split"],
+            content["tensors_size"],
+            tuple(map(bytes.fromhex, content["constants"])),
+            tuple(RaggedScratch(*scratch) for scratch in content["ragged"]),
+            content["is_tuned"],
+        )
+
+
+def _counted(items: list[object], noun: str) -> str:
+    return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
+
+
+def _mismatch(message: str, help: str | None = None) -> RunError:
+    return RunError([backends.PLAN_MISMATCH.at(None, (), message, help)])

@@ -1,0 +1,55 @@
+"""Gets a graph's program: from the cache if it is there, and otherwise from the compiler."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import graphjson
+from graphjson._backends.cudnn.compiler.identity import Identity
+from graphjson._backends.cudnn.compiler.program import Program
+from graphjson._backends.cudnn.frontend.targets import Target
+from graphjson._backends.cudnn.storage.cache import Cache
+from graphjson._backends.cudnn.storage.plan_file import PlanFile, encode, stamp
+from graphjson._runtime.errors import RunError
+from graphjson._version import __version__
+
+
+def obtain(
+    identity: Identity,
+    target: Target,
+    cache: Cache | None,
+    may_split: bool = True,
+    tune: Callable[[Program], Program] | None = None,
+) -> Program:
+    """A tuned program takes the place of the untuned one in the cache."""
+    key = _key(identity, target, may_split) if cache else ""
+    if data := cache and cache.read(key):
+        with contextlib.suppress(RunError):
+            program = PlanFile.parse("the cached plan", data, identity).load(identity, target)
+            if program.is_tuned or not tune:
+                return program
+
+    from graphjson._backends.cudnn.compiler.pipeline import compile_program  # a hit does not pay for importing it
+
+    program = compile_program(identity, target, may_split)
+    if tune:
+        program = tune(program)
+    if cache:
+        with contextlib.suppress(RunError):
+            cache.write(key, encode(program, identity, target))
+    return program
+
+
+def _key(identity: Identity, target: Target, may_split: bool) -> str:
+    # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
+    implementations = [dict(node.op).get("implementation") for node in identity.nodes]
+    return repr((__version__, _own_source(), stamp(identity, target), target.provenance, may_split, implementations))
+
+
+@functools.cache
+def _own_source() -> str:
+    """A digest of the whole package, since two checkouts with one version may generate other kernels."""
+    sources = sorted(path for path in Path(graphjson.__file__).parent.rglob("*") if path.suffix in (".py", ".cuh"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

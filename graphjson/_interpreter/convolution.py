@@ -1,0 +1,118 @@
+"""Convolutions, as one matrix product for each tap of the filter, and pooling."""
+
+import math
+from collections.abc import Iterator
+from itertools import product as combinations
+from typing import Any
+
+import numpy as np
+
+from graphjson._interpreter.kernels import Refusal, Values, kernel, product
+from graphjson._ir.op import Node
+from graphjson._ops.convolution import ConvDgrad, ConvFprop, Convolution, ConvWgrad, Resample
+from graphjson._runtime.rounding import Array
+
+Index = tuple[Any, ...]
+
+
+def _taps(op: Convolution, node: Node) -> Iterator[tuple[Index, Index, Index]]:
+    """For each tap: the part of the image that it meets, its place in the filter, and the part of the result."""
+    image, weight, result = (node[port].dim[2:] for port in op.roles)
+    per_axis: list[list[tuple[slice, int, slice]]] = [[] for _ in image]
+    for axis, (step, gap, before) in enumerate(zip(op.stride, op.dilation, op.pre_padding, strict=True)):
+        for tap in range(weight[axis]):
+            shift = tap * gap - before
+            first, last = max(0, -(shift // step)), min(result[axis] - 1, (image[axis] - 1 - shift) // step)
+            if first <= last:
+                place = weight[axis] - 1 - tap if op.math_mode == "CONVOLUTION" else tap
+                met = slice(first * step + shift, last * step + shift + 1, step)
+                per_axis[axis].append((met, place, slice(first, last + 1)))
+    for chosen in combinations(*per_axis):
+        met_parts, places, result_parts = zip(*chosen, strict=True)
+        yield (..., *met_parts), (..., *places), (..., *result_parts)
+
+
+def _group_count(op: Convolution, node: Node) -> int:
+    return node[op.roles[0]].dim[1] // node[op.roles[1]].dim[1]
+
+
+def _by_group(array: Array, groups: int) -> Array:
+    """[N, C, spatial...] as [N, groups, C / groups, positions]."""
+    return array.reshape(len(array), groups, array.shape[1] // groups, -1)
+
+
+def _filters(tap: Array, groups: int) -> Array:
+    """[K, C / groups] as [groups, K / groups, C / groups]."""
+    return tap.reshape(groups, -1, tap.shape[1])
+
+
+def _zeros(node: Node, x: Values) -> Array:
+    (result,) = node.outputs.values()
+    return np.zeros(result.dim, np.result_type(*x.values()))
+
+
+def _add(target: Array, term: Array) -> None:
+    target += term.reshape(target.shape)
+
+
+@kernel(ConvFprop)
+def forward(op: ConvFprop, node: Node, x: Values) -> Values:
+    total, groups = _zeros(node, x), _group_count(op, node)
+    for image, tap, result in _taps(op, node):
+        _add(total[result], product(_filters(x["W"][tap], groups), _by_group(x["X"][image], groups)))
+    return {"Y": total}
+
+
+@kernel(ConvDgrad)
+def image_gradient(op: ConvDgrad, node: Node, x: Values) -> Values:
+    total, groups = _zeros(node, x), _group_count(op, node)
+    for image, tap, result in _taps(op, node):
+        _add(total[image], product(_filters(x["W"][tap], groups).mT, _by_group(x["DY"][result], groups)))
+    return {"DX": total}
+
+
+@kernel(ConvWgrad)
+def filter_gradient(op: ConvWgrad, node: Node, x: Values) -> Values:
+    total, groups = _zeros(node, x), _group_count(op, node)
+    for image, tap, result in _taps(op, node):
+        for gradient, sample in zip(_by_group(x["DY"][result], groups), _by_group(x["X"][image], groups), strict=True):
+            _add(total[tap], product(gradient, sample.mT))
+    return {"DW": total}
+
+
+_RESAMPLE_REFUSALS = (
+    Refusal(
+        "resample_mode",
+        "BILINEAR or NEAREST, whose denominators the document does not hold",
+        lambda op, _: op.interpolates,
+    ),
+    Refusal(
+        "Index",
+        "an Index output, whose encoding cuDNN does not specify",
+        lambda _, node: "Index" in node,
+        only_if_read=True,
+    ),
+)
+
+
+@kernel(Resample, refuses=_RESAMPLE_REFUSALS)
+def pool(op: Resample, node: Node, x: Values) -> Values:
+    source = x["X"].astype(float, copy=False)
+    spatial = tuple(range(2, source.ndim))
+    within = tuple(range(-len(spatial), 0))
+
+    def windows(array: Array, padding_mode: str) -> Array:
+        widths = [(0, 0), (0, 0), *zip(op.pre_padding, op.post_padding, strict=True)]
+        if padding_mode == "EDGE_VAL_PAD":
+            padded = np.pad(array, widths, "edge")
+        else:
+            padded = np.pad(array, widths, constant_values=0 if padding_mode == "ZERO_PAD" else -math.inf)
+        every = np.lib.stride_tricks.sliding_window_view(padded, op.window, spatial)
+        return np.asarray(every[:, :, *(slice(None, None, step) for step in op.stride)])
+
+    if op.resample_mode == "MAXPOOL":
+        return {"Y": windows(source, op.padding_mode or "NEG_INF_PAD").max(within)}
+    if op.resample_mode == "AVGPOOL_INCLUDE_PADDING":
+        return {"Y": windows(source, op.padding_mode or "ZERO_PAD").mean(within)}
+    counts = windows(np.ones_like(source[:1, :1]), "ZERO_PAD").sum(within)
+    return {"Y": windows(source, "ZERO_PAD").sum(within) / counts}

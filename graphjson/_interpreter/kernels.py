@@ -1,0 +1,89 @@
+"""The table of kernels, and the little mathematics that several share.
+
+A kernel takes the op, its node and its operands by port, and gives its results by port; results for ports that the
+node lacks are dropped. An operand is a read-only int64 or float64 array of shape `dim`. A ragged one is a list with a
+[heads, rows, width] array for each sequence. Strides, packing and rounding belong to the executor.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from graphjson._diagnostics import Finding
+from graphjson._diagnostics.rules import values
+from graphjson._ir.op import Node, Op, fault
+from graphjson._ir.strides import Dims
+from graphjson._runtime.rounding import Array, is_whole
+
+Values = Mapping[str, Any]
+Compute = Callable[[Any, Node, Values], Values]
+C = TypeVar("C", bound=Compute)
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+class Refusal(NamedTuple):
+    """A form of a kind that has no result to work out."""
+
+    #: The port or the attribute to point at.
+    where: str
+    reason: str
+    applies: Callable[[Any, Node], object]
+    #: Whether `where` is an output that the kernel leaves out, which does no harm while nothing reads it.
+    only_if_read: bool = False
+
+
+class Kernel(NamedTuple):
+    compute: Compute | None
+    refusals: tuple[Refusal, ...]
+    remark: str = ""
+
+
+KERNELS: dict[type[Op], Kernel] = {}
+
+
+def kernel(*kinds: type[Op], refuses: Iterable[Refusal] = (), remark: str = "") -> Callable[[C], C]:
+    def register(compute: C) -> C:
+        KERNELS.update(dict.fromkeys(kinds, Kernel(compute, tuple(refuses), remark)))
+        return compute
+
+    return register
+
+
+def no_kernel(kind: type[Op], where: str, reason: str) -> None:
+    KERNELS[kind] = Kernel(None, (Refusal(where, reason, lambda *_: True),))
+
+
+def refused(node: Node, where: str, reason: str) -> Finding:
+    return fault(values.NO_REFERENCE, node, where, f"the reference cannot run {reason}")
+
+
+def scalar(x: Values, port: str, default: float = 1.0) -> float:
+    number: float = x[port].item() if port in x else default
+    return number
+
+
+def axes_to_fold(shape: Dims, target: Dims) -> Dims:
+    return tuple(axis for axis, extent in enumerate(target) if extent == 1 != shape[axis])
+
+
+def sum_to(array: Array, shape: Dims) -> Array:
+    """The gradient of broadcasting from `shape`."""
+    total: Array = array.sum(axes_to_fold(array.shape, shape), keepdims=True)
+    return total
+
+
+def amax(array: Array) -> float:
+    """The largest magnitude. Like the GPU's, it passes over NaN."""
+    largest: float = np.fmax.reduce(np.abs(array), None, initial=0)
+    return largest
+
+
+def product(left: Array, right: Array) -> Array:
+    """The matrix product. Integers go through BLAS too wherever that is exact, since NumPy's own loop is slow."""
+    if is_whole(left) and is_whole(right):
+        bound = amax(left.astype(float)) * amax(right.astype(float)) * left.shape[-1]
+        if bound < _EXACT_IN_FLOAT64:
+            return np.asarray(left.astype(float) @ right.astype(float), np.int64)
+    return np.asarray(left @ right)

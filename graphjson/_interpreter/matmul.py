@@ -1,0 +1,63 @@
+"""Matrix products, plain and grouped by expert."""
+
+import numpy as np
+
+from graphjson._interpreter.kernels import Refusal, Values, amax, kernel, product, scalar
+from graphjson._ir.op import Node, has
+from graphjson._ops.matmul import Matmul, MatmulFp8, MoeGroupedMatmul, MoeGroupedMatmulBackward
+from graphjson._runtime.groups import destinations, groups_of
+from graphjson._runtime.rounding import Array
+
+
+def _overridden_product(x: Values, padding: float) -> Array:
+    left, right = x["A"], x["B"]
+    if "K_override" in x:
+        inner = np.arange(left.shape[-1])
+        left, right = np.where(inner < x["K_override"], left, 0), np.where(inner[:, None] < x["K_override"], right, 0)
+    result = product(left, right)
+    rows, columns = result.shape[-2:]
+    for port, index in (("M_override", np.arange(rows)[:, None]), ("N_override", np.arange(columns))):
+        if port in x:
+            result = np.where(index < x[port], result, padding)
+    return result
+
+
+_LOST_PADDING = Refusal(
+    "padding_value",
+    "overrides with a null padding_value, which may have been inf, -inf or NaN",
+    lambda op, node: op.padding_value is None and has(node, "M_override N_override"),
+)
+
+
+@kernel(Matmul, refuses=[_LOST_PADDING])
+def matmul(op: Matmul, node: Node, x: Values) -> Values:
+    return {"C": _overridden_product(x, op.padding_value or 0)}
+
+
+@kernel(MatmulFp8)
+def matmul_fp8(op: MatmulFp8, node: Node, x: Values) -> Values:
+    result = _overridden_product(x, 0) * scalar(x, "Descale_A") * scalar(x, "Descale_B")
+    return {"C": result * scalar(x, "Scale_C"), "Amax_C": amax(result)}
+
+
+@kernel(MoeGroupedMatmul)
+def grouped_matmul(op: MoeGroupedMatmul, node: Node, x: Values) -> Values:
+    tokens, weights = x["Token"][0], x["Weight"]
+    result = np.zeros(node["Output"].dim[1:])
+    for group, rows in enumerate(groups_of(node).slices(x["FirstTokenOffset"])):
+        taken = x["TokenIndex"][0, rows, 0] if op.mode == "GATHER" else rows
+        routed = product(tokens[taken], weights[group % len(weights)])
+        if op.mode == "SCATTER":
+            result[destinations(op, rows, x["TokenIndex"], x["TokenKs"])] = routed
+        elif op.mode == "COMBINE":
+            index, ks = x["TokenIndex"][0, rows, 0], x["TokenKs"][0, rows, 0]
+            np.add.at(result, index, x["TopKScores"][0, index, ks, None] * routed)
+        else:
+            result[rows] = routed
+    return {"Output": result}
+
+
+@kernel(MoeGroupedMatmulBackward)
+def grouped_matmul_backward(op: MoeGroupedMatmulBackward, node: Node, x: Values) -> Values:
+    groups = groups_of(node).slices(x["FirstTokenOffset"])
+    return {"DWeight": np.stack([product(x["Token"][0, rows].T, x["DOutput"][0, rows]) for rows in groups])}

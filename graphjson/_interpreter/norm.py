@@ -1,0 +1,105 @@
+"""Normalizations, forward and backward."""
+
+from math import prod
+
+import numpy as np
+
+from graphjson._interpreter.kernels import Refusal, Values, kernel, scalar, sum_to
+from graphjson._ir.op import Node, Op
+from graphjson._ir.strides import Dims
+from graphjson._ops import batchnorm, norm
+from graphjson._runtime.rounding import Array
+
+_PEERS = Refusal("peer_stats", "peer_stats, which hold the sums of other GPUs", lambda _, node: node.peer_stats)
+_NO_STATISTICS = Refusal(
+    "inputs",
+    "a node without MEAN and INV_VARIANCE, since it has no epsilon to work them out with",
+    lambda _, node: "MEAN" not in node or "INV_VARIANCE" not in node,
+)
+
+
+def _axes(node: Node) -> Dims:
+    if isinstance(node.op, norm.Normalization):
+        return node.op.normalized_axes(node)
+    return (0, *range(2, len(node["X"].dim)))
+
+
+def _count(node: Node) -> int:
+    return prod(node["X"].dim[axis] for axis in _axes(node))
+
+
+def _is_centred(op: Op) -> bool:
+    return not isinstance(op, norm.RmsNorm | norm.RmsNormBackward)
+
+
+def moments(node: Node, source: Array) -> tuple[Array, Array]:
+    """The mean and the biased variance. An RMS norm takes the mean to be zero."""
+    axes = _axes(node)
+    mean = source.mean(axes, keepdims=True) if _is_centred(node.op) else np.zeros(())
+    return mean, np.square(source - mean).mean(axes, keepdims=True)
+
+
+def _statistics(x: Values, mean: Array, variance: Array, count: float) -> dict[str, Array]:
+    results = {"MEAN": mean, "INV_VARIANCE": 1 / np.sqrt(variance + scalar(x, "EPSILON"))}
+    if "MOMENTUM" in x:
+        momentum = scalar(x, "MOMENTUM")
+        for name, value in (("MEAN", mean), ("VAR", variance * count / (count - 1))):
+            results[f"NEXT_RUNNING_{name}"] = (1 - momentum) * x[f"PREV_RUNNING_{name}"] + momentum * value
+    return results
+
+
+def _normalized(x: Values) -> Array:
+    return np.asarray((x["X"] - x.get("MEAN", 0)) * x["INV_VARIANCE"])
+
+
+@kernel(batchnorm.BatchNormInference)
+def scale_and_shift(op: Op, node: Node, x: Values) -> Values:
+    return {"Y": _normalized(x) * x.get("SCALE", 1) + x.get("BIAS", 0)}
+
+
+@kernel(norm.LayerNorm, norm.AdaLayerNorm, norm.RmsNorm, norm.InstanceNorm)
+@kernel(batchnorm.BatchNorm, refuses=[_PEERS])
+def forward(op: Op, node: Node, x: Values) -> Values:
+    statistics = _statistics(x, *moments(node, x["X"]), _count(node))
+    return {**statistics, **scale_and_shift(op, node, {**x, **statistics})}
+
+
+@kernel(norm.LayerNormBackward, norm.AdaLayerNormBackward, norm.RmsNormBackward)
+@kernel(norm.InstanceNormBackward, refuses=[_NO_STATISTICS])
+@kernel(batchnorm.BatchNormBackward, refuses=[_PEERS])
+def backward(op: Op, node: Node, x: Values) -> Values:
+    if isinstance(op, norm.BackwardNorm) and "SCALE" in x:
+        x = {**x, "SCALE": x["SCALE"].reshape(op.scale_dim(node))}
+    axes, normalized, gradient = _axes(node), _normalized(x), x["DY"] * x.get("SCALE", 1)
+    centred = gradient - gradient.mean(axes, keepdims=True) if _is_centred(op) else gradient
+    results = {"DX": x["INV_VARIANCE"] * (centred - normalized * (gradient * normalized).mean(axes, keepdims=True))}
+    if "SCALE" in x:
+        results |= {port: total.reshape(node["SCALE"].dim) for port, total in _affine_gradients(x, normalized).items()}
+    return results
+
+
+def _affine_gradients(x: Values, normalized: Array) -> dict[str, Array]:
+    return {"DSCALE": sum_to(x["DY"] * normalized, x["SCALE"].shape), "DBIAS": sum_to(x["DY"], x["SCALE"].shape)}
+
+
+@kernel(batchnorm.BatchNormWeightBackward)
+def weight_backward(op: Op, node: Node, x: Values) -> Values:
+    gradients, count = _affine_gradients(x, _normalized(x)), _count(node)
+    of_gradient = x["SCALE"] * x["INV_VARIANCE"]
+    of_source = -of_gradient * x["INV_VARIANCE"] * gradients["DSCALE"] / count
+    constant = -of_gradient * gradients["DBIAS"] / count - of_source * x["MEAN"]
+    return {**gradients, "EQ_SCALE_DY": of_gradient, "EQ_SCALE_X": of_source, "EQ_BIAS": constant}
+
+
+@kernel(batchnorm.GenStats)
+def channel_sums(op: Op, node: Node, x: Values) -> Values:
+    return {"SUM": sum_to(x["X"], node["SUM"].dim), "SQ_SUM": sum_to(np.square(x["X"]), node["SUM"].dim)}
+
+
+@kernel(batchnorm.BatchNormFinalize)
+def finalize(op: Op, node: Node, x: Values) -> Values:
+    count = scalar(x, "ACCUM_COUNT")
+    mean = x["SUM"] / count
+    statistics = _statistics(x, mean, x["SQ_SUM"] / count - np.square(mean), count)
+    scale = x["SCALE"] * statistics["INV_VARIANCE"]
+    return {**statistics, "EQ_SCALE": scale, "EQ_BIAS": x["BIAS"] - mean * scale}

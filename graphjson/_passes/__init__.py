@@ -1,0 +1,1 @@
+"""Transformations of a graph that no backend is specific to."""

@@ -1,0 +1,99 @@
+"""NumPy types for cuDNN's, and the one rounding into them."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from graphjson._ir.dtypes import BITS, BOOLEANS, INTEGERS, DataType
+from graphjson._ir.tensor import Tensor, type_of
+
+Array = NDArray[Any]
+Arrays = dict[Tensor, Array]
+
+_NAMES: dict[DataType, str] = {
+    "BOOLEAN": "bool", "BYTE_BOOLEAN": "bool",
+    "INT4": "int4", "INT8": "int8", "UINT8": "uint8", "INT32": "int32", "UINT32": "uint32", "INT64": "int64",
+    "FP4_E2M1": "float4_e2m1fn", "FP8_E4M3": "float8_e4m3fn", "FP8_E5M2": "float8_e5m2",
+    "FP8_E8M0": "float8_e8m0fnu", "FP8_E5M3": "float8_e5m3fnu",
+    "HALF": "float16", "BFLOAT16": "bfloat16", "FLOAT": "float32", "DOUBLE": "float64",
+}  # fmt: skip
+_TYPES: dict[DataType, np.dtype[Any]] = {
+    data_type: np.dtype(scalar)
+    for data_type, name in _NAMES.items()
+    if (scalar := getattr(np, name, None) or getattr(ml_dtypes, name, None))
+}
+
+
+def type_obstacle(data_type: DataType) -> str | None:
+    """Why a type has no arrays, if it has none."""
+    if data_type in _TYPES:
+        return None
+    if data_type in _NAMES:
+        return f"{data_type} needs ml_dtypes 0.7 or later"
+    if data_type in INTEGERS:
+        return f"the document does not record which axis of an {data_type} tensor is vectorized"
+    return f"no node kind gives a tensor of type {data_type} a meaning"
+
+
+def numpy_type(data_type: DataType) -> np.dtype[Any]:
+    return _TYPES[data_type]
+
+
+def is_floating(data_type: DataType) -> bool:
+    return data_type not in INTEGERS and data_type not in BOOLEANS
+
+
+def is_whole(array: Array) -> bool:
+    return array.dtype.kind in "biu" or array.dtype == _TYPES["INT4"]
+
+
+def limits(data_type: DataType) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    if data_type in BOOLEANS:
+        return 0, 1
+    if data_type in INTEGERS:
+        whole = ml_dtypes.iinfo(_TYPES[data_type])  # type: ignore[no-untyped-call]
+        return int(whole.min), int(whole.max)
+    real = ml_dtypes.finfo(_TYPES[data_type])  # type: ignore[no-untyped-call]
+    return float(real.min), float(real.max)
+
+
+def compact(array: Array) -> Array:
+    """A view without the repeats along the axes that are broadcast."""
+    return array[(..., *(slice(None) if step else slice(1) for step in array.strides))]
+
+
+def widen(array: Array) -> Array:
+    """The same values as int64 or float64, read-only. A broadcast stays one."""
+    return np.broadcast_to(compact(array).astype(np.int64 if is_whole(array) else np.float64, copy=False), array.shape)
+
+
+def store(values: ArrayLike, data_type: DataType) -> Array:
+    """Round to nearest even. Integers and floats of up to 8 bits saturate, as cuDNN's do; NaN becomes integer 0."""
+    array, dtype = np.asarray(values), _TYPES[data_type]
+    if array.dtype == dtype:
+        return array
+    if data_type in BOOLEANS:
+        return np.asarray(array != 0)
+    array, (lowest, highest) = widen(array), limits(data_type)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if data_type in INTEGERS and not is_whole(array):
+            array = np.rint(np.nan_to_num(array))
+            # The largest INT64 is not a float64, so it cannot be clipped to.
+            array = np.where(array >= highest, highest, np.maximum(array, lowest).astype(np.int64))
+        if data_type in INTEGERS or BITS[data_type] <= 8:
+            array = np.clip(array, lowest, highest)
+        return np.asarray(array).astype(dtype)
+
+
+def embedded(tensor: Tensor) -> Array:
+    """The value that the document holds for a tensor, in host form."""
+    assert tensor.scalar is not None and tensor.scalar.value is not None
+    return np.broadcast_to(store(tensor.scalar.value, type_of(tensor)), tensor.dim)
+
+
+def generator(*numbers: float) -> np.random.Generator:
+    """A random stream that these integers, of either sign, decide."""
+    return np.random.default_rng([int(number) % 2**64 for number in numbers])

@@ -1,0 +1,135 @@
+"""Pydantic's errors, retold in the document's own words."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from typing import Any, cast, get_type_hints
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from graphjson._diagnostics import Finding, JsonPath, closest, did_you_mean, listing, quote
+from graphjson._diagnostics.rules import structure
+from graphjson._ir.scalars import Float32
+from graphjson._serde.models import TensorEntry
+
+_SIDES = ("inputs", "outputs")
+_SCALAR_KEYS = {"pass_by_value": ("index", "value"), "compile_time_constant_value": ("type", "raw")}
+_HEX_FLOATS = re.compile(r"relu_.*|.*_(beta|alpha)|attn_scale_value|dropout_probability|output_scale|rescale_threshold")
+_EXPECTED = {
+    "int_type": "an integer", "float_type": "a number", "bool_type": "true or false",
+    "string_type": "a string", "list_type": "an array", "tuple_type": "an array", "dict_type": "an object",
+    "model_attributes_type": "an object", "string_pattern_mismatch": "hex digits for every bit of its type",
+    "string_too_long": "hex digits for every bit of its type", "too_short": "longer", "too_long": "shorter",
+    "greater_than_equal": "at least {ge}", "less_than_equal": "at most {le}", "less_than": "below {lt}",
+    "union_tag_invalid": "an object whose {discriminator} is one of {expected_tags}",
+    "union_tag_not_found": "an object with the key {discriminator}", "literal_error": "one of {expected}",
+}  # fmt: skip
+#: What other frameworks call things, which no likeness of spelling would find.
+_SYNONYMS = {
+    "SUM": "ADD", "MEAN": "AVG", "PROD": "MUL", "SILU": "SWISH_FWD", "WHERE": "BINARY_SELECT", "GEMM": "MATMUL",
+    "CONV": "CONV_FPROP", "CONV_FWD": "CONV_FPROP", "FP16": "HALF", "FLOAT16": "HALF", "BF16": "BFLOAT16",
+    "FP32": "FLOAT", "FLOAT32": "FLOAT", "FLOAT64": "DOUBLE", "SDPA_FWD": "SDPA", "shape": "dim", "dtype": "data_type",
+}  # fmt: skip
+_MOST_LISTED = 10
+_LONGEST_VALUE = 60
+
+
+def shown(value: object) -> str:
+    """A JSON value, briefly."""
+    if isinstance(value, str):
+        return quote(value)
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
+
+
+@lru_cache(maxsize=1024)
+def _advice(word: str, known: tuple[str, ...]) -> tuple[str | None, str | None]:
+    """The end of the message, and the next step."""
+    choices = f"Use {listing(known, 'or')}." if 0 < len(known) <= _MOST_LISTED else None
+    synonym = _SYNONYMS.get(word) or _SYNONYMS.get(word.upper())
+    return synonym if synonym in known else closest(word, known), choices
+
+
+def unknown_name(path: JsonPath, word: str, known: Collection[str]) -> Finding:
+    meant, choices = _advice(word, tuple(known))
+    return structure.UNKNOWN_NAME.at(None, path, f"unknown {_key_of(path)} {quote(word)}{did_you_mean(meant)}", choices)
+
+
+def explain(error: ValidationError, model: Any, entry: object, root: JsonPath, owner: str) -> Iterator[Finding]:
+    """Findings for `entry`, which lies at `root` and which messages call `owner`."""
+    missing: dict[JsonPath, list[str]] = {}
+    unknown: dict[JsonPath, list[str]] = {}
+    for details in error.errors(include_url=False):
+        path = _path(entry, details)
+        if details["type"] == "missing" and isinstance(path[-1], str):
+            missing.setdefault(path[:-1], []).append(path[-1])
+        elif details["type"] == "extra_forbidden" or details["loc"][-1:] == ("[key]",):
+            unknown.setdefault(path[:-1], []).append(str(path[-1]))
+        else:
+            yield _wrong_value(details, (*root, *path), owner)
+    for container, keys in unknown.items():
+        absent, known = missing.get(container, []), _known_keys(model, container)
+        is_port = container[-1:] in (("inputs",), ("outputs",))
+        for key in keys:
+            meant, choices = _advice(key, known)
+            if meant is None and is_port and len(keys) == len(absent) == 1:
+                meant = absent[0]
+            if meant in absent:
+                absent.remove(meant)  # one slip, one finding
+            rule, noun = (
+                (structure.UNKNOWN_PORT, f"{container[-1]} port") if is_port else (structure.UNKNOWN_KEY, "key")
+            )
+            message = f"{owner} has no {noun.replace('s port', ' port')} {quote(key)}{did_you_mean(meant)}"
+            yield rule.at(None, (*root, *container, key), message, choices if is_port else None)
+    for container, keys in missing.items():
+        if keys:
+            is_port = container[-1:] in (("inputs",), ("outputs",))
+            rule, noun = (structure.MISSING_PORT, "port") if is_port else (structure.MISSING_KEY, "key")
+            message = f"{owner} lacks the {noun}{'s' * (len(keys) > 1)} {listing([quote(key) for key in keys])}"
+            yield rule.at(None, (*root, *container), message)
+
+
+def _path(entry: Any, details: ErrorDetails) -> JsonPath:
+    """The error's location, without the steps that name a union's branch."""
+    path: list[str | int] = []
+    for step in details["loc"]:
+        if (isinstance(entry, dict) and step in entry) or (isinstance(entry, list) and step in range(len(entry))):
+            entry = cast(Any, entry)[step]
+            path.append(step)
+    return (*path, details["loc"][-1]) if details["type"] == "missing" else tuple(path)
+
+
+def _key_of(path: JsonPath) -> str:
+    return next((step for step in reversed(path) if isinstance(step, str)), "the document")
+
+
+@lru_cache(maxsize=256)
+def _known_keys(model: Any, container: JsonPath) -> tuple[str, ...]:
+    if not container:
+        return tuple(model.__annotations__)
+    if container[0] in _SIDES:
+        return tuple(getattr(get_type_hints(model)[str(container[0])], "__annotations__", ()))
+    return _SCALAR_KEYS.get(str(container[-1])) or tuple(TensorEntry.__annotations__)
+
+
+def _wrong_value(details: ErrorDetails, path: JsonPath, owner: str) -> Finding:
+    value, key, context = details["input"], _key_of(path), details.get("ctx", {})
+    if details["type"] == "literal_error" and isinstance(value, str):
+        return unknown_name(path, value, re.findall("'([^']+)'", context["expected"]))
+    expected, help = _EXPECTED.get(details["type"], "a pair").format_map(context), None
+    if details["type"].startswith("string") and (key == "value" or _HEX_FLOATS.fullmatch(key)):
+        expected, help = "the eight hex digits of a binary32", _hex_advice(value)
+    if details["type"] == "literal_error" and context["expected"].count(",") > _MOST_LISTED:
+        expected = "a name"
+    subject = f"an entry of {key}" if isinstance(path[-1], int) else key
+    where = f"{owner}: " if len(path) > 2 or path[0] == "context" else ""
+    return structure.WRONG_VALUE.at(None, path, f"{where}{subject} must be {expected}, not {shown(value)}", help)
+
+
+def _hex_advice(value: Any) -> str | None:
+    try:
+        return f'Write {float(value):g} as "{Float32.of(float(value)).digits}".'
+    except (TypeError, ValueError, OverflowError):
+        return None

@@ -1,0 +1,103 @@
+"""Between bytes and JSON values: strict parsing within stated limits, and the one layout that graphjson writes."""
+
+import json
+import re
+from typing import Any, BinaryIO
+
+from pydantic_core import from_json, to_json
+
+from graphjson._diagnostics import Finding, Rule
+from graphjson._diagnostics.rules import structure
+from graphjson._serde.losses import lost_in_parsing
+
+MAX_BYTES = 512 * 2**20
+#: The parser's own limit.
+MAX_DEPTH = 200
+IF_LOG = "If this is a log, `graphjson extract` takes the graphs from it."
+
+_CHUNK = 2**24
+_PARSER_MESSAGE = re.compile(r"(.*) at line (\d+) column (\d+)", re.DOTALL)
+#: What people leave in a document, by the text at which the parser stops.
+_NOT_JSON = (
+    (("<<<<<<<", "=======", ">>>>>>>"), "a merge conflict marker", "Resolve the conflict."),
+    (("//", "/*", "#"), "a comment", "Remove it; a node's or tensor's name can hold a remark."),
+    (("```",), "a Markdown fence", "Remove the first and last lines."),
+    (("NaN", "Infinity"), "a number that is not finite", "Write a finite number."),
+    (("'", "True", "False", "None"), "a Python literal", "Write the document with json.dump, not print."),
+)
+_NUMBER_ON_ITS_LINE = re.compile(r"\n +(?=[-\d])")
+_BRACKET_AFTER_NUMBER = re.compile(r"\n(?<=\d\n) *\]")
+
+
+class UnreadableText(Exception):
+    """Input that gives no JSON value. `offset` counts characters into the text."""
+
+    def __init__(self, rule: Rule, message: str, help: str | None = None, offset: int = 0) -> None:
+        self.finding = rule.at(None, (), message, help)
+        self.offset = offset
+
+
+def read_limited(stream: BinaryIO) -> bytes:
+    """The stream's bytes, or enough of them to show that it is past the limit."""
+    chunks, size = [], 0
+    while size <= MAX_BYTES and (chunk := stream.read(_CHUNK)):
+        chunks.append(chunk)
+        size += len(chunk)
+    return b"".join(chunks)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise UnreadableText(structure.PAST_LIMIT, f"the document is larger than the limit of {MAX_BYTES >> 20} MiB")
+
+
+def decode(data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        message = f"the file is not {error.encoding.upper()} text: {error.reason} at byte {error.start}"
+        raise UnreadableText(structure.SYNTAX, message, "Save the file as UTF-8.") from None
+
+
+def parse(text: str) -> tuple[Any, list[Finding]]:
+    """The JSON value, and findings for what it cannot hold: repeated keys, and numbers beyond a double."""
+    try:
+        value = from_json(text, allow_inf_nan=False, cache_strings="keys")
+    except (ValueError, TypeError) as error:
+        raise _syntax_error(text, str(error)) from None
+    return value, lost_in_parsing(text, value)
+
+
+def _syntax_error(text: str, report: str) -> UnreadableText:
+    parts = _PARSER_MESSAGE.fullmatch(report)
+    if parts is None:
+        return UnreadableText(structure.SYNTAX, "the text is not valid Unicode")
+    cause, line_number, byte_column = parts[1], int(parts[2]), int(parts[3])
+    start = 0
+    for _ in range(line_number - 1):
+        start = text.index("\n", start) + 1
+    before = text[start : start + byte_column].encode()[: max(byte_column - 1, 0)]
+    offset = start + len(before.decode(errors="ignore"))
+    if cause.startswith("recursion limit"):
+        return UnreadableText(structure.PAST_LIMIT, f"nesting is deeper than the limit of {MAX_DEPTH}", None, offset)
+    if not text.strip():
+        return UnreadableText(structure.SYNTAX, "the file is empty", "Write the document again.")
+    if cause.startswith("EOF"):
+        return UnreadableText(structure.SYNTAX, f"the document is truncated ({cause})", "Copy all of it.", offset)
+    for marks, problem, help in _NOT_JSON:
+        if text.startswith(marks, offset):
+            return UnreadableText(structure.SYNTAX, f"{problem} is not JSON", help, offset)
+    may_be_log = "[cudnn_frontend]" in text or not text.lstrip().startswith("{")
+    return UnreadableText(structure.SYNTAX, f"invalid JSON: {cause}", IF_LOG if may_be_log else None, offset)
+
+
+def with_sorted_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: with_sorted_keys(value[key]) for key in sorted(value)}
+    return [with_sorted_keys(member) for member in value] if isinstance(value, list | tuple) else value
+
+
+def render(value: object) -> str:
+    """JSON laid out as cudnn-frontend prints it: indented by four, with arrays of numbers on one line."""
+    indented = to_json(value, indent=4).decode()
+    return _BRACKET_AFTER_NUMBER.sub("]", _NUMBER_ON_ITS_LINE.sub("", indented)) + "\n"

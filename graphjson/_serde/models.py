@@ -1,0 +1,174 @@
+"""The Pydantic models of graph JSON 2.0, as cudnn-frontend 1.27 to 1.35.1 write it.
+
+They are TypedDicts, which keep absent apart from null and validate faster than classes. Each node's is derived from
+its declaration in `_ops`, on first use.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import ConfigDict, Discriminator, Field, TypeAdapter, with_config
+from typing_extensions import TypedDict
+
+from graphjson._ir.dtypes import BITS, INT32_MAX, DataType, Reordering
+from graphjson._ir.op import HexFloat, Int, Ints, Number, Op, Ports
+from graphjson._ir.scalars import SCALAR_TYPES
+from graphjson._ops import KINDS
+
+VERSION = "2.0"
+#: The keys that every frontend writes.
+ENVELOPE_KEYS = frozenset(
+    {"json_version", "gid", "cudnn_frontend_version", "cudnn_backend_version", "context", "nodes", "tensors"}
+)
+#: Keys that plan blobs add to a document, and that exporters leave behind.
+PLAN_KEYS = (
+    "cudnn_backend_data", "variant_pack_uids", "pass_by_values", "workspace_modifications", "variant_pack_replacements",
+    "fe_workspace_size", "behavior_notes", "tensors_to_dump", "aligned_operands", "ragged_aligned_operands",
+    "runtime_scalar_uids",
+)  # fmt: skip
+
+_STRICT = ConfigDict(strict=True, extra="forbid")
+Int32 = Annotated[int, Field(ge=-INT32_MAX - 1, le=INT32_MAX)]
+
+
+def _described(annotation: Any, description: str | None, *, optional: bool = False) -> Any:
+    annotated = Annotated[annotation, Field(description=description)]
+    return NotRequired[annotated] if optional else annotated
+
+
+def _model(name: str, description: str | None, keys: Mapping[str, Any]) -> Any:
+    model = TypedDict(name, dict(keys))  # type: ignore[misc]  # noqa: UP013
+    model.__doc__ = description
+    return with_config(_STRICT)(model)
+
+
+def _tagged(key: str, models: list[Any]) -> Any:
+    union = models[0]
+    for model in models[1:]:
+        union |= model
+    return Annotated[union, Discriminator(key)]
+
+
+_EMBEDDED_VALUES = {"INT64": Int, "INT32": Int32, "DOUBLE": Number | None}
+EmbeddedEntry = _tagged(
+    "index",
+    [
+        _model(
+            f"Embedded{name}",
+            f"A run-time scalar stored as {name}.",
+            {"index": Literal[index], "value": _EMBEDDED_VALUES.get(name, HexFloat)},
+        )
+        for index, name in enumerate(SCALAR_TYPES)
+    ],
+)
+ConstantEntry = _tagged(
+    "type",
+    [
+        _model(
+            f"Constant{name}",
+            f"A compile-time {name}, as the hex digits of its bits.",
+            {"type": Literal[name], "raw": Annotated[str, Field(pattern=f"^[0-9A-Fa-f]{{{n}}}$", max_length=n)]},
+        )
+        for name, n in ((name, BITS[name] // 4) for name in SCALAR_TYPES)
+    ],
+)
+
+TensorEntry = _model(
+    "Tensor",
+    "A tensor. It is an input if it is neither virtual nor produced, and an output if it is produced and not virtual.",
+    {
+        "uid": _described(Int, "The tensor's identity; ports and ragged tensors refer to it."),
+        "name": _described(str, "A label, which need not be unique.", optional=True),
+        "data_type": _described(DataType | None, "Null takes the context's: intermediate if virtual, else io."),
+        "dim": _described(Ints, "Logical extents; empty if not inferred yet."),
+        "stride": _described(Ints, "Strides in elements; empty if not inferred yet."),
+        "is_virtual": _described(bool, "Whether the value is internal, with no buffer of the caller's."),
+        "is_pass_by_value": _described(bool, "Whether it is a host scalar, not device memory."),
+        "pass_by_value": _described(EmbeddedEntry | None, "The host scalar's value; null if the caller supplies it."),
+        "reordering_type": _described(Reordering, "A tiled layout, which the strides do not describe."),
+        "ragged_offset_uid": _described(Int, "The tensor that holds where each sequence starts.", optional=True),
+        "ragged_offset_name": _described(str, "Repeats the name of that tensor.", optional=True),
+        "ragged_offset_multiplier": _described(Int, "Elements per unit of offset; 1 if absent.", optional=True),
+        "alignment": _described(Int, "The pointer's alignment in bytes; 16 if absent.", optional=True),
+        "has_compile_time_constant": _described(bool, "Whether the value is compiled in.", optional=True),
+        "compile_time_constant_value": _described(ConstantEntry, "The value that is compiled in.", optional=True),
+        "uid_assigned": _described(bool, "Left over from format 1.0; it has no effect.", optional=True),
+    },
+)
+
+ContextEntry = _model(
+    "Context",
+    "Graph-wide defaults.",
+    {
+        key: _described(annotation, description, optional=True)
+        for key, annotation, description in (
+            ("io_data_type", DataType | None, "The type of a tensor that is not virtual and names none."),
+            ("intermediate_data_type", DataType | None, "The type of a virtual tensor that names none."),
+            ("compute_data_type", DataType | None, "The compute type of a node that names none."),
+            ("name", str, "A label."),
+            ("sm_count", Int32, "The multiprocessors that cuDNN's heuristics aim at; -1 is unset."),
+            ("is_dynamic_shape_enabled", bool, "Whether kernels are reused across shapes."),
+            ("is_override_shape_enabled", bool, "Whether the caller may pass other shapes at execution."),
+        )
+    },
+)
+
+#: The parts that are objects or arrays are validated one by one, so that a fault in one does not hide the others.
+DocumentEntry = _model(
+    "Document",
+    "An operation graph as NVIDIA's cudnn-frontend writes it: a tensor table keyed by uid, and nodes that refer to it.",
+    {
+        "$schema": _described(str, "Where an editor finds this schema.", optional=True),
+        "json_version": _described(Literal["2.0"], "The version of the format."),
+        "gid": _described(Annotated[int, Field(ge=0, lt=2**64)], "The writer's count of graphs; it has no meaning."),
+        "cudnn_frontend_version": _described(Int, "The writer: major * 10000 + minor * 100 + patch.", optional=True),
+        "cudnn_backend_version": _described(str, "The cuDNN that the writer had loaded.", optional=True),
+        "context": _described(dict[str, Any], "Graph-wide defaults.", optional=True),
+        "nodes": _described(list[Any], "The operations, each after those that it reads from."),
+        "tensors": _described(list[Any], "The tensors on ports, and their ragged offsets."),
+        **{
+            key: _described(Any, "Metadata of a compiled plan; it is kept and not read.", optional=True)
+            for key in PLAN_KEYS
+        },
+    },
+)
+
+_NumberedPorts = Annotated[dict[Annotated[str, Field(pattern="^(0|[1-9][0-9]*)$")], Int], Field(min_length=1)]
+#: What is known of a node whose tag is not.
+OpaqueEntry = with_config(ConfigDict(strict=True))(
+    TypedDict("OpaqueEntry", {"tag": str, "name": str, "inputs": dict[str, Int], "outputs": dict[str, Int]})  # type: ignore[operator]
+)
+
+
+def _ports_model(name: str, ports: Ports) -> Any:
+    if ports.numbered:
+        return _NumberedPorts
+    return _model(name, None, dict.fromkeys(ports.required, Int) | dict.fromkeys(ports.optional, NotRequired[Int]))
+
+
+@cache
+def node_model(kind: type[Op]) -> Any:
+    keys = {
+        "tag": _described(Literal[kind.tag], "The node kind."),
+        "name": _described(str, "A label; may be empty."),
+        "inputs": _described(_ports_model(f"{kind.tag}_inputs", kind.inputs), "The uid on each input port."),
+        "outputs": _described(_ports_model(f"{kind.tag}_outputs", kind.outputs), "The uid on each output port."),
+    }
+    for name, info in kind.model_fields.items():
+        keys[name] = _described(info.rebuild_annotation(), info.description, optional=name in kind.optional_keys)
+    if kind.has_peer_stats:
+        keys["peer_stats"] = _described(list[TensorEntry], "Whole entries of the buffers exchanged between GPUs.")  # type: ignore[valid-type]
+    return _model(kind.tag, kind.__doc__, keys)
+
+
+@cache
+def validator(model: Any) -> Callable[[Any], Any]:
+    """A function that gives a validated copy of a JSON value, or raises ValidationError."""
+    return TypeAdapter(model).validator.validate_python
+
+
+@cache
+def node_validator(tag: str) -> Callable[[Any], Any]:
+    """Raises KeyError for an unknown tag."""
+    return validator(node_model(KINDS[tag]))

@@ -1,0 +1,1 @@
+"""Operating-system plumbing that knows nothing of graphs."""

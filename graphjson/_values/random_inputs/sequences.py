@@ -1,0 +1,183 @@
+"""Lengths and ragged offsets that agree with each other, and with the buffers that are given."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+
+from graphjson._interpreter import with_derived
+from graphjson._ir.graph import Graph, producers
+from graphjson._ir.op import Node, has
+from graphjson._ir.tensor import Tensor, element_count, type_of
+from graphjson._ops.pointwise import Pointwise
+from graphjson._runtime.capacity import WORKING_BYTES, require_memory
+from graphjson._runtime.ragged import is_placed, packing, ragged_tensors, sequence_span, token_stride
+from graphjson._runtime.rounding import Array, Arrays, embedded, generator, numpy_type, store
+from graphjson._runtime.sides import Side, attentions
+from graphjson._runtime.storage import as_held
+
+# Servers declare a huge length on purpose, so drawn ragged and paged batches stay within these.
+_LONGEST = 2048
+_MOST_TOKENS = 8192
+
+
+@dataclass
+class _Batch:
+    """Attention sides and ragged tensors that are tied together by shared lengths or offsets."""
+
+    sides: list[Side] = field(default_factory=list)
+    #: Each ragged tensor, and the tokens that one of its rows stands for.
+    ragged: dict[Tensor, int] = field(default_factory=dict)
+    #: The keys of nodes whose band would leave a query with none, were there more queries than keys.
+    banded_keys: list[Side] = field(default_factory=list)
+    is_paged: bool = False
+
+
+def draw_outer_offsets(graph: Graph, arrays: Arrays) -> None:
+    """Offsets that are ragged themselves lie with gaps between them, so that reading them densely goes wrong."""
+    ragged, writers = ragged_tensors(graph), producers(graph)
+    offsets = {tensor.ragged_offset for tensor in ragged}
+    for tensor in ragged:
+        if tensor in offsets and (outer := tensor.ragged_offset) and outer not in arrays and outer not in writers:
+            step = 1 if tensor in arrays else 2  # given offsets are taken to be packed
+            _put(outer, range(0, step * outer.dim[0], step), arrays)
+
+
+def draw_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
+    """Add the lengths and offsets that are inputs, or multiples of inputs, to the arrays."""
+    writers, ragged = producers(graph), ragged_tensors(graph)
+    offsets = {tensor.ragged_offset for tensor in ragged}
+    # Where each ragged tensor's offsets come from, and the elements that one unit of that input stands for.
+    origins = {}
+    for tensor in ragged:
+        if tensor not in offsets and tensor.ragged_offset:
+            multiplier = tensor.ragged_offset_multiplier
+            origin, factor = _origin(tensor.ragged_offset, writers, arrays, token_stride(tensor) // multiplier)
+            origins[tensor] = origin, factor * multiplier
+    known = with_derived(graph, arrays)
+    for batch in _batches(graph, {tensor: origin for tensor, (origin, _) in origins.items()}, writers, arrays):
+        lengths = _lengths(batch, known, seed)
+        rows = dict.fromkeys(batch.ragged, lengths)
+        for side in batch.sides:
+            if side.source and (source := _origin(side.source, writers, arrays)[0]) not in writers:
+                _put(source, accumulate(lengths, initial=0) if side.is_cumulative else lengths, arrays)
+                known |= {source: arrays[source]} if source in arrays else {}
+            own = side.lengths(known) or lengths
+            rows |= {tensor: side.rows(tensor, own) for tensor in side.holders if tensor in rows}
+        steps: dict[Tensor, list[int]] = {}
+        for tensor, counts in rows.items():
+            origin, unit = origins[tensor]
+            needed = [-(-room // unit) for room in _rooms(tensor, counts)]
+            steps[origin] = list(map(max, needed, steps.get(origin, needed)))
+        for origin in steps.keys() - writers.keys():
+            _put(origin, accumulate(steps[origin], initial=0), arrays)
+
+
+def _origin(tensor: Tensor, writers: dict[Tensor, Node], arrays: Arrays, wanted_factor: int = 1) -> tuple[Tensor, int]:
+    """The tensor of which this one is a cast or a multiple, and the factor. A factor that is an input is chosen."""
+    factor = 1
+    while (node := writers.get(tensor)) and isinstance(node.op, Pointwise) and node.op.mode in ("IDENTITY", "MUL"):
+        *scalars, source = sorted(node.inputs.values(), key=element_count)
+        if any(scalar in writers or element_count(scalar) > 1 for scalar in scalars):
+            break
+        for scalar in scalars:
+            if scalar.scalar is None:
+                _put(scalar, [max(1, wanted_factor // factor)], arrays)
+            value = arrays[scalar] if scalar in arrays else embedded(scalar)
+            factor *= max(1, store(value, "INT64").item())
+        tensor = source
+    return tensor, factor
+
+
+def _batches(
+    graph: Graph, origins: dict[Tensor, Tensor], writers: dict[Tensor, Node], arrays: Arrays
+) -> Iterable[_Batch]:
+    leaders: dict[Tensor | Side, Tensor | Side] = {}
+
+    def leader(member: Tensor | Side) -> Tensor | Side:
+        while member in leaders:
+            member = leaders[member]
+        return member
+
+    nodes = list(attentions(graph))
+    sides = [side for _, *both in nodes for side in both]
+    for side in sides:
+        ties = [origins[tensor] for tensor in side.holders if tensor in origins]
+        for tie in [*ties, _origin(side.source, writers, arrays)[0]] if side.source else ties:
+            if leader(side) is not leader(tie):
+                leaders[leader(side)] = leader(tie)
+    batches: dict[Tensor | Side, _Batch] = defaultdict(_Batch)
+    for tensor, origin in origins.items():
+        batches[leader(origin)].ragged[tensor] = 1
+    for side in sides:
+        batch = batches[leader(side)]
+        batch.sides.append(side)
+        batch.ragged |= {tensor: per_row for tensor, per_row in side.holders.items() if tensor in origins}
+    for node, queries, keys in nodes:
+        batches[leader(keys)].is_paged |= has(node, "Page_table_K Page_table_V")
+        if vars(node.op)["left_bound"] is not None or vars(node.op)["diagonal_alignment"] == "BOTTOM_RIGHT":
+            batches[leader(queries)].banded_keys.append(keys)
+    return sorted(batches.values(), key=lambda batch: bool(batch.banded_keys))
+
+
+def _lengths(batch: _Batch, known: Arrays, seed: int) -> list[int]:
+    """The most that the known lengths and offsets allow; if there are none, lengths that fill the given buffers."""
+    size = batch.sides[0].batch if batch.sides else next(iter(batch.ragged)).dim[0]
+    require_memory(size * WORKING_BYTES, batch.ragged or batch.sides[0].holders, {})
+    longest = min([side.longest for side in batch.sides] + [t.dim[2] * per_row for t, per_row in batch.ragged.items()])
+    bounds = [lengths for side in batch.sides if (lengths := side.lengths(known)) is not None]
+    for tensor, per_row in batch.ragged.items():
+        if is_placed(tensor, known):
+            bounds.append([rows * per_row for rows in packing(tensor, known).rows])
+    if bounds:
+        return [min(longest, *column) for column in zip(*bounds, strict=True)]
+
+    first = batch.sides[0].source if batch.sides else next(iter(batch.ragged))
+    shares = generator(seed, (first and first.uid) or 0).uniform(0.25, 1, size)
+    shares[0] = 1
+    totals = [side.total for side in batch.sides if side.total is not None and batch.ragged]
+    held = [-(-known[t].size // token_stride(t)) for t, per_row in batch.ragged.items() if t in known and per_row == 1]
+    if held:
+        return _dealt(min([*held, *totals]), shares, [longest] * size)
+    if batch.ragged:
+        totals.append(max(_MOST_TOKENS, size))
+    ceilings = [min(longest, _LONGEST) if batch.ragged or batch.is_paged else longest] * size
+    for keys in batch.banded_keys:
+        ceilings = list(map(min, ceilings, keys.lengths(known) or ceilings))
+    return _dealt(min([int(np.ceil(shares * ceilings).sum()), *totals]), shares * ceilings, ceilings)
+
+
+def _dealt(total: int, shares: Array, ceilings: list[int]) -> list[int]:
+    """Lengths that add up to the total as far as the ceilings allow. None is empty if that can be helped."""
+    least = int(total >= len(shares))
+    parts = (total - least * len(shares)) * shares / (shares.sum() or 1)
+    lengths = [min(ceiling, least + int(part)) for ceiling, part in zip(ceilings, parts, strict=True)]
+    spare = total - sum(lengths)
+    for sequence, length in enumerate(lengths):
+        lengths[sequence] = min(ceilings[sequence], length + spare)
+        spare -= lengths[sequence] - length
+    return lengths
+
+
+def _rooms(tensor: Tensor, rows: list[int]) -> list[int]:
+    """The elements from each sequence's start to the next one's."""
+    rooms = [count * token_stride(tensor) for count in rows]
+    if sum(rooms) <= tensor.stride[1]:  # the heads are outermost, and each has room for the whole batch
+        return rooms
+    return [max(room, sequence_span(tensor, count)) for room, count in zip(rooms, rows, strict=True)]
+
+
+def _put(tensor: Tensor, numbers: Iterable[int], arrays: Arrays) -> None:
+    """Give a tensor one number for each index of axis 0, unless it has its values already."""
+    if tensor in arrays or tensor.scalar or not is_placed(tensor, arrays):
+        return
+    stored = store(np.array(list(numbers), float), type_of(tensor))
+    if tensor.ragged_offset is None:
+        arrays[tensor] = as_held(tensor, stored.reshape(tensor.dim))
+        return
+    places = packing(tensor, arrays)
+    require_memory(places.size * stored.itemsize, [tensor], arrays)
+    arrays[tensor] = np.zeros(max(places.size, places.starts[-2] + 1), numpy_type(type_of(tensor)))
+    arrays[tensor][places.starts[:-1]] = stored

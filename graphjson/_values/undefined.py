@@ -1,0 +1,95 @@
+"""The elements of a graph's tensors that mean nothing: those that cuDNN need not write, or must not read."""
+
+import numpy as np
+
+from graphjson._interpreter import with_derived
+from graphjson._ir.graph import Graph
+from graphjson._ir.op import Node
+from graphjson._ir.strides import overlaps
+from graphjson._ir.tensor import Tensor, type_of
+from graphjson._ops.attention import Attention
+from graphjson._ops.block_scale import BlockScaleQuantize, block_counts
+from graphjson._ops.matmul import MoeGroupedMatmul
+from graphjson._ops.pointwise import Pointwise
+from graphjson._runtime.groups import destinations, groups_of
+from graphjson._runtime.ragged import packing
+from graphjson._runtime.rounding import Array, Arrays, is_floating
+from graphjson._runtime.sides import rows_in_use, sides_of
+from graphjson._runtime.storage import POISON
+
+
+def poisoned(graph: Graph, inputs: Arrays) -> Arrays:
+    """The inputs, with NaN between and after the sequences of each ragged buffer."""
+    known = with_derived(graph, inputs)
+    rows = rows_in_use(graph, known)
+    # An elementwise node reads every row that fits, whatever the lengths are.
+    read_whole = {tensor for node in graph.nodes if isinstance(node.op, Pointwise) for tensor in node.inputs.values()}
+    result = dict(inputs)
+    for tensor, buffer in inputs.items():
+        if tensor.ragged_offset and is_floating(type_of(tensor)) and type_of(tensor) != "FP4_E2M1":
+            result[tensor] = buffer.copy()
+            gaps = ~packing(tensor, known).mask(buffer.size, None if tensor in read_whole else rows.get(tensor))
+            result[tensor].view(np.uint8).reshape(buffer.size, buffer.itemsize)[gaps] = POISON
+    return result
+
+
+def poisoned_padding(graph: Graph, inputs: Arrays) -> Arrays:
+    """Those dense inputs of attention that have rows past a sequence's length, with NaN in these rows."""
+    rows = rows_in_use(graph, with_derived(graph, inputs))
+    read_whole = {tensor for node in graph.nodes if not node.op.is_attention for tensor in node.inputs.values()}
+    spoiled = {}
+    for tensor, lengths in rows.items():
+        is_dense_data = tensor in inputs and tensor.ragged_offset is None and is_floating(type_of(tensor))
+        is_own = tensor not in read_whole and overlaps(tensor.dim, tensor.stride) is False
+        if is_dense_data and is_own and min(lengths) < tensor.dim[2]:
+            spoiled[tensor] = inputs[tensor].copy()
+            for sequence, length in zip(spoiled[tensor], lengths, strict=True):
+                sequence[:, length:] = np.nan
+    return spoiled
+
+
+def defined(graph: Graph, inputs: Arrays) -> Arrays:
+    """For each output that has undefined elements, a mask of the others, in the shape of its host form."""
+    known = with_derived(graph, inputs)
+    rows: dict[Tensor, list[int]] = {}
+    masks: Arrays = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Attention):
+            for side in sides_of(node.op, node):
+                if side.source and (lengths := side.lengths(known)):
+                    rows |= {tensor: lengths for tensor in node.outputs.values() if tensor in side.holders}
+        elif isinstance(node.op, Pointwise):
+            result = node["OUT_0"]
+            for tensor in node.inputs.values():
+                if tensor in rows and tensor.dim[::2] == result.dim[::2] and len(result.dim) == 4:
+                    rows[result] = list(map(min, rows[tensor], rows.get(result, rows[tensor])))
+                elif tensor in masks:
+                    masks[result] = masks[tensor] & masks.get(result, True)
+        else:
+            masks |= _written(node, known)
+    for tensor in graph.outputs:
+        if tensor.ragged_offset:
+            places = packing(tensor, known)
+            masks[tensor] = places.mask(places.size, rows.get(tensor))
+        elif tensor in rows:
+            masks[tensor] = np.arange(tensor.dim[2])[:, None] < np.reshape(rows[tensor], (-1, 1, 1, 1))
+    return masks
+
+
+def _written(node: Node, known: Arrays) -> Arrays:
+    mask: Array
+    if isinstance(node.op, BlockScaleQuantize):
+        mask = np.zeros(node["scale"].dim, bool)
+        mask[tuple(map(slice, block_counts(node["X"].dim, node.op.block(node))))] = True
+        return {node["scale"]: mask}
+    if isinstance(node.op, MoeGroupedMatmul) and node.op.mode != "COMBINE" and node["FirstTokenOffset"] in known:
+        rows = groups_of(node).covered(known[node["FirstTokenOffset"]])
+        mask = np.zeros((node["Output"].dim[1], 1), bool)
+        if node.op.mode != "SCATTER":
+            mask[rows] = True
+        elif node["TokenIndex"] in known and node["TokenKs"] in known:
+            mask[destinations(node.op, rows, known[node["TokenIndex"]], known[node["TokenKs"]])] = True
+        else:
+            return {}
+        return {node["Output"]: mask}
+    return {}
