@@ -20,7 +20,7 @@ from graphjson._backends.cudnn.frontend.targets import Target, load_target
 from graphjson._backends.cudnn.launch.operands import Operands
 from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.programs import obtain
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 
 _SMALL, _LARGE, _CACHE_HIT, _COPY = 0.3, 1.03, 1 / 30, 1 / 0.8
@@ -103,7 +103,7 @@ class _Bound:
         resolved = resolve(self.graph)
         self.runner = start(resolved, use_cache=False)
         self.device = self.runner.device
-        self.call = self.runner.prepare(draw_inputs(resolved, {}, agreeing=False), {})
+        self.call = self.runner.prepare(random_inputs(resolved, {}, agreeing=False), {})
 
     def ours(self, tune: bool = False) -> Callable[[], None]:
         resolved = self.runner.identity.graph

@@ -1,56 +1,70 @@
 """Round-trip, validate and execute the graph JSON that NVIDIA's cudnn-frontend writes."""
 
 import importlib
+import sys
 
 from graphjson._version import __version__
 
 TYPE_CHECKING = False  # importing `typing` for this would take longer than all the rest
 if TYPE_CHECKING:
+    from graphjson import ops
     from graphjson._api import dump, dumps, load, loads, validate
     from graphjson._backends.cudnn.frontend.pygraph import from_pygraph, to_pygraph
-    from graphjson._backends.plan import Plan, compile, run
+    from graphjson._backends.cudnn.launch.dlpack import GpuArray
+    from graphjson._backends.plan import Backend, Plan, compile, run
     from graphjson._builder.graph import Graph
-    from graphjson._diagnostics import Diagnostic, GraphError
-    from graphjson._ir.op import Node
-    from graphjson._ir.tensor import Tensor
+    from graphjson._diagnostics import Diagnostic, GraphError, Severity
+    from graphjson._ir import Context, DataType, Node, Tensor
+    from graphjson._ir.dtypes import Reordering
+    from graphjson._ir.layouts import Layout
+    from graphjson._ir.scalars import Constant, Embedded, Float32, Scalar
+    from graphjson._serde.document import OffsetType
 
 __all__ = [
-    "Diagnostic",
-    "Graph",
-    "GraphError",
-    "Node",
-    "Plan",
-    "Tensor",
-    "__version__",
-    "compile",
-    "dump",
-    "dumps",
-    "from_pygraph",
-    "load",
-    "loads",
-    "run",
-    "to_pygraph",
-    "validate",
-]
+    "Backend", "Constant", "Context", "DataType", "Diagnostic", "Embedded", "Float32", "GpuArray", "Graph",
+    "GraphError", "Layout", "Node", "OffsetType", "Plan", "Reordering", "Scalar", "Severity", "Tensor", "__version__",
+    "compile", "dump", "dumps", "from_pygraph", "load", "loads", "ops", "run", "to_pygraph", "validate",
+]  # fmt: skip
 
 #: Names are imported on first use: some need NumPy, and a command must be ready for Ctrl-C before any slow import.
-_LATE = {
-    **dict.fromkeys(("dump", "dumps", "load", "loads", "validate"), "graphjson._api"),
-    **dict.fromkeys(("Diagnostic", "GraphError"), "graphjson._diagnostics"),
-    "Graph": "graphjson._builder.graph",
-    "Node": "graphjson._ir.op",
-    "Tensor": "graphjson._ir.tensor",
-    **dict.fromkeys(("Plan", "compile", "run"), "graphjson._backends.plan"),
-    **dict.fromkeys(("from_pygraph", "to_pygraph"), "graphjson._backends.cudnn.frontend.pygraph"),
+_HOMES = {
+    "_api": "dump dumps load loads validate",
+    "_backends.cudnn.frontend.pygraph": "from_pygraph to_pygraph",
+    "_backends.cudnn.launch.dlpack": "GpuArray",
+    "_backends.plan": "Backend Plan compile run",
+    "_builder.graph": "Graph",
+    "_diagnostics": "Diagnostic GraphError Severity",
+    "_ir": "Context DataType Node Tensor",
+    "_ir.dtypes": "Reordering",
+    "_ir.layouts": "Layout",
+    "_ir.scalars": "Constant Embedded Float32 Scalar",
+    "_serde.document": "OffsetType",
 }
 
 if not TYPE_CHECKING:  # type checkers would take any misspelt name for a late one
 
     def __getattr__(name: str) -> object:
-        if name not in _LATE:
-            raise AttributeError(f"module 'graphjson' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_LATE[name]), name)
-        return value
+        if name == "ops":
+            return importlib.import_module("graphjson.ops")
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(importlib.import_module(f"graphjson.{home}"), name))
+        raise AttributeError(f"module 'graphjson' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return __all__
+
+
+def _old_name(name: str) -> object:
+    """Finds a class under the private name that pickles from 0.1.0 know it by."""
+    private = {"Kept": "tensor.ExtraFields", "Envelope": "graph.Envelope"}
+    if name in private:
+        module, name = private[name].split(".")
+        return getattr(importlib.import_module(f"graphjson._ir.{module}"), name)
+    if name in __all__:
+        return getattr(sys.modules[__name__], name)
+    raise AttributeError(name)
+
+
+for _old in ("_graph", "_tensor", "_scalars", "_ops.base"):
+    vars(sys.modules.setdefault(f"{__name__}.{_old}", type(sys)(f"{__name__}.{_old}")))["__getattr__"] = _old_name

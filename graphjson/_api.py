@@ -14,12 +14,18 @@ from graphjson._verify import check
 
 
 def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:
-    """Read a document of any version, or a plan blob. Nothing is inferred.
+    """Reads a document of any version, or a plan blob. Nothing is inferred.
 
-    `offset_type` is the type of ragged offsets that an older format did not record.
+    Args:
+        path: The file.
+        offset_type: The type of the ragged offsets that an older format did not record.
 
-    Raises GraphError if it cannot be linked into a graph, and OSError if the file cannot be read. A graph that loads
-    may still be invalid: ask `validate`.
+    Returns:
+        The graph. It may still be invalid, which `validate` tells.
+
+    Raises:
+        GraphError: The document cannot be linked into a graph.
+        OSError: The file cannot be read.
     """
     graph = Graph()
     with collector_paused():
@@ -28,7 +34,7 @@ def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:
 
 
 def loads(text: str | bytes, *, offset_type: OffsetType | None = None) -> Graph:
-    """Like `load`, from a document's text or bytes."""
+    """Does what `load` does, with a document's text or bytes in place of a path."""
     graph = Graph()
     with collector_paused():  # until the parsed JSON is freed, so that it is never scanned
         read(text, graph, offset_type=offset_type).require()
@@ -36,9 +42,10 @@ def loads(text: str | bytes, *, offset_type: OffsetType | None = None) -> Graph:
 
 
 def dumps(graph: Graph) -> str:
-    """The graph as a document of format 2.0. Tensors with no uid get one in the document, and stay as they are.
+    """Returns the graph as a document of format 2.0. Tensors with no uid get one in the document only.
 
-    Raises GraphError if two tensors claim one uid, or ragged offsets form a cycle.
+    Raises:
+        GraphError: Two tensors claim one uid, or ragged offsets form a cycle.
     """
     if is_pygraph(graph):
         raise TypeError(f"expected a Graph, not a cudnn.pygraph. {FROM_PYGRAPH}")
@@ -50,17 +57,21 @@ def dumps(graph: Graph) -> str:
 
 
 def dump(graph: Graph, path: StrPath) -> None:
-    """Write `dumps(graph)` as UTF-8. If that fails, the file stays as it was."""
+    """Writes `dumps(graph)` to a file as UTF-8. After a GraphError or an OSError, the file is as it was."""
     write_atomically(path, dumps(graph).encode())
 
 
 def validate(graph: Graph | StrPath | Mapping[str, object]) -> list[Diagnostic]:
-    """Every finding about a graph, the document at a path, or a parsed document.
+    """Checks a graph, the document at a path, or a parsed document. It needs no GPU.
 
-    A bad graph never raises; a path that cannot be read raises OSError.
+    Returns:
+        Every error, warning and note. A bad graph never raises.
+
+    Raises:
+        OSError: The path cannot be read.
     """
     with collector_paused():
-        return check(_document(graph), may_share=True).diagnostics()
+        return check(_document(graph)).diagnostics()
 
 
 def _document(source: Graph | StrPath | Mapping[str, object]) -> Document:

@@ -25,11 +25,16 @@ def surface():
         value = getattr(graphjson, name)
         yield described(name, value)
         if inspect.isclass(value):
-            for member in sorted(set(dir(value)) - set(dir(Exception))):
+            for member in sorted(set(dir(value)) - set(dir(Exception)) - set(dir(float))):
                 if not member.startswith("_"):
                     yield described(f"{name}.{member}", getattr(value, member))
     yield described("Graph", graphjson.Graph.__init__)
     yield described("Plan.__call__", graphjson.Plan.__call__)
+    for instance in (graphjson.Graph(), graphjson.GraphError([])):
+        yield from (f"{type(instance).__name__}.{name}" for name in vars(instance) if not name.startswith("_"))
+    for name in graphjson.ops.__all__:
+        yield " ".join([f"ops.{name}", *getattr(graphjson.ops, name).model_fields])
+    yield described("ops.Op.with_attributes", graphjson.ops.Op.with_attributes)
     for command in COMMANDS:
         parser = argparse.ArgumentParser(command, add_help=False)
         importlib.import_module(f"graphjson._cli.{command}").add_arguments(parser)
@@ -45,5 +50,5 @@ def test_the_public_surface_is_the_recorded_one():
 
 def test_nothing_else_is_public():
     package = Path(graphjson.__file__).parent
-    assert [path.name for path in package.iterdir() if not path.name.startswith("_")] == ["py.typed"]
+    assert sorted(path.name for path in package.iterdir() if not path.name.startswith("_")) == ["ops.py", "py.typed"]
     assert dir(graphjson) == sorted(graphjson.__all__)

@@ -7,9 +7,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, NamedTuple, Union, get_args, get_origin
 
-from graphjson._builder.conventions import PASSED_OUTPUTS, data_outputs, parameter, returned, scalar_ports
-from graphjson._ir.dtypes import DataType
-from graphjson._ir.op import Op
+from graphjson._builder.conventions import data_outputs, parameter, returned
+from graphjson._ir import DataType, Op, Port, Role
 from graphjson._ops import KINDS
 from graphjson._ops.attention import Attention
 from graphjson._ops.convolution import ConvDgrad, Convolution, ConvWgrad, Resample
@@ -28,6 +27,8 @@ class Parameter(NamedTuple):
     annotation: str
     default: str | None = None
     is_positional: bool = False
+    #: Empty takes the description of the port or the attribute that has this name.
+    doc: str = ""
 
 
 _PER_AXIS = "int | Sequence[int]"
@@ -38,12 +39,16 @@ _DERIVED_IN_ATTENTION = (
 _SUGAR: list[tuple[type[Op] | tuple[type[Op], ...], dict[str, Parameter | None]]] = [
     (
         Attention,
-        dict.fromkeys(_DERIVED_IN_ATTENTION) | {"use_causal_mask": Parameter("bool", "False")},
+        dict.fromkeys(_DERIVED_IN_ATTENTION)
+        | {"use_causal_mask": Parameter("bool", "False", doc="Short for `right_bound=0`.")},
     ),
-    ((ConvDgrad, ConvWgrad, Reshape, Rng), {"dim": Parameter("Sequence[int]", is_positional=True)}),
+    ((ConvDgrad, ConvWgrad, Reshape, Rng), {"dim": Parameter("Sequence[int]", None, True, "The result's extents.")}),
     (
         (Convolution, Resample),
-        {"padding": Parameter(_PER_AXIS, "0"), "stride": Parameter(_PER_AXIS, "1")}
+        {
+            "padding": Parameter(_PER_AXIS, "0", doc="The default of `pre_padding` and `post_padding`."),
+            "stride": Parameter(_PER_AXIS, "1"),
+        }
         | dict.fromkeys(("pre_padding", "post_padding"), Parameter(f"{_PER_AXIS} | None", "None")),
     ),
     (Convolution, {"dilation": Parameter(_PER_AXIS, "1")}),
@@ -55,18 +60,32 @@ _SUGAR: list[tuple[type[Op] | tuple[type[Op], ...], dict[str, Parameter | None]]
         },
     ),
     (ForwardNorm, {"forward_phase": Parameter('Literal["TRAINING", "INFERENCE"]', '"INFERENCE"')}),
-    (RmsNormBackward, {"has_dbias": Parameter("bool", "False")}),
-    (Reduction, {"axes": Parameter(f"{_PER_AXIS} | None", "None"), "dim": Parameter("Sequence[int] | None", "None")}),
+    (RmsNormBackward, {"has_dbias": Parameter("bool", "False", doc="Whether to give DBIAS too.")}),
+    (
+        Reduction,
+        {
+            "axes": Parameter(f"{_PER_AXIS} | None", "None", doc="The axes to reduce; all by default."),
+            "dim": Parameter("Sequence[int] | None", "None", doc="The result's extents, in place of `axes`."),
+        },
+    ),
     ((Reshape, Transpose), {"data_type": None}),
     (
         Reshape,
         {
-            "layout": Parameter("Layout | None", "None"),
+            "layout": Parameter(
+                "Layout | None", "None", doc="The result's layout, in place of `stride`; row-major by default."
+            ),
             "stride": Parameter("Sequence[int] | None", "None"),
             "reshape_mode": Parameter('Literal["VIEW_ONLY", "LOGICAL"]', '"LOGICAL"'),
         },
     ),
-    (Rng, {"seed": Parameter("Tensor | int"), "offset": Parameter("Tensor | int | None", "None")}),
+    (
+        Rng,
+        {
+            "seed": Parameter("Tensor | int", doc="The seed of the random stream."),
+            "offset": Parameter("Tensor | int | None", "None"),
+        },
+    ),
 ]
 #: cudnn-frontend's spellings, where they are not the snake case of the declaration's name.
 _SPELLINGS = {
@@ -79,6 +98,14 @@ _SPELLINGS = {
 }
 #: Every norm takes these first and in this order, whichever of them its kind requires.
 _NORM_OPERANDS = ("DY", "X", "SCALE", "BIAS")
+#: The modes whose names do not say what they compute.
+_FORMULAS = {
+    "IDENTITY": "a copy of x",
+    "GEN_INDEX": "each element's coordinate along an axis, in the shape of x",
+    "ADD_SQUARE": "a + b * b",
+    "MOD": "the remainder of a / b, with the sign of a",
+    "BINARY_SELECT": "a where mask is not 0, and b elsewhere",
+}
 _TYPE = Parameter("_Type", "None")
 _NAME = Parameter("str", '""')
 
@@ -103,14 +130,12 @@ class {{name}}:
 _NODE_IMPORTS = """from collections.abc import Sequence
 from typing import Any, Literal
 
+from graphjson._ir import DataType, Tensor
 from graphjson._ir.layouts import Layout
-from graphjson._ir.dtypes import DataType
-from graphjson._ops.convolution import ResampleMode
-from graphjson._ir.tensor import Tensor"""
+from graphjson._ops.convolution import ResampleMode"""
 _POINTWISE_IMPORTS = """from typing import Any
 
-from graphjson._ir.dtypes import DataType
-from graphjson._ir.tensor import Tensor"""
+from graphjson._ir import DataType, Tensor"""
 
 
 def method_name(kind: type[Op]) -> str:
@@ -153,8 +178,8 @@ def _attribute(kind: type[Op], name: str) -> Parameter:
     return Parameter(annotation, _literal(field.default))
 
 
-def _port(kind: type[Op], port: str) -> Parameter:
-    is_scalar, is_required = port in scalar_ports(kind), port in kind.inputs.required
+def _port(kind: type[Op], port: Port) -> Parameter:
+    is_scalar, is_required = port.scalar, port in kind.inputs.required
     annotation = "Tensor | float" if is_scalar else "Tensor"
     is_positional = port in _NORM_OPERANDS if issubclass(kind, Normalization) else is_required and not is_scalar
     if is_required:
@@ -163,12 +188,12 @@ def _port(kind: type[Op], port: str) -> Parameter:
 
 
 def _node_method(kind: type[Op]) -> str:
-    ports = [*kind.inputs.names, *(port for port in kind.outputs.optional if port in PASSED_OUTPUTS)]
+    ports = [*kind.inputs, *(port for port in kind.outputs if port.on_request)]
     if kind is ConvWgrad:
         ports.reverse()  # cudnn-frontend's order; the two often have one shape, so a swap would pass unnoticed
     parameters: dict[str, Parameter | None] = {parameter(port): _port(kind, port) for port in ports}
     if kind.inputs.numbered:
-        parameters["inputs"] = Parameter("Sequence[Tensor]", is_positional=True)
+        parameters["inputs"] = Parameter("Sequence[Tensor]", None, True, kind.inputs.numbered.doc)
     parameters |= {parameter(name): _attribute(kind, name) for name in kind.model_fields}
     if data_outputs(kind):
         parameters["data_type"] = _TYPE
@@ -177,11 +202,19 @@ def _node_method(kind: type[Op]) -> str:
             parameters |= changes
 
     ports = list(returned(kind))
-    is_certain = [port in kind.outputs.required or port.startswith("Amax") for port in ports]
+    is_certain = [port in kind.outputs.required or port.role is Role.SCALE for port in ports]
     results = ", ".join("Tensor" if certain else "Tensor | None" for certain in is_certain)
     result = "Tensor" if len(ports) == 1 else f"tuple[{results or 'Tensor, ...'}]"
     doc = f"{kind.tag}: {inspect.getdoc(kind)}" + (f" Returns {', '.join(ports)}." if len(ports) > 1 else "")
-    return _method(method_name(kind), parameters, result, doc, f'self._apply("{kind.tag}", locals())')
+    return _method(kind, method_name(kind), parameters, result, doc, f'self._apply("{kind.tag}", locals())')
+
+
+def _formula(mode: str, operands: list[str]) -> str:
+    if mode in _FORMULAS:
+        return _FORMULAS[mode]
+    if mode.endswith("_BWD"):
+        return f"dy times the derivative of {mode.lower().removesuffix('_bwd')} at the forward input x"
+    return f"{mode_name(mode)}({', '.join(operands)}), element by element"
 
 
 def _pointwise_method(mode: str) -> str:
@@ -194,10 +227,27 @@ def _pointwise_method(mode: str) -> str:
         parameters[parameter(name)] = Parameter("int", None, True) if name == "axis" else _attribute(Pointwise, name)
     parameters |= {"compute_data_type": _TYPE, "data_type": _TYPE}
     call = f'self._pointwise("{mode}", locals(), {", ".join(operands)})'
-    return _method(mode_name(mode), parameters, "Tensor", f"POINTWISE {mode}.", call)
+    return _method(
+        Pointwise, mode_name(mode), parameters, "Tensor", f"POINTWISE {mode}: Returns {_formula(mode, operands)}.", call
+    )
 
 
-def _method(name: str, parameters: dict[str, Parameter | None], result: str, doc: str, call: str) -> str:
+def _arguments(kind: type[Op], parameters: dict[str, Parameter | None]) -> list[str]:
+    """Documents the parameters, but for those that every method has, which the class's docstring covers."""
+    declared = {parameter(name): field.description for name, field in kind.model_fields.items()}
+    if kind is not Pointwise:  # its formula names its operands
+        declared |= {parameter(port): port.doc for port in kind.inputs}
+        declared |= {
+            parameter(port): f"A new tensor for this output. {port.doc}" for port in kind.outputs if port.on_request
+        }
+    common = ("compute_data_type", "data_type")
+    docs = {key: value.doc or declared.get(key) for key, value in parameters.items() if value and key not in common}
+    return [f"{key}: {doc.replace('null', 'None')}" for key, doc in docs.items() if doc]
+
+
+def _method(
+    kind: type[Op], name: str, parameters: dict[str, Parameter | None], result: str, doc: str, call: str
+) -> str:
     positional, keywords = [], []
     for key, value in (parameters | {"name": _NAME}).items():
         if value is not None:
@@ -206,7 +256,11 @@ def _method(name: str, parameters: dict[str, Parameter | None], result: str, doc
     # Lines break between parameters, so the spaces inside one are hidden while they are filled.
     signature = ", ".join(text.replace(" ", "\0") for text in ["self", *positional, "*", *keywords])
     head = _filled(f"def {name}({signature})\0->\0{result.replace(' ', chr(0))}:", 4, 12).replace("\0", " ")
-    docstring = _filled('"""' + " ".join(doc.split()) + '"""', 8, 8)
+    summary = '"""' + " ".join(doc.split())
+    if arguments := [_filled(text, 12, 16) for text in _arguments(kind, parameters)]:
+        docstring = "\n".join([_filled(summary, 8, 8), "", "        Args:", *arguments, '        """'])
+    else:
+        docstring = _filled(summary + '"""', 8, 8)
     return f"\n{head}\n{docstring}\n        return {call}\n"
 
 

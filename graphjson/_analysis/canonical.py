@@ -8,9 +8,8 @@ from functools import cached_property
 from graphjson._analysis import meaning
 from graphjson._analysis.meaning import Part
 from graphjson._analysis.ordering import canonical_order
-from graphjson._ir.graph import Graph, reachable
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Graph, Node, Tensor
+from graphjson._ir.graph import reachable
 from graphjson._support.gc import collector_paused
 
 #: Changes whenever one graph would get another fingerprint, so that no stored one is ever misread.
@@ -59,7 +58,7 @@ class Skeleton:
             if isinstance(part, Tensor):
                 yield _label(meaning.of_tensor(part, context))
                 continue
-            if (key := (id(part.op), id(part._kept))) not in by_attributes:
+            if (key := (id(part.op), id(part._extra))) not in by_attributes:
                 by_attributes[key] = _label(meaning.of_node(part, context))
             yield by_attributes[key]
 

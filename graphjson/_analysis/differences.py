@@ -8,9 +8,7 @@ from graphjson._analysis.canonical import Skeleton
 from graphjson._analysis.meaning import Part, Properties
 from graphjson._analysis.pairing import pair_parts
 from graphjson._diagnostics import quote
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor, label
+from graphjson._ir import Graph, Node, Tensor, label
 from graphjson._support.gc import collector_paused
 
 _OFFSETS_OF = "the offsets of "

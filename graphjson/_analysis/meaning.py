@@ -9,10 +9,9 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
-from graphjson._ir.graph import Context, Graph
-from graphjson._ir.op import Node
+from graphjson._ir import Context, Graph, Node, Tensor
 from graphjson._ir.scalars import Constant, Float32, Scalar
-from graphjson._ir.tensor import Kept, Tensor
+from graphjson._ir.tensor import ExtraFields
 from graphjson._ops import Opaque
 from graphjson._ops.layout import Concatenate, Reshape, Slice
 from graphjson._ops.pointwise import Pointwise
@@ -57,7 +56,7 @@ def scalar_text(scalar: Scalar) -> str:
     return f"{'constant ' * isinstance(scalar, Constant)}{scalar.data_type} {text(value)}"
 
 
-def unknown(kept: Kept | None) -> Properties:
+def unknown(kept: ExtraFields | None) -> Properties:
     """Keys from a newer frontend may mean anything, so they all count."""
     return {key: json.dumps(kept.unknown[key], sort_keys=True) for key in sorted(kept.unknown)} if kept else {}
 
@@ -77,7 +76,7 @@ def of_tensor(tensor: Tensor, context: Context) -> Properties:
         "reordering_type": tensor.reordering_type,
         "ragged_offset_multiplier": str(tensor.ragged_offset_multiplier),
         "alignment": str(tensor.alignment),
-        **unknown(tensor._kept),
+        **unknown(tensor._extra),
     }
 
 
@@ -103,15 +102,15 @@ def of_node(node: Node, context: Context) -> Properties:
     attributes.pop("implementation", None)
     attributes.pop("written_tag", None)
     stated = {_SHORT_NAMES.get(name, name): text(value) for name, value in attributes.items()}
-    return {"tag": node.tag, **stated, **unknown(node._kept)}
+    return {"tag": node.tag, **stated, **unknown(node._extra)}
 
 
 def of_graph(graph: Graph) -> Properties:
     """The context's types are not here: they count through the tensors and nodes that take them."""
     names = ("sm_count", "is_dynamic_shape_enabled", "is_override_shape_enabled")
     settings = {name: text(getattr(graph.context, name)) for name in names}
-    envelope = {f"/{key}": value for key, value in unknown(graph._envelope.kept).items()}
-    return settings | unknown(graph.context._kept) | envelope
+    envelope = {f"/{key}": value for key, value in unknown(graph._envelope.extra).items()}
+    return settings | unknown(graph.context._extra) | envelope
 
 
 def links(part: Part) -> Iterator[tuple[str, str, Tensor]]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from graphjson._analysis.canonical import Skeleton
 from graphjson._analysis.meaning import Part
-from graphjson._ir.op import Node
+from graphjson._ir import Node
 
 _RADIUS = 4
 #: Gives a vertex its key; the first argument is 0 or 1, for its graph.

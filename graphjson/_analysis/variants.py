@@ -5,7 +5,7 @@ from collections import deque
 from graphjson._analysis.canonical import Skeleton
 from graphjson._analysis.differences import Difference, differences
 from graphjson._diagnostics import abridged
-from graphjson._ir.graph import Graph
+from graphjson._ir import Graph
 
 _MOST_REMEMBERED = 64
 _MOST_CHANGES = 4

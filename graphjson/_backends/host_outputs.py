@@ -6,8 +6,7 @@ import numpy as np
 
 from graphjson._backends.cudnn.launch.arrays import unfit
 from graphjson._interpreter import evaluate, with_derived
-from graphjson._ir.graph import Graph
-from graphjson._ir.tensor import Tensor, type_of
+from graphjson._ir import Graph, Tensor, type_of
 from graphjson._runtime.ragged import offsets_of, strided, token_stride
 from graphjson._runtime.rounding import Array, Arrays, numpy_type
 from graphjson._values.undefined import defined

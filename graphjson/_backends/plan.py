@@ -11,8 +11,7 @@ from graphjson._backends.cudnn.launch.arrays import unfit, warn
 from graphjson._backends.cudnn.launch.dlpack import gpu_of
 from graphjson._backends.host_outputs import check_target, deliver
 from graphjson._diagnostics import GraphError
-from graphjson._ir.graph import Graph
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Graph, Tensor
 from graphjson._runtime.binding import bind, inputs_of, keys_of, match_keys, require_all
 from graphjson._runtime.errors import RunError, refuse
 from graphjson._runtime.rounding import Arrays

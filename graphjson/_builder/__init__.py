@@ -1,4 +1,4 @@
-"""Building and editing graphs in Python.
+"""Builds and edits graphs in Python.
 
 Validating a document needs the Graph class but none of the code behind its methods, so that code is imported when it
 is first reached as an attribute of this package.

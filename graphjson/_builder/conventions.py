@@ -1,47 +1,32 @@
-"""How a node kind's declaration becomes a method: shared by the generator of the methods and the code behind them."""
+"""Maps a node kind's declaration to a method's parameters and results, for the generator and for the builder."""
 
 import re
 from functools import cache
 
-from graphjson._ir.op import Op
-from graphjson._ops.traits import Scalars
+from graphjson._ir import Op, Port, Role
 
-#: Outputs that exist when the caller passes a tensor for them, as in cudnn-frontend.
-PASSED_OUTPUTS = frozenset({"Max", "Sum_exp", "RNG_DUMP", "dBias", "DSINK_TOKEN"})
-
-_DATA_OUTPUTS = frozenset({"Y", "C", "O", "DX", "dQ", "dK", "dV"})
-_RENAMED = {
-    "IN_0": "a",
-    "IN_1": "b",
-    "IN_2": "mask",
-    "Max": "score_max",
-    "Sum_exp": "score_sum_exp",
-    "relu_lower_clip": "lower_clip",
-    "relu_upper_clip": "upper_clip",
-    "relu_lower_clip_slope": "negative_slope",
-}
+#: cudnn-frontend's names for these attributes. A port states its own.
+_RENAMED = {"relu_lower_clip": "lower_clip", "relu_upper_clip": "upper_clip", "relu_lower_clip_slope": "negative_slope"}
 
 
-@cache
 def parameter(name: str) -> str:
-    """The parameter for a port or an attribute: `FirstTokenOffset` is `first_token_offset`, and `dO` is `do`."""
-    return _RENAMED.get(name) or re.sub("(?<=[a-z]{2})(?=[A-Z])|(?<=[a-z]K)(?=[A-Z])", "_", name).lower()
+    """Returns the parameter for a port or an attribute: `FirstTokenOffset` gives `first_token_offset`."""
+    return (name.parameter if isinstance(name, Port) else _RENAMED.get(name)) or _snake_case(name)
 
 
 @cache
-def returned(kind: type[Op]) -> tuple[str, ...]:
-    """The output ports that the kind's method returns, in order."""
-    return tuple(port for port in kind.outputs.names if port not in PASSED_OUTPUTS)
+def _snake_case(name: str) -> str:
+    return re.sub("(?<=[a-z]{2})(?=[A-Z])|(?<=[a-z]K)(?=[A-Z])", "_", name).lower()
 
 
 @cache
-def data_outputs(kind: type[Op]) -> tuple[str, ...]:
-    """The outputs that `data_type` is for. The others are statistics or the like, and are FLOAT."""
+def returned(kind: type[Op]) -> tuple[Port, ...]:
+    """Returns the output ports that the kind's method returns, in order."""
+    return tuple(port for port in kind.outputs if not port.on_request)
+
+
+@cache
+def data_outputs(kind: type[Op]) -> tuple[Port, ...]:
+    """Returns the outputs that `data_type` applies to. The others, such as statistics, are FLOAT."""
     ports = returned(kind)
-    return ports if len(ports) == 1 else tuple(port for port in ports if port in _DATA_OUTPUTS)
-
-
-@cache
-def scalar_ports(kind: type[Op]) -> frozenset[str]:
-    """The ports that hold one element, and so take a Python number."""
-    return frozenset(port for trait in kind.traits if isinstance(trait, Scalars) for port in trait.ports.split())
+    return ports if len(ports) == 1 else tuple(port for port in ports if port.role is Role.DATA)

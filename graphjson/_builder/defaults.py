@@ -1,35 +1,32 @@
-"""The sugar of the builder's methods: what a call may leave out, family by family. A new node kind needs none."""
+"""Fills in what a call to a builder method may leave out. A new node kind needs no entry here."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
 from numbers import Real
 from typing import Any
 
+from graphjson._ir import Context, DataType, Op, Role, Tensor
 from graphjson._ir.arguments import axes_of, checked_dim, wrong_value
-from graphjson._ir.dtypes import BOOLEANS, INDEX_TYPES, DataType
-from graphjson._ir.graph import Context
+from graphjson._ir.dtypes import BOOLEANS, INDEX_TYPES
 from graphjson._ir.layouts import nesting, strides
-from graphjson._ir.op import Node, Op, has, present
+from graphjson._ir.ports import Axis
 from graphjson._ir.strides import packed
-from graphjson._ir.tensor import Tensor
-from graphjson._ops.attention import LENGTH_PORTS, Attention, ForwardAttention
+from graphjson._ops.attention import Attention, ports
 from graphjson._ops.batchnorm import BatchNorm, BatchNormFinalize
-from graphjson._ops.convolution import ConvDgrad, Convolution, ConvWgrad, Resample
+from graphjson._ops.convolution import INDEX, ConvDgrad, Convolution, ConvWgrad, Resample
 from graphjson._ops.elementwise import ragged_result
 from graphjson._ops.layout import Concatenate, Reshape, Transpose
-from graphjson._ops.norm import BackwardNorm, ForwardNorm
-from graphjson._ops.pointwise import Pointwise
-from graphjson._ops.reduction import CustomReduction, Reduction
+from graphjson._ops.norm import DBIAS, SCALE, BackwardNorm, ForwardNorm
+from graphjson._ops.pointwise import IN_2, Pointwise
+from graphjson._ops.reduction import GROUP_OFFSET, CustomReduction, Reduction
 from graphjson._ops.rng import Rng
 
 #: The modes that give integers for integers.
 _INTEGRAL_MODES = {"IDENTITY", "NEG", "ABS", "ADD", "SUB", "MUL", "MIN", "MAX", "ADD_SQUARE", "MOD", "BINARY_SELECT"}
-#: The operand whose rows each result of attention has.
-_ROWS_OF = {"O": "Q", "dQ": "Q", "dK": "K", "dV": "V", "Stats": "Q", "Max": "Q", "Sum_exp": "Q"}
 
 
 class Call:
-    """A node in the making. `arguments` holds the attributes, under the names of their parameters."""
+    """Collects the parts of a node that is being built. `arguments` holds the attributes, by parameter name."""
 
     def __init__(self, kind: type[Op], arguments: dict[str, Any], context: Context) -> None:
         self.kind, self.arguments = kind, arguments
@@ -59,7 +56,7 @@ def complete(call: Call) -> None:
 def _pointwise(call: Call) -> None:
     """The context's types are for data. Truth values and indices keep theirs, as cuDNN and exactness demand."""
     mode, result = call.arguments["mode"], call.outputs["OUT_0"]
-    operands = [tensor for port, tensor in call.inputs.items() if port != "IN_2"]
+    operands = [tensor for port, tensor in call.inputs.items() if port != IN_2]
     types = {tensor.data_type for tensor in operands}
     own_type: DataType | None = None
     if mode.startswith(("CMP_", "LOGICAL_")):
@@ -84,7 +81,7 @@ def _negative_axis(call: Call) -> None:
 def _reduction(call: Call) -> None:
     source, result, axes, dim = call.inputs["X"], call.outputs["Y"], call.arguments["axes"], call.arguments["dim"]
     if dim is None:
-        if "Group_offset" in call.inputs:
+        if GROUP_OFFSET in call.inputs:
             raise wrong_value("dim", dim, "given with group_offset, to say how many groups there are")
         reduced = range(len(source.dim)) if axes is None else axes_of(len(source.dim), axes)
         dim = [1 if axis in reduced else extent for axis, extent in enumerate(source.dim)]
@@ -117,7 +114,7 @@ def _resample(call: Call) -> None:
     if arguments["generate_index"]:
         call.outputs["Index"].data_type = "INT8"
     else:
-        call.drop_outputs(["Index"])
+        call.drop_outputs([INDEX])
 
 
 def _same_type(call: Call) -> None:
@@ -139,10 +136,10 @@ def _forward_norm(call: Call) -> None:
 
 
 def _backward_norm(call: Call) -> None:
-    if "SCALE" not in call.inputs:
+    if SCALE not in call.inputs:
         call.drop_outputs(call.kind.outputs.optional)
     elif not call.arguments.get("has_dbias", True):
-        call.drop_outputs(["DBIAS"])
+        call.drop_outputs([DBIAS])
 
 
 def _running_statistics(call: Call) -> None:
@@ -152,22 +149,20 @@ def _running_statistics(call: Call) -> None:
 
 def _attention(call: Call) -> None:
     arguments, inputs = call.arguments, call.inputs
-    arguments["padding_mask"] = any(port in inputs for port in LENGTH_PORTS.split())
+    arguments["padding_mask"] = any(port.role is Role.LENGTHS and port in inputs for port in call.kind.inputs)
     if arguments["use_causal_mask"]:
         if arguments["right_bound"] not in (None, 0):
             raise wrong_value("right_bound", arguments["right_bound"], "0 with use_causal_mask")
         arguments["right_bound"] = 0
     if not arguments.get("generate_stats"):
-        call.drop_outputs(["Stats"])
+        call.drop_outputs([ports.STATS])
     if any(len(inputs[port].dim) != 4 for port in "QKV"):
         return  # for the validator to report
-    for port, result in call.outputs.items():
-        if port == "Stats":
-            result.data_type = "FLOAT"
-        if port in _ROWS_OF:
-            source = inputs[_ROWS_OF[port]]
-            width = inputs["V"].dim[3] if port == "O" else source.dim[3] if port.startswith("d") else 1
-            _lay_out_like(source, result, width)
+    widths = {ports.KEY_WIDTH: inputs["Q"].dim[3], ports.VALUE_WIDTH: inputs["V"].dim[3]}
+    for port in call.kind.outputs:
+        if (result := call.outputs.get(port)) and port.ragged and port.like:
+            result.data_type = port.only_type or result.data_type
+            _lay_out_like(inputs[port.like], result, widths[axis] if isinstance(axis := port.axes[3], Axis) else 1)
 
 
 def _lay_out_like(source: Tensor, result: Tensor, width: int) -> None:
@@ -181,14 +176,6 @@ def _lay_out_like(source: Tensor, result: Tensor, width: int) -> None:
         result.ragged_offset, result.ragged_offset_multiplier = rows.ragged_offset, rows.ragged_offset_multiplier
     elif width > 1:  # cuDNN wants dense statistics row-major
         result.stride = packed(result.dim, nesting(source))
-
-
-def choose_implementation(node: Node) -> None:
-    """COMPOSITE, which every cuDNN builds, unless the node uses something that only UNIFIED has."""
-    if isinstance(op := node.op, ForwardAttention):
-        has_multiplier = any(tensor.ragged_offset_multiplier != 1 for _, tensor in present(node, "Q K V O Stats"))
-        is_unified = has_multiplier or has(node, "Block_mask CU_SEQ_LEN_Q CU_SEQ_LEN_KV")
-        node.op = op.with_attributes(implementation="UNIFIED" if is_unified else "COMPOSITE")
 
 
 _STEPS: list[tuple[type[Op] | tuple[type[Op], ...], Callable[[Call], None]]] = [

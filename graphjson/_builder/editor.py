@@ -1,17 +1,15 @@
-"""What lets a graph be changed one node at a time, each change checked in constant time."""
+"""Adds nodes and tensors to a valid graph one at a time, and verifies each in constant time."""
 
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from copy import copy
+from itertools import islice
 from typing import Any
 
 from graphjson._diagnostics import Finding, GraphError
 from graphjson._diagnostics.rules import structure, tensors
-from graphjson._ir.arguments import refusal, wrong_value
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node, Op
-from graphjson._ir.tensor import Tensor, label
+from graphjson._ir import Graph, Node, Rewriter, Tensor, Uses, label
+from graphjson._ir.arguments import graph_error, wrong_value
+from graphjson._ir.watched import WatchedList
 from graphjson._verify import check
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.ragged import check_ragged, check_shared_offsets
@@ -20,14 +18,15 @@ from graphjson._verify.tensors import check_declared, check_filled
 
 @contextmanager
 def restored_on_error(objects: Iterable[Any]) -> Iterator[None]:
-    """Puts back the attributes of tensors, nodes and graphs. Code inside must replace containers, not change them."""
+    """Restores the fields of tensors, nodes and graphs on an error. It does not undo edits inside a container."""
     saved = [(item, _attributes(item)) for item in objects]
     try:
         yield
     except BaseException:
         for item, values in saved:
             for key, value in values.items():
-                setattr(item, key, value)
+                if getattr(item, key) is not value:
+                    setattr(item, key, value)
         raise
 
 
@@ -36,7 +35,7 @@ def _attributes(item: Any) -> dict[str, object]:
 
 
 def infer_in_place(graph: Graph) -> None:
-    """Makes the graph what `resolve` makes of it, but for the uids. Its tensors and nodes stay the same objects."""
+    """Does to the graph what `resolve` does to a copy, except that it gives out no uids."""
     checked = check(graph)
     resolved = checked.require()
     origin: dict[Any, Any] = checked.analysis.origins()
@@ -49,52 +48,48 @@ def infer_in_place(graph: Graph) -> None:
             tensor.ragged_offset_multiplier = filled.ragged_offset_multiplier
     for node in resolved.nodes:
         origin[node].op = node.op
-        origin[node].inputs = {port: origin[tensor] for port, tensor in node.inputs.items()}
-    graph.nodes = [origin[node] for node in resolved.nodes]
+        if (inputs := {port: origin[tensor] for port, tensor in node.inputs.items()}) != origin[node].inputs:
+            origin[node].inputs = inputs
+    graph.nodes = WatchedList(origin[node] for node in resolved.nodes)
 
 
-class Editor:
-    """An index of a valid, inferred graph. A change is first verified, which may raise, and then committed."""
+def owned(graph: Graph, what: str, tensor: object, producer: Callable[[Tensor], Node | None]) -> Tensor:
+    """Returns the argument if it is a tensor of the graph, and raises GraphError otherwise."""
+    if not isinstance(tensor, Tensor):
+        raise wrong_value(what, tensor, "a Tensor")
+    if tensor._owner is not graph:
+        help = "Use this graph's tensor; clone() returns the map from each original to its copy."
+        raise graph_error(structure.DANGLING_PORT, f"{what}, {label(tensor)}, is not a tensor of this graph", help)
+    if tensor.is_virtual and not producer(tensor):
+        message = f"{what}, {label(tensor)}, is virtual, and its node is no longer in the graph"
+        raise graph_error(structure.VIRTUAL_NEVER_PRODUCED, message, "Compute it again.")
+    return tensor
+
+
+class Editor(Rewriter):
+    """A rewriter of a valid, inferred graph. A change is first verified, which may raise, and then committed."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.producer: dict[Tensor, Node] = {}
-        self.readers: dict[Tensor, list[Node]] = {}
-        #: Nodes with equal attributes share an Op, which is then validated and serialized once.
-        self.ops: dict[str, Op] = {}
-        #: Ascends along `graph.nodes`. A node with no entry was folded away, and returns when its result is used.
-        self._position: dict[Node, int] = {}
-        self._next_position = 0
-        #: For each offsets tensor, a copy of the first tensor that was ragged over it.
-        self._first_ragged: dict[Tensor, Tensor] = {}
-        for node in graph.nodes:
-            self._index(node)
-        for tensor in graph.tensors:
-            self.commit_offsets(tensor)
+        super().__init__(graph)
+        #: The views that were folded into later ones and left the graph. They return if their results are used.
+        self._folded = Uses(())
 
     @property
     def is_current(self) -> bool:
-        """False once the caller has added to or taken from `graph.nodes`."""
-        return len(self._position) == len(self.graph.nodes)
+        """Whether nobody has changed the graph's nodes or their ports by hand."""
+        return self.graph._uses() is self.uses
 
-    def is_read(self, tensor: Tensor) -> bool:
-        return tensor in self.readers or tensor in self._first_ragged
+    def producer(self, tensor: Tensor) -> Node | None:
+        return self.uses.producer(tensor) or self._folded.producer(tensor)
+
+    def is_used(self, tensor: Tensor) -> bool:
+        return self.uses.is_used(tensor) or self._folded.is_used(tensor)
 
     def nodes_on(self, tensor: Tensor) -> list[Node]:
-        """The node that writes the tensor, if any, and those that read it."""
-        return [*filter(None, [self.producer.get(tensor)]), *self.readers.get(tensor, ())]
+        return self.uses.nodes_on(tensor) + self._folded.nodes_on(tensor)
 
     def own(self, what: str, tensor: object) -> Tensor:
-        """The argument, if it is a tensor of this graph."""
-        if not isinstance(tensor, Tensor):
-            raise wrong_value(what, tensor, "a Tensor")
-        if tensor._owner is not self.graph:
-            help = "Use this graph's tensor; clone() returns the map from each original to its copy."
-            raise refusal(structure.DANGLING_PORT, f"{what}, {label(tensor)}, is not a tensor of this graph", help)
-        if tensor.is_virtual and tensor not in self.producer:
-            message = f"{what}, {label(tensor)}, is virtual, and its node is no longer in the graph"
-            raise refusal(structure.VIRTUAL_NEVER_PRODUCED, message, "Compute it again.")
-        return tensor
+        return owned(self.graph, what, tensor, self.producer)
 
     def verify(self, node: Node) -> None:
         """Fills in the node's outputs, or raises the validator's errors."""
@@ -106,20 +101,24 @@ class Editor:
 
     def add_input(self, tensor: Tensor) -> Tensor:
         if tensor.data_type is None:
-            raise refusal(tensors.MISSING_TYPE, f"{label(tensor)} has no data_type, and the context has none")
+            raise graph_error(tensors.MISSING_TYPE, f"{label(tensor)} has no data_type, and the context has none")
         self._raise_errors([check_declared(tensor)])
         if tensor.ragged_offset:
             self._raise_errors([check_ragged(tensor, tensor.ragged_offset)])
             self._verify_sharing([tensor])
         self._raise_errors([check_filled(tensor, is_output=False)])
         tensor._owner = self.graph
-        self.graph._declared.append(tensor)
+        self.declare(tensor)
         self.commit_offsets(tensor)
         return tensor
 
     def _verify_sharing(self, ragged: list[Tensor]) -> None:
-        earlier = [self._first_ragged[t.ragged_offset] for t in ragged if t.ragged_offset in self._first_ragged]
+        earlier = [first for tensor in ragged for first in islice(self._sharing_offsets(tensor), 1)]
         self._raise_errors(check_shared_offsets(earlier + ragged))
+
+    def _sharing_offsets(self, tensor: Tensor) -> Iterator[Tensor]:
+        others = self.uses.ragged_over(tensor.ragged_offset) if tensor.ragged_offset else ()
+        return (other for other in others if other is not tensor and other.ragged_offset is tensor.ragged_offset)
 
     @staticmethod
     def _raise_errors(findings: Iterable[Finding | None]) -> None:
@@ -130,44 +129,31 @@ class Editor:
         for tensor in node.inputs.values():
             self.revive(tensor)
             tensor._owner = self.graph
-        self.graph.nodes.append(node)
-        self._index(node)
+        self.append(node)
         for tensor in node.outputs.values():
             tensor._owner = self.graph
             self.commit_offsets(tensor)
 
     def commit_offsets(self, tensor: Tensor) -> None:
-        if tensor.ragged_offset and tensor.ragged_offset not in self._first_ragged:
+        if tensor.ragged_offset:
             self.revive(tensor.ragged_offset)
-            self._first_ragged[tensor.ragged_offset] = copy(tensor)
-
-    def _index(self, node: Node) -> None:
-        self._place(node)
-        for tensor in node.inputs.values():
-            self.readers.setdefault(tensor, []).append(node)
-        for tensor in node.outputs.values():
-            self.producer[tensor] = node
-
-    def _place(self, node: Node) -> None:
-        self._position[node] = self._next_position
-        self._next_position += 1
+            self.uses.link_offsets(tensor)
 
     def fold_away(self, chain: list[Node]) -> None:
-        """Takes out of the graph, last first, those nodes of a chain of views that nothing else needs."""
-        nodes, position = self.graph.nodes, self._position
+        """Erases the views of a chain, last first, for as long as nothing else uses their results."""
         for node in chain:
-            result = node["Y"]
-            if result in self._first_ragged or any(reader in position for reader in self.readers.get(result, ())):
+            if self.uses.is_used(node["Y"]):
                 return
-            if node in position:
-                del nodes[bisect_left(nodes, position[node], key=position.__getitem__)], position[node]
+            if self.uses.producer(node["Y"]):
+                self.erase(node)
+                self._folded.add(node)
 
     def revive(self, tensor: Tensor) -> None:
-        """Puts back the nodes that compute the tensor, if they were folded away."""
+        """Puts back the views that compute the tensor, if they were folded away."""
         chain = []
-        while (node := self.producer.get(tensor)) and node not in self._position:
+        while node := self._folded.producer(tensor):
             chain.append(node)
             tensor = node["X"]
         for node in reversed(chain):
-            self.graph.nodes.append(node)
-            self._place(node)
+            self._folded.remove(node)
+            self.append(node)

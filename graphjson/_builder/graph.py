@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from graphjson import _builder
 from graphjson._builder.node_methods import NodeMethods
 from graphjson._builder.pointwise_methods import PointwiseMethods
+from graphjson._ir import DataType, Node, Tensor, Uses, label
 from graphjson._ir import graph as _graph
 from graphjson._ir.arguments import checked_dim, checked_name, checked_type, integer, wrong_value
-from graphjson._ir.dtypes import DataType, Reordering
+from graphjson._ir.dtypes import Reordering
 from graphjson._ir.layouts import Layout, strides
 from graphjson._ir.operators import Key
-from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Tensor
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 from graphjson._verify import resolve
 
 if TYPE_CHECKING:
@@ -30,9 +31,24 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
     Each node kind and pointwise mode is a method that adds a node and returns its outputs, which are virtual until
     `output` marks them. A call that would make the graph invalid raises GraphError and changes nothing. The first
-    change to a loaded graph calls `infer`.
+    change to a loaded graph calls `infer`, and so does the first one after `nodes` or a node's ports were edited by
+    hand. After changing a tensor's fields by hand, call `infer` yourself.
+
+    Every node's method takes `name`, a label for the node and its outputs. Most take `data_type`, the type of the
+    result, and `compute_data_type`. Those two default to the context's intermediate and compute types.
+
+    Args:
+        io_data_type: The default type of inputs and outputs.
+        intermediate_data_type: The default type of virtual tensors.
+        compute_data_type: The default type of arithmetic.
+        name: A label.
+
+    Attributes:
+        nodes: The nodes, in the order in which they are written.
+        context: The defaults above, and the document's other graph-wide settings.
     """
 
+    __module__ = "graphjson"
     __iter__ = None
 
     def __init__(
@@ -43,7 +59,6 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         compute_data_type: DataType = "FLOAT",
         name: str = "",
     ) -> None:
-        """The types are the defaults for inputs and outputs, for virtual tensors, and for arithmetic."""
         io, intermediate, compute = map(checked_type, (io_data_type, intermediate_data_type, compute_data_type))
         super().__init__(context=_graph.Context(io, intermediate, compute, checked_name(name)))
         self._editor: Editor | None = None
@@ -66,7 +81,18 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         reordering_type: Reordering = "NONE",
         alignment: int = DEFAULT_ALIGNMENT,
     ) -> Tensor:
-        """A new input. `dim` is in logical order whatever the layout, which is row-major, or BSHD if it is ragged."""
+        """Adds an input and returns it. The arguments set the fields of `Tensor` that have the same names.
+
+        Args:
+            dim: The extents, in logical order whatever the layout.
+            data_type: The element type. It defaults to `io_data_type`.
+            layout: A name such as "NHWC", or the axes from outermost to innermost. The default is row-major, or
+                "BSHD" for a ragged tensor.
+            stride: The strides in elements, in place of `layout`.
+
+        Raises:
+            GraphError: The tensor would be invalid.
+        """
         with self._editing() as editor:
             tensor = Tensor(checked_dim(dim), name=checked_name(name), is_pass_by_value=bool(is_pass_by_value))
             tensor.alignment = integer("alignment", alignment)
@@ -85,7 +111,15 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         data_type: Literal["INT32", "INT64", "FLOAT", "DOUBLE"] | None = None,
         is_constant: bool = False,
     ) -> Tensor:
-        """A number held in the graph, for when a bare Python number will not do. A constant is compiled in."""
+        """Adds a number that the graph holds, and returns it. Most methods also take a bare Python number.
+
+        Args:
+            data_type: Its type. The default follows from the value and from the compute type.
+            is_constant: Whether cuDNN compiles the value in, instead of taking it at launch.
+
+        Raises:
+            GraphError: The type cannot hold the value.
+        """
         with self._editing() as editor:
             data_type = data_type or _builder.scalars.natural_type(value, self.context.compute_data_type)
             tensor = _builder.scalars.scalar_tensor("value", value, data_type, is_constant=is_constant)
@@ -104,16 +138,26 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         ragged_offset_multiplier: int | None = None,
         reordering_type: Reordering | None = None,
     ) -> Tensor:
-        """Makes a tensor an output, and returns it; or a copy of it, where the tensor itself cannot be stored so.
+        """Marks a tensor as an output. The arguments after `data_type` are as in `tensor`, and None keeps what it has.
 
-        A new result that nothing reads yet takes `io_data_type`, unless its call gave it a type. Any other keeps its
-        type, so that inspecting it changes no result. `ragged_offset=False` asks for a dense result of attention.
+        Args:
+            tensor: The tensor, its name or its uid.
+            data_type: The stored type. It defaults to `io_data_type` for a new result that has no consumers and was
+                given no type. Any other tensor keeps its type, so that inspecting it changes no result.
+            ragged_offset: Other offsets, or False for a dense result of attention.
+
+        Returns:
+            The tensor, or a copy of it if it is an input or if its consumers need its present type or layout. Always
+            use the returned tensor.
+
+        Raises:
+            GraphError: The output would be invalid.
         """
         with self._editing() as editor:
-            source = self._tensor(editor, tensor)
+            source = editor.own("the tensor", tensor if isinstance(tensor, Tensor) else self[tensor])
             wanted = copy(source)
             wanted.name = source.name if name is None else checked_name(name)
-            if source in self._untyped and not editor.is_read(source):
+            if source in self._untyped and not editor.is_used(source):
                 data_type = data_type or self.context.io_data_type
             _builder.storage.set_storage(
                 editor, wanted, data_type, ragged_offset, ragged_offset_multiplier, reordering_type
@@ -125,17 +169,21 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         return result
 
     def slice(self, x: Tensor, key: Key, *, name: str = "") -> Tensor:
-        """SLICE: `x[key]`, as NumPy means it. The format has no rank 0, so an integer for every axis gives dim [1]."""
+        """SLICE: Returns `x[key]`, as NumPy means it. The format has no rank 0, so the smallest result has dim [1].
+
+        Raises:
+            GraphError: The key is out of range, selects nothing, or steps backward.
+        """
         with self._editing() as editor:
             return _builder.indexing.index(editor, editor.own("X", x), key, checked_name(name))
 
     def squeeze(self, x: Tensor, axes: int | Sequence[int], *, name: str = "") -> Tensor:
-        """Drops exactly these axes, which have extent 1."""
+        """Returns `x` without these axes. Raises GraphError unless each has extent 1."""
         with self._editing() as editor:
             return self.slice(x, _builder.indexing.squeezing(editor.own("X", x), axes), name=name)
 
     def unsqueeze(self, x: Tensor, axes: int | Sequence[int], *, name: str = "") -> Tensor:
-        """Adds axes of extent 1, at these positions of the result."""
+        """Returns `x` with new axes at these positions of the result. Raises GraphError for a bad position."""
         with self._editing() as editor:
             return self.slice(x, _builder.indexing.unsqueezing(editor.own("X", x), axes), name=name)
 
@@ -151,26 +199,48 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
     # Looking up and copying
 
     def __getitem__(self, key: str | int) -> Tensor:
-        """The tensor of this name, or with this uid in the graph's document. KeyError if there is not exactly one."""
+        """Returns the tensor with this name or this uid. Raises KeyError unless there is exactly one."""
         return _builder.lookup.find(self, key)
 
     def __contains__(self, key: Reference) -> bool:
         return key in _graph.reachable(self) if isinstance(key, Tensor) else bool(_builder.lookup.matches(self, key))
 
+    def producer(self, tensor: Reference) -> Node | None:
+        """Returns the node that writes a tensor, or None for an input. Raises KeyError if it is not in this graph."""
+        return self._uses().producer(self._find(tensor))
+
+    def consumers(self, tensor: Reference) -> list[Node]:
+        """Returns the nodes that use a tensor, each once. Raises KeyError if it is not in this graph.
+
+        A node uses the tensors on its input ports, and the ragged offsets of all its tensors, to any depth.
+        """
+        return self._uses().consumers(self._find(tensor))
+
+    def _find(self, reference: Reference) -> Tensor:
+        if not isinstance(reference, Tensor):
+            return self[reference]
+        if reference._owner is not self and reference not in self:
+            raise KeyError(f"{label(reference)} is not a tensor of this graph")
+        return reference
+
     def clone(self) -> tuple[Self, dict[Tensor, Tensor]]:
-        """An independent copy, and the map from each tensor to its copy. The nodes keep their order."""
+        """Returns an independent copy, and the map from each tensor to its copy. The nodes keep their order."""
         twin, copies = super().clone()
         twin._untyped = {copies[tensor] for tensor in self._untyped if tensor in copies}
         return twin, copies
 
     def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
-        return _builder.lookup.offsets_first(self), vars(self) | {"_editor": None}
+        state = {key: value for key, value in vars(self).items() if key != "_index"}
+        state |= {"nodes": list(self.nodes), "_envelope": _graph.plain_fields(self._envelope), "_editor": None}
+        return _builder.lookup.offsets_first(self), state
 
     def __setstate__(self, state: tuple[list[Tensor], dict[str, Any]]) -> None:
         vars(self).update(state[1])
+        if isinstance(envelope := state[1]["_envelope"], tuple):
+            self._envelope = _graph.Envelope(*envelope)
 
     def fingerprint(self) -> str:
-        """A hash of the graph's meaning, fit for a cache key: 64 hex digits. Raises GraphError if the graph is invalid.
+        """Returns a hash of the graph's meaning as 64 hex digits. Raises GraphError if the graph is invalid.
 
         Uids, names, the order of the nodes and whatever is left to inference do not change it.
         """
@@ -181,68 +251,109 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
     # Editing
 
     def infer(self) -> None:
-        """Fills in every shape, stride and type, sorts the nodes, and undoes what a build did to the document."""
+        """Fills in every shape, stride and type, sorts the nodes, and undoes what a build did to the document.
+
+        Raises:
+            GraphError: The graph is invalid. It is left as it was.
+        """
         _builder.editor.infer_in_place(self)
         self._editor = None
+
+    def set_attributes(self, node: Node, **attributes: object) -> None:
+        """Changes attributes of a node, as in `g.set_attributes(node, right_bound=0)`, and verifies the result.
+
+        Args:
+            node: A node of this graph.
+            **attributes: The new values, under their names in the document. Shapes do not follow them.
+
+        Raises:
+            GraphError: The kind has no such attribute, the value does not fit it, or the graph would be invalid.
+                Nothing is changed.
+        """
+        if node not in self.nodes:
+            raise wrong_value("node", node, "a node of this graph")
+        with self._restored_on_error():
+            node.op = node.op.with_attributes(**attributes)
+            self.infer()
 
     def resize(self, dims: Mapping[Any, Sequence[int | None]]) -> None:
         """Gives tensors new extents, and every other tensor those that follow from them.
 
-        A key is a tensor, a name or a uid. None leaves an axis as it is, unless it follows from another.
+        Args:
+            dims: The new extents, by tensor, name or uid. None leaves an axis as it is, unless another one decides it.
+
+        Raises:
+            GraphError: The extents conflict, or leave the meaning of a node open. Nothing is changed.
         """
         if not isinstance(dims, Mapping):
             raise wrong_value("dims", dims, "a mapping from tensors to their extents")
         from graphjson._passes.resize import Resizer
 
-        with self._rewriting() as editor:
-            resizer = Resizer(editor)
-            for key, dim in dims.items():
-                resizer.give(self._tensor(editor, key), dim)
+        with self._rewriting():
+            resizer = Resizer(self)
+            for tensor, dim in zip(self._tensors(dims), dims.values(), strict=True):
+                resizer.give(tensor, dim)
             resizer.finish()
 
     def shrink(self, *, batch: int | None = None, length: int | None = None) -> None:
-        """Cuts the batch, and each sequence of attention or side of an image, to at most this; see `resize`."""
+        """Resizes the graph to make it small, and raises as `resize` does.
+
+        Args:
+            batch: The largest batch.
+            length: The longest sequence of attention, and the longest side of an image.
+        """
         from graphjson._passes.resize import Resizer
 
-        with self._rewriting() as editor:
-            resizer = Resizer(editor)
+        with self._rewriting():
+            resizer = Resizer(self)
             resizer.cap(batch, length)
             resizer.finish()
 
     def retype(self, data_type: DataType, *tensors: Reference) -> None:
-        """Gives these tensors a type; with none named, the data that has `io_data_type`. Views of them follow."""
+        """Gives tensors another type. Their views follow, as does the other data of an attention node.
+
+        Args:
+            *tensors: Tensors, names or uids. With none, all data that has `io_data_type` changes, and that does too.
+
+        Raises:
+            GraphError: The graph would be invalid. Nothing is changed.
+        """
         from graphjson._passes.retype import retype
 
-        with self._rewriting() as editor:
-            named = [self._tensor(editor, tensor) for tensor in tensors]
-            retype(editor, data_type, named)
+        with self._rewriting():
+            named = self._tensors(tensors)
+            retype(self, data_type, named)
         self._untyped.difference_update(named)
 
     def subgraph(
         self, *, outputs: Reference | Iterable[Reference], inputs: Reference | Iterable[Reference] = ()
     ) -> Self:
-        """A new graph of the nodes that compute `outputs`, starting from `inputs`. Names and uids carry over."""
-        from graphjson._passes.subgraph import cut
+        """Returns a new graph of the nodes that compute `outputs` from `inputs`. Names and uids carry over.
+
+        Raises:
+            GraphError: An output is not computed by a node, or the outputs do not depend on one of the inputs.
+        """
+        from graphjson._passes.subgraph import extract
 
         part, copies = self.clone()
         for tensor, uid in _graph.uids(copies.values()).items():
             tensor.uid = uid
         part._untyped.clear()
         with part._editing() as editor:
-            starts, ends = ([copies.get(key, key) for key in _each(keys)] for keys in (inputs, outputs))
-            starts, ends = ([part._tensor(editor, key) for key in keys] for keys in (starts, ends))
-            cut(editor, starts, ends)
+            starts, ends = (part._tensors(copies.get(key, key) for key in _each(keys)) for keys in (inputs, outputs))
+            extract(editor, starts, ends)
         part.infer()
         for tensor in ends:
             part.output(tensor)
         return part
 
-    def _tensor(self, editor: Editor, reference: Reference) -> Tensor:
-        return editor.own("the tensor", reference if isinstance(reference, Tensor) else self[reference])
+    def _tensors(self, references: Iterable[Reference]) -> list[Tensor]:
+        found, uses = (key if isinstance(key, Tensor) else self[key] for key in references), Uses(self.nodes)
+        return [_builder.editor.owned(self, "the tensor", tensor, uses.producer) for tensor in found]
 
     @contextmanager
     def _editing(self) -> Iterator[Editor]:
-        """For a change that checks itself. Only the first one costs more than constant time."""
+        """Wraps a change that verifies itself. Only the first such change takes more than constant time."""
         if self._editor and self._editor.is_current:
             yield self._editor
             return
@@ -252,11 +363,11 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
             yield self._editor
 
     @contextmanager
-    def _rewriting(self) -> Iterator[Editor]:
-        """For a change to the whole graph, which is then checked as a whole."""
+    def _rewriting(self) -> Iterator[None]:
+        """Wraps a change to the whole graph, and verifies the whole graph afterwards."""
         with self._restored_on_error():
             self.infer()
-            yield _builder.editor.Editor(self)
+            yield
             self.infer()
 
     def _restored_on_error(self) -> AbstractContextManager[None]:

@@ -1,17 +1,15 @@
-"""NumPy's basic indexing as at most two nodes: a SLICE, and a RESHAPE that drops and adds axes of extent 1."""
+"""Expresses NumPy's basic indexing as at most two nodes: a SLICE, and a RESHAPE for axes of extent 1."""
 
 from collections.abc import Sequence, Sized
 from numbers import Integral
 
-from graphjson._builder.calls import make_op
 from graphjson._builder.editor import Editor
 from graphjson._diagnostics import GraphError
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir.arguments import axes_of, integer, refusal, wrong_value
-from graphjson._ir.op import Node, Op
+from graphjson._ir import Dims, Node, Op, Tensor, label
+from graphjson._ir.arguments import axes_of, graph_error, integer, wrong_value
+from graphjson._ir.op import make_op
 from graphjson._ir.operators import AxisKey, Key
-from graphjson._ir.strides import Dims
-from graphjson._ir.tensor import Tensor, label
 from graphjson._ops.layout import Reshape, Slice
 
 
@@ -33,8 +31,8 @@ def index(editor: Editor, tensor: Tensor, key: Key, name: str) -> Tensor:
     if dim == tensor.dim:
         return tensor
     folded = []
-    while tensor.is_virtual and (earlier := _before(editor.producer[tensor], taken)):
-        folded.append(editor.producer[tensor])
+    while tensor.is_virtual and (view := editor.producer(tensor)) and (earlier := _before(view, taken)):
+        folded.append(view)
         tensor, taken = folded[-1]["X"], earlier
 
     nodes = []
@@ -55,7 +53,7 @@ def index(editor: Editor, tensor: Tensor, key: Key, name: str) -> Tensor:
 
 
 def _select(tensor: Tensor, key: Key) -> tuple[list[range], Dims, Dims]:
-    """The indices taken on each axis of the tensor, and the extents and strides of the result."""
+    """Returns the indices taken on each axis of the tensor, and the extents and strides of the result."""
     taken: list[range] = []
     kept: list[tuple[int, int]] = []
     for part in _spelt_out(tensor, key):
@@ -101,11 +99,13 @@ def _indices(tensor: Tensor, axis: int, part: AxisKey) -> range:
 
 
 def _misfit(tensor: Tensor, problem: str) -> GraphError:
-    return refusal(shapes.ATTRIBUTE_VALUE, f"{problem}: {label(tensor)} has dim {list(tensor.dim)}", "Correct the key.")
+    return graph_error(
+        shapes.ATTRIBUTE_VALUE, f"{problem}: {label(tensor)} has dim {list(tensor.dim)}", "Correct the key."
+    )
 
 
 def _before(node: Node, taken: list[range]) -> list[range] | None:
-    """The indices of the node's input that give these of its output, if it only selects or moves axes of extent 1."""
+    """Maps indices of the node's output to those of its input, if it only selects, or moves axes of extent 1."""
     op = node.op
     if isinstance(op, Slice):
         return [outer[inner.start : inner.stop : inner.step] for outer, inner in zip(op.ranges(), taken, strict=True)]
@@ -126,7 +126,7 @@ def _view(
     dim: Dims = (),
     stride: Dims = (),
 ) -> Node:
-    op = make_op(editor, kind, attributes | {"compute_data_type": editor.graph.context.compute_data_type})
+    op = make_op(kind, attributes | {"compute_data_type": editor.graph.context.compute_data_type})
     node = Node(op, {"X": source}, {"Y": Tensor(dim, stride, source.data_type, is_virtual=True)}, name)
     editor.verify(node)
     return node

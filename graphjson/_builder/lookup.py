@@ -1,14 +1,14 @@
-"""Finding a graph's tensors."""
+"""Finds a graph's tensors by name or uid."""
 
 from graphjson._diagnostics import closest, did_you_mean, listing, quote
-from graphjson._ir.graph import Graph, reachable, uids
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Graph, Tensor
+from graphjson._ir.graph import reachable, uids
 
 _MOST_LISTED = 8
 
 
 def matches(graph: Graph, key: str | int) -> dict[Tensor, int]:
-    """The tensors with this name or uid, and the uid that each has in the graph's document."""
+    """Returns the tensors with this name or uid, and the uid that each has in the graph's document."""
     table = uids(reachable(graph, peer_stats=True))
     return {tensor: uid for tensor, uid in table.items() if key == (tensor.name or None) or key == uid}
 
@@ -27,7 +27,7 @@ def find(graph: Graph, key: str | int) -> Tensor:
 
 
 def offsets_first(graph: Graph) -> list[Tensor]:
-    """The tensors, each after its ragged offsets."""
+    """Returns the tensors, each after its ragged offsets."""
     ordered: dict[Tensor, None] = {}
     for tensor in reachable(graph, peer_stats=True):
         chain: dict[Tensor, None] = {}

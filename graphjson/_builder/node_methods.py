@@ -10,9 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from graphjson._ir.dtypes import DataType
+from graphjson._ir import DataType, Tensor
 from graphjson._ir.layouts import Layout
-from graphjson._ir.tensor import Tensor
 from graphjson._ops.convolution import ResampleMode
 
 _Type = DataType | None
@@ -28,27 +27,65 @@ class NodeMethods:
             data_type: _Type = None, axes: int | Sequence[int] | None = None, dim: Sequence[int] | None = None,
             name: str = "") -> Tensor:
         """REDUCTION: Y folds X over each axis on which Y has extent 1. With Group_offset, X is [1, rows, columns], and
-        Y[g] folds the rows of group g."""
+        Y[g] folds the rows of group g.
+
+        Args:
+            x: The input.
+            group_offset: The first row of each group.
+            mode: How to fold. AMAX is the largest magnitude.
+            is_deterministic: Whether the order of the additions is fixed.
+            axes: The axes to reduce; all by default.
+            dim: The result's extents, in place of `axes`.
+        """
         return self._apply("REDUCTION", locals())
 
     def custom_reduction(self, inputs: Sequence[Tensor], reducer_semantic_key: str, reduction_dims: Sequence[int],
             identity_types: Sequence[DataType], identity_raw: Sequence[str], *,
             compute_data_types: Sequence[DataType] = (), name: str = "") -> tuple[Tensor, ...]:
-        """CUSTOM_REDUCTION: Folds equally shaped streams with a callback, which the document does not hold."""
+        """CUSTOM_REDUCTION: Folds equally shaped streams with a callback, which the document does not hold.
+
+        Args:
+            inputs: The streams to fold.
+            reducer_semantic_key: A free label for the callback.
+            reduction_dims: The axes to fold, ascending.
+            compute_data_types: The type to compute each stream in; may be empty.
+            identity_types: The type of each stream's identity value.
+            identity_raw: The bits of each stream's identity value, in hex.
+        """
         return self._apply("CUSTOM_REDUCTION", locals())
 
     def matmul(self, a: Tensor, b: Tensor, *, m_override: Tensor | None = None, n_override: Tensor | None = None,
             k_override: Tensor | None = None, compute_data_type: _Type = None, padding_value: float = 0.0,
             data_type: _Type = None, name: str = "") -> Tensor:
         """MATMUL: C[..., m, n] = A[..., m, k] @ B[..., k, n]; the leading axes broadcast. The override ports give each
-        product's valid M, N and K."""
+        product's valid M, N and K.
+
+        Args:
+            a: The left operand, [..., m, k].
+            b: The right operand, [..., k, n].
+            m_override: The valid M of each product.
+            n_override: The valid N of each product.
+            k_override: The valid K of each product.
+            padding_value: Fills C outside the overrides; None stands for inf or NaN.
+        """
         return self._apply("MATMUL", locals())
 
     def matmul_fp8(self, a: Tensor, b: Tensor, *, descale_a: Tensor | float, descale_b: Tensor | float,
             scale_c: Tensor | float, m_override: Tensor | None = None, n_override: Tensor | None = None,
             k_override: Tensor | None = None, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> tuple[Tensor, Tensor]:
-        """MATMUL_FP8: T = (A @ B) * Descale_A * Descale_B; C = T * Scale_C; Amax_C = max |T|. Returns C, Amax_C."""
+        """MATMUL_FP8: T = (A @ B) * Descale_A * Descale_B; C = T * Scale_C; Amax_C = max |T|. Returns C, Amax_C.
+
+        Args:
+            a: The left operand, [..., m, k].
+            b: The right operand, [..., k, n].
+            descale_a: Multiplies A when it is read.
+            descale_b: Multiplies B when it is read.
+            scale_c: Multiplies C before it is rounded.
+            m_override: The valid M of each product.
+            n_override: The valid N of each product.
+            k_override: The valid K of each product.
+        """
         return self._apply("MATMUL_FP8", locals())
 
     def moe_grouped_matmul(self, token: Tensor, weight: Tensor, first_token_offset: Tensor, *,
@@ -56,12 +93,29 @@ class NodeMethods:
             mode: Literal["NONE", "GATHER", "SCATTER", "COMBINE"] = "NONE", top_k: int = 0, data_type: _Type = None,
             name: str = "") -> Tensor:
         """MOE_GROUPED_MATMUL: Multiplies each group of Token's rows by its expert's Weight. FirstTokenOffset says where
-        the groups start."""
+        the groups start.
+
+        Args:
+            token: The tokens, [1, rows, k].
+            weight: Each expert's matrix, [experts, k, n].
+            first_token_offset: The first row of each group.
+            token_index: The token of each routed row.
+            token_ks: Which of its token's top_k experts each routed row is for.
+            top_k_scores: COMBINE: the weight of each token's top_k results.
+            mode: How TokenIndex routes rows.
+            top_k: Experts per token, for SCATTER and COMBINE.
+        """
         return self._apply("MOE_GROUPED_MATMUL", locals())
 
     def moe_grouped_matmul_bwd(self, doutput: Tensor, token: Tensor, first_token_offset: Tensor, *,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """MOE_GROUPED_MATMUL_BWD: DWeight[e] is the transpose of expert e's rows of Token times its rows of DOutput."""
+        """MOE_GROUPED_MATMUL_BWD: DWeight[e] is the transpose of expert e's rows of Token times its rows of DOutput.
+
+        Args:
+            doutput: The gradient of Output.
+            token: The tokens, [1, rows, k].
+            first_token_offset: The first row of each group.
+        """
         return self._apply("MOE_GROUPED_MATMUL_BWD", locals())
 
     def conv_fprop(self, x: Tensor, w: Tensor, *, compute_data_type: _Type = None,
@@ -69,7 +123,18 @@ class NodeMethods:
             stride: int | Sequence[int] = 1, dilation: int | Sequence[int] = 1,
             math_mode: Literal["CROSS_CORRELATION", "CONVOLUTION"] = "CROSS_CORRELATION", data_type: _Type = None,
             padding: int | Sequence[int] = 0, name: str = "") -> Tensor:
-        """CONV_FPROP: Y [N, K, ...] is X [N, C, ...] convolved with W [K, C / groups, ...]."""
+        """CONV_FPROP: Y [N, K, ...] is X [N, C, ...] convolved with W [K, C / groups, ...].
+
+        Args:
+            x: The input.
+            w: The filter, [K, C / groups, ...].
+            pre_padding: Zeros before each spatial axis.
+            post_padding: Zeros after each spatial axis.
+            stride: The filter's step along each spatial axis.
+            dilation: The distance between the filter's taps along each spatial axis.
+            math_mode: CONVOLUTION flips the filter; deep learning uses CROSS_CORRELATION.
+            padding: The default of `pre_padding` and `post_padding`.
+        """
         return self._apply("CONV_FPROP", locals())
 
     def conv_dgrad(self, dy: Tensor, w: Tensor, dim: Sequence[int], *, compute_data_type: _Type = None,
@@ -77,7 +142,19 @@ class NodeMethods:
             stride: int | Sequence[int] = 1, dilation: int | Sequence[int] = 1,
             math_mode: Literal["CROSS_CORRELATION", "CONVOLUTION"] = "CROSS_CORRELATION", data_type: _Type = None,
             padding: int | Sequence[int] = 0, name: str = "") -> Tensor:
-        """CONV_DGRAD: DX is the gradient of CONV_FPROP for its image. Its shape must be declared."""
+        """CONV_DGRAD: DX is the gradient of CONV_FPROP for its image. Its shape must be declared.
+
+        Args:
+            dy: The gradient of the forward result.
+            w: The filter, [K, C / groups, ...].
+            pre_padding: Zeros before each spatial axis.
+            post_padding: Zeros after each spatial axis.
+            stride: The filter's step along each spatial axis.
+            dilation: The distance between the filter's taps along each spatial axis.
+            math_mode: CONVOLUTION flips the filter; deep learning uses CROSS_CORRELATION.
+            dim: The result's extents.
+            padding: The default of `pre_padding` and `post_padding`.
+        """
         return self._apply("CONV_DGRAD", locals())
 
     def conv_wgrad(self, x: Tensor, dy: Tensor, dim: Sequence[int], *, compute_data_type: _Type = None,
@@ -85,7 +162,19 @@ class NodeMethods:
             stride: int | Sequence[int] = 1, dilation: int | Sequence[int] = 1,
             math_mode: Literal["CROSS_CORRELATION", "CONVOLUTION"] = "CROSS_CORRELATION", data_type: _Type = None,
             padding: int | Sequence[int] = 0, name: str = "") -> Tensor:
-        """CONV_WGRAD: DW is the gradient of CONV_FPROP for its filter. Its shape must be declared."""
+        """CONV_WGRAD: DW is the gradient of CONV_FPROP for its filter. Its shape must be declared.
+
+        Args:
+            x: The input.
+            dy: The gradient of the forward result.
+            pre_padding: Zeros before each spatial axis.
+            post_padding: Zeros after each spatial axis.
+            stride: The filter's step along each spatial axis.
+            dilation: The distance between the filter's taps along each spatial axis.
+            math_mode: CONVOLUTION flips the filter; deep learning uses CROSS_CORRELATION.
+            dim: The result's extents.
+            padding: The default of `pre_padding` and `post_padding`.
+        """
         return self._apply("CONV_WGRAD", locals())
 
     def resample(self, x: Tensor, resample_mode: ResampleMode, window: int | Sequence[int], *,
@@ -94,102 +183,236 @@ class NodeMethods:
             pre_padding: int | Sequence[int] | None = None, post_padding: int | Sequence[int] | None = None,
             data_type: _Type = None, padding: int | Sequence[int] = 0, name: str = "") -> tuple[Tensor, Tensor | None]:
         """RESAMPLE: Pools or interpolates X. The sizes are numerators of fractions whose denominators are not written.
-        Returns Y, Index."""
+        Returns Y, Index.
+
+        Args:
+            x: The input.
+            resample_mode: How a window becomes one value.
+            padding_mode: What the padding holds.
+            generate_index: MAXPOOL: whether Index records where each maximum was.
+            window: The window's size along each spatial axis.
+            stride: The window's step along each spatial axis.
+            pre_padding: Padding before each spatial axis.
+            post_padding: Padding after each spatial axis.
+            padding: The default of `pre_padding` and `post_padding`.
+        """
         return self._apply("RESAMPLE", locals())
 
     def reshape(self, x: Tensor, dim: Sequence[int], *, compute_data_type: _Type = None,
             stride: Sequence[int] | None = None, reshape_mode: Literal["VIEW_ONLY", "LOGICAL"] = "LOGICAL",
             layout: Layout | None = None, name: str = "") -> Tensor:
-        """RESHAPE: Y is X in another shape."""
+        """RESHAPE: Y is X in another shape.
+
+        Args:
+            x: The input.
+            dim: The result's extents.
+            stride: Y's strides, where Y declares none.
+            reshape_mode: LOGICAL keeps the row-major order of the values; VIEW_ONLY reads X's memory through Y's
+                strides.
+            layout: The result's layout, in place of `stride`; row-major by default.
+        """
         return self._apply("RESHAPE", locals())
 
     def transpose(self, x: Tensor, permutation: Sequence[int], *, compute_data_type: _Type = None,
             name: str = "") -> Tensor:
-        """TRANSPOSE: Axis i of Y is axis permutation[i] of X."""
+        """TRANSPOSE: Axis i of Y is axis permutation[i] of X.
+
+        Args:
+            x: The input.
+            permutation: For each axis of Y, the axis of X.
+        """
         return self._apply("TRANSPOSE", locals())
 
     def concatenate(self, inputs: Sequence[Tensor], axis: int, *, in_place_index: int | None = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """CONCATENATE: Y joins the inputs, in numeric order, along one axis."""
+        """CONCATENATE: Y joins the inputs, in numeric order, along one axis.
+
+        Args:
+            inputs: The tensors to join.
+            axis: The axis to join along.
+            in_place_index: The input that already lies in Y's buffer.
+        """
         return self._apply("CONCATENATE", locals())
 
     def rng(self, distribution: Literal["BERNOULLI", "UNIFORM", "NORMAL"], dim: Sequence[int], *, seed: Tensor | int,
             offset: Tensor | int | None = None, stride: Sequence[int] = (), bernoulli_probability: float | None = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """RNG: Y is drawn from cuDNN's own random stream."""
+        """RNG: Y is drawn from cuDNN's own random stream.
+
+        Args:
+            seed: The seed of the random stream.
+            offset: The position in the random stream.
+            distribution: What to draw from.
+            dim: The result's extents.
+            stride: Y's strides, where Y declares none.
+            bernoulli_probability: BERNOULLI: the probability of a 1.
+        """
         return self._apply("RNG", locals())
 
     def rope(self, input: Tensor, freqs: Tensor, *, compute_data_type: _Type = None, output_scale: float = 1.0,
             rope_dim: int = 0, data_type: _Type = None, name: str = "") -> Tensor:
         """ROPE: Rotates the two halves of INPUT [b, h, s, d]'s last features by the angles in FREQS [s, 1, 1,
-        rope_dim]."""
+        rope_dim].
+
+        Args:
+            input: The features to rotate.
+            freqs: The angles for each position.
+            output_scale: Multiplies the result.
+            rope_dim: How many of the last features are rotated; 0 is all.
+        """
         return self._apply("ROPE", locals())
 
     def rope_backward(self, dy: Tensor, freqs: Tensor, *, compute_data_type: _Type = None, output_scale: float = 1.0,
             rope_dim: int = 0, data_type: _Type = None, name: str = "") -> Tensor:
-        """ROPE_BWD: The gradient of ROPE: the same map with the angles negated."""
+        """ROPE_BWD: The gradient of ROPE: the same map with the angles negated.
+
+        Args:
+            dy: The gradient of the forward result.
+            freqs: The angles for each position.
+            output_scale: Multiplies the result.
+            rope_dim: How many of the last features are rotated; 0 is all.
+        """
         return self._apply("ROPE_BWD", locals())
 
     def block_scale_quantize(self, x: Tensor, block_size: int, *, compute_data_type: _Type = None,
             axis: int | None = None, data_type: _Type = None, name: str = "") -> tuple[Tensor, Tensor]:
         """BLOCK_SCALE_QUANTIZE: scale = max |X| / the largest value of Y's type, for each block along one axis; Y = X /
-        scale. Returns Y, scale."""
+        scale. Returns Y, scale.
+
+        Args:
+            x: The input.
+            block_size: Elements that share a scale.
+            axis: The axis that is cut into blocks; None is the last.
+        """
         return self._apply("BLOCK_SCALE_QUANTIZE", locals())
 
     def block_scale_dequantize(self, x: Tensor, scale: Tensor, block_size: Sequence[int], *,
             compute_data_type: _Type = None, is_negative_scale: bool = False, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """BLOCK_SCALE_DEQUANTIZE: Y = X times the scale of its block. Y is virtual."""
+        """BLOCK_SCALE_DEQUANTIZE: Y = X times the scale of its block. Y is virtual.
+
+        Args:
+            x: The input.
+            scale: One scale for each block.
+            block_size: A block's extent on each of the last axes.
+            is_negative_scale: Whether scales may be negative.
+        """
         return self._apply("BLOCK_SCALE_DEQUANTIZE", locals())
 
     def layernorm(self, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, epsilon: Tensor | float,
             compute_data_type: _Type = None, forward_phase: Literal["TRAINING", "INFERENCE"] = "INFERENCE",
             data_type: _Type = None, name: str = "") -> tuple[Tensor, Tensor | None, Tensor | None]:
         """LAYER_NORM: Y = (X - MEAN) * INV_VARIANCE * SCALE + BIAS, over the axes on which SCALE's extent is not 1.
-        Returns Y, MEAN, INV_VARIANCE."""
+        Returns Y, MEAN, INV_VARIANCE.
+
+        Args:
+            x: The input.
+            epsilon: Is added to the variance.
+            scale: Multiplies the normalized values.
+            bias: Is added after SCALE.
+            forward_phase: TRAINING also gives the statistics.
+        """
         return self._apply("LAYER_NORM", locals())
 
     def adalayernorm(self, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: Tensor | float,
             compute_data_type: _Type = None, forward_phase: Literal["TRAINING", "INFERENCE"] = "INFERENCE",
             data_type: _Type = None, name: str = "") -> tuple[Tensor, Tensor | None, Tensor | None]:
         """ADA_LAYER_NORM: LAYER_NORM whose SCALE and BIAS may vary along axis 0, which is never normalized. Returns Y,
-        MEAN, INV_VARIANCE."""
+        MEAN, INV_VARIANCE.
+
+        Args:
+            x: The input.
+            scale: Multiplies the normalized values.
+            epsilon: Is added to the variance.
+            bias: Is added after SCALE.
+            forward_phase: TRAINING also gives the statistics.
+        """
         return self._apply("ADA_LAYER_NORM", locals())
 
     def rmsnorm(self, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, epsilon: Tensor | float,
             compute_data_type: _Type = None, forward_phase: Literal["TRAINING", "INFERENCE"] = "INFERENCE",
             data_type: _Type = None, name: str = "") -> tuple[Tensor, Tensor | None]:
-        """RMS_NORM: LAYER_NORM with no mean: the variance is the mean of the squares. Returns Y, INV_VARIANCE."""
+        """RMS_NORM: LAYER_NORM with no mean: the variance is the mean of the squares. Returns Y, INV_VARIANCE.
+
+        Args:
+            x: The input.
+            epsilon: Is added to the variance.
+            scale: Multiplies the normalized values.
+            bias: Is added after SCALE.
+            forward_phase: TRAINING also gives the statistics.
+        """
         return self._apply("RMS_NORM", locals())
 
     def instancenorm(self, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: Tensor | float,
             compute_data_type: _Type = None, forward_phase: Literal["TRAINING", "INFERENCE"] = "INFERENCE",
             data_type: _Type = None, name: str = "") -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """INSTANCE_NORM: Normalizes each channel of each sample of X [N, C, ...]. Returns Y, MEAN, INV_VARIANCE."""
+        """INSTANCE_NORM: Normalizes each channel of each sample of X [N, C, ...]. Returns Y, MEAN, INV_VARIANCE.
+
+        Args:
+            x: The input.
+            scale: Multiplies the normalized values.
+            bias: Is added after SCALE.
+            epsilon: Is added to the variance.
+            forward_phase: TRAINING also gives the statistics.
+        """
         return self._apply("INSTANCE_NORM", locals())
 
     def layernorm_backward(self, dy: Tensor, x: Tensor, scale: Tensor | None = None, *, mean: Tensor,
             inv_variance: Tensor, epsilon: Tensor | float | None = None, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """LAYER_NORM_BPROP: The gradients of LAYER_NORM. Returns DX, DSCALE, DBIAS."""
+        """LAYER_NORM_BPROP: The gradients of LAYER_NORM. Returns DX, DSCALE, DBIAS.
+
+        Args:
+            dy: The gradient of the forward result.
+            x: The input.
+            mean: The mean of X.
+            inv_variance: 1 / sqrt(variance + EPSILON).
+            scale: Multiplies the normalized values.
+            epsilon: Is added to the variance.
+        """
         return self._apply("LAYER_NORM_BPROP", locals())
 
     def adalayernorm_backward(self, dy: Tensor, x: Tensor, scale: Tensor, *, mean: Tensor, inv_variance: Tensor,
             epsilon: Tensor | float | None = None, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> tuple[Tensor, Tensor, Tensor]:
-        """ADA_LAYER_NORM_BPROP: The gradients of ADA_LAYER_NORM. Returns DX, DSCALE, DBIAS."""
+        """ADA_LAYER_NORM_BPROP: The gradients of ADA_LAYER_NORM. Returns DX, DSCALE, DBIAS.
+
+        Args:
+            dy: The gradient of the forward result.
+            x: The input.
+            scale: Multiplies the normalized values.
+            mean: The mean of X.
+            inv_variance: 1 / sqrt(variance + EPSILON).
+            epsilon: Is added to the variance.
+        """
         return self._apply("ADA_LAYER_NORM_BPROP", locals())
 
     def rmsnorm_backward(self, dy: Tensor, x: Tensor, scale: Tensor | None = None, *, inv_variance: Tensor,
             compute_data_type: _Type = None, data_type: _Type = None, has_dbias: bool = False,
             name: str = "") -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """RMS_NORM_BPROP: The gradients of RMS_NORM. Returns DX, DSCALE, DBIAS."""
+        """RMS_NORM_BPROP: The gradients of RMS_NORM. Returns DX, DSCALE, DBIAS.
+
+        Args:
+            dy: The gradient of the forward result.
+            x: The input.
+            inv_variance: 1 / sqrt(variance + EPSILON).
+            scale: Multiplies the normalized values.
+            has_dbias: Whether to give DBIAS too.
+        """
         return self._apply("RMS_NORM_BPROP", locals())
 
     def instancenorm_backward(self, dy: Tensor, x: Tensor, scale: Tensor, *, mean: Tensor | None = None,
             inv_variance: Tensor | None = None, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> tuple[Tensor, Tensor, Tensor]:
-        """INSTANCE_NORM_BPROP: The gradients of INSTANCE_NORM. Returns DX, DSCALE, DBIAS."""
+        """INSTANCE_NORM_BPROP: The gradients of INSTANCE_NORM. Returns DX, DSCALE, DBIAS.
+
+        Args:
+            dy: The gradient of the forward result.
+            x: The input.
+            scale: Multiplies the normalized values.
+            mean: The mean of X.
+            inv_variance: 1 / sqrt(variance + EPSILON).
+        """
         return self._apply("INSTANCE_NORM_BPROP", locals())
 
     def batchnorm(self, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: Tensor | float,
@@ -197,27 +420,65 @@ class NodeMethods:
             momentum: Tensor | float | None = None, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
         """BATCHNORM: Normalizes each channel over the batch. The running variance is updated with the unbiased one.
-        Returns Y, MEAN, INV_VARIANCE, NEXT_RUNNING_MEAN, NEXT_RUNNING_VAR."""
+        Returns Y, MEAN, INV_VARIANCE, NEXT_RUNNING_MEAN, NEXT_RUNNING_VAR.
+
+        Args:
+            x: The input.
+            scale: Multiplies the normalized values.
+            bias: Is added after SCALE.
+            epsilon: Is added to the variance.
+            prev_running_mean: The running mean before this batch.
+            prev_running_var: The running variance before this batch.
+            momentum: The weight of this batch in the running statistics.
+        """
         return self._apply("BATCHNORM", locals())
 
     def batchnorm_inference(self, x: Tensor, mean: Tensor, inv_variance: Tensor, scale: Tensor, bias: Tensor, *,
             compute_data_type: _Type = None, data_type: _Type = None, name: str = "") -> Tensor:
-        """BATCHNORM_INFERENCE: Y = (X - MEAN) * INV_VARIANCE * SCALE + BIAS, with the statistics given."""
+        """BATCHNORM_INFERENCE: Y = (X - MEAN) * INV_VARIANCE * SCALE + BIAS, with the statistics given.
+
+        Args:
+            x: The input.
+            mean: The mean of X.
+            inv_variance: 1 / sqrt(variance + EPSILON).
+            scale: Multiplies the normalized values.
+            bias: Is added after SCALE.
+        """
         return self._apply("BATCHNORM_INFERENCE", locals())
 
     def batchnorm_backward(self, dy: Tensor, x: Tensor, scale: Tensor, mean: Tensor, inv_variance: Tensor, *,
             compute_data_type: _Type = None, data_type: _Type = None, name: str = "") -> tuple[Tensor, Tensor, Tensor]:
-        """DBN: The gradients of BATCHNORM. Returns DX, DSCALE, DBIAS."""
+        """DBN: The gradients of BATCHNORM. Returns DX, DSCALE, DBIAS.
+
+        Args:
+            dy: The gradient of the forward result.
+            x: The input.
+            scale: Multiplies the normalized values.
+            mean: The mean of X.
+            inv_variance: 1 / sqrt(variance + EPSILON).
+        """
         return self._apply("DBN", locals())
 
     def dbn_weight(self, dy: Tensor, x: Tensor, scale: Tensor, mean: Tensor, inv_variance: Tensor, *,
             compute_data_type: _Type = None, name: str = "") -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """DBN_WEIGHT: DBN's DSCALE and DBIAS, and coefficients with which DX = EQ_SCALE_DY * DY + EQ_SCALE_X * X +
-        EQ_BIAS. Returns DSCALE, DBIAS, EQ_SCALE_DY, EQ_SCALE_X, EQ_BIAS."""
+        EQ_BIAS. Returns DSCALE, DBIAS, EQ_SCALE_DY, EQ_SCALE_X, EQ_BIAS.
+
+        Args:
+            dy: The gradient of the forward result.
+            x: The input.
+            scale: Multiplies the normalized values.
+            mean: The mean of X.
+            inv_variance: 1 / sqrt(variance + EPSILON).
+        """
         return self._apply("DBN_WEIGHT", locals())
 
     def genstats(self, x: Tensor, *, compute_data_type: _Type = None, name: str = "") -> tuple[Tensor, Tensor]:
-        """GENSTATS: The sums of X and of its squares, for each channel. Returns SUM, SQ_SUM."""
+        """GENSTATS: The sums of X and of its squares, for each channel. Returns SUM, SQ_SUM.
+
+        Args:
+            x: The input.
+        """
         return self._apply("GENSTATS", locals())
 
     def bn_finalize(self, sum: Tensor, sq_sum: Tensor, scale: Tensor, bias: Tensor, *, epsilon: Tensor | float,
@@ -226,7 +487,19 @@ class NodeMethods:
             compute_data_type: _Type = None,
             name: str = "") -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
         """BN_FINALIZE: Turns GENSTATS' sums over ACCUM_COUNT elements into statistics, and Y = EQ_SCALE * X + EQ_BIAS.
-        Returns EQ_SCALE, EQ_BIAS, MEAN, INV_VARIANCE, NEXT_RUNNING_MEAN, NEXT_RUNNING_VAR."""
+        Returns EQ_SCALE, EQ_BIAS, MEAN, INV_VARIANCE, NEXT_RUNNING_MEAN, NEXT_RUNNING_VAR.
+
+        Args:
+            sum: Each channel's sum.
+            sq_sum: Each channel's sum of squares.
+            scale: Multiplies the normalized values.
+            bias: Is added after SCALE.
+            epsilon: Is added to the variance.
+            accum_count: The number of elements in each sum.
+            prev_running_mean: The running mean before this batch.
+            prev_running_var: The running variance before this batch.
+            momentum: The weight of this batch in the running statistics.
+        """
         return self._apply("BN_FINALIZE", locals())
 
     def sdpa(self, q: Tensor, k: Tensor, v: Tensor, *, attn_scale: Tensor | float | None = None,
@@ -244,7 +517,42 @@ class NodeMethods:
             unfuse_fma: bool = False, data_type: _Type = None, use_causal_mask: bool = False,
             name: str = "") -> tuple[Tensor, Tensor | None]:
         """SDPA: O = softmax(mask(Q @ K^T * scale + Bias)) @ V, for Q [b,hq,sq,d], K [b,hk,skv,d] and V [b,hv,skv,dv].
-        Returns O, Stats."""
+        Returns O, Stats.
+
+        Args:
+            q: The queries.
+            k: The keys, or their pages.
+            v: The values, or their pages.
+            attn_scale: Multiplies the scores.
+            bias: Is added to the scaled scores.
+            seq_len_q: The queries in each sequence.
+            seq_len_kv: The keys in each sequence.
+            seed: The seed of the random stream.
+            offset: The position in the random stream.
+            dropout_mask: 1 keeps a probability and 0 drops it.
+            dropout_scale: Multiplies what Dropout_mask keeps.
+            sink_token: A logit for each head that joins the softmax's denominator.
+            cu_seq_len_q: The running totals of SEQ_LEN_Q, from 0.
+            cu_seq_len_kv: The running totals of SEQ_LEN_KV, from 0.
+            page_table_k: The pages of K that each sequence uses.
+            page_table_v: The pages of V that each sequence uses.
+            block_mask: One bit for each tile of 128 by 128 scores; 0 masks the tile.
+            score_max: A new tensor for this output. Each row's largest score.
+            score_sum_exp: A new tensor for this output. The denominator of each row's softmax.
+            rng_dump: A new tensor for this output. The mask that dropout drew.
+            left_bound: A query sees this many keys up to and with the diagonal; None is all.
+            right_bound: A query sees this many keys past the diagonal: 0 is causal, None all.
+            diagonal_alignment: The corner of the scores that the bounds' diagonal starts from.
+            dropout_probability: Dropout drawn from Seed and Offset; None is none.
+            max_total_seq_len_q: The most query tokens in a ragged batch.
+            max_total_seq_len_kv: The most key tokens in a ragged batch.
+            alibi_mask: Whether each head adds its ALiBi slope times the distance to the key.
+            generate_stats: Whether Stats, the log-sum-exp of each row, is an output.
+            stats_use_log2: Whether Stats is in base 2.
+            max_seq_len_kv: The longest key sequence of a paged cache; None derives it.
+            unfuse_fma: Whether the softmax rounds between its multiply and its add.
+            use_causal_mask: Short for `right_bound=0`.
+        """
         return self._apply("SDPA", locals())
 
     def sdpa_fp8(self, q: Tensor, k: Tensor, v: Tensor, *, descale_q: Tensor | float, descale_k: Tensor | float,
@@ -262,7 +570,48 @@ class NodeMethods:
             generate_stats: bool = False, stats_use_log2: bool = False, max_seq_len_kv: int | None = None,
             unfuse_fma: bool = False, data_type: _Type = None, use_causal_mask: bool = False,
             name: str = "") -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-        """SDPA_FP8_FWD: SDPA on FP8 data, with one scale factor for each tensor. Returns O, Stats, Amax_S, Amax_O."""
+        """SDPA_FP8_FWD: SDPA on FP8 data, with one scale factor for each tensor. Returns O, Stats, Amax_S, Amax_O.
+
+        Args:
+            q: The queries.
+            k: The keys, or their pages.
+            v: The values, or their pages.
+            descale_q: Multiplies Q when it is read.
+            descale_k: Multiplies K when it is read.
+            descale_v: Multiplies V when it is read.
+            descale_s: Multiplies S when it is read.
+            scale_s: Multiplies S before it is rounded.
+            scale_o: Multiplies O before it is rounded.
+            attn_scale: Multiplies the scores.
+            bias: Is added to the scaled scores.
+            seq_len_q: The queries in each sequence.
+            seq_len_kv: The keys in each sequence.
+            seed: The seed of the random stream.
+            offset: The position in the random stream.
+            dropout_mask: 1 keeps a probability and 0 drops it.
+            dropout_scale: Multiplies what Dropout_mask keeps.
+            sink_token: A logit for each head that joins the softmax's denominator.
+            cu_seq_len_q: The running totals of SEQ_LEN_Q, from 0.
+            cu_seq_len_kv: The running totals of SEQ_LEN_KV, from 0.
+            page_table_k: The pages of K that each sequence uses.
+            page_table_v: The pages of V that each sequence uses.
+            block_mask: One bit for each tile of 128 by 128 scores; 0 masks the tile.
+            score_max: A new tensor for this output. Each row's largest score.
+            score_sum_exp: A new tensor for this output. The denominator of each row's softmax.
+            rng_dump: A new tensor for this output. The mask that dropout drew.
+            left_bound: A query sees this many keys up to and with the diagonal; None is all.
+            right_bound: A query sees this many keys past the diagonal: 0 is causal, None all.
+            diagonal_alignment: The corner of the scores that the bounds' diagonal starts from.
+            dropout_probability: Dropout drawn from Seed and Offset; None is none.
+            max_total_seq_len_q: The most query tokens in a ragged batch.
+            max_total_seq_len_kv: The most key tokens in a ragged batch.
+            alibi_mask: Whether each head adds its ALiBi slope times the distance to the key.
+            generate_stats: Whether Stats, the log-sum-exp of each row, is an output.
+            stats_use_log2: Whether Stats is in base 2.
+            max_seq_len_kv: The longest key sequence of a paged cache; None derives it.
+            unfuse_fma: Whether the softmax rounds between its multiply and its add.
+            use_causal_mask: Short for `right_bound=0`.
+        """
         return self._apply("SDPA_FP8_FWD", locals())
 
     def sdpa_mxfp8(self, q: Tensor, k: Tensor, v: Tensor, descale_q: Tensor, descale_k: Tensor, descale_v: Tensor, *,
@@ -280,7 +629,45 @@ class NodeMethods:
             unfuse_fma: bool = False, data_type: _Type = None, use_causal_mask: bool = False,
             name: str = "") -> tuple[Tensor, Tensor | None, Tensor]:
         """SDPA_MXFP8_FWD: SDPA on FP8 data, with a scale for each 32 elements: along the features of Q and K, and the
-        tokens of V. Returns O, Stats, Amax_O."""
+        tokens of V. Returns O, Stats, Amax_O.
+
+        Args:
+            q: The queries.
+            k: The keys, or their pages.
+            v: The values, or their pages.
+            descale_q: A scale for each 32 elements of Q.
+            descale_k: A scale for each 32 elements of K.
+            descale_v: A scale for each 32 elements of V.
+            attn_scale: Multiplies the scores.
+            bias: Is added to the scaled scores.
+            seq_len_q: The queries in each sequence.
+            seq_len_kv: The keys in each sequence.
+            seed: The seed of the random stream.
+            offset: The position in the random stream.
+            dropout_mask: 1 keeps a probability and 0 drops it.
+            dropout_scale: Multiplies what Dropout_mask keeps.
+            sink_token: A logit for each head that joins the softmax's denominator.
+            cu_seq_len_q: The running totals of SEQ_LEN_Q, from 0.
+            cu_seq_len_kv: The running totals of SEQ_LEN_KV, from 0.
+            page_table_k: The pages of K that each sequence uses.
+            page_table_v: The pages of V that each sequence uses.
+            block_mask: One bit for each tile of 128 by 128 scores; 0 masks the tile.
+            score_max: A new tensor for this output. Each row's largest score.
+            score_sum_exp: A new tensor for this output. The denominator of each row's softmax.
+            rng_dump: A new tensor for this output. The mask that dropout drew.
+            left_bound: A query sees this many keys up to and with the diagonal; None is all.
+            right_bound: A query sees this many keys past the diagonal: 0 is causal, None all.
+            diagonal_alignment: The corner of the scores that the bounds' diagonal starts from.
+            dropout_probability: Dropout drawn from Seed and Offset; None is none.
+            max_total_seq_len_q: The most query tokens in a ragged batch.
+            max_total_seq_len_kv: The most key tokens in a ragged batch.
+            alibi_mask: Whether each head adds its ALiBi slope times the distance to the key.
+            generate_stats: Whether Stats, the log-sum-exp of each row, is an output.
+            stats_use_log2: Whether Stats is in base 2.
+            max_seq_len_kv: The longest key sequence of a paged cache; None derives it.
+            unfuse_fma: Whether the softmax rounds between its multiply and its add.
+            use_causal_mask: Short for `right_bound=0`.
+        """
         return self._apply("SDPA_MXFP8_FWD", locals())
 
     def sdpa_backward(self, q: Tensor, k: Tensor, v: Tensor, o: Tensor, do: Tensor, stats: Tensor, *,
@@ -294,7 +681,38 @@ class NodeMethods:
             dropout_probability: float | None = None, max_total_seq_len_q: int | None = None,
             max_total_seq_len_kv: int | None = None, is_deterministic_algorithm: bool = False, alibi_mask: bool = False,
             data_type: _Type = None, use_causal_mask: bool = False, name: str = "") -> tuple[Tensor, Tensor, Tensor]:
-        """SDPA_BWD: The gradients of SDPA, from its O and Stats. Returns dQ, dK, dV."""
+        """SDPA_BWD: The gradients of SDPA, from its O and Stats. Returns dQ, dK, dV.
+
+        Args:
+            q: The queries.
+            k: The keys, or their pages.
+            v: The values, or their pages.
+            o: The result of attention.
+            do: The gradient of O.
+            stats: The log-sum-exp of each row of scores.
+            attn_scale: Multiplies the scores.
+            bias: Is added to the scaled scores.
+            seq_len_q: The queries in each sequence.
+            seq_len_kv: The keys in each sequence.
+            seed: The seed of the random stream.
+            offset: The position in the random stream.
+            dropout_mask: 1 keeps a probability and 0 drops it.
+            dropout_scale: Multiplies what Dropout_mask keeps.
+            sink_token: A logit for each head that joins the softmax's denominator.
+            dropout_scale_inv: The reciprocal of Dropout_scale.
+            dbias: A new tensor for this output. The gradient of Bias.
+            rng_dump: A new tensor for this output. The mask that dropout drew.
+            dsink_token: A new tensor for this output. The gradient of SINK_TOKEN.
+            left_bound: A query sees this many keys up to and with the diagonal; None is all.
+            right_bound: A query sees this many keys past the diagonal: 0 is causal, None all.
+            diagonal_alignment: The corner of the scores that the bounds' diagonal starts from.
+            dropout_probability: Dropout drawn from Seed and Offset; None is none.
+            max_total_seq_len_q: The most query tokens in a ragged batch.
+            max_total_seq_len_kv: The most key tokens in a ragged batch.
+            is_deterministic_algorithm: Whether the order of the additions is fixed.
+            alibi_mask: Whether each head adds its ALiBi slope times the distance to the key.
+            use_causal_mask: Short for `right_bound=0`.
+        """
         return self._apply("SDPA_BWD", locals())
 
     def sdpa_fp8_backward(self, q: Tensor, k: Tensor, v: Tensor, o: Tensor, do: Tensor, stats: Tensor, *,
@@ -312,7 +730,47 @@ class NodeMethods:
             compute_data_type: _Type = None, data_type: _Type = None, use_causal_mask: bool = False,
             name: str = "") -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """SDPA_FP8_BWD: The gradients of SDPA_FP8_FWD. Each Amax is taken before its Scale is applied. Returns dQ, dK,
-        dV, Amax_dQ, Amax_dK, Amax_dV, Amax_dP."""
+        dV, Amax_dQ, Amax_dK, Amax_dV, Amax_dP.
+
+        Args:
+            q: The queries.
+            k: The keys, or their pages.
+            v: The values, or their pages.
+            o: The result of attention.
+            do: The gradient of O.
+            stats: The log-sum-exp of each row of scores.
+            descale_q: Multiplies Q when it is read.
+            descale_k: Multiplies K when it is read.
+            descale_v: Multiplies V when it is read.
+            descale_o: Multiplies O when it is read.
+            descale_do: Multiplies dO when it is read.
+            descale_s: Multiplies S when it is read.
+            descale_dp: Multiplies dP when it is read.
+            scale_s: Multiplies S before it is rounded.
+            scale_dq: Multiplies dQ before it is rounded.
+            scale_dk: Multiplies dK before it is rounded.
+            scale_dv: Multiplies dV before it is rounded.
+            scale_dp: Multiplies dP before it is rounded.
+            attn_scale: Multiplies the scores.
+            bias: Is added to the scaled scores.
+            seq_len_q: The queries in each sequence.
+            seq_len_kv: The keys in each sequence.
+            seed: The seed of the random stream.
+            offset: The position in the random stream.
+            dropout_mask: 1 keeps a probability and 0 drops it.
+            dropout_scale: Multiplies what Dropout_mask keeps.
+            sink_token: A logit for each head that joins the softmax's denominator.
+            dropout_scale_inv: The reciprocal of Dropout_scale.
+            dsink_token: A new tensor for this output. The gradient of SINK_TOKEN.
+            left_bound: A query sees this many keys up to and with the diagonal; None is all.
+            right_bound: A query sees this many keys past the diagonal: 0 is causal, None all.
+            diagonal_alignment: The corner of the scores that the bounds' diagonal starts from.
+            dropout_probability: Dropout drawn from Seed and Offset; None is none.
+            max_total_seq_len_q: The most query tokens in a ragged batch.
+            max_total_seq_len_kv: The most key tokens in a ragged batch.
+            is_deterministic_algorithm: Whether the order of the additions is fixed.
+            use_causal_mask: Short for `right_bound=0`.
+        """
         return self._apply("SDPA_FP8_BWD", locals())
 
     def sdpa_mxfp8_backward(self, q: Tensor, k: Tensor, v: Tensor, o: Tensor, do: Tensor, stats: Tensor, q_t: Tensor,
@@ -329,5 +787,44 @@ class NodeMethods:
             compute_data_type: _Type = None, data_type: _Type = None, use_causal_mask: bool = False,
             name: str = "") -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """SDPA_MXFP8_BWD: The gradients of SDPA_MXFP8_FWD. The _T ports hold the same values, quantized along the
-        tokens. Returns dQ, dK, dV, Amax_dQ, Amax_dK, Amax_dV."""
+        tokens. Returns dQ, dK, dV, Amax_dQ, Amax_dK, Amax_dV.
+
+        Args:
+            q: The queries.
+            k: The keys, or their pages.
+            v: The values, or their pages.
+            o: The result of attention.
+            do: The gradient of O.
+            stats: The log-sum-exp of each row of scores.
+            q_t: Q, quantized along the tokens.
+            k_t: K, quantized along the tokens.
+            do_t: dO, quantized along the tokens.
+            do_f16: dO in 16 bits.
+            descale_q: A scale for each 32 elements of Q.
+            descale_k: A scale for each 32 elements of K.
+            descale_v: A scale for each 32 elements of V.
+            descale_q_t: A scale for each 32 elements of Q_T.
+            descale_k_t: A scale for each 32 elements of K_T.
+            descale_do: A scale for each 32 elements of dO.
+            descale_do_t: A scale for each 32 elements of dO_T.
+            attn_scale: Multiplies the scores.
+            bias: Is added to the scaled scores.
+            seq_len_q: The queries in each sequence.
+            seq_len_kv: The keys in each sequence.
+            seed: The seed of the random stream.
+            offset: The position in the random stream.
+            dropout_mask: 1 keeps a probability and 0 drops it.
+            dropout_scale: Multiplies what Dropout_mask keeps.
+            sink_token: A logit for each head that joins the softmax's denominator.
+            dropout_scale_inv: The reciprocal of Dropout_scale.
+            dsink_token: A new tensor for this output. The gradient of SINK_TOKEN.
+            left_bound: A query sees this many keys up to and with the diagonal; None is all.
+            right_bound: A query sees this many keys past the diagonal: 0 is causal, None all.
+            diagonal_alignment: The corner of the scores that the bounds' diagonal starts from.
+            dropout_probability: Dropout drawn from Seed and Offset; None is none.
+            max_total_seq_len_q: The most query tokens in a ragged batch.
+            max_total_seq_len_kv: The most key tokens in a ragged batch.
+            is_deterministic_algorithm: Whether the order of the additions is fixed.
+            use_causal_mask: Short for `right_bound=0`.
+        """
         return self._apply("SDPA_MXFP8_BWD", locals())

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphjson._ir.dtypes import DataType
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import DataType, Tensor
 
 _Type = DataType | None
 
@@ -21,252 +20,293 @@ class PointwiseMethods:
 
     def identity(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE IDENTITY."""
+        """POINTWISE IDENTITY: Returns a copy of x."""
         return self._pointwise("IDENTITY", locals(), x)
 
     def neg(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE NEG."""
+        """POINTWISE NEG: Returns neg(x), element by element."""
         return self._pointwise("NEG", locals(), x)
 
     def abs(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE ABS."""
+        """POINTWISE ABS: Returns abs(x), element by element."""
         return self._pointwise("ABS", locals(), x)
 
     def ceil(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE CEIL."""
+        """POINTWISE CEIL: Returns ceil(x), element by element."""
         return self._pointwise("CEIL", locals(), x)
 
     def floor(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE FLOOR."""
+        """POINTWISE FLOOR: Returns floor(x), element by element."""
         return self._pointwise("FLOOR", locals(), x)
 
     def sqrt(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE SQRT."""
+        """POINTWISE SQRT: Returns sqrt(x), element by element."""
         return self._pointwise("SQRT", locals(), x)
 
     def rsqrt(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE RSQRT."""
+        """POINTWISE RSQRT: Returns rsqrt(x), element by element."""
         return self._pointwise("RSQRT", locals(), x)
 
     def reciprocal(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE RECIPROCAL."""
+        """POINTWISE RECIPROCAL: Returns reciprocal(x), element by element."""
         return self._pointwise("RECIPROCAL", locals(), x)
 
     def exp(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE EXP."""
+        """POINTWISE EXP: Returns exp(x), element by element."""
         return self._pointwise("EXP", locals(), x)
 
     def log(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE LOG."""
+        """POINTWISE LOG: Returns log(x), element by element."""
         return self._pointwise("LOG", locals(), x)
 
     def sin(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE SIN."""
+        """POINTWISE SIN: Returns sin(x), element by element."""
         return self._pointwise("SIN", locals(), x)
 
     def cos(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE COS."""
+        """POINTWISE COS: Returns cos(x), element by element."""
         return self._pointwise("COS", locals(), x)
 
     def tan(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE TAN."""
+        """POINTWISE TAN: Returns tan(x), element by element."""
         return self._pointwise("TAN", locals(), x)
 
     def erf(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE ERF."""
+        """POINTWISE ERF: Returns erf(x), element by element."""
         return self._pointwise("ERF", locals(), x)
 
     def logical_not(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE LOGICAL_NOT."""
+        """POINTWISE LOGICAL_NOT: Returns logical_not(x), element by element."""
         return self._pointwise("LOGICAL_NOT", locals(), x)
 
     def gen_index(self, x: Tensor | float, axis: int, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE GEN_INDEX."""
+        """POINTWISE GEN_INDEX: Returns each element's coordinate along an axis, in the shape of x.
+
+        Args:
+            axis: GEN_INDEX: the axis whose coordinate is the result.
+        """
         return self._pointwise("GEN_INDEX", locals(), x)
 
     def relu(self, x: Tensor | float, *, lower_clip: float | None = None, upper_clip: float | None = None,
             negative_slope: float | None = None, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE RELU_FWD."""
+        """POINTWISE RELU_FWD: Returns relu(x), element by element.
+
+        Args:
+            lower_clip: RELU: where the slope changes; None is 0.
+            upper_clip: RELU: the largest result; None is no limit.
+            negative_slope: RELU: the slope below the lower clip; None is 0.
+        """
         return self._pointwise("RELU_FWD", locals(), x)
 
     def tanh(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE TANH_FWD."""
+        """POINTWISE TANH_FWD: Returns tanh(x), element by element."""
         return self._pointwise("TANH_FWD", locals(), x)
 
     def sigmoid(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE SIGMOID_FWD."""
+        """POINTWISE SIGMOID_FWD: Returns sigmoid(x), element by element."""
         return self._pointwise("SIGMOID_FWD", locals(), x)
 
     def elu(self, x: Tensor | float, *, elu_alpha: float | None = None, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE ELU_FWD."""
+        """POINTWISE ELU_FWD: Returns elu(x), element by element.
+
+        Args:
+            elu_alpha: ELU: alpha * (exp(x) - 1) below 0; None is 1.
+        """
         return self._pointwise("ELU_FWD", locals(), x)
 
     def softplus(self, x: Tensor | float, *, softplus_beta: float | None = None, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE SOFTPLUS_FWD."""
+        """POINTWISE SOFTPLUS_FWD: Returns softplus(x), element by element.
+
+        Args:
+            softplus_beta: SOFTPLUS: log(1 + exp(beta * x)) / beta; None is 1.
+        """
         return self._pointwise("SOFTPLUS_FWD", locals(), x)
 
     def swish(self, x: Tensor | float, *, swish_beta: float | None = None, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE SWISH_FWD."""
+        """POINTWISE SWISH_FWD: Returns swish(x), element by element.
+
+        Args:
+            swish_beta: SWISH: x * sigmoid(beta * x); None is 1.
+        """
         return self._pointwise("SWISH_FWD", locals(), x)
 
     def gelu(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE GELU_FWD."""
+        """POINTWISE GELU_FWD: Returns gelu(x), element by element."""
         return self._pointwise("GELU_FWD", locals(), x)
 
     def gelu_approx_tanh(self, x: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE GELU_APPROX_TANH_FWD."""
+        """POINTWISE GELU_APPROX_TANH_FWD: Returns gelu_approx_tanh(x), element by element."""
         return self._pointwise("GELU_APPROX_TANH_FWD", locals(), x)
 
     def add(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE ADD."""
+        """POINTWISE ADD: Returns add(a, b), element by element."""
         return self._pointwise("ADD", locals(), a, b)
 
     def sub(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE SUB."""
+        """POINTWISE SUB: Returns sub(a, b), element by element."""
         return self._pointwise("SUB", locals(), a, b)
 
     def mul(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE MUL."""
+        """POINTWISE MUL: Returns mul(a, b), element by element."""
         return self._pointwise("MUL", locals(), a, b)
 
     def div(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE DIV."""
+        """POINTWISE DIV: Returns div(a, b), element by element."""
         return self._pointwise("DIV", locals(), a, b)
 
     def pow(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE POW."""
+        """POINTWISE POW: Returns pow(a, b), element by element."""
         return self._pointwise("POW", locals(), a, b)
 
     def min(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE MIN."""
+        """POINTWISE MIN: Returns min(a, b), element by element."""
         return self._pointwise("MIN", locals(), a, b)
 
     def max(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE MAX."""
+        """POINTWISE MAX: Returns max(a, b), element by element."""
         return self._pointwise("MAX", locals(), a, b)
 
     def add_square(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE ADD_SQUARE."""
+        """POINTWISE ADD_SQUARE: Returns a + b * b."""
         return self._pointwise("ADD_SQUARE", locals(), a, b)
 
     def mod(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE MOD."""
+        """POINTWISE MOD: Returns the remainder of a / b, with the sign of a."""
         return self._pointwise("MOD", locals(), a, b)
 
     def cmp_eq(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE CMP_EQ."""
+        """POINTWISE CMP_EQ: Returns cmp_eq(a, b), element by element."""
         return self._pointwise("CMP_EQ", locals(), a, b)
 
     def cmp_neq(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE CMP_NEQ."""
+        """POINTWISE CMP_NEQ: Returns cmp_neq(a, b), element by element."""
         return self._pointwise("CMP_NEQ", locals(), a, b)
 
     def cmp_gt(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE CMP_GT."""
+        """POINTWISE CMP_GT: Returns cmp_gt(a, b), element by element."""
         return self._pointwise("CMP_GT", locals(), a, b)
 
     def cmp_ge(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE CMP_GE."""
+        """POINTWISE CMP_GE: Returns cmp_ge(a, b), element by element."""
         return self._pointwise("CMP_GE", locals(), a, b)
 
     def cmp_lt(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE CMP_LT."""
+        """POINTWISE CMP_LT: Returns cmp_lt(a, b), element by element."""
         return self._pointwise("CMP_LT", locals(), a, b)
 
     def cmp_le(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None, data_type: _Type = None,
             name: str = "") -> Tensor:
-        """POINTWISE CMP_LE."""
+        """POINTWISE CMP_LE: Returns cmp_le(a, b), element by element."""
         return self._pointwise("CMP_LE", locals(), a, b)
 
     def logical_and(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE LOGICAL_AND."""
+        """POINTWISE LOGICAL_AND: Returns logical_and(a, b), element by element."""
         return self._pointwise("LOGICAL_AND", locals(), a, b)
 
     def logical_or(self, a: Tensor | float, b: Tensor | float, *, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE LOGICAL_OR."""
+        """POINTWISE LOGICAL_OR: Returns logical_or(a, b), element by element."""
         return self._pointwise("LOGICAL_OR", locals(), a, b)
 
     def relu_backward(self, dy: Tensor | float, x: Tensor | float, *, lower_clip: float | None = None,
             upper_clip: float | None = None, negative_slope: float | None = None, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE RELU_BWD."""
+        """POINTWISE RELU_BWD: Returns dy times the derivative of relu at the forward input x.
+
+        Args:
+            lower_clip: RELU: where the slope changes; None is 0.
+            upper_clip: RELU: the largest result; None is no limit.
+            negative_slope: RELU: the slope below the lower clip; None is 0.
+        """
         return self._pointwise("RELU_BWD", locals(), dy, x)
 
     def tanh_backward(self, dy: Tensor | float, x: Tensor | float, *, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE TANH_BWD."""
+        """POINTWISE TANH_BWD: Returns dy times the derivative of tanh at the forward input x."""
         return self._pointwise("TANH_BWD", locals(), dy, x)
 
     def sigmoid_backward(self, dy: Tensor | float, x: Tensor | float, *, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE SIGMOID_BWD."""
+        """POINTWISE SIGMOID_BWD: Returns dy times the derivative of sigmoid at the forward input x."""
         return self._pointwise("SIGMOID_BWD", locals(), dy, x)
 
     def elu_backward(self, dy: Tensor | float, x: Tensor | float, *, elu_alpha: float | None = None,
             compute_data_type: _Type = None, data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE ELU_BWD."""
+        """POINTWISE ELU_BWD: Returns dy times the derivative of elu at the forward input x.
+
+        Args:
+            elu_alpha: ELU: alpha * (exp(x) - 1) below 0; None is 1.
+        """
         return self._pointwise("ELU_BWD", locals(), dy, x)
 
     def softplus_backward(self, dy: Tensor | float, x: Tensor | float, *, softplus_beta: float | None = None,
             compute_data_type: _Type = None, data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE SOFTPLUS_BWD."""
+        """POINTWISE SOFTPLUS_BWD: Returns dy times the derivative of softplus at the forward input x.
+
+        Args:
+            softplus_beta: SOFTPLUS: log(1 + exp(beta * x)) / beta; None is 1.
+        """
         return self._pointwise("SOFTPLUS_BWD", locals(), dy, x)
 
     def swish_backward(self, dy: Tensor | float, x: Tensor | float, *, swish_beta: float | None = None,
             compute_data_type: _Type = None, data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE SWISH_BWD."""
+        """POINTWISE SWISH_BWD: Returns dy times the derivative of swish at the forward input x.
+
+        Args:
+            swish_beta: SWISH: x * sigmoid(beta * x); None is 1.
+        """
         return self._pointwise("SWISH_BWD", locals(), dy, x)
 
     def gelu_backward(self, dy: Tensor | float, x: Tensor | float, *, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE GELU_BWD."""
+        """POINTWISE GELU_BWD: Returns dy times the derivative of gelu at the forward input x."""
         return self._pointwise("GELU_BWD", locals(), dy, x)
 
     def gelu_approx_tanh_backward(self, dy: Tensor | float, x: Tensor | float, *, compute_data_type: _Type = None,
             data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE GELU_APPROX_TANH_BWD."""
+        """POINTWISE GELU_APPROX_TANH_BWD: Returns dy times the derivative of gelu_approx_tanh at the forward input
+        x."""
         return self._pointwise("GELU_APPROX_TANH_BWD", locals(), dy, x)
 
     def binary_select(self, a: Tensor | float, b: Tensor | float, mask: Tensor | float, *,
             compute_data_type: _Type = None, data_type: _Type = None, name: str = "") -> Tensor:
-        """POINTWISE BINARY_SELECT."""
+        """POINTWISE BINARY_SELECT: Returns a where mask is not 0, and b elsewhere."""
         return self._pointwise("BINARY_SELECT", locals(), a, b, mask)

@@ -9,7 +9,7 @@ from graphjson._cli import CLEAN, UsageError, remark
 from graphjson._cli.execution import add_document, add_tune, print_table, runnable
 from graphjson._interpreter import with_derived
 from graphjson._runtime.cost import operations, traffic
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise UsageError("the graph has no outputs, so there is nothing to time")
         from graphjson._backends.cudnn.launch.session import start
 
-        inputs = draw_inputs(graph, {}, agreeing=False)
+        inputs = random_inputs(graph, {}, agreeing=False)
         with start(graph, progress=remark if arguments.tune else None) as runner:
             program = runner.program
             for line in describe(program, runner.identity):

@@ -14,7 +14,7 @@ from graphjson._cli.paths import open_document
 from graphjson._cli.report import write_text
 from graphjson._diagnostics import Finding, GraphError
 from graphjson._diagnostics.rules import backends
-from graphjson._ir.graph import Graph
+from graphjson._ir import Graph
 from graphjson._show.listing import table
 from graphjson._verify import Checked, check, require_runnable
 

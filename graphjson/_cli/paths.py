@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, counted, describe, remark
-from graphjson._ir.graph import Graph
+from graphjson._ir import Graph
 from graphjson._serde.document import Document, OffsetType, read, read_file
 from graphjson._serde.json_text import read_limited
 

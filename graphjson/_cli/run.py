@@ -18,8 +18,7 @@ from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.execution import add_document, add_no_split, add_tune, print_table, protect, runnable, show_warnings
 from graphjson._cli.outputs import check_suffix
 from graphjson._diagnostics import abridged, listing, printable
-from graphjson._ir.graph import Graph
-from graphjson._ir.tensor import Tensor, label, type_of
+from graphjson._ir import Graph, Tensor, label, type_of
 from graphjson._runtime.binding import bind, inputs_of, keys_of
 from graphjson._runtime.capacity import elements, host_bytes, require_memory
 from graphjson._runtime.errors import refuse
@@ -27,7 +26,7 @@ from graphjson._runtime.rounding import Array, Arrays, numpy_type, widen
 from graphjson._runtime.tensor_files import memory_to_write, read_tensors, write_tensors
 from graphjson._values.comparison import check_outputs, poisoned, random_outputs, reached_by_padding
 from graphjson._values.index_checks import check_values
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import Checked
 
 _MOST_NAMED = 12
@@ -97,7 +96,7 @@ def _named(tensors: list[Tensor]) -> str:
 
 
 def _complete(graph: Graph, checked: Checked, given: Arrays, seed: int) -> Arrays:
-    inputs = draw_inputs(graph, given, seed)
+    inputs = random_inputs(graph, given, seed)
     if drawn := [tensor for tensor in inputs_of(graph) if tensor not in given]:
         remark(f"drew {_named(drawn)} with seed {seed}")
     findings = check_values(graph, inputs)

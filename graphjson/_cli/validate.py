@@ -10,7 +10,7 @@ from graphjson._cli.explain import find_rule
 from graphjson._cli.paths import Batch, add_paths
 from graphjson._cli.report import FORMATS, write_text
 from graphjson._diagnostics import Diagnostic, Finding
-from graphjson._ir.graph import Graph
+from graphjson._ir import Graph
 from graphjson._serde.document import Document
 from graphjson._verify import Checked, check, unknown_parts
 
@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _examine(document: Document, check_values: _ValueChecker | None) -> _Examined:
-    checked = check(document, may_share=True)
+    checked = check(document)
     if check_values is None or not checked.is_valid:
         return checked, []
     return checked, unknown_parts(checked.require()) or check_values(checked.require())

@@ -13,7 +13,16 @@ _MOST_IN_AN_ERROR = 20
 
 @dataclass(frozen=True, slots=True)
 class Diagnostic:
-    """One finding. `file`, `line` and `column` are None where the graph did not come from text."""
+    """One finding, with its place in the document.
+
+    Attributes:
+        file: The document's path. Like `line` and `column`, which count from 1, it is None where there was no text.
+        pointer: The place as a JSON Pointer.
+        code: The rule's code, such as "GJ301".
+        help: The next step to take.
+    """
+
+    __module__ = "graphjson"
 
     file: str | None
     line: int | None
@@ -31,6 +40,8 @@ class Diagnostic:
 
 class GraphError(ValueError):
     """A graph that cannot be read, written or run. `diagnostics` says where and why."""
+
+    __module__ = "graphjson"
 
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
         self.diagnostics = list(diagnostics)

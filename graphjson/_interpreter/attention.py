@@ -9,26 +9,30 @@ import numpy as np
 
 from graphjson._interpreter.block_scale import per_element
 from graphjson._interpreter.kernels import Refusal, Values, amax, kernel, scalar, sum_to
-from graphjson._ir.op import Node, has, present
-from graphjson._ir.tensor import type_of
+from graphjson._ir import Node, Role, connected, type_of
 from graphjson._ops import attention
-from graphjson._ops.attention import KEY_SIDE, LENGTH_PORTS, MASK_TILE, QUERY_SIDE, Attention, mx_block
+from graphjson._ops.attention import Attention, length_port, mx_block, page_tables, token_axis
+from graphjson._ops.attention.ports import KEYS, MASK_TILE, QUERIES
 from graphjson._runtime.rounding import Array, generator, store, widen
-from graphjson._runtime.sides import length_port, sides_of
+from graphjson._runtime.sides import sides_of
 
 _SCORES_AT_ONCE = 2**21
 _REMARK = "Dropout by probability draws from a stream that is not cuDNN's."
+_SHARED = """Q K V O Stats Attn_scale attn_scale_value Bias alibi_mask SINK_TOKEN padding_mask SEQ_LEN_Q SEQ_LEN_KV
+    left_bound right_bound diagonal_alignment dropout_probability Seed Offset Dropout_mask Dropout_scale RNG_DUMP
+    Descale_Q Descale_K Descale_V Descale_S Scale_S"""
+_HINTS = "max_total_seq_len_q max_total_seq_len_kv is_mxfp8 rescale_threshold"
 _REFUSALS = (
     Refusal(
         "padding_mask",
         "lengths without padding_mask, the sign of a score callback that the document does not hold",
-        lambda op, node: not op.padding_mask and has(node, LENGTH_PORTS),
+        lambda op, node: not op.padding_mask and connected(node, Role.LENGTHS),
     ),
 )
 _RAGGED_POOL = Refusal(
     "inputs",
     "a pool of pages that is ragged",
-    lambda _, node: any(f"Page_table_{port}" in node and node[port].ragged_offset for port in "KV"),
+    lambda _, node: any(node[pool].ragged_offset for pool in page_tables(node)),
 )
 
 
@@ -55,13 +59,14 @@ class Problem:
     def __init__(self, op: Attention, node: Node, x: Values) -> None:
         self.op, self.node, self.x, self.sizes = op, node, x, op.sizes(node)
         self.query_lengths, self.key_lengths = (
-            side.decode(x.get(length_port(node, name)))
-            for name, side in zip(("Q", "KV"), sides_of(op, node), strict=True)
+            side.decode(x.get(length_port(node, tokens)))
+            for tokens, side in zip((QUERIES, KEYS), sides_of(op, node), strict=True)
         )
+        self.token_axes = {port.name: axis for port, _ in connected(node) if (axis := token_axis(port))}
         self.scale = scalar(x, "Attn_scale") if op.attn_scale_value is None else op.attn_scale_value
 
     def length(self, port: str, sequence: int) -> int:
-        return (self.key_lengths if port in KEY_SIDE.split() else self.query_lengths)[sequence]
+        return (self.key_lengths if self.token_axes[port] is KEYS else self.query_lengths)[sequence]
 
     def descale(self, port: str, sequence: int) -> Array | float:
         """What the stored values of one sequence are multiplied by."""
@@ -166,7 +171,16 @@ def _exp_below(scores: Array | float, top: Array) -> Array:
     return np.asarray(np.exp(scores - np.where(top == -math.inf, 0, top)))
 
 
-@kernel(attention.Sdpa, attention.SdpaFp8, attention.SdpaMxfp8, refuses=[*_REFUSALS, _RAGGED_POOL], remark=_REMARK)
+@kernel(
+    attention.Sdpa,
+    attention.SdpaFp8,
+    attention.SdpaMxfp8,
+    implements=f"""{_SHARED} CU_SEQ_LEN_Q CU_SEQ_LEN_KV Page_table_K Page_table_V max_seq_len_kv Block_mask
+        generate_stats stats_use_log2 Max Sum_exp Scale_O Amax_S Amax_O""",
+    ignores=f"{_HINTS} mma_core_mode implementation unfuse_fma",
+    refuses=[*_REFUSALS, _RAGGED_POOL],
+    remark=_REMARK,
+)
 def forward(op: Attention, node: Node, x: Values) -> Values:
     """Also gives a backward node the O and Stats that its other inputs call for."""
     problem = Problem(op, node, x)
@@ -195,14 +209,22 @@ def forward(op: Attention, node: Node, x: Values) -> Values:
 
 
 @kernel(
-    attention.SdpaBackward, attention.SdpaFp8Backward, attention.SdpaMxfp8Backward, refuses=_REFUSALS, remark=_REMARK
+    attention.SdpaBackward,
+    attention.SdpaFp8Backward,
+    attention.SdpaMxfp8Backward,
+    implements=f"""{_SHARED} dO dQ dK dV dBias DSINK_TOKEN Dropout_scale_inv Descale_O Descale_dO Descale_dP
+        Scale_dQ Scale_dK Scale_dV Scale_dP Amax_dQ Amax_dK Amax_dV Amax_dP
+        Q_T K_T dO_T dO_f16 Descale_Q_T Descale_K_T Descale_dO_T""",
+    ignores=f"{_HINTS} is_deterministic_algorithm",
+    refuses=_REFUSALS,
+    remark=_REMARK,
 )
 def backward(op: Attention, node: Node, x: Values) -> Values:
     problem = Problem(op, node, x)
-    results = {port: problem.blank(port) for port, _ in present(node, "dQ dK dV dBias RNG_DUMP DSINK_TOKEN")}
+    results = {port: problem.blank(port) for port in node.outputs if not port.startswith("Amax")}
     results["Amax_dP"] = 0.0
     for sequence in range(problem.sizes.batch):
-        held = {port: problem.tokens(port, sequence) for port in f"{QUERY_SIDE} {KEY_SIDE}".split() if port in x}
+        held = {port: problem.tokens(port, sequence) for port in problem.token_axes if port in x}
         # MXFP8 has a copy of an operand for each axis that it is summed along; the other kinds have the one.
         held |= {port: held[port.split("_")[0]] for port in ("Q_T", "K_T", "dO_T", "dO_f16") if port not in held}
         for tile in problem.tiles(sequence):

@@ -3,10 +3,7 @@
 import numpy as np
 
 from graphjson._interpreter.kernels import Values, kernel
-from graphjson._ir.dtypes import DataType
-from graphjson._ir.op import Node
-from graphjson._ir.strides import Dims
-from graphjson._ir.tensor import type_of
+from graphjson._ir import DataType, Dims, Node, type_of
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
 from graphjson._runtime.rounding import Array, limits, store, widen
 
@@ -23,7 +20,7 @@ def _rounded_up(positive: Array, data_type: DataType) -> Array:
     return widen((nearest.view(f"u{nearest.itemsize}") + is_short).view(nearest.dtype))
 
 
-@kernel(BlockScaleQuantize)
+@kernel(BlockScaleQuantize, implements="X Y scale block_size axis")
 def quantize(op: BlockScaleQuantize, node: Node, x: Values) -> Values:
     source, block = x["X"], op.block(node)
     axis = int(np.argmax(block))
@@ -34,6 +31,6 @@ def quantize(op: BlockScaleQuantize, node: Node, x: Values) -> Values:
     return {"Y": np.where(divisor == 0, 0, source / divisor), "scale": np.pad(scales, padding)}
 
 
-@kernel(BlockScaleDequantize)
+@kernel(BlockScaleDequantize, implements="X Y scale block_size", ignores="is_negative_scale")
 def dequantize(op: BlockScaleDequantize, node: Node, x: Values) -> Values:
     return {"Y": x["X"] * per_element(x["scale"], op.block(node), x["X"].shape)}

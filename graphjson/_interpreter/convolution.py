@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from graphjson._interpreter.kernels import Refusal, Values, kernel, product
-from graphjson._ir.op import Node
+from graphjson._ir import Node
 from graphjson._ops.convolution import ConvDgrad, ConvFprop, Convolution, ConvWgrad, Resample
 from graphjson._runtime.rounding import Array
 
 Index = tuple[Any, ...]
+_GEOMETRY = "pre_padding post_padding stride dilation math_mode"
 
 
 def _taps(op: Convolution, node: Node) -> Iterator[tuple[Index, Index, Index]]:
     """For each tap: the part of the image that it meets, its place in the filter, and the part of the result."""
-    image, weight, result = (node[port].dim[2:] for port in op.roles)
+    image, weight, result = (node[port].dim[2:] for port in op.operands)
     per_axis: list[list[tuple[slice, int, slice]]] = [[] for _ in image]
     for axis, (step, gap, before) in enumerate(zip(op.stride, op.dilation, op.pre_padding, strict=True)):
         for tap in range(weight[axis]):
@@ -33,7 +34,7 @@ def _taps(op: Convolution, node: Node) -> Iterator[tuple[Index, Index, Index]]:
 
 
 def _group_count(op: Convolution, node: Node) -> int:
-    return node[op.roles[0]].dim[1] // node[op.roles[1]].dim[1]
+    return node[op.operands[0]].dim[1] // node[op.operands[1]].dim[1]
 
 
 def _by_group(array: Array, groups: int) -> Array:
@@ -55,7 +56,7 @@ def _add(target: Array, term: Array) -> None:
     target += term.reshape(target.shape)
 
 
-@kernel(ConvFprop)
+@kernel(ConvFprop, implements=f"X W Y {_GEOMETRY}")
 def forward(op: ConvFprop, node: Node, x: Values) -> Values:
     total, groups = _zeros(node, x), _group_count(op, node)
     for image, tap, result in _taps(op, node):
@@ -63,7 +64,7 @@ def forward(op: ConvFprop, node: Node, x: Values) -> Values:
     return {"Y": total}
 
 
-@kernel(ConvDgrad)
+@kernel(ConvDgrad, implements=f"DY W DX {_GEOMETRY}")
 def image_gradient(op: ConvDgrad, node: Node, x: Values) -> Values:
     total, groups = _zeros(node, x), _group_count(op, node)
     for image, tap, result in _taps(op, node):
@@ -71,7 +72,7 @@ def image_gradient(op: ConvDgrad, node: Node, x: Values) -> Values:
     return {"DX": total}
 
 
-@kernel(ConvWgrad)
+@kernel(ConvWgrad, implements=f"DY X DW {_GEOMETRY}")
 def filter_gradient(op: ConvWgrad, node: Node, x: Values) -> Values:
     total, groups = _zeros(node, x), _group_count(op, node)
     for image, tap, result in _taps(op, node):
@@ -95,7 +96,11 @@ _RESAMPLE_REFUSALS = (
 )
 
 
-@kernel(Resample, refuses=_RESAMPLE_REFUSALS)
+@kernel(
+    Resample,
+    implements="X Y Index generate_index resample_mode padding_mode window stride pre_padding post_padding",
+    refuses=_RESAMPLE_REFUSALS,
+)
 def pool(op: Resample, node: Node, x: Values) -> Values:
     source = x["X"].astype(float, copy=False)
     spatial = tuple(range(2, source.ndim))

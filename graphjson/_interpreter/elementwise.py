@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 
 from graphjson._interpreter.kernels import Refusal, Values, axes_to_fold, kernel, no_kernel, scalar
-from graphjson._ir.op import Node
-from graphjson._ir.strides import Dims
+from graphjson._ir import Dims, Node
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import CustomReduction, Reduction
 from graphjson._ops.rng import Rng
@@ -128,7 +127,11 @@ def _apply(op: Pointwise, operands: list[Array], sequence: int = 0) -> Array:
     return _MODES[op.mode](*operands, **parameters)
 
 
-@kernel(Pointwise)
+@kernel(
+    Pointwise,
+    implements="""IN_0 IN_1 IN_2 OUT_0 mode axis relu_lower_clip relu_upper_clip relu_lower_clip_slope
+        swish_beta elu_alpha softplus_beta""",
+)
 def pointwise(op: Pointwise, node: Node, x: Values) -> Values:
     operands, result = [x[port] for port in sorted(node.inputs)], node["OUT_0"]
     if result.ragged_offset is None:
@@ -167,7 +170,7 @@ _UNGROUPED_ROWS = Refusal(
 )
 
 
-@kernel(Reduction, refuses=[_UNGROUPED_ROWS])
+@kernel(Reduction, implements="X Y Group_offset mode", ignores="is_deterministic", refuses=[_UNGROUPED_ROWS])
 def reduction(op: Reduction, node: Node, x: Values) -> Values:
     fold, source = _FOLDS[op.mode], x["X"]
     axes = axes_to_fold(source.shape, node["Y"].dim)
@@ -180,7 +183,7 @@ def reduction(op: Reduction, node: Node, x: Values) -> Values:
 no_kernel(CustomReduction, "reducer_semantic_key", "a reducer, since the document does not hold the callback")
 
 
-@kernel(Rope, RopeBackward)
+@kernel(Rope, RopeBackward, implements="INPUT OUTPUT DY DX FREQS output_scale rope_dim")
 def rope(op: Rotation, node: Node, x: Values) -> Values:
     source, (port,) = x[op.inputs.required[0]], node.outputs
     _, _, length, width = source.shape
@@ -191,7 +194,11 @@ def rope(op: Rotation, node: Node, x: Values) -> Values:
     return {port: op.output_scale * np.concatenate([plain, low * cos - high * sin, high * cos + low * sin], -1)}
 
 
-@kernel(Rng, remark="The random stream is not cuDNN's.")
+@kernel(
+    Rng,
+    implements="Y Seed Offset seed distribution bernoulli_probability dim stride",
+    remark="The random stream is not cuDNN's.",
+)
 def rng(op: Rng, node: Node, x: Values) -> Values:
     if "Y" in x:
         return x

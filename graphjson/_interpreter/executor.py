@@ -7,25 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphjson._diagnostics import Finding
-from graphjson._interpreter.kernels import KERNELS, Values, refused
-from graphjson._ir.dtypes import INTEGERS, DataType
-from graphjson._ir.graph import Graph, with_offsets
-from graphjson._ir.op import Node, has, operand, present
-from graphjson._ir.tensor import Tensor, type_of
+from graphjson._interpreter.kernels import KERNELS, Values, refused, unimplemented
+from graphjson._ir import DataType, Graph, Node, Tensor, Uses, connected, operand, type_of
+from graphjson._ir.dtypes import INTEGERS
+from graphjson._ir.graph import with_offsets
+from graphjson._ir.op import Computing
+from graphjson._ir.ports import INDEX_ROLES
 from graphjson._ops import KINDS
-from graphjson._ops.attention import LENGTH_PORTS
-from graphjson._ops.pointwise import Pointwise
-from graphjson._ops.reduction import Reduction
+from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._runtime.capacity import host_bytes, require_memory, working_bytes
 from graphjson._runtime.errors import RunError, refuse
-from graphjson._runtime.groups import OFFSET_PORTS
 from graphjson._runtime.ragged import packing
-from graphjson._runtime.rounding import Array, Arrays, embedded, numpy_type, store, type_obstacle, widen
+from graphjson._runtime.rounding import Array, Arrays, embedded, numpy_type, store, unsupported_type, widen
 
-#: Ports whose values say where other values are.
-INDEX_PORTS = (
-    f"{LENGTH_PORTS} {OFFSET_PORTS} Page_table_K Page_table_V TokenIndex TokenKs M_override N_override K_override"
-)
 _COMPUTE_TYPES = INTEGERS | {"HALF", "BFLOAT16", "DOUBLE"}
 
 
@@ -38,7 +32,7 @@ def support() -> dict[str, Support]:
     """For each tag, whether the reference runs it, and what it refuses."""
     table = {}
     for tag, kind in KINDS.items():
-        compute, forms, remark = KERNELS[kind]
+        compute, forms, remark, _ = KERNELS[kind]
         refusal = f"Refuses {'; '.join(form.reason for form in forms)}." if forms else ""
         table[tag] = Support(compute is not None, f"{remark} {refusal}".strip())
     return table
@@ -52,8 +46,9 @@ def refusals(graph: Graph) -> list[Finding]:
 
 def _refusals(node: Node, read: Collection[Tensor]) -> Iterator[Finding]:
     for port, tensor in (node.inputs | node.outputs).items():
-        if reason := type_obstacle(type_of(tensor)):
+        if reason := unsupported_type(type_of(tensor)):
             yield refused(node, port, f"{operand(node, port)}: {reason}")
+    yield from unimplemented(node)
     for form in KERNELS[type(node.op)].refusals:
         if form.applies(node.op, node) and (not form.only_if_read or node[form.where] in read):
             yield refused(node, form.where, form.reason)
@@ -76,11 +71,11 @@ def with_derived(graph: Graph, arrays: Arrays) -> Arrays:
     """
     graph_tensors = dict.fromkeys(graph.tensors)
     wanted = [tensor.ragged_offset for tensor in graph_tensors if tensor.ragged_offset]
-    wanted += [tensor for node in graph.nodes for _, tensor in present(node, INDEX_PORTS)]
+    wanted += [tensor for node in graph.nodes for _, tensor in connected(node, *INDEX_ROLES)]
     known = set(arrays)
     for node in _needed(graph, wanted, arrays):
         known.update(tensor for tensor in node.inputs.values() if tensor.scalar and tensor.scalar.value is not None)
-        is_plain = not has(node, INDEX_PORTS) and not any(t.ragged_offset for t in node.inputs.values())
+        is_plain = not connected(node, *INDEX_ROLES) and not any(t.ragged_offset for t in node.inputs.values())
         if is_plain and known.issuperset(node.inputs.values()) and not any(_refusals(node, graph_tensors)):
             known.update(node.outputs.values())
     derivable = [t for t in wanted if t in known or (t.scalar and t.scalar.value is not None)]
@@ -113,7 +108,7 @@ def operands(node: Node, arrays: Arrays, compute_type: DataType | None = None) -
     """What a kernel takes, for those of the node's inputs that are among the arrays."""
 
     def convert(port: str, array: Array) -> Array:
-        return widen(store(array, compute_type) if compute_type and port != "Group_offset" else array)
+        return widen(store(array, compute_type) if compute_type and port != GROUP_OFFSET else array)
 
     return {
         port: [convert(port, sequence) for sequence in packing(tensor, arrays).sequences(arrays[tensor])]
@@ -149,10 +144,10 @@ def _run(graph: Graph, node: Node, live: Arrays, drawn: Values) -> Arrays:
 
 def _compute_type(graph: Graph, node: Node) -> DataType | None:
     """The type that operands and results pass through, for the kinds in which it can change more than a rounding."""
-    if not isinstance(node.op, Pointwise | Reduction):
+    if not (isinstance(node.op, Computing) and node.op.converts_operands):
         return None
     declared = node.op.compute_data_type or graph.context.compute_data_type
-    return declared if declared in _COMPUTE_TYPES and declared and not type_obstacle(declared) else "FLOAT"
+    return declared if declared in _COMPUTE_TYPES and declared and not unsupported_type(declared) else "FLOAT"
 
 
 def _narrowed(result: Any, compute_type: DataType | None) -> Any:
@@ -169,12 +164,8 @@ def _touched(node: Node) -> Collection[Tensor]:
 
 
 def _needed(graph: Graph, wanted: Collection[Tensor], known: Collection[Tensor]) -> list[Node]:
-    needed, nodes = set(wanted), []
-    for node in reversed(graph.nodes):
-        if any(tensor in needed and tensor not in known for tensor in node.outputs.values()):
-            needed.update(_touched(node))
-            nodes.append(node)
-    return nodes[::-1]
+    nodes, _ = Uses(graph.nodes).backward_slice(wanted, known)
+    return [node for node in graph.nodes if node in nodes]
 
 
 def _spent(node: Node, uses: Counter[Tensor], kept: Collection[Tensor]) -> list[Tensor]:

@@ -5,15 +5,15 @@ node lacks are dropped. An operand is a read-only int64 or float64 array of shap
 [heads, rows, width] array for each sequence. Strides, packing and rounding belong to the executor.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from graphjson._diagnostics import Finding
+from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import values
-from graphjson._ir.op import Node, Op, fault
-from graphjson._ir.strides import Dims
+from graphjson._ir import Dims, Node, Op, present, report
+from graphjson._ir.op import defaults_of
 from graphjson._runtime.rounding import Array, is_whole
 
 Values = Mapping[str, Any]
@@ -38,17 +38,41 @@ class Kernel(NamedTuple):
     compute: Compute | None
     refusals: tuple[Refusal, ...]
     remark: str = ""
+    #: The ports and attributes that `compute` accounts for. A node that sets any other is refused.
+    handles: frozenset[str] = frozenset()
 
 
 KERNELS: dict[type[Op], Kernel] = {}
 
 
-def kernel(*kinds: type[Op], refuses: Iterable[Refusal] = (), remark: str = "") -> Callable[[C], C]:
+def kernel(
+    *kinds: type[Op], implements: str, ignores: str = "", refuses: Iterable[Refusal] = (), remark: str = ""
+) -> Callable[[C], C]:
+    """Registers a kernel. A port or an attribute that is added to a kind later is refused until it is listed here.
+
+    Args:
+        implements: The ports and attributes that the kernel gives their meaning, separated by spaces.
+        ignores: Those that do not change the result. The executor sees to `compute_data_type`.
+    """
+    handles = frozenset(f"{implements} {ignores}".split())
+    declared = {name for kind in kinds for name in (*kind.inputs.names, *kind.outputs.names, *kind.model_fields)}
+    if misspelt := handles - declared:
+        raise NameError(f"no kind of this kernel declares {listing(sorted(misspelt))}")
+
     def register(compute: C) -> C:
-        KERNELS.update(dict.fromkeys(kinds, Kernel(compute, tuple(refuses), remark)))
+        KERNELS.update(dict.fromkeys(kinds, Kernel(compute, tuple(refuses), remark, handles | {"compute_data_type"})))
         return compute
 
     return register
+
+
+def unimplemented(node: Node) -> Iterator[Finding]:
+    """Refuses each port that the node has, and each attribute away from its default, that its kernel does not list."""
+    entry, defaults = KERNELS[type(node.op)], defaults_of(type(node.op))
+    ports = [port for port, _ in present(node, *node.op.inputs, *node.op.outputs)]
+    for name in (*ports, *(name for name, value in node.op if value != defaults[name])):
+        if entry.compute and name not in entry.handles:
+            yield refused(node, name, f"{name}, which it does not implement")
 
 
 def no_kernel(kind: type[Op], where: str, reason: str) -> None:
@@ -56,7 +80,7 @@ def no_kernel(kind: type[Op], where: str, reason: str) -> None:
 
 
 def refused(node: Node, where: str, reason: str) -> Finding:
-    return fault(values.NO_REFERENCE, node, where, f"the reference cannot run {reason}")
+    return report(values.NO_REFERENCE, node, where, f"the reference cannot run {reason}")
 
 
 def scalar(x: Values, port: str, default: float = 1.0) -> float:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphjson._interpreter.kernels import Values, kernel, refused
-from graphjson._ir.op import Node
+from graphjson._ir import Node
 from graphjson._ir.strides import span
 from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
 from graphjson._runtime.errors import RunError
@@ -12,7 +12,11 @@ from graphjson._runtime.rounding import Array
 from graphjson._runtime.storage import lay_out, survives
 
 
-@kernel(Reshape, remark="Refuses a VIEW_ONLY reshape that reads memory which is not an element of X.")
+@kernel(
+    Reshape,
+    implements="X Y dim stride reshape_mode",
+    remark="Refuses a VIEW_ONLY reshape that reads memory which is not an element of X.",
+)
 def reshape(op: Reshape, node: Node, x: Values) -> Values:
     source, result = node["X"], node["Y"]
     if op.reshape_mode == "LOGICAL":
@@ -28,16 +32,16 @@ def reshape(op: Reshape, node: Node, x: Values) -> Values:
     return {"Y": viewed(x["X"])}
 
 
-@kernel(Transpose)
+@kernel(Transpose, implements="X Y permutation")
 def transpose(op: Transpose, node: Node, x: Values) -> Values:
     return {"Y": x["X"].transpose(op.permutation)}
 
 
-@kernel(Slice)
+@kernel(Slice, implements="X Y slices slice_strides")
 def take_slice(op: Slice, node: Node, x: Values) -> Values:
     return {"Y": x["X"][tuple(slice(taken.start, taken.stop, taken.step) for taken in op.ranges())]}
 
 
-@kernel(Concatenate)
+@kernel(Concatenate, implements="Y axis", ignores="in_place_index")
 def concatenate(op: Concatenate, node: Node, x: Values) -> Values:
     return {"Y": np.concatenate([x[port] for port in sorted(x, key=int)], op.axis)}

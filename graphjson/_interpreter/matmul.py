@@ -3,8 +3,8 @@
 import numpy as np
 
 from graphjson._interpreter.kernels import Refusal, Values, amax, kernel, product, scalar
-from graphjson._ir.op import Node, has
-from graphjson._ops.matmul import Matmul, MatmulFp8, MoeGroupedMatmul, MoeGroupedMatmulBackward
+from graphjson._ir import Node, has
+from graphjson._ops.matmul import M_OVERRIDE, N_OVERRIDE, Matmul, MatmulFp8, MoeGroupedMatmul, MoeGroupedMatmulBackward
 from graphjson._runtime.groups import destinations, groups_of
 from graphjson._runtime.rounding import Array
 
@@ -22,25 +22,26 @@ def _overridden_product(x: Values, padding: float) -> Array:
     return result
 
 
+_PRODUCT = "A B C M_override N_override K_override"
 _LOST_PADDING = Refusal(
     "padding_value",
     "overrides with a null padding_value, which may have been inf, -inf or NaN",
-    lambda op, node: op.padding_value is None and has(node, "M_override N_override"),
+    lambda op, node: op.padding_value is None and has(node, M_OVERRIDE, N_OVERRIDE),
 )
 
 
-@kernel(Matmul, refuses=[_LOST_PADDING])
+@kernel(Matmul, implements=f"{_PRODUCT} padding_value", refuses=[_LOST_PADDING])
 def matmul(op: Matmul, node: Node, x: Values) -> Values:
     return {"C": _overridden_product(x, op.padding_value or 0)}
 
 
-@kernel(MatmulFp8)
+@kernel(MatmulFp8, implements=f"{_PRODUCT} Descale_A Descale_B Scale_C Amax_C")
 def matmul_fp8(op: MatmulFp8, node: Node, x: Values) -> Values:
     result = _overridden_product(x, 0) * scalar(x, "Descale_A") * scalar(x, "Descale_B")
     return {"C": result * scalar(x, "Scale_C"), "Amax_C": amax(result)}
 
 
-@kernel(MoeGroupedMatmul)
+@kernel(MoeGroupedMatmul, implements="Token Weight FirstTokenOffset TokenIndex TokenKs TopKScores Output mode top_k")
 def grouped_matmul(op: MoeGroupedMatmul, node: Node, x: Values) -> Values:
     tokens, weights = x["Token"][0], x["Weight"]
     result = np.zeros(node["Output"].dim[1:])
@@ -57,7 +58,7 @@ def grouped_matmul(op: MoeGroupedMatmul, node: Node, x: Values) -> Values:
     return {"Output": result}
 
 
-@kernel(MoeGroupedMatmulBackward)
+@kernel(MoeGroupedMatmulBackward, implements="DOutput Token FirstTokenOffset DWeight")
 def grouped_matmul_backward(op: MoeGroupedMatmulBackward, node: Node, x: Values) -> Values:
     groups = groups_of(node).slices(x["FirstTokenOffset"])
     return {"DWeight": np.stack([product(x["Token"][0, rows].T, x["DOutput"][0, rows]) for rows in groups])}

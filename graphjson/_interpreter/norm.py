@@ -5,11 +5,13 @@ from math import prod
 import numpy as np
 
 from graphjson._interpreter.kernels import Refusal, Values, kernel, scalar, sum_to
-from graphjson._ir.op import Node, Op
-from graphjson._ir.strides import Dims
+from graphjson._ir import Dims, Node, Op
 from graphjson._ops import batchnorm, norm
 from graphjson._runtime.rounding import Array
 
+_FORWARD = "X Y SCALE BIAS MEAN INV_VARIANCE"
+_BACKWARD = "DY X SCALE MEAN INV_VARIANCE DSCALE DBIAS"
+_RUNNING = "MOMENTUM PREV_RUNNING_MEAN PREV_RUNNING_VAR NEXT_RUNNING_MEAN NEXT_RUNNING_VAR"
 _PEERS = Refusal("peer_stats", "peer_stats, which hold the sums of other GPUs", lambda _, node: node.peer_stats)
 _NO_STATISTICS = Refusal(
     "inputs",
@@ -52,21 +54,29 @@ def _normalized(x: Values) -> Array:
     return np.asarray((x["X"] - x.get("MEAN", 0)) * x["INV_VARIANCE"])
 
 
-@kernel(batchnorm.BatchNormInference)
+@kernel(batchnorm.BatchNormInference, implements=_FORWARD)
 def scale_and_shift(op: Op, node: Node, x: Values) -> Values:
     return {"Y": _normalized(x) * x.get("SCALE", 1) + x.get("BIAS", 0)}
 
 
-@kernel(norm.LayerNorm, norm.AdaLayerNorm, norm.RmsNorm, norm.InstanceNorm)
-@kernel(batchnorm.BatchNorm, refuses=[_PEERS])
+@kernel(
+    norm.LayerNorm, norm.AdaLayerNorm, norm.RmsNorm, norm.InstanceNorm, implements=f"{_FORWARD} EPSILON forward_phase"
+)
+@kernel(batchnorm.BatchNorm, implements=f"{_FORWARD} EPSILON {_RUNNING}", refuses=[_PEERS])
 def forward(op: Op, node: Node, x: Values) -> Values:
     statistics = _statistics(x, *moments(node, x["X"]), _count(node))
     return {**statistics, **scale_and_shift(op, node, {**x, **statistics})}
 
 
-@kernel(norm.LayerNormBackward, norm.AdaLayerNormBackward, norm.RmsNormBackward)
-@kernel(norm.InstanceNormBackward, refuses=[_NO_STATISTICS])
-@kernel(batchnorm.BatchNormBackward, refuses=[_PEERS])
+@kernel(
+    norm.LayerNormBackward,
+    norm.AdaLayerNormBackward,
+    norm.RmsNormBackward,
+    implements=f"{_BACKWARD} DX",
+    ignores="EPSILON",
+)
+@kernel(norm.InstanceNormBackward, implements=f"{_BACKWARD} DX", refuses=[_NO_STATISTICS])
+@kernel(batchnorm.BatchNormBackward, implements=f"{_BACKWARD} DX", refuses=[_PEERS])
 def backward(op: Op, node: Node, x: Values) -> Values:
     if isinstance(op, norm.BackwardNorm) and "SCALE" in x:
         x = {**x, "SCALE": x["SCALE"].reshape(op.scale_dim(node))}
@@ -82,7 +92,7 @@ def _affine_gradients(x: Values, normalized: Array) -> dict[str, Array]:
     return {"DSCALE": sum_to(x["DY"] * normalized, x["SCALE"].shape), "DBIAS": sum_to(x["DY"], x["SCALE"].shape)}
 
 
-@kernel(batchnorm.BatchNormWeightBackward)
+@kernel(batchnorm.BatchNormWeightBackward, implements=f"{_BACKWARD} EQ_SCALE_DY EQ_SCALE_X EQ_BIAS")
 def weight_backward(op: Op, node: Node, x: Values) -> Values:
     gradients, count = _affine_gradients(x, _normalized(x)), _count(node)
     of_gradient = x["SCALE"] * x["INV_VARIANCE"]
@@ -91,12 +101,15 @@ def weight_backward(op: Op, node: Node, x: Values) -> Values:
     return {**gradients, "EQ_SCALE_DY": of_gradient, "EQ_SCALE_X": of_source, "EQ_BIAS": constant}
 
 
-@kernel(batchnorm.GenStats)
+@kernel(batchnorm.GenStats, implements="X SUM SQ_SUM")
 def channel_sums(op: Op, node: Node, x: Values) -> Values:
     return {"SUM": sum_to(x["X"], node["SUM"].dim), "SQ_SUM": sum_to(np.square(x["X"]), node["SUM"].dim)}
 
 
-@kernel(batchnorm.BatchNormFinalize)
+@kernel(
+    batchnorm.BatchNormFinalize,
+    implements=f"SUM SQ_SUM ACCUM_COUNT SCALE BIAS EPSILON MEAN INV_VARIANCE EQ_SCALE EQ_BIAS {_RUNNING}",
+)
 def finalize(op: Op, node: Node, x: Values) -> Values:
     count = scalar(x, "ACCUM_COUNT")
     mean = x["SUM"] / count

@@ -1,21 +1,23 @@
-"""Checks on the Python values that callers pass, so that whatever is accepted can be written and read again."""
+"""Checks the Python values that callers pass, so that whatever is accepted can be written and read again."""
 
+import struct
 from collections.abc import Collection, Iterable, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import SupportsIndex
 
 from graphjson._diagnostics import GraphError, Rule, closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import shapes, structure
 from graphjson._ir.dtypes import BITS, INT64_MAX, DataType
+from graphjson._ir.scalars import Float32, ScalarType, encode
 from graphjson._ir.strides import Dims
 
 
-def refusal(rule: Rule, message: str, help: str | None = None) -> GraphError:
+def graph_error(rule: Rule, message: str, help: str | None = None) -> GraphError:
     return GraphError([rule.at(None, (), message, help).diagnostic()])
 
 
 def wrong_value(what: str, value: object, wanted: str) -> GraphError:
-    return refusal(structure.WRONG_VALUE, f"{what} is {value!r}, but must be {wanted}", "Correct the argument.")
+    return graph_error(structure.WRONG_VALUE, f"{what} is {value!r}, but must be {wanted}", "Correct the argument.")
 
 
 def integer(what: str, value: object) -> int:
@@ -30,20 +32,34 @@ def integers(what: str, values: object) -> Dims:
     return tuple(integer(f"an entry of {what}", value) for value in values)
 
 
+def scalar_digits(what: str, value: object, data_type: ScalarType) -> str:
+    """Returns the hex digits of a caller's number in the given type."""
+    if not isinstance(value, Real):
+        raise wrong_value(what, value, "a number")
+    try:
+        return encode(data_type, integer(what, value) if data_type.startswith("INT") else float(value))
+    except (OverflowError, struct.error):
+        raise wrong_value(what, value, f"within the range of {data_type}") from None
+
+
+def nearest_float32(what: str, value: object) -> Float32:
+    return Float32(scalar_digits(what, value, "FLOAT"))
+
+
 def checked_dim(dim: object) -> Dims:
-    """In a document, an empty dim would mean that it is left to inference."""
+    """Refuses an empty dim too, which in a document would leave the shape to inference."""
     if extents := integers("dim", dim):
         return extents
     raise wrong_value("dim", dim, "at least one extent; a scalar is [1]")
 
 
 def axes_of(rank: int, axes: SupportsIndex | Sequence[int]) -> set[int]:
-    """One axis or several; negative ones count from the end."""
+    """Normalizes one axis or several. Negative ones count from the end."""
     given = integers("axes", axes if isinstance(axes, Iterable) else [axes])
     distinct = {axis % rank for axis in given if -rank <= axis < rank}
     if len(distinct) != len(given):
         message = f"the axes are {list(given)}, but must be distinct, and from {-rank} to {rank - 1}"
-        raise refusal(shapes.ATTRIBUTE_VALUE, message, "Correct the argument.")
+        raise graph_error(shapes.ATTRIBUTE_VALUE, message, "Correct the argument.")
     return distinct
 
 
@@ -56,7 +72,7 @@ def checked_name(name: object) -> str:
 def require_known(what: str, value: object, known: Collection[str]) -> None:
     if not isinstance(value, str) or value not in known:
         message = f"unknown {what} {quote(str(value))}{did_you_mean(closest(str(value), known))}"
-        raise refusal(structure.UNKNOWN_NAME, message, f"Use {listing(list(known), 'or')}.")
+        raise graph_error(structure.UNKNOWN_NAME, message, f"Use {listing(list(known), 'or')}.")
 
 
 def checked_type(data_type: DataType | None) -> DataType | None:

@@ -32,5 +32,5 @@ INT64_MAX = 2**63 - 1
 
 
 def byte_size(data_type: DataType, elements: int) -> int:
-    """Bytes that `elements` values take, the packed types included."""
+    """Returns the bytes that `elements` values take. Types of fewer than 8 bits are packed."""
     return (elements * BITS[data_type] + 7) // 8

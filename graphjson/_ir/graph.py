@@ -1,13 +1,15 @@
-"""A graph: nodes linked by the tensors that they share. It knows nothing of JSON."""
+"""A graph is a list of nodes, linked by the tensors that they share."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
 from itertools import count
-from typing import Self
+from typing import Any, Self
 
 from graphjson._ir.dtypes import DataType
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Kept, Tensor, ownerless_copy
+from graphjson._ir.node import Node, tensors_of
+from graphjson._ir.tensor import ExtraFields, Tensor, ownerless_copy, pack_extra, unpack_extra
+from graphjson._ir.uses import Uses
+from graphjson._ir.watched import WatchedDict, WatchedList
 
 #: The newest cudnn-frontend whose documents graphjson knows, as major * 10000 + minor * 100 + patch.
 NEWEST_FRONTEND = 13501
@@ -16,7 +18,9 @@ NO_BACKEND = "0.0.0"
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """Graph-wide defaults."""
+    """The graph-wide defaults of a document, under their names in it. A type of None gives no default."""
+
+    __module__ = "graphjson"
 
     io_data_type: DataType | None = None
     intermediate_data_type: DataType | None = None
@@ -25,19 +29,33 @@ class Context:
     sm_count: int = -1
     is_dynamic_shape_enabled: bool = False
     is_override_shape_enabled: bool = False
-    _kept: Kept | None = field(default=None, compare=False, repr=False)
+    _extra: ExtraFields | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_extra", unpack_extra(self._extra))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Context, plain_fields(self)
 
 
 @dataclass(frozen=True, slots=True)
 class Envelope:
-    """Who wrote a graph, and how. None of it is part of the graph's meaning."""
+    """Records who wrote a document, and how. None of it is part of the graph's meaning."""
 
     gid: int = 1
     cudnn_frontend_version: int = NEWEST_FRONTEND
     cudnn_backend_version: str = NO_BACKEND
     #: The uids of a tensor table that was not in ascending order.
     table_order: tuple[int, ...] = ()
-    kept: Kept | None = None
+    extra: ExtraFields | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "extra", unpack_extra(self.extra))
+
+
+def plain_fields(record: Context | Envelope) -> tuple[Any, ...]:
+    """Returns the arguments that make the record again, with no private class among them."""
+    return tuple(pack_extra(getattr(record, entry.name)) for entry in fields(record))
 
 
 _NO_DEFAULTS = Context()
@@ -45,10 +63,12 @@ _OWN_ENVELOPE = Envelope()
 
 
 class Graph:
-    """Nodes, in the order in which they are written, and the defaults that they share."""
+    """Holds nodes, in the order in which they are written, and the defaults that they share."""
+
+    _index: Uses | None = None
 
     def __init__(self, nodes: Iterable[Node] = (), context: Context | None = None) -> None:
-        self.nodes = list(nodes)
+        self.nodes: list[Node] = WatchedList(nodes)
         self.context = context or _NO_DEFAULTS
         #: Tensors that belong to the graph even if nothing refers to them.
         self._declared: list[Tensor] = []
@@ -61,18 +81,36 @@ class Graph:
 
     @property
     def inputs(self) -> list[Tensor]:
-        """The tensors that the caller supplies: used, not produced, and with no value in the graph."""
-        used = with_offsets(tensor for node in self.nodes for tensor in _ports(node))
-        produced = producers(self)
+        """The tensors that the caller supplies: those that are used, not produced, and have no value in the graph."""
+        used = with_offsets(tensor for node in self.nodes for tensor in tensors_of(node))
+        produced = set(self.outputs)
         return [t for t in used if t not in produced and not t.is_virtual and t.scalar is None]
 
     @property
     def outputs(self) -> list[Tensor]:
         """The tensors that nodes write into the caller's buffers."""
-        return [tensor for tensor in producers(self) if not tensor.is_virtual]
+        return list({t: None for node in self.nodes for t in node.outputs.values() if not t.is_virtual})
+
+    def _uses(self) -> Uses:
+        """Returns the graph's own index. It is made again after any change to the nodes or their ports by hand."""
+        if index := self._index:
+            if not index.is_stale and getattr(self.nodes, "watcher", None) is index:
+                return index
+            index.is_stale = True
+        if not isinstance(self.nodes, WatchedList):
+            self.nodes = WatchedList(self.nodes)
+        index = self._index = self.nodes.watcher = Uses(self.nodes, self._declared)
+        for node in self.nodes:
+            self._watch(node)
+        return index
+
+    def _watch(self, node: Node) -> None:
+        for side in (node.inputs, node.outputs):
+            assert isinstance(side, WatchedDict) and self._index
+            side.watcher = self._index
 
     def clone(self) -> tuple[Self, dict[Tensor, Tensor]]:
-        """An independent copy, and the map from each tensor to its copy. The nodes keep their order."""
+        """Returns an independent copy, and the map from each tensor to its copy. The nodes keep their order."""
         twin = type(self)()
         copies = copy_into(twin, self, reachable(self, peer_stats=True))
         for tensor in copies.values():
@@ -84,31 +122,25 @@ class Graph:
 
 
 def copy_into(twin: Graph, graph: Graph, tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    """Fill an empty graph with a copy of another, and give the copy of each of its `tensors`. These have no owner."""
+    """Fills an empty graph with a copy of another, and returns the copy of each of its `tensors`, with no owner."""
     copies = {tensor: ownerless_copy(tensor) for tensor in tensors}
     for tensor in copies.values():
         if tensor.ragged_offset is not None:
             tensor.ragged_offset = copies[tensor.ragged_offset]
+    nodes = []
     for node in graph.nodes:
-        inputs, outputs = {}, {}  # on a few ports, loops are faster than comprehensions
-        for port, tensor in node.inputs.items():
-            inputs[port] = copies[tensor]
-        for port, tensor in node.outputs.items():
-            outputs[port] = copies[tensor]
+        inputs = {port: copies[tensor] for port, tensor in node.inputs.items()}
+        outputs = {port: copies[tensor] for port, tensor in node.outputs.items()}
         peers = node.peer_stats and tuple(copies[tensor] for tensor in node.peer_stats)
-        twin.nodes.append(Node(node.op, inputs, outputs, node.name, peers, node._kept))
+        nodes.append(Node(node.op, inputs, outputs, node.name, peers, node._extra))
+    twin.nodes += nodes
     twin.context, twin._envelope = graph.context, graph._envelope
     twin._declared = [copies[tensor] for tensor in graph._declared]
     return copies
 
 
-def _ports(node: Node) -> Iterator[Tensor]:
-    yield from node.inputs.values()
-    yield from node.outputs.values()
-
-
 def with_offsets(tensors: Iterable[Tensor]) -> dict[Tensor, None]:
-    """The tensors and then their ragged offsets, to any depth and each once, as an ordered set."""
+    """Returns the tensors and then their ragged offsets, to any depth, as an ordered set."""
     found = dict.fromkeys(tensors)
     for tensor in list(found):
         offsets = tensor.ragged_offset
@@ -119,7 +151,7 @@ def with_offsets(tensors: Iterable[Tensor]) -> dict[Tensor, None]:
 
 
 def reachable(graph: Graph, *, peer_stats: bool = False) -> dict[Tensor, None]:
-    """The graph's tensors as an ordered set. Documents hold `peer_stats` in their nodes, not in the table."""
+    """Returns the graph's tensors as an ordered set. Documents hold `peer_stats` in their nodes, not in the table."""
     roots: list[Tensor] = []
     for node in graph.nodes:
         roots += node.inputs.values()
@@ -129,16 +161,9 @@ def reachable(graph: Graph, *, peer_stats: bool = False) -> dict[Tensor, None]:
     return with_offsets(roots + graph._declared)
 
 
-def producers(graph: Graph) -> dict[Tensor, Node]:
-    """The node that writes each computed tensor."""
-    return {tensor: node for node in graph.nodes for tensor in node.outputs.values()}
-
-
 def uids(tensors: Iterable[Tensor]) -> dict[Tensor, int]:
-    """Each tensor's uid: its own, or else the smallest positive one that is free. The tensors are not changed."""
+    """Returns each tensor's own uid, or else the smallest positive one that is free. The tensors are not changed."""
     given = {tensor: tensor.uid for tensor in tensors}
-    if None not in given.values():
-        return given  # type: ignore[return-value]
     taken = set(given.values())
     free = (uid for uid in count(1) if uid not in taken)
     return {tensor: next(free) if uid is None else uid for tensor, uid in given.items()}

@@ -1,10 +1,10 @@
-"""Layouts by name, and the layout that strides imply."""
+"""Turns named layouts into strides, and strides back into an order of axes."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
 
 from graphjson._diagnostics.rules import tensors
-from graphjson._ir.arguments import integers, refusal, require_known, wrong_value
+from graphjson._ir.arguments import graph_error, integers, require_known, wrong_value
 from graphjson._ir.strides import Dims, packed
 from graphjson._ir.tensor import Tensor
 
@@ -18,19 +18,21 @@ _LOGICAL_ORDERS = ("BHSD", "NCW", "NCHW", "NCDHW")
 
 
 def strides(dim: Dims, layout: Layout | None, stride: Sequence[int] | None, *, is_ragged: bool = False) -> Dims:
-    """The strides that a caller asks for. By default a ragged tensor is BSHD, and a dense one row-major."""
+    """Returns the strides that a caller asks for. By default a ragged tensor is BSHD, and a dense one row-major."""
     if stride is not None:
         if layout is not None:
             raise wrong_value("layout", layout, "left out where stride is given")
         if len(steps := integers("stride", stride)) != len(dim):
-            raise refusal(tensors.RANK, f"dim {list(dim)} has {len(dim)} extents, but there are {len(steps)} strides")
+            raise graph_error(
+                tensors.RANK, f"dim {list(dim)} has {len(dim)} extents, but there are {len(steps)} strides"
+            )
         return steps
     if layout is None:
         layout = "BSHD" if is_ragged and len(dim) == 4 else "ROW_MAJOR"
     order = _named_order(layout, len(dim)) if isinstance(layout, str) else integers("layout", layout)
     if sorted(order) != list(range(len(dim))):
         message = f"the layout {layout} does not name each axis of dim {list(dim)} once"
-        raise refusal(tensors.RANK, message, "Use a layout of the tensor's rank.")
+        raise graph_error(tensors.RANK, message, "Use a layout of the tensor's rank.")
     return integers("stride", packed(dim, order))
 
 
@@ -45,7 +47,7 @@ def _named_order(name: str, rank: int) -> Dims:
 
 
 def nesting(tensor: Tensor) -> list[int]:
-    """The axes from outermost to innermost. An axis of extent 1 lies inside a longer one of the same stride."""
+    """Returns the axes from outermost to innermost. An axis of extent 1 lies inside a longer one of the same stride."""
     dim, stride = tensor.dim, tensor.stride
     # Offsets take the place of a ragged tensor's batch stride, which may be anything.
     outermost = [0] if tensor.ragged_offset else []
@@ -54,7 +56,7 @@ def nesting(tensor: Tensor) -> list[int]:
 
 
 def restrided(tensor: Tensor, dim: Dims) -> Dims:
-    """The tensor's strides for other extents. Those inside the innermost changed axis stay, gaps and all."""
+    """Returns the tensor's strides for other extents. Those inside the innermost changed axis stay, gaps included."""
     stride, reach, is_inside = list(tensor.stride), 1, True
     for axis in reversed(nesting(tensor)):
         is_changed = dim[axis] != tensor.dim[axis]

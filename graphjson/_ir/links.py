@@ -1,6 +1,6 @@
-"""Faults in how tensors refer to each other. No document can hold a graph that has one."""
+"""Finds errors in how tensors refer to each other. No document can hold a graph that has one."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import ragged, structure
@@ -11,9 +11,7 @@ def duplicate_uid(first: Tensor, second: Tensor) -> Finding:
     return structure.DUPLICATE_UID.at(second, ("uid",), f"two tensors have one uid: {label(first)} and {label(second)}")
 
 
-def duplicate_uids(tensors: Collection[Tensor]) -> Iterator[Finding]:
-    if len({tensor.uid for tensor in tensors}) == len(tensors):
-        return
+def duplicate_uids(tensors: Iterable[Tensor]) -> Iterator[Finding]:
     holders: dict[int, Tensor] = {}
     for tensor in tensors:
         if tensor.uid is not None and holders.setdefault(tensor.uid, tensor) is not tensor:
@@ -21,7 +19,7 @@ def duplicate_uids(tensors: Collection[Tensor]) -> Iterator[Finding]:
 
 
 def offset_cycles(tensors: Iterable[Tensor]) -> Iterator[Finding]:
-    """One finding for each cycle, at the tensor that closes it."""
+    """Gives one finding for each cycle, at the tensor that closes it."""
     walk_of: dict[Tensor, Tensor] = {}
     for start in [tensor for tensor in tensors if tensor.ragged_offset and tensor.ragged_offset.ragged_offset]:
         tensor = start

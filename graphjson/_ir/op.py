@@ -1,68 +1,27 @@
-"""What every node kind declares, and the node that binds one to its tensors."""
+"""The base class of node kinds. Its class variables and methods are the questions that passes may ask of an op."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, Strict
-from pydantic_core import core_schema
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from graphjson._diagnostics import Finding, Rule, quote
+from graphjson._diagnostics import closest, did_you_mean, quote
 from graphjson._diagnostics.rules import structure
-from graphjson._ir.dtypes import INT64_MAX, DataType
-from graphjson._ir.scalars import Float32
-from graphjson._ir.strides import Dims, axis_order, packed, row_major
-from graphjson._ir.tensor import Kept, Tensor, label
+from graphjson._ir.arguments import graph_error
+from graphjson._ir.attributes import attribute, from_python
+from graphjson._ir.dtypes import DataType
+from graphjson._ir.node import Findings, Node
+from graphjson._ir.ports import Axes, Axis, Port, Ports, broadcasting
+from graphjson._ir.strides import MAX_RANK, Dims, axis_order, packed, row_major
+from graphjson._ir.tensor import Tensor
 
-Findings = Iterable[Finding]
-
-
-def _hex_float_schema(*_: object) -> core_schema.CoreSchema:
-    digits = core_schema.str_schema(pattern="^[0-9A-Fa-f]{8}$", max_length=8, strict=True)
-    return core_schema.no_info_wrap_validator_function(
-        lambda value, check: value if isinstance(value, Float32) else Float32(check(value)), digits
-    )
-
-
-def _number_schema(*_: object) -> core_schema.CoreSchema:
-    def keep_as_written(value: object, check: Callable[[object], float]) -> object:
-        check(value)
-        return value
-
-    number = core_schema.float_schema(allow_inf_nan=False, strict=True)
-    return core_schema.no_info_wrap_validator_function(keep_as_written, number)
-
-
-Int = Annotated[int, Field(strict=True, ge=-INT64_MAX - 1, le=INT64_MAX)]
-Ints = Annotated[tuple[Int, ...], Strict(False)]
-HexFloat = Annotated[Float32, GetPydanticSchema(_hex_float_schema)]
-Number = Annotated[float, GetPydanticSchema(_number_schema)]
-
-
-def attribute(description: str, default: object = ...) -> Any:
-    return Field(default, description=description)
-
-
-class Ports:
-    """The ports on one side of a node kind, as space-separated names. Numbered ports are "0" to "n-1"."""
-
-    def __init__(self, required: str = "", optional: str = "", *, numbered: bool = False) -> None:
-        self.required = tuple(required.split())
-        self.optional = tuple(optional.split())
-        self.names = self.required + self.optional
-        self.numbered = numbered
-        self._least, self._most = frozenset(self.required), frozenset(self.names)
-
-    def admit(self, ports: Collection[str]) -> bool:
-        """Whether a node may have just these ports on this side."""
-        if self.numbered:
-            return all(str(n) in ports for n in range(len(ports) or 1))
-        return self._least <= {*ports} <= self._most
+O = TypeVar("O", bound="Op")
+_BY_POSITION = tuple(Axis(str(position - MAX_RANK)) for position in range(MAX_RANK))
 
 
 class Inferred(NamedTuple):
-    """What a node says of one output. `dim` is compared with a declared one; the rest only fills what is empty."""
+    """What a node infers for one output. `dim` must equal a declared one; the rest only fills what is empty."""
 
     dim: Dims
     stride: Callable[[Dims], Dims] = row_major
@@ -74,182 +33,153 @@ class Inferred(NamedTuple):
 
 
 def copy_of(tensor: Tensor) -> Inferred:
-    """The tensor's shape and strides, gaps included."""
+    """Infers the tensor's shape and strides, gaps included."""
     return Inferred(tensor.dim, lambda _: tensor.stride)
 
 
 def ordered_like(tensor: Tensor) -> Callable[[Dims], Dims]:
-    """Packed strides, with the axes nested as the tensor's are."""
+    """Infers packed strides whose axes nest as the tensor's do."""
     return lambda dim: packed(dim, axis_order(tensor.stride))
 
 
-class Checks:
-    """The stages in which a node is verified. Each may trust the stages and the traits before it."""
+def positional_axes(tensor: Tensor) -> tuple[Axis, ...]:
+    """Names a tensor's axes by their distance from the last one."""
+    return _BY_POSITION[-len(tensor.dim) :]
 
-    def check_ports(self, node: "Node") -> Findings:
-        """Ports and attributes that need or exclude each other. Shapes may still be empty."""
+
+class Trait:
+    """Checks and inference for a node, in four stages. Each stage may trust the stages and the traits before it."""
+
+    def check_ports(self, node: Node) -> Findings:
+        """Checks ports and attributes that need or exclude each other. Shapes may still be empty."""
         return ()
 
-    def check(self, node: "Node") -> Findings:
-        """Inputs, which now have types, shapes and strides, and the attributes against them."""
+    def check(self, node: Node) -> Findings:
+        """Checks the inputs, which now have types, shapes and strides, and the attributes against them."""
         return ()
 
-    def infer(self, node: "Node") -> Mapping[str, Inferred]:
-        """The outputs, by port; ports that the node lacks are ignored. Pure."""
+    def infer(self, node: Node) -> Mapping[str, Inferred]:
+        """Infers the outputs by port, and changes nothing. Entries for ports that the node lacks are ignored."""
         return {}
 
-    def check_outputs(self, node: "Node") -> Findings:
-        """Outputs, which are now filled and of the inferred shape."""
+    def check_outputs(self, node: Node) -> Findings:
+        """Checks the outputs, which are now filled in."""
         return ()
 
 
-Traits = tuple[Checks, ...]
-_NO_EXTRAS = {"__pydantic_extra__": None, "__pydantic_private__": None}
+Traits = tuple[Trait, ...]
 
 
-class Op(Checks, BaseModel):
-    """A node kind and its attributes. Immutable, so nodes may share one."""
+class Op(Trait, BaseModel):
+    """A node kind and its attributes, under their names in the document. Ops are immutable.
 
+    Only `tag`, the attributes and `with_attributes` are public.
+    """
+
+    __module__ = "graphjson.ops"
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
 
     tag: ClassVar[str]
     inputs: ClassVar[Ports]
     outputs: ClassVar[Ports]
     traits: ClassVar[Traits] = ()
-    #: Ports on which a ragged tensor has a meaning.
-    ragged_ports: ClassVar[frozenset[str]] = frozenset()
     #: Attributes that some frontends from 1.27 on do not write.
     optional_keys: ClassVar[frozenset[str]] = frozenset()
     #: Attributes that are written only when they are set.
     omitted_when_unset: ClassVar[frozenset[str]] = frozenset()
     has_peer_stats: ClassVar[bool] = False
+    #: Whether cuDNN refuses the node when neither it nor the context names a compute type.
+    needs_compute_type: ClassVar[bool] = False
+
     is_attention: ClassVar[bool] = False
-
-    def lacks_compute_type(self) -> bool:
-        """Whether the op has a compute type, and leaves it to the context."""
-        return vars(self).get("compute_data_type", "") is None
-
-    @classmethod
-    def of_valid(cls, attributes: dict[str, Any], given: set[str]) -> Self:
-        """An op that takes over `attributes`: every one of the kind's, already validated. `given` are not defaults."""
-        op = cls.__new__(cls)
-        # The pickle protocol is the quick way in; model_construct takes longer than validating again.
-        op.__setstate__({**_NO_EXTRAS, "__dict__": attributes, "__pydantic_fields_set__": given})
-        return op
+    #: Whether it gives the gradients of another kind, from that kind's operands and statistics.
+    is_backward: ClassVar[bool] = False
+    #: Whether it sums products, as a matmul, a convolution and attention do.
+    is_contraction: ClassVar[bool] = False
+    #: Whether each output element depends only on the input elements at its place.
+    is_elementwise: ClassVar[bool] = False
+    is_normalization: ClassVar[bool] = False
+    #: Whether it only moves elements, and changes no value.
+    is_data_movement: ClassVar[bool] = False
+    #: Whether its output Y can lie in the memory of its input X.
+    is_view: ClassVar[bool] = False
+    #: Whether it converts its operands to its compute type first, so that this type decides its results.
+    converts_operands: ClassVar[bool] = False
+    #: Whether its data is [batch, heads, tokens, width] or [batch, channels, spatial...], if it is either.
+    data_axes: ClassVar[Literal["heads", "channels"] | None] = None
 
     def with_attributes(self, **changes: object) -> Self:
-        return self.of_valid(vars(self) | changes, self.model_fields_set.union(changes))
+        """Returns a copy with some attributes changed. `Graph.set_attributes` also checks them against a node.
 
-    def input_default(self, node: "Node", port: str) -> Inferred | None:
-        """The shape of an input that cudnn-frontend lets a caller leave empty. Nothing has been checked yet."""
+        Raises:
+            GraphError: The kind has no such attribute, or the attribute cannot hold the value.
+        """
+        return make_op(type(self), dict(self) | changes)
+
+    def port(self, name: str) -> Port | None:
+        """Returns the declaration of a port, or None if the kind has no such port."""
+        return _declared_ports(type(self)).get(name) or (self.inputs.numbered if name.isdigit() else None)
+
+    def lacks_compute_type(self) -> bool:
+        """Returns whether the op has a compute type, and leaves it to the context."""
+        return vars(self).get("compute_data_type", "") is None
+
+    def input_default(self, node: Node, port: str) -> Inferred | None:
+        """Infers the shape of an input that cudnn-frontend lets a caller leave empty. Nothing is checked yet."""
         return None
 
+    def axes(self, node: Node) -> Mapping[str, Axes]:
+        """Names the axes of a valid node's ports. Axes with one name and one extent change together in a resize.
 
-@cache
-def defaults_of(kind: type[Op]) -> dict[str, Any]:
-    """Each attribute's default; PydanticUndefined where it has none."""
-    return {name: info.default for name, info in kind.model_fields.items()}
+        A kind whose ports declare no axes aligns their last axes, as in broadcasting.
+        """
+        if any(port.axes for port in self.inputs):
+            return {name: port.axes for name in node.inputs | node.outputs if (port := self.port(name))}
+        return {name: broadcasting(*positional_axes(tensor)) for name, tensor in (node.inputs | node.outputs).items()}
+
+    def flops(self, node: Node) -> int | None:
+        """Counts a valid node's arithmetic, a multiply-add as two. Returns None where there is no usual count."""
+        return 0 if self.is_data_movement else None
+
+    def draws_random_numbers(self) -> bool:
+        return False
 
 
 class Computing(Op):
     """A node kind that has a compute type of its own."""
 
-    #: Whether cuDNN refuses the node when neither it nor the context names a compute type.
-    needs_compute_type: ClassVar[bool] = False
-
     compute_data_type: DataType | None = attribute("The type to compute in; null takes the context's.", None)
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Node:
-    """An operation and the tensors on its ports. `op` holds the attributes, under their names in the document."""
-
-    op: Op
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
-    name: str = ""
-    peer_stats: tuple[Tensor, ...] = ()
-    _kept: Kept | None = None
-
-    @property
-    def tag(self) -> str:
-        return self.op.tag
-
-    def __getitem__(self, port: str) -> Tensor:
-        return self.inputs[port] if port in self.inputs else self.outputs[port]
-
-    def __contains__(self, port: str) -> bool:
-        return port in self.inputs or port in self.outputs
-
-    def __repr__(self) -> str:
-        return f"<Node {title(self)}>"
-
-
-def title(node: Node) -> str:
-    """How messages name a node: `MATMUL "fc1"`."""
-    return f"{node.tag} {quote(node.name)}" if node.name else node.tag
-
-
-def operand(node: Node, port: str) -> str:
-    """How messages name a port with its tensor: `A "x" (uid 1)`."""
-    tensor = node[port]
-    return f"{port} {label(tensor)}" if tensor.name else f"{port} ({label(tensor)})"
-
-
-def shaped(node: Node, port: str) -> str:
-    """`A "x" (uid 1) has dim [8, 128]`."""
-    return f"{operand(node, port)} has dim {list(node[port].dim)}"
-
-
-def fault(rule: Rule, node: Node, where: str, message: str, help: str | None = None) -> Finding:
-    """A finding at one of the node's ports or keys."""
-    path = ("inputs", where) if where in node.inputs else ("outputs", where) if where in node.outputs else (where,)
-    return rule.at(node, path, f"{title(node)}: {message}", help)
-
-
-_split = cache(str.split)
+@cache
+def _declared_ports(kind: type[Op]) -> dict[str, Port]:
+    return {port.name: port for port in (*kind.inputs, *kind.outputs)}
 
 
 @cache
-def _named(ports: str) -> frozenset[str]:
-    return frozenset(ports.split())
+def defaults_of(kind: type[Op]) -> dict[str, Any]:
+    """Returns each attribute's default, or PydanticUndefined where it has none."""
+    return {name: info.default for name, info in kind.model_fields.items()}
 
 
-def has(node: Node, ports: str) -> bool:
-    """Whether the node has any of the space-separated ports."""
-    names = _named(ports)
-    return not (names.isdisjoint(node.inputs) and names.isdisjoint(node.outputs))
+def make_op(kind: type[O], attributes: Mapping[str, object], spelling: Callable[[str], str] = str) -> O:
+    """Makes an op from a caller's values, or raises GraphError. `spelling` gives an attribute's name in messages."""
+    fields, values = kind.model_fields, {}
+    for name, value in attributes.items():
+        if name not in fields:
+            message = f"{kind.tag} has no attribute {quote(name)}{did_you_mean(closest(name, fields))}"
+            raise graph_error(structure.UNKNOWN_KEY, message, "Correct the name.")
+        values[name] = from_python(spelling(name), fields[name].annotation, value)
+    try:
+        return kind.model_validate(values)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        name = str(error["loc"][0])
+        rule = structure.UNKNOWN_NAME if error["type"] == "literal_error" else structure.WRONG_VALUE
+        message = f"{kind.tag}: {spelling(name)} cannot be {values.get(name)!r}"
+        raise graph_error(rule, message, f"{error['msg']}.") from None
 
 
-def present(node: Node, ports: str) -> list[tuple[str, Tensor]]:
-    """Those of the space-separated ports that the node has, with their tensors."""
-    inputs, outputs, found = node.inputs, node.outputs, []
-    for port in _split(ports):
-        if port in inputs:
-            found.append((port, inputs[port]))
-        elif port in outputs:
-            found.append((port, outputs[port]))
-    return found
-
-
-def numbered(ports: Mapping[str, Tensor]) -> list[Tensor]:
-    """The tensors on numbered ports, in numeric order."""
-    return [ports[str(index)] for index in range(len(ports))]
-
-
-def require(node: Node, ports: str, cause: str) -> Findings:
-    """One finding if any of the space-separated ports, which `cause` calls for, is missing."""
-    missing = _named(ports).difference(node.inputs, node.outputs)
-    if not missing:
-        return ()
-    names = sorted(missing, key=ports.split().index)
-    side = "outputs" if names[0] in node.op.outputs.names else "inputs"
-    return [fault(structure.MISSING_PORT, node, side, f"{cause} needs {' and '.join(names)}, which the node lacks")]
-
-
-def exclude(node: Node, ports: str, cause: str) -> Findings:
-    """One finding if any of the space-separated ports, which `cause` rules out, is there."""
-    if not has(node, ports):
-        return ()
-    extra = [port for port, _ in present(node, ports)]
-    return [fault(structure.UNEXPECTED_PORT, node, extra[0], f"{cause} has no {' or '.join(extra)}")]
+def infer_outputs(node: Node) -> dict[str, Inferred]:
+    """Infers the outputs of a node whose inputs have passed its checks, from its traits and then from its op."""
+    return {port: found for trait in (*node.op.traits, node.op) for port, found in trait.infer(node).items()}

@@ -12,8 +12,13 @@ SCALAR_TYPES: tuple[ScalarType, ...] = ("INT64", "INT32", "HALF", "FLOAT", "DOUB
 _STRUCT_CODES = {"INT64": ">q", "INT32": ">i", "HALF": ">e", "FLOAT": ">f", "DOUBLE": ">d"}
 
 
+def encode(data_type: ScalarType, number: float) -> str:
+    """Returns the hex digits of the number's bits. Raises OverflowError or struct.error if it does not fit."""
+    return struct.pack(_STRUCT_CODES[data_type], number).hex().upper()
+
+
 def decode(data_type: ScalarType, digits: str) -> int | float:
-    """The number whose bits in `data_type` are the hex `digits`."""
+    """Returns the number whose bits in `data_type` are the hex `digits`."""
     if data_type == "BFLOAT16":
         data_type, digits = "FLOAT", digits + "0000"
     number: int | float = struct.unpack(_STRUCT_CODES[data_type], bytes.fromhex(digits))[0]
@@ -23,6 +28,7 @@ def decode(data_type: ScalarType, digits: str) -> int | float:
 class Float32(float):
     """A binary32 value. It computes as a float and is written as its eight hex `digits`."""
 
+    __module__ = "graphjson"
     __slots__ = ("digits",)
     digits: str
 
@@ -36,8 +42,8 @@ class Float32(float):
 
     @classmethod
     def of(cls, number: float) -> Self:
-        """The nearest binary32; OverflowError if a finite number has none."""
-        return cls(struct.pack(">f", number).hex().upper())
+        """Returns the nearest binary32, or raises OverflowError if a finite number has none."""
+        return cls(encode("FLOAT", number))
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +54,8 @@ class Embedded:
     None where the writer lost an infinity or a NaN.
     """
 
+    __module__ = "graphjson"
+
     data_type: ScalarType
     value: int | float | None
 
@@ -55,6 +63,8 @@ class Embedded:
 @dataclass(frozen=True, slots=True)
 class Constant:
     """A compile-time constant: the hex digits of its own type's bits."""
+
+    __module__ = "graphjson"
 
     data_type: ScalarType
     raw: str

@@ -11,7 +11,7 @@ _OVERLAP_SEARCH_STEPS = 200
 
 
 def packed(dim: Sequence[int], order: Sequence[int]) -> Dims:
-    """Strides with no gaps; `order` lists the axes from outermost to innermost."""
+    """Returns strides with no gaps. `order` lists the axes from outermost to innermost."""
     stride, step = [0] * len(dim), 1
     for axis in reversed(order):
         stride[axis] = step
@@ -28,24 +28,24 @@ def channels_last(dim: Sequence[int]) -> Dims:
 
 
 def axis_order(stride: Sequence[int]) -> list[int]:
-    """Axes from outermost to innermost. On a tie the lower axis is the inner one, as in cudnn-frontend."""
+    """Returns the axes from outermost to innermost. On a tie the lower axis is the inner one, as in cudnn-frontend."""
     return sorted(range(len(stride)), key=stride.__getitem__)[::-1]
 
 
 def as_column(values: Dims) -> Dims:
-    """Offsets and lengths are [n] or [n,1,1,1]; this gives the latter, for extents and strides alike."""
+    """Turns the extents or strides of a vector [n] into those of [n,1,1,1], as offsets and lengths have."""
     return (*values, 1, 1, 1) if len(values) == 1 else values
 
 
 def span(dim: Sequence[int], stride: Sequence[int]) -> int:
-    """Elements from the first to the last one addressed, gaps included."""
+    """Counts the elements from the first to the last one addressed, gaps included."""
     return 1 + sum((extent - 1) * step for extent, step in zip(dim, stride, strict=True))
 
 
 def nested_span(dim: Sequence[int], stride: Sequence[int]) -> int | None:
-    """The span, if each axis steps over the whole of those with smaller strides, as in every ordinary layout."""
+    """Returns the span if each axis steps over all the axes with smaller strides, as in every ordinary layout."""
     reach = 1
-    for step, extent in sorted(zip(stride, dim)):  # noqa: B905  (strict doubles the cost of this hot loop)
+    for step, extent in sorted(zip(stride, dim, strict=True)):
         if extent > 1:
             if step < reach:
                 return None
@@ -54,12 +54,12 @@ def nested_span(dim: Sequence[int], stride: Sequence[int]) -> int | None:
 
 
 def same_layout(dim: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether two sets of strides address alike; the stride of an axis of extent 1 is never used."""
+    """Returns whether two sets of strides address alike. The stride of an axis of extent 1 is never used."""
     return all(extent == 1 or a == b for extent, a, b in zip(dim, first, second, strict=True))
 
 
 def broadcast(first: Dims, second: Dims) -> Dims | None:
-    """The right-aligned broadcast of two shapes, or None if they have none."""
+    """Returns the right-aligned broadcast of two shapes, or None if they have none."""
     if first == second or not first:
         return second
     pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
@@ -73,7 +73,7 @@ def broadcasts_to(dim: Dims, target: Dims) -> bool:
 
 
 def overlaps(dim: Sequence[int], stride: Sequence[int]) -> bool | None:
-    """Whether two elements share an address, or None if a short search cannot tell (the problem is NP-hard)."""
+    """Returns whether two elements share an address, or None if a short search cannot tell (the problem is NP-hard)."""
     if nested_span(dim, stride):
         return False
     axes = sorted((step, extent - 1) for extent, step in zip(dim, stride, strict=True) if extent > 1)
@@ -89,7 +89,7 @@ def overlaps(dim: Sequence[int], stride: Sequence[int]) -> bool | None:
 
 
 def _search_collision(axes: list[tuple[int, int]], reach: list[int]) -> bool | None:
-    """Look for index differences, not all zero, whose addresses cancel; outermost axis first."""
+    """Looks for index differences, not all zero, whose addresses cancel. It tries the outermost axis first."""
     pending, budget = [(len(axes), 0, False)], _OVERLAP_SEARCH_STEPS
     while pending:
         remaining, distance, moved = pending.pop()

@@ -1,8 +1,6 @@
-"""One declaration for each node kind. The wire models, the schema and the builder derive from them."""
+"""Declares each node kind once. The JSON models, the schema and the builder derive from these declarations."""
 
-from collections.abc import Iterator
-
-from graphjson._ir.op import Op, Ports
+from graphjson._ir import Op, Ports
 from graphjson._ops import (
     attention,
     batchnorm,
@@ -20,14 +18,13 @@ from graphjson._ops import (
 _FAMILIES = (pointwise, reduction, matmul, convolution, layout, rng, rope, block_scale, norm, batchnorm, attention)
 
 
-def _declared_kinds() -> Iterator[type[Op]]:
-    for family in _FAMILIES:
-        for value in vars(family).values():
-            if isinstance(value, type) and issubclass(value, Op) and "tag" in vars(value):
-                yield value
-
-
-KINDS: dict[str, type[Op]] = {kind.tag: kind for kind in _declared_kinds()}
+#: Every node kind, by its tag.
+KINDS: dict[str, type[Op]] = {
+    value.tag: value
+    for family in _FAMILIES
+    for value in vars(family).values()
+    if isinstance(value, type) and issubclass(value, Op) and "tag" in vars(value)
+}
 
 
 class Opaque(Op):
@@ -40,3 +37,7 @@ class Opaque(Op):
     @property
     def tag(self) -> str:  # type: ignore[override]
         return self.written_tag
+
+
+for _kind in (*KINDS.values(), Opaque):
+    _kind.__module__ = "graphjson.ops"  # pickles must not name private modules

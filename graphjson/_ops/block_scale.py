@@ -3,24 +3,14 @@
 from collections.abc import Mapping
 
 from graphjson._diagnostics.rules import shapes, tensors
-from graphjson._ir.op import (
-    Computing,
-    Findings,
-    Inferred,
-    Int,
-    Ints,
-    Node,
-    Ports,
-    attribute,
-    copy_of,
-    fault,
-    operand,
-    ordered_like,
-    shaped,
-)
-from graphjson._ir.strides import Dims
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Dims, Findings, Inferred, Node, Port, Ports, Role, Tensor, operand, report, shaped
+from graphjson._ir.attributes import Int, Ints, attribute
+from graphjson._ir.op import Computing, copy_of, ordered_like
+from graphjson._ir.ports import Axes
+from graphjson._ops.common import X, Y
 from graphjson._ops.traits import AttributesSet, Rank
+
+BLOCK_SCALES = Port("scale", "One scale for each block.", role=Role.BLOCK_SCALE, like=X)
 
 
 def block_counts(dim: Dims, block: Dims) -> Dims:
@@ -28,25 +18,35 @@ def block_counts(dim: Dims, block: Dims) -> Dims:
 
 
 def covers(scale: Tensor, counts: Dims) -> bool:
-    """Whether there is one scale for each block. A tiled scale may declare the padding of its last two axes."""
+    """Returns whether there is one scale for each block. A tiled scale may declare padding on its last two axes."""
     if scale.reordering_type == "NONE" or len(scale.dim) != len(counts):
         return scale.dim == counts
     return scale.dim[:-2] == counts[:-2] and all(a >= b for a, b in zip(scale.dim[-2:], counts[-2:], strict=True))
 
 
-class BlockScaleQuantize(Computing):
+class BlockScaling(Computing):
+    """Holds what quantization and dequantization share."""
+
+    def block(self, node: Node) -> Dims:
+        """Returns a block's extent on each axis of X."""
+        raise NotImplementedError
+
+    def axes(self, node: Node) -> Mapping[str, Axes]:
+        return {**super().axes(node), BLOCK_SCALES: ()}
+
+
+class BlockScaleQuantize(BlockScaling):
     """scale = max |X| / the largest value of Y's type, for each block along one axis; Y = X / scale."""
 
     tag = "BLOCK_SCALE_QUANTIZE"
-    inputs = Ports("X")
-    outputs = Ports("Y scale")
+    inputs = Ports(X)
+    outputs = Ports(Y, BLOCK_SCALES)
     traits = (AttributesSet("block_size"),)
 
     block_size: Int | None = attribute("Elements that share a scale.")
     axis: Int | None = attribute("The axis that is cut into blocks; null is the last.", None)
 
     def block(self, node: Node) -> Dims:
-        """A block's extent on each axis of X."""
         block = [1] * len(node["X"].dim)
         block[-1 if self.axis is None else self.axis] = self.block_size or 1
         return tuple(block)
@@ -54,19 +54,19 @@ class BlockScaleQuantize(Computing):
     def check(self, node: Node) -> Findings:
         rank = len(node["X"].dim)
         if (self.block_size or 0) < 1:
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "block_size", f"block_size is {self.block_size}, not positive")
+            yield report(shapes.ATTRIBUTE_VALUE, node, "block_size", f"block_size is {self.block_size}, not positive")
         if not -rank <= (self.axis or 0) < rank:
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {self.axis}, but {shaped(node, 'X')}")
+            yield report(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {self.axis}, but {shaped(node, 'X')}")
         elif port := self._port_of_unknown_layout(node):
             message = (
                 f"{operand(node, port)} has no stride, and the document does not record `transpose`, "
                 f"which would make axis {self.axis} its innermost; graphjson lays it out like X"
             )
             help = "Declare the strides of Y and scale, or take the document after `validate()`, which fills them in."
-            yield fault(shapes.NOT_CHECKABLE, node, port, message, help)
+            yield report(shapes.NOT_CHECKABLE, node, port, message, help)
 
     def _port_of_unknown_layout(self, node: Node) -> str | None:
-        """An output whose strides depend on the frontend's `transpose` flag, which makes `axis` the innermost."""
+        """Finds an output whose strides depend on the frontend's `transpose` flag, which makes `axis` innermost."""
         source = node["X"]
         if self.axis is None:
             return None
@@ -87,19 +87,18 @@ class BlockScaleQuantize(Computing):
         }
 
 
-class BlockScaleDequantize(Computing):
+class BlockScaleDequantize(BlockScaling):
     """Y = X times the scale of its block. Y is virtual."""
 
     tag = "BLOCK_SCALE_DEQUANTIZE"
-    inputs = Ports("X scale")
-    outputs = Ports("Y")
-    traits = (Rank("X scale"),)
+    inputs = Ports(X, BLOCK_SCALES)
+    outputs = Ports(Y)
+    traits = (Rank(X, BLOCK_SCALES),)
 
     block_size: Ints = attribute("A block's extent on each of the last axes.")
     is_negative_scale: bool = attribute("Whether scales may be negative.", False)
 
     def block(self, node: Node) -> Dims:
-        """A block's extent on each axis of X."""
         dim = node["X"].dim
         block = (1,) * (len(dim) - len(self.block_size)) + self.block_size
         if len(self.block_size) == 1:
@@ -114,13 +113,13 @@ class BlockScaleDequantize(Computing):
         dim = node["X"].dim
         if not 0 < len(self.block_size) <= len(dim) or min(self.block_size) < 1:
             message = f"block_size is {list(self.block_size)}, but must be 1 to {len(dim)} positive extents"
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "block_size", message)
+            yield report(shapes.ATTRIBUTE_VALUE, node, "block_size", message)
         elif not covers(node["scale"], counts := block_counts(dim, self.block(node))):
             message = f"{shaped(node, 'scale')}, but {operand(node, 'X')} has {list(counts)} blocks"
-            yield fault(shapes.OPERAND_SHAPES, node, "scale", message)
+            yield report(shapes.OPERAND_SHAPES, node, "scale", message)
         if not node["Y"].is_virtual:
             help = "Make Y virtual; to see its values, copy it with a POINTWISE IDENTITY."
-            yield fault(tensors.CONFLICTING_ROLES, node, "Y", f"{operand(node, 'Y')} must be virtual", help)
+            yield report(tensors.CONFLICTING_ROLES, node, "Y", f"{operand(node, 'Y')} must be virtual", help)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         return {"Y": copy_of(node["X"])}

@@ -1,49 +1,42 @@
 """Nodes that slide a window over [N, C, spatial...] tensors: convolutions and pooling."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from math import prod
 from typing import ClassVar, Literal
 
 from graphjson._diagnostics.rules import shapes
+from graphjson._ir import Dims, Findings, Inferred, Node, Op, Port, Ports, Role, element_count, operand, report, shaped
+from graphjson._ir.attributes import Ints, attribute
 from graphjson._ir.dtypes import INT32_MAX
-from graphjson._ir.op import (
-    Checks,
-    Computing,
-    Findings,
-    Inferred,
-    Ints,
-    Node,
-    Op,
-    Ports,
-    attribute,
-    exclude,
-    fault,
-    operand,
-    require,
-    shaped,
-)
-from graphjson._ir.strides import Dims, channels_last
-from graphjson._ir.tensor import element_count
+from graphjson._ir.node import exclude, require
+from graphjson._ir.op import Computing, Trait
+from graphjson._ir.ports import Axes, Axis, broadcasting
+from graphjson._ir.strides import channels_last
+from graphjson._ops.common import DX, DY, X, Y
 from graphjson._ops.traits import AttributesSet, Declared, Rank
 
+W = Port("W", "The filter, [K, C / groups, ...].", role=Role.WEIGHT)
+DW = Port("DW", "The gradient of the filter.")
+INDEX = Port("Index", "Where each maximum was.", role=Role.PARAMETER)
+_BATCH, _CHANNELS, _FILTERS = map(Axis, ("batch", "channels", "filters"))
 
-@dataclass(frozen=True)
-class _PerSpatialAxis(Checks):
-    """Attributes with one entry for each spatial axis of `port`."""
 
-    port: str
-    positive: str
+class _PerSpatialAxis(Trait):
+    """The paddings and the `positive` attributes have one entry for each spatial axis of `port`."""
+
+    def __init__(self, port: Port, *positive: str) -> None:
+        self.port, self.positive = port, positive
 
     def check(self, node: Node) -> Findings:
         axes = len(node[self.port].dim) - 2
-        for name in ("pre_padding", "post_padding", *self.positive.split()):
+        for name in ("pre_padding", "post_padding", *self.positive):
             values, least = getattr(node.op, name), 0 if name.endswith("padding") else 1
             if len(values) != axes:
                 message = f"{name} has {len(values)} entries, but {operand(node, self.port)} has {axes} spatial axes"
-                yield fault(shapes.ATTRIBUTE_VALUE, node, name, message)
+                yield report(shapes.ATTRIBUTE_VALUE, node, name, message)
             elif min(values) < least:
                 message = f"{name} is {list(values)}, but each entry must be at least {least}"
-                yield fault(shapes.ATTRIBUTE_VALUE, node, name, message)
+                yield report(shapes.ATTRIBUTE_VALUE, node, name, message)
 
 
 def _window_positions(extents: Dims, windows: Dims, op: "Convolution | Resample") -> Dims:
@@ -52,11 +45,12 @@ def _window_positions(extents: Dims, windows: Dims, op: "Convolution | Resample"
 
 
 class Convolution(Computing):
-    """What the three convolutions share: the gradients carry the attributes of the forward one."""
+    """Holds what the three convolutions share. The gradients carry the attributes of the forward one."""
 
-    needs_compute_type = True
+    needs_compute_type = is_contraction = True
+    data_axes = "channels"
     #: The ports that have the shapes of the forward convolution's image, filter and result.
-    roles: ClassVar[tuple[str, str, str]]
+    operands: ClassVar[tuple[Port, Port, Port]]
 
     pre_padding: Ints = attribute("Zeros before each spatial axis.")
     post_padding: Ints = attribute("Zeros after each spatial axis.")
@@ -66,29 +60,37 @@ class Convolution(Computing):
         "CONVOLUTION flips the filter; deep learning uses CROSS_CORRELATION.", "CROSS_CORRELATION"
     )
 
+    def axes(self, node: Node) -> Mapping[str, Axes]:
+        image, weight, result = self.operands
+        return {image: (_BATCH, _CHANNELS), weight: (_FILTERS, *broadcasting(_CHANNELS)), result: (_BATCH, _FILTERS)}
+
+    def flops(self, node: Node) -> int:
+        _, weight, result = self.operands
+        return 2 * element_count(node[result]) * prod(node[weight].dim[1:])
+
     def forward_dim(self, node: Node) -> Dims:
-        image, weight = node[self.roles[0]].dim, node[self.roles[1]].dim
+        image, weight = node[self.operands[0]].dim, node[self.operands[1]].dim
         windows = tuple(gap * (taps - 1) + 1 for gap, taps in zip(self.dilation, weight[2:], strict=True))
         return (image[0], weight[0], *_window_positions(image[2:], windows, self))
 
     def check(self, node: Node) -> Findings:
-        image, weight, result = self.roles
+        image, weight, result = self.operands
         both = f"{shaped(node, weight)} and {shaped(node, image)}"
         groups, spare = divmod(node[image].dim[1], node[weight].dim[1])
         forward = self.forward_dim(node)
         if spare:
             message = f"the filter's {node[weight].dim[1]} channels do not divide the image's {node[image].dim[1]}"
-            yield fault(shapes.OPERAND_SHAPES, node, weight, f"{message}: {both}")
+            yield report(shapes.OPERAND_SHAPES, node, weight, f"{message}: {both}")
         elif node[weight].dim[0] % groups:
             message = f"{groups} groups do not divide the {node[weight].dim[0]} filters: {both}"
-            yield fault(shapes.OPERAND_SHAPES, node, weight, message)
+            yield report(shapes.OPERAND_SHAPES, node, weight, message)
         elif min(forward) < 1:
-            yield fault(shapes.OPERAND_SHAPES, node, weight, f"the filter is larger than the padded image: {both}")
+            yield report(shapes.OPERAND_SHAPES, node, weight, f"the filter is larger than the padded image: {both}")
         elif element_count(node[weight]) > INT32_MAX:
-            yield fault(shapes.OPERAND_SHAPES, node, weight, f"{shaped(node, weight)}, over {INT32_MAX} elements")
+            yield report(shapes.OPERAND_SHAPES, node, weight, f"{shaped(node, weight)}, over {INT32_MAX} elements")
         elif result in node.inputs and node[result].dim != forward:
             message = f"{shaped(node, result)}, but the forward convolution gives {list(forward)}: {both}"
-            yield fault(shapes.OPERAND_SHAPES, node, result, message)
+            yield report(shapes.OPERAND_SHAPES, node, result, message)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         ((port, tensor),) = node.outputs.items()
@@ -99,30 +101,30 @@ class ConvFprop(Convolution):
     """Y [N, K, ...] is X [N, C, ...] convolved with W [K, C / groups, ...]."""
 
     tag = "CONV_FPROP"
-    inputs = Ports("X W")
-    outputs = Ports("Y")
-    roles = ("X", "W", "Y")
-    traits = (Rank("X W", at_least=3), _PerSpatialAxis("X", "stride dilation"))
+    inputs = Ports(X, W)
+    outputs = Ports(Y)
+    operands = (X, W, Y)
+    traits = (Rank(X, W, at_least=3), _PerSpatialAxis(X, "stride", "dilation"))
 
 
 class ConvDgrad(Convolution):
     """DX is the gradient of CONV_FPROP for its image. Its shape must be declared."""
 
     tag = "CONV_DGRAD"
-    inputs = Ports("DY W")
-    outputs = Ports("DX")
-    roles = ("DX", "W", "DY")
-    traits = (Declared("DX"), Rank("DY W DX", at_least=3), _PerSpatialAxis("DY", "stride dilation"))
+    inputs = Ports(DY, W)
+    outputs = Ports(DX)
+    operands = (DX, W, DY)
+    traits = (Declared(DX), Rank(DY, W, DX, at_least=3), _PerSpatialAxis(DY, "stride", "dilation"))
 
 
 class ConvWgrad(Convolution):
     """DW is the gradient of CONV_FPROP for its filter. Its shape must be declared."""
 
     tag = "CONV_WGRAD"
-    inputs = Ports("DY X")
-    outputs = Ports("DW")
-    roles = ("X", "DW", "DY")
-    traits = (Declared("DW"), Rank("DY X DW", at_least=3), _PerSpatialAxis("DY", "stride dilation"))
+    inputs = Ports(DY, X)
+    outputs = Ports(DW)
+    operands = (X, DW, DY)
+    traits = (Declared(DW), Rank(DY, X, DW, at_least=3), _PerSpatialAxis(DY, "stride", "dilation"))
 
 
 ResampleMode = Literal["MAXPOOL", "AVGPOOL_INCLUDE_PADDING", "AVGPOOL_EXCLUDE_PADDING", "BILINEAR", "NEAREST"]
@@ -133,13 +135,14 @@ class Resample(Op):
     """Pools or interpolates X. The sizes are numerators of fractions whose denominators are not written."""
 
     tag = "RESAMPLE"
-    inputs = Ports("X")
-    outputs = Ports("Y", optional="Index")
+    inputs = Ports(X)
+    outputs = Ports(Y, optional=(INDEX,))
     traits = (
-        AttributesSet("resample_mode generate_index"),
-        Rank("X", at_least=3),
-        _PerSpatialAxis("X", "window stride"),
+        AttributesSet("resample_mode", "generate_index"),
+        Rank(X, at_least=3),
+        _PerSpatialAxis(X, "window", "stride"),
     )
+    data_axes = "channels"
 
     resample_mode: ResampleMode | None = attribute("How a window becomes one value.")
     padding_mode: PaddingMode | None = attribute("What the padding holds.", None)
@@ -153,10 +156,13 @@ class Resample(Op):
     def interpolates(self) -> bool:
         return self.resample_mode in ("BILINEAR", "NEAREST")
 
+    def axes(self, node: Node) -> Mapping[str, Axes]:
+        return dict.fromkeys((X, Y, INDEX), (_BATCH, _CHANNELS))
+
     def check_ports(self, node: Node) -> Findings:
         if self.generate_index and self.resample_mode == "MAXPOOL":
-            return require(node, "Index", "generate_index")
-        return exclude(node, "Index", "any node but a MAXPOOL with generate_index")
+            return require(node, [INDEX], "generate_index")
+        return exclude(node, [INDEX], "any node but a MAXPOOL with generate_index")
 
     def _result_dim(self, node: Node) -> Dims:
         source, declared = node["X"].dim, node["Y"].dim
@@ -167,10 +173,10 @@ class Resample(Op):
     def check(self, node: Node) -> Findings:
         if min(self._result_dim(node)) < 1:
             message = f"window {list(self.window)} is larger than the padded input: {shaped(node, 'X')}"
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "window", message)
+            yield report(shapes.ATTRIBUTE_VALUE, node, "window", message)
         elif self.interpolates:
             message = f"{self.resample_mode} takes fractions, and the document holds only their numerators"
-            yield fault(shapes.NOT_CHECKABLE, node, "stride", message)
+            yield report(shapes.NOT_CHECKABLE, node, "stride", message)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         return dict.fromkeys(("Y", "Index"), Inferred(self._result_dim(node), channels_last))

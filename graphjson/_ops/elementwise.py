@@ -7,15 +7,16 @@ from typing import Any
 
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import ragged, shapes
-from graphjson._ir.op import Checks, Findings, Inferred, Node, copy_of, exclude, fault, operand, require, shaped
-from graphjson._ir.strides import Dims, axis_order, broadcast, nested_span, packed
-from graphjson._ir.tensor import Tensor, label
+from graphjson._ir import Dims, Findings, Inferred, Node, Tensor, label, operand, report, shaped
+from graphjson._ir.node import exclude, require
+from graphjson._ir.op import Trait, copy_of
+from graphjson._ir.strides import axis_order, broadcast, nested_span, packed
 
 _TOKENS_OUTERMOST = (0, 2, 1, 3)
 
 
 @dataclass(frozen=True)
-class Elementwise(Checks):
+class Elementwise(Trait):
     """Gives a kind its arity check, broadcasting, inference and ragged propagation."""
 
     #: The op's name in messages, and how many of its input ports it takes.
@@ -23,10 +24,8 @@ class Elementwise(Checks):
 
     def check_ports(self, node: Node) -> Findings:
         name, arity = self.signature(node.op)
-        ports = node.op.inputs.names
-        if node.inputs.keys() == {*ports[:arity]}:
-            return ()
-        return [*require(node, " ".join(ports[:arity]), name), *exclude(node, " ".join(ports[arity:]), name)]
+        ports = list(node.op.inputs)
+        return [*require(node, ports[:arity], name), *exclude(node, ports[arity:], name)]
 
     def check(self, node: Node) -> Findings:
         dim = _result_dim(node)
@@ -53,7 +52,7 @@ class Elementwise(Checks):
         ((port, result),), lead = node.outputs.items(), _ragged_port(node)
         if lead is None:
             if result.ragged_offset:
-                yield fault(ragged.MIXED_RAGGEDNESS, node, port, f"{operand(node, port)} is ragged, but no input is")
+                yield report(ragged.MIXED_RAGGEDNESS, node, port, f"{operand(node, port)} is ragged, but no input is")
             return
         source = node[lead]
         same_rows = (
@@ -61,7 +60,7 @@ class Elementwise(Checks):
             and result.ragged_offset_multiplier * source.stride[2] == source.ragged_offset_multiplier * result.stride[2]
         )
         if not same_rows:
-            yield fault(ragged.MIXED_RAGGEDNESS, node, port, f"{_storage(node, port)}, but {_storage(node, lead)}")
+            yield report(ragged.MIXED_RAGGEDNESS, node, port, f"{_storage(node, port)}, but {_storage(node, lead)}")
 
 
 def _result_dim(node: Node) -> Dims:
@@ -77,22 +76,18 @@ def _check_broadcast(node: Node) -> Finding | None:
         for earlier, other in operands[:index]:
             if broadcast(other.dim, tensor.dim) is None:
                 message = f"{shaped(node, port)} and {shaped(node, earlier)}, which do not broadcast"
-                return fault(shapes.OPERAND_SHAPES, node, port, message, "Make the extents equal, or one of them 1.")
+                return report(shapes.OPERAND_SHAPES, node, port, message, "Make the extents equal, or one of them 1.")
     return None
 
 
 def _check_ranks(node: Node, dim: Dims) -> Findings:
     for port, tensor in sorted(node.inputs.items()):
         if len(tensor.dim) != len(dim) and tensor.scalar is None:
-            yield fault(shapes.MIXED_RANKS, node, port, f"{shaped(node, port)}, but the result has rank {len(dim)}")
+            yield report(shapes.MIXED_RANKS, node, port, f"{shaped(node, port)}, but the result has rank {len(dim)}")
 
 
 def _ragged_port(node: Node) -> str | None:
-    first = None
-    for port, tensor in node.inputs.items():
-        if tensor.ragged_offset is not None and (first is None or port < first):
-            first = port
-    return first
+    return min((port for port, tensor in node.inputs.items() if tensor.ragged_offset), default=None)
 
 
 def _storage(node: Node, port: str) -> str:
@@ -117,15 +112,16 @@ def _check_ragged_operands(node: Node, lead: str, dim: Dims) -> Findings:
         else:
             fits = _rows(tensor) == _rows(node[lead])
         if not fits:
-            yield fault(ragged.MIXED_RAGGEDNESS, node, port, f"{_storage(node, port)}, but {_storage(node, lead)}")
+            yield report(ragged.MIXED_RAGGEDNESS, node, port, f"{_storage(node, port)}, but {_storage(node, lead)}")
             return
     for port, tensor in sorted(node.inputs.items()):
         if tensor.ragged_offset and tensor.dim[2] != dim[2]:
             message = f"{shaped(node, port)}, but a ragged axis does not broadcast to {dim[2]}"
-            yield fault(ragged.MIXED_RAGGEDNESS, node, port, message, "Give the ragged operands one largest length.")
+            yield report(ragged.MIXED_RAGGEDNESS, node, port, message, "Give the ragged operands one largest length.")
 
 
 def ragged_result(source: Tensor, dim: Dims) -> Inferred:
+    """Infers a result of shape `dim` that is ragged over the same offsets as `source`."""
     offsets, multiplier, token_stride = _rows(source)
     if dim == source.dim and nested_span(dim[1:], source.stride[1:]):
         return Inferred(dim, lambda _: source.stride, None, offsets, multiplier)

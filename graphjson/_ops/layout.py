@@ -7,29 +7,28 @@ from typing import Annotated, Literal
 from pydantic import Strict
 
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir.op import (
-    Checks,
-    Computing,
-    Findings,
-    Inferred,
-    Int,
-    Ints,
-    Node,
-    Op,
-    Ports,
-    attribute,
-    fault,
-    numbered,
-    operand,
-    ordered_like,
-    shaped,
-)
-from graphjson._ir.strides import MAX_RANK, Dims, channels_last, span
-from graphjson._ir.tensor import element_count
-from graphjson._ops.traits import AttributesSet, Declared, KeepsType
+from graphjson._ir import Dims, Findings, Inferred, Node, Op, Port, Ports, element_count, operand, report, shaped
+from graphjson._ir.attributes import Int, Ints, attribute
+from graphjson._ir.node import numbered
+from graphjson._ir.op import Computing, Trait, ordered_like, positional_axes
+from graphjson._ir.ports import Axes
+from graphjson._ir.strides import MAX_RANK, channels_last, span
+from graphjson._ops.common import X, Y
+from graphjson._ops.traits import AttributesSet, Declared
 
 
-class ShapedByAttributes(Checks):
+class KeepsType(Trait):
+    """Y holds X's values unconverted."""
+
+    def check_outputs(self, node: Node) -> Findings:
+        before, after = node[X].data_type, node[Y].data_type
+        if before != after:
+            message = f"{operand(node, Y)} is {after}, but {operand(node, X)} is {before}, and nothing converts"
+            help = f"Declare Y as {before}: where the context has a type, a null type is that one."
+            yield report(shapes.OPERAND_TYPE, node, Y, message, help)
+
+
+class ShapedByAttributes(Trait):
     """Y's shape is the declared one, else that of the `dim` and `stride` attributes."""
 
     @staticmethod
@@ -39,25 +38,31 @@ class ShapedByAttributes(Checks):
     def check(self, node: Node) -> Findings:
         dim, stride = self._attributes(node)
         if not dim:
-            yield from Declared("Y").check(node)
+            yield from Declared(Y).check(node)
         elif min(dim) < 1 or len(dim) > MAX_RANK:
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "dim", f"dim must be up to {MAX_RANK} positive extents")
+            yield report(shapes.ATTRIBUTE_VALUE, node, "dim", f"dim must be up to {MAX_RANK} positive extents")
         elif stride and len(stride) != len(node["Y"].dim or dim):
             message = f"stride has {len(stride)} entries for rank {len(node['Y'].dim or dim)}"
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "stride", message)
+            yield report(shapes.ATTRIBUTE_VALUE, node, "stride", message)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         dim, stride = self._attributes(node)
-        fallback = node["X"].data_type if "X" in node else None
+        fallback = node["X"].data_type if X in node else None
         return {"Y": Inferred(node["Y"].dim or dim, lambda dim: stride or channels_last(dim), fallback_type=fallback)}
 
 
-class Reshape(Computing):
+class View(Computing):
+    """Holds what the kinds share whose result can lie in the memory of their input."""
+
+    inputs = Ports(X)
+    outputs = Ports(Y)
+    is_view = is_data_movement = True
+
+
+class Reshape(View):
     """Y is X in another shape."""
 
     tag = "RESHAPE"
-    inputs = Ports("X")
-    outputs = Ports("Y")
     traits = (ShapedByAttributes(),)
 
     dim: Ints = attribute("Y's extents, where Y declares none.", ())
@@ -66,6 +71,9 @@ class Reshape(Computing):
         "LOGICAL keeps the row-major order of the values; VIEW_ONLY reads X's memory through Y's strides.", "VIEW_ONLY"
     )
 
+    def axes(self, node: Node) -> Mapping[str, Axes]:
+        return {}
+
     def check(self, node: Node) -> Findings:
         dim = node["Y"].dim or self.dim
         if prod(dim) != element_count(node["X"]):
@@ -73,7 +81,7 @@ class Reshape(Computing):
                 f"{operand(node, 'Y')} has {prod(dim)} elements, dim {list(dim)}, "
                 f"but {operand(node, 'X')} has {element_count(node['X'])}, dim {list(node['X'].dim)}"
             )
-            yield fault(shapes.OUTPUT_SHAPE, node, "Y", message, "Give Y as many elements as X.")
+            yield report(shapes.OUTPUT_SHAPE, node, "Y", message, "Give Y as many elements as X.")
 
     def check_outputs(self, node: Node) -> Findings:
         if self.reshape_mode == "LOGICAL":
@@ -82,24 +90,26 @@ class Reshape(Computing):
         held, read = (span(node[port].dim, node[port].stride) for port in "XY")
         if read > held:
             message = f"{operand(node, 'Y')} spans {read} elements, but {operand(node, 'X')} only {held}"
-            yield fault(shapes.VIEW_PAST_END, node, "Y", message)
+            yield report(shapes.VIEW_PAST_END, node, "Y", message)
 
 
-class Transpose(Computing):
+class Transpose(View):
     """Axis i of Y is axis permutation[i] of X."""
 
     tag = "TRANSPOSE"
-    inputs = Ports("X")
-    outputs = Ports("Y")
     traits = (KeepsType(),)
 
     permutation: Ints = attribute("For each axis of Y, the axis of X.")
+
+    def axes(self, node: Node) -> Mapping[str, Axes]:
+        source = positional_axes(node[X])
+        return {X: source, Y: tuple(source[axis] for axis in self.permutation)}
 
     def check(self, node: Node) -> Findings:
         rank = len(node["X"].dim)
         if sorted(self.permutation) != list(range(rank)):
             message = f"permutation is {list(self.permutation)}, but must name each axis from 0 to {rank - 1} once"
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "permutation", message)
+            yield report(shapes.ATTRIBUTE_VALUE, node, "permutation", message)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         source = node["X"]
@@ -107,12 +117,10 @@ class Transpose(Computing):
         return {"Y": Inferred(dim, lambda _: stride, fallback_type=source.data_type)}
 
 
-class Slice(Computing):
+class Slice(View):
     """Y = X[start:limit:step] on each axis."""
 
     tag = "SLICE"
-    inputs = Ports("X")
-    outputs = Ports("Y")
     traits = (KeepsType(),)
 
     slices: Annotated[tuple[Annotated[tuple[Int, Int], Strict(False)], ...], Strict(False)] = attribute(
@@ -121,26 +129,30 @@ class Slice(Computing):
     slice_strides: Ints = attribute("The step along each axis; missing entries are 1.", (1,))
 
     def steps(self) -> Dims:
-        """The step along each axis, with the missing ones filled in."""
+        """Returns the step along each axis, with the missing ones filled in."""
         return (self.slice_strides + (1,) * len(self.slices))[: len(self.slices)]
 
     def ranges(self) -> list[range]:
-        """The indices taken on each axis."""
+        """Returns the indices taken on each axis."""
         return [range(start, limit, step) for (start, limit), step in zip(self.slices, self.steps(), strict=True)]
+
+    def axes(self, node: Node) -> Mapping[str, Axes]:
+        per_axis = zip(positional_axes(node[X]), node[X].dim, node[Y].dim, strict=True)
+        return dict.fromkeys((X, Y), tuple(axis if taken == whole else None for axis, whole, taken in per_axis))
 
     def check(self, node: Node) -> Findings:
         dim, steps = node["X"].dim, self.slice_strides
         if len(self.slices) != len(dim):
             message = f"slices has {len(self.slices)} ranges, but {shaped(node, 'X')}"
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "slices", message)
+            yield report(shapes.ATTRIBUTE_VALUE, node, "slices", message)
             return
         if len(steps) > len(dim) or min(steps, default=1) < 1:
             message = f"slice_strides is {list(steps)}, but must be up to {len(dim)} positive steps"
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "slice_strides", message)
+            yield report(shapes.ATTRIBUTE_VALUE, node, "slice_strides", message)
         for axis, ((start, limit), extent) in enumerate(zip(self.slices, dim, strict=True)):
             if not 0 <= start < limit <= extent:
                 message = f"[{start}, {limit}] is empty or outside axis {axis}: {shaped(node, 'X')}"
-                yield fault(shapes.ATTRIBUTE_VALUE, node, "slices", message)
+                yield report(shapes.ATTRIBUTE_VALUE, node, "slices", message)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         ranges = self.ranges()
@@ -152,9 +164,10 @@ class Concatenate(Op):
     """Y joins the inputs, in numeric order, along one axis."""
 
     tag = "CONCATENATE"
-    inputs = Ports(numbered=True)
-    outputs = Ports("Y")
+    inputs = Ports(numbered=Port("inputs", "The tensors to join."))
+    outputs = Ports(Y)
     traits = (AttributesSet("axis"),)
+    is_data_movement = True
 
     axis: Int | None = attribute("The axis to join along.")
     in_place_index: Int | None = attribute("The input that already lies in Y's buffer.", None)
@@ -162,17 +175,21 @@ class Concatenate(Op):
     def _dim_with(self, dim: Dims, joined: int) -> Dims:
         return tuple(joined if axis == self.axis else extent for axis, extent in enumerate(dim))
 
+    def axes(self, node: Node) -> Mapping[str, Axes]:
+        shared = tuple(None if index == self.axis else axis for index, axis in enumerate(positional_axes(node[Y])))
+        return dict.fromkeys(node.inputs | node.outputs, shared)
+
     def check(self, node: Node) -> Findings:
         first = node["0"].dim
         if self.axis not in range(len(first)):
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {self.axis}, but input {shaped(node, '0')}")
+            yield report(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {self.axis}, but input {shaped(node, '0')}")
             return
         if self.in_place_index is not None and str(self.in_place_index) not in node.inputs:
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "in_place_index", f"there is no input {self.in_place_index}")
+            yield report(shapes.ATTRIBUTE_VALUE, node, "in_place_index", f"there is no input {self.in_place_index}")
         for port, tensor in node.inputs.items():
             if self._dim_with(tensor.dim, 0) != self._dim_with(first, 0):
                 message = f"input {shaped(node, port)} and input {shaped(node, '0')}; only axis {self.axis} may differ"
-                yield fault(shapes.OPERAND_SHAPES, node, port, message)
+                yield report(shapes.OPERAND_SHAPES, node, port, message)
                 return
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:

@@ -4,38 +4,22 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from graphjson._diagnostics.rules import shapes
+from graphjson._ir import Dims, Findings, Inferred, Node, Port, Ports, Role, present, report, shaped
+from graphjson._ir.attributes import attribute
 from graphjson._ir.dtypes import FLOATS
-from graphjson._ir.op import (
-    Computing,
-    Findings,
-    Inferred,
-    Node,
-    Ports,
-    Traits,
-    attribute,
-    copy_of,
-    exclude,
-    fault,
-    ordered_like,
-    present,
-    require,
-    shaped,
-)
-from graphjson._ir.strides import Dims, broadcasts_to, channels_last, row_major
-from graphjson._ops.traits import (
-    AttributesSet,
-    BroadcastTo,
-    Needs,
-    PerChannel,
-    Rank,
-    SameShape,
-    Scalars,
-    Typed,
-    per_channel,
-)
+from graphjson._ir.node import exclude, require
+from graphjson._ir.op import Computing, Traits, copy_of, ordered_like
+from graphjson._ir.strides import broadcasts_to, channels_last, row_major
+from graphjson._ops.common import DX, DY, X, Y
+from graphjson._ops.traits import AttributesSet, BroadcastTo, Needs, PerChannel, Rank, SameShape, per_channel
 
-_STATISTICS = "MEAN INV_VARIANCE"
-REAL_STATISTICS = Typed(f"{_STATISTICS} EPSILON MOMENTUM", FLOATS)
+SCALE = Port("SCALE", "Multiplies the normalized values.", role=Role.PARAMETER)
+BIAS = Port("BIAS", "Is added after SCALE.", role=Role.PARAMETER)
+DSCALE, DBIAS = (Port(f"D{of}", f"The gradient of {of}.", role=Role.PARAMETER) for of in (SCALE, BIAS))
+EPSILON = Port("EPSILON", "Is added to the variance.", role=Role.PARAMETER, types=FLOATS, scalar=True)
+MEAN = Port("MEAN", "The mean of X.", role=Role.STATISTIC, types=FLOATS)
+INV_VARIANCE = MEAN.but(name="INV_VARIANCE", doc="1 / sqrt(variance + EPSILON).")
+_STATISTICS = (MEAN, INV_VARIANCE)
 
 
 def _squeezed(dim: Dims) -> Dims:
@@ -43,14 +27,16 @@ def _squeezed(dim: Dims) -> Dims:
 
 
 class Normalization(Computing):
-    """What these norms share, forward and backward."""
+    """Holds what these norms share, forward and backward."""
+
+    is_normalization = True
 
     def normalized_axes(self, node: Node) -> Dims:
-        """The axes that the statistics are taken over: SCALE's, else the declared statistics', else all but 0."""
+        """Returns the axes that the statistics span. SCALE says which, or else the statistics, or else all but 0."""
         dim = node["X"].dim
-        if "SCALE" in node and len(node["SCALE"].dim) == len(dim):
+        if SCALE in node and len(node["SCALE"].dim) == len(dim):
             return tuple(axis for axis, extent in enumerate(node["SCALE"].dim) if extent != 1)
-        for _, statistic in present(node, _STATISTICS):
+        for _, statistic in present(node, *_STATISTICS):
             if len(statistic.dim) == len(dim):
                 return tuple(axis for axis, extent in enumerate(statistic.dim) if extent == 1)
         return tuple(range(1, len(dim)))
@@ -61,10 +47,10 @@ class Normalization(Computing):
 
     def check(self, node: Node) -> Findings:
         wanted = self.statistics_dim(node)
-        for port, tensor in present(node, _STATISTICS):
+        for port, tensor in present(node, *_STATISTICS):
             if port in node.inputs and tensor.dim != wanted:
                 message = f"{shaped(node, port)}, but the statistics of X are {list(wanted)}"
-                yield fault(shapes.OPERAND_SHAPES, node, port, message)
+                yield report(shapes.OPERAND_SHAPES, node, port, message)
 
 
 class _Adaptive(Normalization):
@@ -73,37 +59,34 @@ class _Adaptive(Normalization):
 
 
 class _PerInstance(Normalization):
+    data_axes = "channels"
+
     def normalized_axes(self, node: Node) -> Dims:
         return tuple(range(2, len(node["X"].dim)))
 
 
 class ForwardNorm(Normalization):
-    traits: ClassVar[Traits] = (
-        AttributesSet("forward_phase"),
-        BroadcastTo("X", "SCALE BIAS"),
-        Scalars("EPSILON"),
-        REAL_STATISTICS,
-    )
+    traits: ClassVar[Traits] = (AttributesSet("forward_phase"), BroadcastTo(X, SCALE, BIAS))
 
     forward_phase: Literal["TRAINING", "INFERENCE"] | None = attribute("TRAINING also gives the statistics.")
 
     def check_ports(self, node: Node) -> Findings:
         port_rule = require if self.forward_phase == "TRAINING" else exclude
-        return port_rule(node, " ".join(self.outputs.optional), f"forward_phase {self.forward_phase}")
+        return port_rule(node, self.outputs.optional, f"forward_phase {self.forward_phase}")
 
     def input_default(self, node: Node, port: str) -> Inferred | None:
         source = node["X"]
-        if port == "EPSILON":
+        if port == EPSILON:
             return Inferred((1,) * len(source.dim))
         if port == "X" or isinstance(self, _PerInstance) or len(node[port].dim or source.dim) != len(source.stride):
             return None
         return Inferred((1, *source.dim[1:]), ordered_like(source))
 
     def check(self, node: Node) -> Findings:
-        declared = any(statistic.dim for _, statistic in present(node, _STATISTICS))
-        if "SCALE" not in node and not declared and sum(extent > 1 for extent in node["X"].dim[1:]) > 1:
+        declared = any(statistic.dim for _, statistic in present(node, *_STATISTICS))
+        if SCALE not in node and not declared and sum(extent > 1 for extent in node["X"].dim[1:]) > 1:
             message = f"{shaped(node, 'X')}, and neither SCALE nor the statistics say which axes to normalize"
-            yield fault(shapes.OPERAND_SHAPES, node, "X", message, "Add SCALE, or reshape X to [rows, features].")
+            yield report(shapes.OPERAND_SHAPES, node, "X", message, "Add SCALE, or reshape X to [rows, features].")
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         stride = channels_last if isinstance(self, _PerInstance) else ordered_like(node["X"])
@@ -115,46 +98,42 @@ class LayerNorm(ForwardNorm):
     """Y = (X - MEAN) * INV_VARIANCE * SCALE + BIAS, over the axes on which SCALE's extent is not 1."""
 
     tag = "LAYER_NORM"
-    inputs = Ports("X EPSILON", optional="SCALE BIAS")
-    outputs = Ports("Y", optional=_STATISTICS)
-    traits = (Needs("BIAS", "SCALE"), *ForwardNorm.traits)
+    inputs = Ports(X, EPSILON, optional=(SCALE, BIAS))
+    outputs = Ports(Y, optional=_STATISTICS)
+    traits = (Needs(BIAS, SCALE), *ForwardNorm.traits)
 
 
 class AdaLayerNorm(_Adaptive, ForwardNorm):
     """LAYER_NORM whose SCALE and BIAS may vary along axis 0, which is never normalized."""
 
     tag = "ADA_LAYER_NORM"
-    inputs = Ports("X SCALE EPSILON", optional="BIAS")
-    outputs = Ports("Y", optional=_STATISTICS)
+    inputs = Ports(X, SCALE, EPSILON, optional=(BIAS,))
+    outputs = Ports(Y, optional=_STATISTICS)
 
 
 class RmsNorm(ForwardNorm):
     """LAYER_NORM with no mean: the variance is the mean of the squares."""
 
     tag = "RMS_NORM"
-    inputs = Ports("X EPSILON", optional="SCALE BIAS")
-    outputs = Ports("Y", optional="INV_VARIANCE")
+    inputs = Ports(X, EPSILON, optional=(SCALE, BIAS))
+    outputs = Ports(Y, optional=(INV_VARIANCE,))
 
 
 class InstanceNorm(_PerInstance, ForwardNorm):
     """Normalizes each channel of each sample of X [N, C, ...]."""
 
     tag = "INSTANCE_NORM"
-    inputs = Ports("X SCALE BIAS EPSILON")
-    outputs = Ports("Y", optional=_STATISTICS)
-    traits = (Rank("X", at_least=2), PerChannel("X", "SCALE BIAS"), *ForwardNorm.traits)
+    inputs = Ports(X, SCALE, BIAS, EPSILON)
+    outputs = Ports(Y, optional=_STATISTICS)
+    traits = (Rank(X, at_least=2), PerChannel(X, SCALE, BIAS), *ForwardNorm.traits)
 
 
 class BackwardNorm(Normalization):
-    traits: ClassVar[Traits] = (
-        Needs("DSCALE DBIAS", "SCALE"),
-        SameShape("X DY"),
-        Scalars("EPSILON"),
-        REAL_STATISTICS,
-    )
+    traits: ClassVar[Traits] = (Needs(DSCALE, SCALE), Needs(DBIAS, SCALE), SameShape(X, DY))
+    is_backward = True
 
     def scale_dim(self, node: Node) -> Dims:
-        """SCALE's dim at the rank of X. At another rank, SCALE spans the axes that the statistics are taken over."""
+        """Returns SCALE's dim at the rank of X. A SCALE of another rank spans the normalized axes."""
         source, scale = node["X"].dim, node["SCALE"].dim
         if len(scale) == len(source):
             return scale
@@ -163,12 +142,12 @@ class BackwardNorm(Normalization):
         return spanning if _squeezed(spanning) == _squeezed(scale) else scale
 
     def check(self, node: Node) -> Findings:
-        if "SCALE" in node and not broadcasts_to(self.scale_dim(node), node["X"].dim):
-            return BroadcastTo("X", "SCALE").check(node)
+        if SCALE in node and not broadcasts_to(self.scale_dim(node), node["X"].dim):
+            return BroadcastTo(X, SCALE).check(node)
         return super().check(node)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
-        affine = dict.fromkeys(("DSCALE", "DBIAS"), copy_of(node["SCALE"])) if "SCALE" in node else {}
+        affine = dict.fromkeys(("DSCALE", "DBIAS"), copy_of(node["SCALE"])) if SCALE in node else {}
         return {"DX": copy_of(node["X"]), **affine}
 
 
@@ -176,17 +155,17 @@ class LayerNormBackward(BackwardNorm):
     """The gradients of LAYER_NORM."""
 
     tag = "LAYER_NORM_BPROP"
-    inputs = Ports("DY X MEAN INV_VARIANCE", optional="SCALE EPSILON")
-    outputs = Ports("DX", optional="DSCALE DBIAS")
-    traits = (Needs("SCALE", "DSCALE DBIAS"), *BackwardNorm.traits)
+    inputs = Ports(DY, X, MEAN, INV_VARIANCE, optional=(SCALE, EPSILON))
+    outputs = Ports(DX, optional=(DSCALE, DBIAS))
+    traits = (Needs(SCALE, DSCALE, DBIAS), *BackwardNorm.traits)
 
 
 class AdaLayerNormBackward(_Adaptive, BackwardNorm):
     """The gradients of ADA_LAYER_NORM."""
 
     tag = "ADA_LAYER_NORM_BPROP"
-    inputs = Ports("DY X SCALE MEAN INV_VARIANCE", optional="EPSILON")
-    outputs = Ports("DX DSCALE DBIAS")
+    inputs = Ports(DY, X, SCALE, MEAN, INV_VARIANCE, optional=(EPSILON,))
+    outputs = Ports(DX, DSCALE, DBIAS)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         return {port: Inferred(shape.dim, row_major) for port, shape in super().infer(node).items()}
@@ -196,18 +175,18 @@ class RmsNormBackward(BackwardNorm):
     """The gradients of RMS_NORM."""
 
     tag = "RMS_NORM_BPROP"
-    inputs = Ports("DY X INV_VARIANCE", optional="SCALE")
-    outputs = Ports("DX", optional="DSCALE DBIAS")
-    traits = (Needs("SCALE", "DSCALE"), *BackwardNorm.traits)
+    inputs = Ports(DY, X, INV_VARIANCE, optional=(SCALE,))
+    outputs = Ports(DX, optional=(DSCALE, DBIAS))
+    traits = (Needs(SCALE, DSCALE), *BackwardNorm.traits)
 
 
 class InstanceNormBackward(_PerInstance, BackwardNorm):
     """The gradients of INSTANCE_NORM."""
 
     tag = "INSTANCE_NORM_BPROP"
-    inputs = Ports("DY X SCALE", optional=_STATISTICS)
-    outputs = Ports("DX DSCALE DBIAS")
-    traits = (Rank("X", at_least=2), SameShape("X DY"), PerChannel("X", "SCALE"), REAL_STATISTICS)
+    inputs = Ports(DY, X, SCALE, optional=_STATISTICS)
+    outputs = Ports(DX, DSCALE, DBIAS)
+    traits = (Rank(X, at_least=2), SameShape(X, DY), PerChannel(X, SCALE))
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         affine = Inferred(per_channel(node["X"].dim), channels_last)

@@ -3,7 +3,9 @@
 from typing import Literal, get_args
 
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir.op import Computing, Findings, HexFloat, Int, Node, Ports, attribute, fault
+from graphjson._ir import Findings, Node, Port, Ports, Role, element_count, report
+from graphjson._ir.attributes import HexFloat, Int, attribute
+from graphjson._ir.op import Computing
 from graphjson._ops.elementwise import Elementwise
 
 UnaryMode = Literal[
@@ -25,6 +27,12 @@ ARITY: dict[PointwiseMode, int] = {
 }
 
 
+IN_0 = Port("IN_0", "The first operand.", ragged=True, parameter="a")
+IN_1 = Port("IN_1", "The second operand.", ragged=True, parameter="b")
+IN_2 = Port("IN_2", "The predicate.", role=Role.MASK, ragged=True, parameter="mask")
+OUT_0 = Port("OUT_0", "The result.", ragged=True)
+
+
 class Pointwise(Computing):
     """OUT_0 = mode(IN_0, IN_1, IN_2), element by element, with broadcasting.
 
@@ -32,11 +40,10 @@ class Pointwise(Computing):
     """
 
     tag = "POINTWISE"
-    inputs = Ports("IN_0", optional="IN_1 IN_2")
-    outputs = Ports("OUT_0")
+    inputs = Ports(IN_0, optional=(IN_1, IN_2))
+    outputs = Ports(OUT_0)
     traits = (Elementwise(lambda op: (op.mode, ARITY[op.mode])),)
-    ragged_ports = frozenset(inputs.names + outputs.names)
-    needs_compute_type = True
+    needs_compute_type = is_elementwise = converts_operands = True
 
     mode: PointwiseMode = attribute("The function to apply; it sets the number of inputs.")
     axis: Int | None = attribute("GEN_INDEX: the axis whose coordinate is the result.", None)
@@ -48,11 +55,14 @@ class Pointwise(Computing):
     softplus_beta: HexFloat | None = attribute("SOFTPLUS: log(1 + exp(beta * x)) / beta; null is 1.", None)
 
     def parameters(self) -> dict[str, int | float]:
-        """The attributes that are set and that the mode reads. cuDNN ignores the others."""
+        """Returns the attributes that are set and that the mode reads. cuDNN ignores the others."""
         prefix = "axis" if self.mode == "GEN_INDEX" else self.mode.split("_")[0].lower() + "_"
         return {name: value for name, value in self if name.startswith(prefix) and value is not None}
+
+    def flops(self, node: Node) -> int:
+        return element_count(node[OUT_0])
 
     def check(self, node: Node) -> Findings:
         if self.mode == "GEN_INDEX" and self.axis not in range(rank := len(node["IN_0"].dim)):
             axis = "null" if self.axis is None else self.axis
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {axis}, but IN_0 has axes 0 to {rank - 1}")
+            yield report(shapes.ATTRIBUTE_VALUE, node, "axis", f"axis is {axis}, but IN_0 has axes 0 to {rank - 1}")

@@ -6,28 +6,33 @@ from typing import Annotated, Literal
 from pydantic import Field, Strict
 
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir.dtypes import BITS, DataType
-from graphjson._ir.op import (
-    Computing,
+from graphjson._ir import (
+    DataType,
     Findings,
     Inferred,
-    Ints,
     Node,
     Op,
+    Port,
     Ports,
-    attribute,
-    fault,
-    numbered,
+    Role,
+    element_count,
     operand,
+    report,
     shaped,
 )
+from graphjson._ir.attributes import Ints, attribute
+from graphjson._ir.dtypes import BITS
+from graphjson._ir.node import numbered
+from graphjson._ir.op import Computing
 from graphjson._ir.strides import broadcasts_to, channels_last
-from graphjson._ops.traits import AttributesSet, Rank, SameShape, Typed
+from graphjson._ops.common import X, Y
+from graphjson._ops.traits import AttributesSet, Rank, SameShape
 
 ReductionMode = Literal["ADD", "MUL", "MIN", "MAX", "AMAX", "AVG", "NORM1", "NORM2", "MUL_NO_ZEROS"]
 _DataTypes = Annotated[tuple[DataType, ...], Strict(False)]
 _RawBits = Annotated[tuple[Annotated[str, Field(pattern="^[0-9A-Fa-f]+$")], ...], Strict(False)]
 _MOST_STREAMS = 8
+GROUP_OFFSET = Port("Group_offset", "The first row of each group.", role=Role.GROUP_OFFSETS, types={"INT32"})
 
 
 class Reduction(Computing):
@@ -37,28 +42,31 @@ class Reduction(Computing):
     """
 
     tag = "REDUCTION"
-    inputs = Ports("X", optional="Group_offset")
-    outputs = Ports("Y")
-    traits = (AttributesSet("mode"), Rank("X Group_offset Y"), Typed("Group_offset", {"INT32"}))
-    needs_compute_type = True
+    inputs = Ports(X, optional=(GROUP_OFFSET,))
+    outputs = Ports(Y)
+    traits = (AttributesSet("mode"), Rank(X, GROUP_OFFSET, Y))
+    needs_compute_type = converts_operands = True
 
     mode: ReductionMode | None = attribute("How to fold. AMAX is the largest magnitude.")
     is_deterministic: bool = attribute("Whether the order of the additions is fixed.", False)
 
+    def flops(self, node: Node) -> int:
+        return element_count(node[X])
+
     def check(self, node: Node) -> Findings:
         source, result = node["X"].dim, node["Y"].dim
         if not result:
-            yield fault(shapes.REDUCES_NOTHING, node, "Y", f"{operand(node, 'Y')} has no dim, so nothing is reduced")
+            yield report(shapes.REDUCES_NOTHING, node, "Y", f"{operand(node, 'Y')} has no dim, so nothing is reduced")
             return
-        if "Group_offset" in node:
+        if GROUP_OFFSET in node:
             entries = node["Group_offset"].dim[0]
             if result[0] not in (entries, entries - 1):
                 message = f"{shaped(node, 'Y')}, but axis 0 counts the groups, and {shaped(node, 'Group_offset')}"
-                yield fault(shapes.OUTPUT_SHAPE, node, "Y", message)
+                yield report(shapes.OUTPUT_SHAPE, node, "Y", message)
             source = (result[0], *source[1:])
         if not broadcasts_to(result, source):
             help = "Give Y the extent of X on the axes to keep, and 1 on the axes to reduce."
-            yield fault(shapes.OUTPUT_SHAPE, node, "Y", f"{shaped(node, 'Y')}, but {shaped(node, 'X')}", help)
+            yield report(shapes.OUTPUT_SHAPE, node, "Y", f"{shaped(node, 'Y')}, but {shaped(node, 'X')}", help)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         return {"Y": Inferred(node["Y"].dim or node["X"].dim, channels_last)}
@@ -68,8 +76,8 @@ class CustomReduction(Op):
     """Folds equally shaped streams with a callback, which the document does not hold."""
 
     tag = "CUSTOM_REDUCTION"
-    inputs = Ports(numbered=True)
-    outputs = Ports(numbered=True)
+    inputs = Ports(numbered=Port("inputs", "The streams to fold."))
+    outputs = Ports(numbered=Port("outputs", "The result of each stream."))
 
     reducer_semantic_key: str = attribute("A free label for the callback.")
     reduction_dims: Ints = attribute("The axes to fold, ascending.")
@@ -80,7 +88,7 @@ class CustomReduction(Op):
     def check_ports(self, node: Node) -> Findings:
         streams = len(node.inputs)
         if streams > _MOST_STREAMS:
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "inputs", f"{streams} streams are more than {_MOST_STREAMS}")
+            yield report(shapes.ATTRIBUTE_VALUE, node, "inputs", f"{streams} streams are more than {_MOST_STREAMS}")
         counts = {
             "outputs": len(node.outputs),
             "identity_types": len(self.identity_types),
@@ -89,18 +97,18 @@ class CustomReduction(Op):
         }
         for key, count in counts.items():
             if count != streams:
-                yield fault(shapes.ATTRIBUTE_VALUE, node, key, f"{key} has {count} entries for {streams} inputs")
+                yield report(shapes.ATTRIBUTE_VALUE, node, key, f"{key} has {count} entries for {streams} inputs")
 
     def check(self, node: Node) -> Findings:
-        yield from SameShape(" ".join(node.inputs)).check(node)
+        yield from SameShape(*(X.but(name=port) for port in node.inputs)).check(node)
         rank, axes = len(node["0"].dim), list(self.reduction_dims)
         if not axes or axes != [axis for axis in range(rank) if axis in axes]:
             message = f"reduction_dims is {axes}, but must be ascending axes from 0 to {rank - 1}"
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "reduction_dims", message)
+            yield report(shapes.ATTRIBUTE_VALUE, node, "reduction_dims", message)
         for data_type, raw in zip(self.identity_types, self.identity_raw, strict=True):
             if len(raw) * 4 != BITS[data_type]:
                 message = f"an identity of type {data_type} has {BITS[data_type]} bits, not {len(raw) * 4}"
-                yield fault(shapes.ATTRIBUTE_VALUE, node, "identity_raw", message)
+                yield report(shapes.ATTRIBUTE_VALUE, node, "identity_raw", message)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         dim = tuple(1 if axis in self.reduction_dims else extent for axis, extent in enumerate(node["0"].dim))
@@ -108,4 +116,4 @@ class CustomReduction(Op):
         return {str(index): Inferred(dim, channels_last, stream.data_type) for index, stream in streams}
 
     def check_outputs(self, node: Node) -> Findings:
-        yield fault(shapes.NOT_CHECKABLE, node, "reducer_semantic_key", "the document does not hold the callback")
+        yield report(shapes.NOT_CHECKABLE, node, "reducer_semantic_key", "the document does not hold the callback")

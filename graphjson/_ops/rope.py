@@ -3,25 +3,23 @@
 from collections.abc import Mapping
 
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir.op import (
-    Computing,
-    Findings,
-    HexFloat,
-    Inferred,
-    Int,
-    Node,
-    Ports,
-    attribute,
-    copy_of,
-    fault,
-    shaped,
-)
+from graphjson._ir import Findings, Inferred, Node, Port, Ports, Role, report, shaped
+from graphjson._ir.attributes import HexFloat, Int, attribute
+from graphjson._ir.op import Computing, copy_of
+from graphjson._ir.ports import Axis
 from graphjson._ir.scalars import Float32
+from graphjson._ops.common import DX, DY
 from graphjson._ops.traits import Rank
+
+_AXES = _, _, _TOKENS, _WIDTH = tuple(map(Axis, ("batch", "heads", "tokens", "width")))
+INPUT = Port("INPUT", "The features to rotate.", _AXES)
+FREQS = Port("FREQS", "The angles for each position.", (_TOKENS, None, None, _WIDTH), role=Role.PARAMETER)
 
 
 class Rotation(Computing):
-    """What RoPE and its gradient share."""
+    """Holds what RoPE and its gradient share."""
+
+    data_axes = "heads"
 
     output_scale: HexFloat = attribute("Multiplies the result.", Float32.of(1))
     rope_dim: Int = attribute("How many of the last features are rotated; 0 is all.", 0)
@@ -32,10 +30,10 @@ class Rotation(Computing):
         rotated = self.rope_dim or width
         if rotated % 2 or not 0 < rotated <= width:
             message = f"cannot rotate {rotated} features in pairs: {shaped(node, source)}"
-            yield fault(shapes.ATTRIBUTE_VALUE, node, "rope_dim", message)
+            yield report(shapes.ATTRIBUTE_VALUE, node, "rope_dim", message)
         elif node["FREQS"].dim[0] < length or node["FREQS"].dim[1:] != (1, 1, rotated):
             message = f"{shaped(node, 'FREQS')}, but the angles of {source} are {[length, 1, 1, rotated]}"
-            yield fault(shapes.OPERAND_SHAPES, node, "FREQS", message)
+            yield report(shapes.OPERAND_SHAPES, node, "FREQS", message)
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         return {self.outputs.required[0]: copy_of(node[self.inputs.required[0]])}
@@ -45,15 +43,15 @@ class Rope(Rotation):
     """Rotates the two halves of INPUT [b, h, s, d]'s last features by the angles in FREQS [s, 1, 1, rope_dim]."""
 
     tag = "ROPE"
-    inputs = Ports("INPUT FREQS")
-    outputs = Ports("OUTPUT")
-    traits = (Rank("INPUT FREQS", 4, 4),)
+    inputs = Ports(INPUT, FREQS)
+    outputs = Ports(Port("OUTPUT", "The rotated features.", _AXES))
+    traits = (Rank(INPUT, FREQS, exactly=4),)
 
 
 class RopeBackward(Rotation):
     """The gradient of ROPE: the same map with the angles negated."""
 
     tag = "ROPE_BWD"
-    inputs = Ports("DY FREQS")
-    outputs = Ports("DX")
-    traits = (Rank("DY FREQS", 4, 4),)
+    inputs = Ports(DY.but(axes=_AXES), FREQS)
+    outputs = Ports(DX.but(axes=_AXES))
+    traits = (Rank(DY, FREQS, exactly=4),)

@@ -9,13 +9,12 @@ from numpy.typing import ArrayLike
 
 from graphjson._diagnostics import Finding, abridged, closest, listing, quote
 from graphjson._diagnostics.rules import values
+from graphjson._ir import Dims, Graph, Tensor, label, type_of
 from graphjson._ir.dtypes import BITS
-from graphjson._ir.graph import Graph
-from graphjson._ir.strides import Dims, overlaps
-from graphjson._ir.tensor import Tensor, label, type_of
+from graphjson._ir.strides import overlaps
 from graphjson._runtime.capacity import require_span
 from graphjson._runtime.errors import RunError, refuse
-from graphjson._runtime.rounding import Array, Arrays, compact, is_floating, is_whole, limits, store, type_obstacle
+from graphjson._runtime.rounding import Array, Arrays, compact, is_floating, is_whole, limits, store, unsupported_type
 from graphjson._runtime.storage import lay_out, survives
 
 Key = str | int | Tensor
@@ -122,7 +121,7 @@ def _unfit(tensor: Tensor, problem: str, help: str | None = None) -> RunError:
 def _converted(tensor: Tensor, given: ArrayLike) -> Array:
     """The array in the tensor's type. Only floats may be rounded, and only within range."""
     data_type = type_of(tensor)
-    if reason := type_obstacle(data_type):
+    if reason := unsupported_type(data_type):
         raise _unfit(tensor, reason)
     try:
         array = np.asarray(given)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from graphjson._diagnostics.rules import values
-from graphjson._ir.strides import Dims, span
-from graphjson._ir.tensor import Tensor, element_count, label, type_of
+from graphjson._ir import Dims, Tensor, element_count, label, type_of
+from graphjson._ir.strides import span
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.ragged import is_placed, packing
 from graphjson._runtime.rounding import Array, Arrays, numpy_type

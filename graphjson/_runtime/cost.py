@@ -2,15 +2,12 @@
 
 import numpy as np
 
+from graphjson._ir import Graph, Node, type_of
 from graphjson._ir.dtypes import byte_size
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import type_of
 from graphjson._ops.attention import Attention
 from graphjson._runtime.capacity import elements
 from graphjson._runtime.rounding import Arrays
 from graphjson._runtime.sides import sides_of
-from graphjson._show.facts import flops
 
 
 def operations(graph: Graph, arrays: Arrays) -> int:
@@ -25,7 +22,7 @@ def traffic(graph: Graph, arrays: Arrays) -> int:
 
 
 def _operations(node: Node, arrays: Arrays) -> int:
-    op, unmasked = node.op, flops(node) or 0
+    op, unmasked = node.op, node.op.flops(node) or 0
     if not isinstance(op, Attention):
         return unmasked
     sizes = op.sizes(node)

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from graphjson._ir.op import Node
-from graphjson._ops.matmul import MoeGroupedMatmul
+from graphjson._ir import Node
+from graphjson._ops.matmul import K_OVERRIDE, M_OVERRIDE, N_OVERRIDE, TOKEN, MoeGroupedMatmul
 from graphjson._runtime.rounding import Array
-
-OFFSET_PORTS = "FirstTokenOffset Group_offset"
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ def groups_of(node: Node) -> Groups:
     if isinstance(node.op, MoeGroupedMatmul):
         return Groups(node.op.group_count(node), node["TokenIndex" if node.op.mode == "GATHER" else "Token"].dim[1])
     (result,) = node.outputs.values()
-    return Groups(result.dim[0], node["Token" if "Token" in node else "X"].dim[1])
+    return Groups(result.dim[0], node[TOKEN if TOKEN in node else "X"].dim[1])
 
 
 def index_limits(op: MoeGroupedMatmul, node: Node) -> dict[str, int]:
@@ -51,5 +49,5 @@ def destinations(op: MoeGroupedMatmul, rows: slice, index: Array, ks: Array) -> 
 
 def override_limits(node: Node) -> dict[str, int]:
     """A matmul's override ports, and the extent that each may reach."""
-    extents = {"M_override": ("A", -2), "N_override": ("B", -1), "K_override": ("A", -1)}
+    extents = {M_OVERRIDE: ("A", -2), N_OVERRIDE: ("B", -1), K_OVERRIDE: ("A", -1)}
     return {port: node[operand].dim[axis] for port, (operand, axis) in extents.items() if port in node}

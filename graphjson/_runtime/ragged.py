@@ -8,9 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from graphjson._diagnostics.rules import values
-from graphjson._ir.graph import Graph
+from graphjson._ir import Graph, Tensor, label
 from graphjson._ir.strides import span
-from graphjson._ir.tensor import Tensor, label
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.rounding import Array, Arrays
 

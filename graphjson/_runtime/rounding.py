@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from graphjson._ir.dtypes import BITS, BOOLEANS, INTEGERS, DataType
-from graphjson._ir.tensor import Tensor, type_of
+from graphjson._ir import DataType, Tensor, type_of
+from graphjson._ir.dtypes import BITS, BOOLEANS, INTEGERS
 
 Array = NDArray[Any]
 Arrays = dict[Tensor, Array]
@@ -26,7 +26,7 @@ _TYPES: dict[DataType, np.dtype[Any]] = {
 }
 
 
-def type_obstacle(data_type: DataType) -> str | None:
+def unsupported_type(data_type: DataType) -> str | None:
     """Why a type has no arrays, if it has none."""
     if data_type in _TYPES:
         return None

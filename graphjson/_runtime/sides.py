@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node, present
-from graphjson._ir.tensor import Tensor
-from graphjson._ops.attention import KEY_SIDE, QUERY_SIDE, Attention
+from graphjson._ir import Graph, Node, Tensor, present
+from graphjson._ir.ports import Axis
+from graphjson._ops.attention import Attention, length_port, page_tables, token_axis
+from graphjson._ops.attention.ports import CUMULATIVE_LENGTHS, KEYS, QUERIES
 from graphjson._runtime.rounding import Array, Arrays
 
 
@@ -40,24 +40,20 @@ class Side:
         return [-(-length // self.holders[holder]) for length in lengths]
 
 
-def length_port(node: Node, side: str) -> str:
-    return f"CU_SEQ_LEN_{side}" if f"CU_SEQ_LEN_{side}" in node else f"SEQ_LEN_{side}"
-
-
 def sides_of(op: Attention, node: Node) -> tuple[Side, Side]:
-    sizes = op.sizes(node)
+    sizes, tables = op.sizes(node), page_tables(node)
 
-    def side(name: str, longest: int, total: int | None, ports: str) -> Side:
+    def side(tokens: Axis, longest: int, total: int | None) -> Side:
         holders = {}
-        for port, tensor in present(node, ports):
-            table = node.inputs.get(f"Page_table_{port}")
-            holders[table or tensor] = tensor.dim[2] if table else 1
-        port = length_port(node, name)
-        return Side(sizes.batch, longest, total, node.inputs.get(port), port.startswith("CU_"), holders)
+        for port, tensor in present(node, *op.inputs, *op.outputs):
+            if token_axis(port) is tokens:
+                holders[node[tables.get(port, port)]] = tensor.dim[2] if port in tables else 1
+        lengths = length_port(node, tokens)
+        return Side(sizes.batch, longest, total, node.inputs.get(lengths), lengths in CUMULATIVE_LENGTHS, holders)
 
     return (
-        side("Q", sizes.query_length, op.max_total_seq_len_q, QUERY_SIDE),
-        side("KV", sizes.key_length, op.max_total_seq_len_kv, KEY_SIDE),
+        side(QUERIES, sizes.query_length, op.max_total_seq_len_q),
+        side(KEYS, sizes.key_length, op.max_total_seq_len_kv),
     )
 
 

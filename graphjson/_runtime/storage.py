@@ -4,15 +4,14 @@ from math import prod
 
 import numpy as np
 
+from graphjson._ir import Dims, Graph, Tensor, type_of
 from graphjson._ir.dtypes import BITS, byte_size
-from graphjson._ir.graph import Graph
-from graphjson._ir.strides import Dims, overlaps, row_major, same_layout, span
-from graphjson._ir.tensor import Tensor, type_of
+from graphjson._ir.strides import overlaps, row_major, same_layout, span
 from graphjson._ops.attention import Attention, mx_block
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize, block_counts
 from graphjson._runtime.capacity import require_span
 from graphjson._runtime.ragged import packing, strided
-from graphjson._runtime.rounding import Array, Arrays, compact, numpy_type, type_obstacle
+from graphjson._runtime.rounding import Array, Arrays, compact, numpy_type, unsupported_type
 
 #: NaN in every floating type that has one.
 POISON = 0xFF
@@ -23,7 +22,7 @@ _TILE_ORDER = (0, 1, 4, 3, 2, 5)
 
 def obstacle(graph: Graph, tensor: Tensor) -> str | None:
     """Why the bytes of a tensor are not known, if they are not."""
-    if reason := type_obstacle(type_of(tensor)):
+    if reason := unsupported_type(type_of(tensor)):
         return reason
     if tensor.reordering_type == "NONE":
         return None

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 
 from graphjson._diagnostics import Diagnostic, Finding, GraphError, JsonPath, any_error
 from graphjson._diagnostics.rules import legacy, structure
-from graphjson._ir.graph import Graph
+from graphjson._ir import Graph
 from graphjson._serde import json_text, writer
 from graphjson._serde.errors import shown
 from graphjson._serde.file_kinds import HEAD_BYTES, file_kind

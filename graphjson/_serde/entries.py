@@ -6,8 +6,8 @@ from pydantic import ValidationError
 
 from graphjson._diagnostics import Finding, JsonPath, quote
 from graphjson._diagnostics.rules import structure
+from graphjson._ir import Tensor, label
 from graphjson._ir.graph import NEWEST_FRONTEND
-from graphjson._ir.tensor import Tensor, label
 from graphjson._ops import KINDS
 from graphjson._serde import errors as faults
 from graphjson._serde.models import validator

@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import ConfigDict, Discriminator, Field, TypeAdapter, with_config
 from typing_extensions import TypedDict
 
-from graphjson._ir.dtypes import BITS, INT32_MAX, DataType, Reordering
-from graphjson._ir.op import HexFloat, Int, Ints, Number, Op, Ports
+from graphjson._ir import DataType, Op, Ports
+from graphjson._ir.attributes import HexFloat, Int, Ints, Number
+from graphjson._ir.dtypes import BITS, INT32_MAX, Reordering
 from graphjson._ir.scalars import SCALAR_TYPES
 from graphjson._ops import KINDS
 
@@ -144,7 +145,7 @@ OpaqueEntry = with_config(ConfigDict(strict=True))(
 def _ports_model(name: str, ports: Ports) -> Any:
     if ports.numbered:
         return _NumberedPorts
-    return _model(name, None, dict.fromkeys(ports.required, Int) | dict.fromkeys(ports.optional, NotRequired[Int]))
+    return _model(name, None, {port.name: Int if port in ports.required else NotRequired[Int] for port in ports})
 
 
 @cache

@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import structure
-from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND, Context, Envelope, Graph, reachable
-from graphjson._ir.op import Node, Op, defaults_of
-from graphjson._ir.tensor import Kept, Tensor
+from graphjson._ir import Context, Graph, Node, Op, Tensor
+from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND, Envelope, reachable
+from graphjson._ir.tensor import ExtraFields
 from graphjson._ops import KINDS, Opaque
 from graphjson._serde import errors as faults
 from graphjson._serde.entries import Entries, Entry, explained, owner_of
@@ -28,7 +28,7 @@ class Reader:
         self.tensors: list[Tensor | None] = []
         self.nodes: list[Node | None] = []
         self._entries = Entries(document, self.findings)
-        self._ops: dict[tuple[object, ...], tuple[Op, Kept | None]] = {}
+        self._ops: dict[tuple[object, ...], tuple[Op, ExtraFields | None]] = {}
 
         context = self._context(document.get("context", {}))
         #: False if the context is faulty, so that the types left to it are unknown.
@@ -43,7 +43,7 @@ class Reader:
             graph._envelope = _envelope(*envelope, uids=list(self._table.by_uid))
         if isinstance(document.get("nodes"), list):
             self.nodes = [self._node(entry, index) for index, entry in enumerate(document["nodes"])]
-        graph.nodes = [node for node in self.nodes if node is not None]
+        graph.nodes += [node for node in self.nodes if node is not None]
         used = reachable(graph)
         if len(used) < len(self._table.by_uid):
             graph._declared = [tensor for tensor in self._table.by_uid.values() if tensor not in used]
@@ -54,7 +54,9 @@ class Reader:
             return None
         context, unknown = read
         redundant, absent = {"name": ""} if context.get("name") == "" else {}, _CONTEXT_KEYS.difference(context)
-        return Context(**context, _kept=Kept(redundant, unknown, absent) if redundant or unknown or absent else None)
+        return Context(
+            **context, _extra=ExtraFields(redundant, unknown, absent) if redundant or unknown or absent else None
+        )
 
     def _node(self, written: Any, index: int) -> Node | None:
         """Nodes that differ only in their names and uids share one Op, and the model validates only the first."""
@@ -71,7 +73,7 @@ class Reader:
         first_finding = len(self.findings)
         node = self._validated_node(written, index)
         if node and key and len(self.findings) == first_finding and not node.peer_stats:
-            self._ops[key] = node.op, node._kept
+            self._ops[key] = node.op, node._extra
         return node
 
     def _linked(self, ports: Any) -> dict[str, Tensor]:
@@ -130,20 +132,20 @@ class Reader:
                     self.findings.append(structure.DANGLING_PORT.at(None, ("nodes", index, side, port), message))
 
 
-def _op(attributes: Entry, unknown: Entry) -> tuple[Op, Kept | None]:
+def _op(attributes: Entry, unknown: Entry) -> tuple[Op, ExtraFields | None]:
     if "op" in attributes:
-        return attributes["op"], Kept({}, unknown)
+        return attributes["op"], ExtraFields({}, unknown)
     kind = KINDS[attributes.pop("tag")]
     absent = kind.optional_keys.difference(attributes, kind.omitted_when_unset)
-    op = kind.of_valid(defaults_of(kind) | attributes, set(attributes))
-    return op, Kept({}, unknown, absent) if unknown or absent else None
+    op = kind.model_construct(**attributes)
+    return op, ExtraFields({}, unknown, absent) if unknown or absent else None
 
 
 def _envelope(entry: Entry, unknown: Entry, uids: list[int]) -> Envelope:
     kept = None
     if unknown or entry.keys() != ENVELOPE_KEYS:
         redundant = {key: value for key, value in entry.items() if key not in ENVELOPE_KEYS}
-        kept = Kept(redundant, unknown, ENVELOPE_KEYS.difference(entry))
+        kept = ExtraFields(redundant, unknown, ENVELOPE_KEYS.difference(entry))
     frontend, backend = (
         entry.get("cudnn_frontend_version", NEWEST_FRONTEND),
         entry.get("cudnn_backend_version", NO_BACKEND),

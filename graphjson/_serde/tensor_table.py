@@ -7,10 +7,11 @@ from typing import Any
 
 from graphjson._diagnostics import Finding, JsonPath, quote
 from graphjson._diagnostics.rules import ragged, structure
+from graphjson._ir import Tensor, label
 from graphjson._ir.dtypes import INT64_MAX
 from graphjson._ir.links import duplicate_uid, offset_cycles
 from graphjson._ir.scalars import SCALAR_TYPES, Constant, Embedded
-from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Kept, Tensor, label
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT, ExtraFields
 from graphjson._serde.entries import Entries, Entry
 from graphjson._serde.models import TensorEntry
 
@@ -69,7 +70,7 @@ class Table:
         path = ("tensors", index)
         read = self._entries.validated(TensorEntry, member, path)
         tensor = read and self._tensor(*read, path)
-        if key and tensor and tensor._kept is None:
+        if key and tensor and tensor._extra is None:
             self._alike[key] = tensor
         return tensor
 
@@ -110,7 +111,7 @@ class Table:
             message = f"{label(tensor)} has a ragged_offset_name but no ragged_offset_uid, so it is dense"
             self._findings.append(ragged.OFFSETS_NAME.at(None, (*path, "ragged_offset_name"), message))
         if redundant or unknown:
-            tensor._kept = Kept(redundant, unknown)
+            tensor._extra = ExtraFields(redundant, unknown)
         return tensor
 
     def _link_offsets(self, entries: list[tuple[Tensor, Entry]]) -> None:
@@ -131,11 +132,11 @@ class Table:
             self._drop_faulty([entry for _, entry in entries])
 
     def _keep_offsets_name(self, tensor: Tensor, offsets: Tensor, written: str | None) -> None:
-        kept = tensor._kept or Kept()
+        kept = tensor._extra or ExtraFields()
         if written is None:
-            tensor._kept = replace(kept, absent=frozenset({"ragged_offset_name"}))
+            tensor._extra = replace(kept, absent=frozenset({"ragged_offset_name"}))
             return
-        tensor._kept = replace(kept, redundant={**kept.redundant, "ragged_offset_name": written})
+        tensor._extra = replace(kept, redundant={**kept.redundant, "ragged_offset_name": written})
         if written != offsets.name and offsets is not tensor:
             message = f"{label(tensor)} calls its offsets {quote(written)}, but they are {label(offsets)}"
             self._findings.append(ragged.OFFSETS_NAME.at(tensor, ("ragged_offset_name",), message))

@@ -10,10 +10,11 @@ from json.encoder import encode_basestring as quoted
 from types import NoneType
 from typing import Any
 
-from graphjson._ir.graph import Context, Envelope, Graph, reachable, uids
-from graphjson._ir.op import Node, defaults_of
+from graphjson._ir import Context, Graph, Node, Tensor
+from graphjson._ir.graph import Envelope, reachable, uids
+from graphjson._ir.op import defaults_of
 from graphjson._ir.scalars import SCALAR_TYPES, Constant, Embedded, Float32
-from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Kept, Tensor
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT, ExtraFields
 from graphjson._ops import Opaque
 from graphjson._serde.json_text import render, with_sorted_keys
 from graphjson._serde.models import VERSION
@@ -28,7 +29,7 @@ _SPELLINGS: dict[type, Callable[[Any], str]] = {
     str: quoted,
     Float32: lambda number: quoted(number.digits),
 }
-_CONTEXT_DEFAULTS = {field.name: field.default for field in fields(Context) if field.name != "_kept"}
+_CONTEXT_DEFAULTS = {field.name: field.default for field in fields(Context) if field.name != "_extra"}
 _ENVELOPE_DEFAULTS = {
     "context": {},
     "cudnn_backend_version": Envelope().cudnn_backend_version,
@@ -58,7 +59,7 @@ def write(graph: Graph, tensors: list[Tensor], uid_of: Mapping[Tensor, int]) -> 
     entries, envelope, context = _Entries(uid_of), graph._envelope, graph.context
     defaults = {key: _value(getattr(context, key), 2) for key in _CONTEXT_DEFAULTS if key != "name" or context.name}
     members = {
-        "context": _object(_with_kept(defaults, context._kept, _CONTEXT_DEFAULTS, 2), 1),
+        "context": _object(_with_kept(defaults, context._extra, _CONTEXT_DEFAULTS, 2), 1),
         "cudnn_backend_version": quoted(envelope.cudnn_backend_version),
         "cudnn_frontend_version": str(envelope.cudnn_frontend_version),
         "gid": str(envelope.gid),
@@ -66,7 +67,7 @@ def write(graph: Graph, tensors: list[Tensor], uid_of: Mapping[Tensor, int]) -> 
         "nodes": _array(list(map(entries.node, graph.nodes)), 1),
         "tensors": _array(list(map(entries.tensor, tensors)), 1),
     }
-    return _object(_with_kept(members, envelope.kept, _ENVELOPE_DEFAULTS, 1), 0) + "\n"
+    return _object(_with_kept(members, envelope.extra, _ENVELOPE_DEFAULTS, 1), 0) + "\n"
 
 
 def _value(value: Any, depth: int) -> str:
@@ -89,7 +90,7 @@ def _array(members: list[str], depth: int) -> str:
 
 
 def _with_kept(
-    members: dict[str, str], kept: Kept | None, defaults: Mapping[str, object], depth: int
+    members: dict[str, str], kept: ExtraFields | None, defaults: Mapping[str, object], depth: int
 ) -> dict[str, str]:
     if kept is None:
         return members
@@ -111,7 +112,7 @@ class _Entries:
 
     def node(self, node: Node) -> str:
         inputs, outputs, uid_of = node.inputs, node.outputs, self._uid_of
-        key = (id(node.op), id(node._kept), *inputs, None, *outputs, *node.peer_stats)
+        key = (id(node.op), id(node._extra), *inputs, None, *outputs, *node.peer_stats)
         if (template := self._node_templates.get(key)) is None:
             template = self._node_templates[key] = self._node_template(node)
         pieces, input_ports, output_ports = template
@@ -136,8 +137,8 @@ class _Entries:
         members["outputs"] = _object(dict.fromkeys(node.outputs, gap), 3)
         if kind.has_peer_stats:
             members["peer_stats"] = _array([self.tensor(peer).replace("\n", _LINE[2]) for peer in node.peer_stats], 3)
-        if node._kept:
-            members = _with_kept(members, node._kept, defaults_of(kind), 3)
+        if node._extra:
+            members = _with_kept(members, node._extra, defaults_of(kind), 3)
         between = _object(members, 2).split(gap)
         pieces = [gap] * (2 * len(between) - 1)
         pieces[::2] = between
@@ -164,7 +165,7 @@ class _Entries:
         if tensor.ragged_offset_multiplier != 1:
             ragged = f'"ragged_offset_multiplier": {tensor.ragged_offset_multiplier}{_KEY}'
         if offsets is not None:
-            kept = tensor._kept
+            kept = tensor._extra
             if offsets.name and not (kept and "ragged_offset_name" in {*kept.redundant, *kept.absent}):
                 ragged += f'"ragged_offset_name": {quoted(offsets.name)}{_KEY}'
             ragged += f'"ragged_offset_uid": {self._uid_of[offsets]}{_KEY}'
@@ -179,7 +180,7 @@ class _Entries:
             "stride": {self._integers.get(stride) or self._inline(stride)},
             "uid": {self._uid_of[tensor]}
         }}"""
-        if tensor._kept is None:
+        if tensor._extra is None:
             return text
         members = {key: _value(value, 3) for key, value in json.loads(text).items()}
-        return _object(_with_kept(members, tensor._kept, {}, 3), 2)
+        return _object(_with_kept(members, tensor._extra, {}, 3), 2)

@@ -3,20 +3,16 @@
 from math import prod
 
 from graphjson._analysis import meaning
+from graphjson._ir import Graph, Node, Role, Tensor
 from graphjson._ir.dtypes import byte_size
-from graphjson._ir.graph import Graph, producers
-from graphjson._ir.op import Node, defaults_of
+from graphjson._ir.op import defaults_of
 from graphjson._ir.strides import MAX_RANK, span
-from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Tensor, element_count
-from graphjson._ops.attention import KEY_SIDE, QUERY_SIDE, Attention, BackwardAttention
-from graphjson._ops.convolution import Convolution, Resample
-from graphjson._ops.pointwise import Pointwise
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT
+from graphjson._ops.attention import token_axis
 
 #: The letters of a tensor's axes in logical order, and its other usual order.
 _ATTENTION_LAYOUTS = ("BHSD", "BSHD")
 _IMAGE_LAYOUTS = {3: ("NCW", "NWC"), 4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
-_IMAGE_TAGS = ("BATCHNORM", "DBN", "GENSTATS", "INSTANCE_NORM")
-_ATTENTION_PORTS = frozenset(f"{QUERY_SIDE} {KEY_SIDE}".split())
 
 
 class Facts:
@@ -24,7 +20,7 @@ class Facts:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._produced = producers(graph)
+        self._outputs = set(graph.outputs)
         self._usual: dict[Tensor, tuple[str, str] | None] = {}
         for node in graph.nodes:
             for port, tensor in (node.inputs | node.outputs).items():
@@ -32,12 +28,12 @@ class Facts:
 
     def _usual_layouts(self, node: Node, port: str) -> tuple[str, str] | None:
         rank = len(node[port].dim)
-        if node.op.is_attention or node.tag.startswith("ROPE"):
-            is_heads = port in _ATTENTION_PORTS or port in ("INPUT", "OUTPUT", "DY", "DX")
+        if node.op.data_axes == "heads":
+            is_heads = (declared := node.op.port(port)) and (declared.role is Role.DATA or token_axis(declared))
             return _ATTENTION_LAYOUTS if is_heads and rank == 4 else None
-        if isinstance(node.op, Convolution | Resample) or node.tag.startswith(_IMAGE_TAGS):
+        if node.op.data_axes == "channels":
             return _IMAGE_LAYOUTS.get(rank)
-        if isinstance(node.op, Pointwise):
+        if node.op.is_elementwise:
             known = (self._usual.get(tensor) for tensor in node.inputs.values() if len(tensor.dim) == rank)
             return next(filter(None, known), None)
         return None
@@ -45,7 +41,7 @@ class Facts:
     def role(self, tensor: Tensor) -> str:
         if tensor.is_virtual:
             return "virtual"
-        return "output" if tensor in self._produced else "scalar" if tensor.is_pass_by_value else "input"
+        return "output" if tensor in self._outputs else "scalar" if tensor.is_pass_by_value else "input"
 
     def layout(self, tensor: Tensor) -> str:
         """`BSHD`, `row-major, gaps` and the like; nothing for a plain vector."""
@@ -100,7 +96,7 @@ def extras(tensor: Tensor) -> list[str]:
         f"multiplier {tensor.ragged_offset_multiplier}": tensor.ragged_offset_multiplier != 1,
         f"alignment {tensor.alignment}": tensor.alignment != DEFAULT_ALIGNMENT,
     }
-    unknown = [f"{key} {value}" for key, value in meaning.unknown(tensor._kept).items()]
+    unknown = [f"{key} {value}" for key, value in meaning.unknown(tensor._extra).items()]
     return [text for text, applies in found.items() if applies] + unknown
 
 
@@ -111,22 +107,3 @@ def attributes(node: Node, graph: Graph) -> list[str]:
     defaults |= {key: getattr(graph.context, key) for key in ("compute_data_type", "intermediate_data_type")}
     properties = meaning.of_node(node, graph.context)
     return [f"{name} {value}" for name, value in properties.items() if value not in (None, defaults.get(name))]
-
-
-def flops(node: Node) -> int | None:
-    """Of a valid node. A multiply-add is two, and masks save nothing. None for a kind that has no usual count."""
-    op = node.op
-    if isinstance(op, Attention):
-        sizes = op.sizes(node)
-        key_products, value_products = (3, 2) if isinstance(op, BackwardAttention) else (1, 1)
-        return 2 * prod(sizes[:4]) * (key_products * sizes.key_width + value_products * sizes.value_width)
-    if isinstance(op, Convolution):
-        return 2 * element_count(node[op.roles[2]]) * prod(node[op.roles[1]].dim[1:])
-    if node.tag.startswith("MATMUL"):
-        return 2 * element_count(node["C"]) * node["A"].dim[-1]
-    if node.tag == "MOE_GROUPED_MATMUL":
-        return 2 * node["TokenIndex" if "TokenIndex" in node else "Token"].dim[1] * prod(node["Weight"].dim[1:])
-    if node.tag == "MOE_GROUPED_MATMUL_BWD":
-        return 2 * element_count(node["Token"]) * node["DOutput"].dim[2]
-    port = {"POINTWISE": "OUT_0", "REDUCTION": "X"}.get(node.tag)
-    return element_count(node[port]) if port else None

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from graphjson._analysis import meaning
 from graphjson._diagnostics import listing, printable, quote
-from graphjson._ir.graph import Graph, reachable
-from graphjson._ir.tensor import Tensor, label
-from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
-from graphjson._show.facts import Facts, attributes, extras, flops, size_in_bytes
+from graphjson._ir import Graph, Tensor, label
+from graphjson._ir.graph import reachable
+from graphjson._show.facts import Facts, attributes, extras, size_in_bytes
 
 _HEADINGS = ("uid", "name", "role", "type", "dim", "stride", "layout", "bytes", "")
 
@@ -41,7 +40,7 @@ def _context(graph: Graph) -> Iterator[str]:
 
 def _nodes(graph: Graph, is_valid: bool) -> Iterator[str]:
     for index, node in enumerate(graph.nodes):
-        count = flops(node) if is_valid else None
+        count = node.op.flops(node) if is_valid else None
         yield f"node {index}: {meaning.kind(node)}{f' {quote(node.name)}' if node.name else ''}" + (
             f", {count:,} FLOPs" if count else ""
         )
@@ -70,7 +69,7 @@ def _totals(facts: Facts, tensors: Iterable[Tensor]) -> Iterator[str]:
     for tensor in tensors:
         sizes[facts.role(tensor)] += size_in_bytes(tensor) or 0
     yield f"bytes: {sizes['input']:,} in inputs, {sizes['output']:,} in outputs, {sizes['virtual']:,} virtual"
-    nodes = [node for node in facts.graph.nodes if not isinstance(node.op, Reshape | Transpose | Slice | Concatenate)]
-    counts = [flops(node) for node in nodes]
+    nodes = facts.graph.nodes
+    counts = [node.op.flops(node) for node in nodes]
     uncounted = sorted({node.tag for node, count in zip(nodes, counts, strict=True) if count is None})
     yield f"FLOPs: {sum(filter(None, counts)):,}" + (f", not counting {listing(uncounted)}" if uncounted else "")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from graphjson._analysis import meaning
 from graphjson._diagnostics import printable, quote
-from graphjson._ir.graph import Graph, reachable
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Graph, Tensor
+from graphjson._ir.graph import reachable
 from graphjson._show.facts import Facts, attributes, extras
 
 #: The fill and the outline of each kind of box.

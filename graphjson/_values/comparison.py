@@ -6,13 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphjson._interpreter import execute
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor, type_of
-from graphjson._ops.attention import Attention
-from graphjson._ops.convolution import Convolution
-from graphjson._ops.matmul import Matmul, MatmulFp8, MoeGroupedMatmul, MoeGroupedMatmulBackward
-from graphjson._ops.rng import Rng
+from graphjson._ir import Graph, Node, Role, Tensor, connected, type_of
+from graphjson._ops.attention.ports import MAX, STATS, SUM_EXP
 from graphjson._runtime.rounding import Array, Arrays, is_floating, widen
 from graphjson._values.undefined import defined, poisoned, poisoned_padding
 
@@ -20,7 +15,6 @@ __all__ = ["Comparison", "check_outputs", "compare", "poisoned", "random_outputs
 
 _TOLERANCES = {"HALF": 2e-3, "BFLOAT16": 1e-2, "FP8_E4M3": 8e-2, "FP8_E5M2": 8e-2, "FP4_E2M1": 8e-2}
 _FLOAT, _TF32 = 1e-4, 1e-3
-_PRODUCTS = (Matmul, MatmulFp8, MoeGroupedMatmul, MoeGroupedMatmulBackward, Convolution, Attention)
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,7 @@ class Comparison:
 def tolerance(graph: Graph) -> float:
     """For floating outputs. It follows the narrowest type that the graph's values pass through."""
     tensors = [t for node in graph.nodes for t in (node.inputs | node.outputs).values() if not t.is_pass_by_value]
-    least = _TF32 if any(isinstance(node.op, _PRODUCTS) for node in graph.nodes) else _FLOAT
+    least = _TF32 if any(node.op.is_contraction for node in graph.nodes) else _FLOAT
     return max([least, *(_TOLERANCES.get(type_of(tensor), 0) for tensor in tensors)])
 
 
@@ -111,17 +105,18 @@ def _difference(actual: Array, wanted: Array, mask: Array) -> tuple[float, tuple
 
 def _random_numbers(node: Node) -> Tensor | None:
     """The output that holds the numbers which a node draws."""
-    return node.outputs.get("Y" if isinstance(node.op, Rng) else "RNG_DUMP")
+    return next((tensor for _, tensor in connected(node, Role.RANDOM)), None)
 
 
 def random_outputs(graph: Graph, reused: Arrays | None = None) -> list[Tensor]:
     """The outputs that a random stream decides, unless it is replaced by the `reused` numbers of another run."""
     random: set[Tensor] = set()
     for node in graph.nodes:
-        draws = isinstance(node.op, Rng) or (isinstance(node.op, Attention) and node.op.dropout_probability)
         if not random.isdisjoint(node.inputs.values()):
             random.update(node.outputs.values())
-        elif draws and _random_numbers(node) not in (reused or ()):
+        elif node.op.draws_random_numbers() and _random_numbers(node) not in (reused or ()):
             # The softmax's statistics are taken before dropout.
-            random.update(tensor for port, tensor in node.outputs.items() if port not in ("Stats", "Max", "Sum_exp"))
+            random.update(
+                t for port, t in connected(node) if port in node.outputs and port not in (STATS, MAX, SUM_EXP)
+            )
     return [tensor for tensor in graph.outputs if tensor in random]

@@ -9,16 +9,13 @@ from numpy.typing import ArrayLike
 from graphjson._diagnostics import Finding, Rule
 from graphjson._diagnostics.rules import values
 from graphjson._interpreter import with_derived
+from graphjson._ir import Graph, Node, Role, Tensor, connected, label, title, type_of
 from graphjson._ir.dtypes import BITS, INT32_MAX
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node, present, title
-from graphjson._ir.tensor import Tensor, label, type_of
 from graphjson._ops import Opaque
-from graphjson._ops.attention import BackwardAttention
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._runtime.binding import bind_partly
 from graphjson._runtime.errors import RunError
-from graphjson._runtime.groups import OFFSET_PORTS, destinations, groups_of, index_limits, override_limits
+from graphjson._runtime.groups import destinations, groups_of, index_limits, override_limits
 from graphjson._runtime.ragged import Packing, is_placed, packing, ragged_tensors, sequence_span, token_stride
 from graphjson._runtime.rounding import Array, Arrays
 from graphjson._runtime.sides import Side, attentions, rows_in_use
@@ -211,7 +208,7 @@ def _alignment_fault(source: Tensor, places: Packing) -> Finding | None:
 def _check_workspaces(graph: Graph, known: Arrays) -> Iterator[Finding]:
     """cuDNN sizes backward attention's workspace by the declared totals, and addresses it by the caller's offsets."""
     for node, queries, keys in attentions(graph):
-        if not isinstance(node.op, BackwardAttention):
+        if not node.op.is_backward:
             continue
         # Keys have a workspace only where the gradients of several query heads are summed into one.
         grouped = [port for port in ("dK", "dV") if node[port].dim[1] != node["Q"].dim[1]]
@@ -234,8 +231,8 @@ def _check_workspaces(graph: Graph, known: Arrays) -> Iterator[Finding]:
 
 def _check_pages(graph: Graph, known: Arrays) -> Iterator[Finding]:
     for node, _, keys in attentions(graph):
-        for port, table in present(node, "Page_table_K Page_table_V"):
-            lengths, pool = keys.lengths(known), node[port[-1]]
+        for port, table in connected(node, Role.PAGE_TABLE):
+            lengths, pool = keys.lengths(known), node[port.like or port]
             if table not in known or not is_placed(table, known):
                 continue
             rows = packing(table, known).sequences(known[table]) if table.ragged_offset else known[table]
@@ -259,7 +256,7 @@ def _check_overrides(graph: Graph, known: Arrays) -> Iterator[Finding]:
 
 def _check_groups(graph: Graph, known: Arrays) -> Iterator[Finding]:
     for node in graph.nodes:
-        for _, offsets in present(node, OFFSET_PORTS):
+        for _, offsets in connected(node, Role.GROUP_OFFSETS):
             groups = groups_of(node)
             if offsets in known:
                 problem = _disorder(known[offsets].ravel().tolist()) or _outside(known[offsets], groups.rows)

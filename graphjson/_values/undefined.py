@@ -3,10 +3,8 @@
 import numpy as np
 
 from graphjson._interpreter import with_derived
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
+from graphjson._ir import Graph, Node, Tensor, type_of
 from graphjson._ir.strides import overlaps
-from graphjson._ir.tensor import Tensor, type_of
 from graphjson._ops.attention import Attention
 from graphjson._ops.block_scale import BlockScaleQuantize, block_counts
 from graphjson._ops.matmul import MoeGroupedMatmul

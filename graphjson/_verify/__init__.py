@@ -1,13 +1,12 @@
-"""Checking a graph, and filling in what it leaves to inference."""
+"""Checks a graph, and fills in what it leaves to inference."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from graphjson._diagnostics import Diagnostic, Finding, GraphError, any_error, listing, quote
 from graphjson._diagnostics.rules import structure as rules
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node, fault
-from graphjson._ir.tensor import Kept, Tensor
+from graphjson._ir import Graph, Node, Tensor, report
+from graphjson._ir.tensor import ExtraFields
 from graphjson._ops import Opaque
 from graphjson._serde.document import Document
 from graphjson._verify.analysis import Analysis, analyse
@@ -29,17 +28,17 @@ class Checked:
         return not any_error(self.findings)
 
     def require(self) -> Graph:
-        """The resolved graph (see `resolve`), or a GraphError."""
+        """Returns the resolved graph (see `resolve`), or raises GraphError."""
         if not self.is_valid:
             raise GraphError(self.diagnostics())
         return self.analysis.resolved
 
     def diagnostics(self, more: Iterable[Finding] = ()) -> list[Diagnostic]:
-        """Every finding, and `more` about the resolved graph, placed in the document."""
+        """Locates every finding in the document, along with `more` findings about the resolved graph."""
         return self.document.diagnostics(self.document.findings + self._at_origin([*self.analysis.findings, *more]))
 
     def place(self, findings: Iterable[Finding]) -> list[Diagnostic]:
-        """Only these findings about the resolved graph, or a graph derived from it, placed in the document."""
+        """Locates only these findings, which are about the resolved graph or about a graph derived from it."""
         return self.document.diagnostics(self._at_origin(list(findings)))
 
     def _at_origin(self, findings: list[Finding]) -> list[Finding]:
@@ -62,31 +61,30 @@ class Checked:
         return [traced(finding) for finding in findings]
 
 
-def check(source: Graph | Document, *, may_share: bool = False) -> Checked:
-    """With `may_share`, the resolved graph need not be a copy."""
+def check(source: Graph | Document) -> Checked:
     document = source if isinstance(source, Document) else Document(source)
     if not document.is_checkable:
         return Checked(document, analyse(Graph()))
-    return Checked(document, analyse(document.graph, is_whole=not any_error(document.findings), may_share=may_share))
+    return Checked(document, analyse(document.graph, is_complete=not any_error(document.findings)))
 
 
 def unknown_parts(graph: Graph) -> list[Finding]:
-    """What a newer frontend wrote and graphjson does not know. Running without it could give a wrong result."""
-    holders: list[tuple[object, Kept | None]] = [(None, graph._envelope.kept), (None, graph.context._kept)]
+    """Reports what a newer frontend wrote and graphjson does not know. Running without it could give a wrong result."""
+    holders: list[tuple[object, ExtraFields | None]] = [(None, graph._envelope.extra), (None, graph.context._extra)]
     parts: list[Node | Tensor] = [*graph.nodes, *graph.tensors]
-    holders += [(part, part._kept) for part in parts if part._kept]
+    holders += [(part, part._extra) for part in parts if part._extra]
     findings = []
-    for holder, kept in holders:
+    for holder, extra in holders:
         if isinstance(holder, Node) and isinstance(holder.op, Opaque):
-            findings.append(fault(rules.CANNOT_RUN_UNKNOWN, holder, "tag", "its tag, mode or ports are unknown"))
-        elif kept and kept.unknown:
-            message = f"{listing([quote(key) for key in kept.unknown])} may change the result in an unknown way"
-            findings.append(rules.CANNOT_RUN_UNKNOWN.at(holder, (next(iter(kept.unknown)),), message))
+            findings.append(report(rules.CANNOT_RUN_UNKNOWN, holder, "tag", "its tag, mode or ports are unknown"))
+        elif extra and extra.unknown:
+            message = f"{listing([quote(key) for key in extra.unknown])} may change the result in an unknown way"
+            findings.append(rules.CANNOT_RUN_UNKNOWN.at(holder, (next(iter(extra.unknown)),), message))
     return findings
 
 
 def require_runnable(checked: Checked) -> Graph:
-    """The resolved graph, or a GraphError if it is invalid or not wholly understood."""
+    """Returns the resolved graph, or raises GraphError if it is invalid or holds something unknown."""
     graph = checked.require()
     if unknown := unknown_parts(graph):
         raise GraphError(checked.place(unknown))
@@ -94,7 +92,7 @@ def require_runnable(checked: Checked) -> Graph:
 
 
 def resolve(graph: Graph) -> Graph:
-    """A copy that is ready to run, or a GraphError if the graph is invalid.
+    """Returns a copy that is ready to run, or raises GraphError if the graph is invalid.
 
     Its nodes are in dependency order; every uid, type, extent and stride is filled; what a build changed is undone;
     colliding ports are repaired; and the results of elementwise nodes are ragged where their operands are.

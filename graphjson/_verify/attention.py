@@ -1,4 +1,4 @@
-"""What cuDNN asks of an attention node whose shapes agree: on every GPU and version, and on some."""
+"""Checks an attention node, whose shapes agree, against cuDNN's limits on every GPU and version, and on some."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -6,18 +6,16 @@ from typing import Any
 
 from graphjson._diagnostics import Finding, any_error, listing
 from graphjson._diagnostics.rules import attention, tensors
+from graphjson._ir import Context, Node, Role, connected, has, operand, present, report, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS, FP8
-from graphjson._ir.graph import Context
-from graphjson._ir.op import Node, fault, has, operand, present
 from graphjson._ir.strides import row_major, same_layout
-from graphjson._ir.tensor import DEFAULT_ALIGNMENT, type_of
-from graphjson._ops.attention import DATA_PORTS, KEY_SIDE, LARGEST_BATCH, LENGTH_PORTS, Attention
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT
+from graphjson._ops.attention import LARGEST_BATCH, Attention, page_tables, ports, token_axis
+from graphjson._ops.attention.ports import BIAS, DROPOUT_MASK, SINK, STATS, K, O, Q, V
 from graphjson._verify.ragged import check_wrap
 
 Version = tuple[int, ...]
 
-_DATA = frozenset(DATA_PORTS.split())
-_KEY_PORTS = frozenset(KEY_SIDE.split())
 _RELEASE = re.compile(r"([1-9]\d?)\.(\d{1,3})\.(\d{1,3})")
 _ASSUMED_BACKEND = (9, 19, 0)
 _CALLBACK = (
@@ -27,32 +25,31 @@ _CALLBACK = (
 
 
 class _Facts:
-    """An attention node in the terms of the rules. Attributes that its kind lacks read as None."""
+    """Describes an attention node in the terms of the rules. Attributes that its kind lacks read as None."""
 
-    def __init__(self, node: Node) -> None:
-        op = node.op
-        assert isinstance(op, Attention)
+    def __init__(self, op: Attention, node: Node) -> None:
         self.node, self.op, self.sizes = node, op, op.sizes(node)
         self.attribute: Any = vars(op).get
-        self.ports = ports = node.inputs | node.outputs
-        self.ragged = {port: tensor for port, tensor in ports.items() if tensor.ragged_offset is not None}
-        self.is_backward = "dO" in ports
-        self.is_fp8 = ports["Q"].data_type in FP8
-        self.is_mx = "MXFP8" in op.tag
-        self.is_ragged = not self.ragged.keys().isdisjoint(_DATA if self.is_fp8 else ("Q", "K", "V", "O"))
-        self.is_paged = "Page_table_K" in ports or "Page_table_V" in ports
+        self.ports = dict(connected(node))
+        self.ragged = {port: tensor for port, tensor in self.ports.items() if tensor.ragged_offset is not None}
+        self.is_backward, self.is_fp8, self.is_mx = op.is_backward, op.is_fp8, op.is_mx
+        self.is_wide_forward = not (op.is_fp8 or op.is_backward)
+        self.is_wide_backward = op.is_backward and not op.is_fp8
+        self.is_ragged = any(port.role is Role.DATA if op.is_fp8 else port in (Q, K, V, O) for port in self.ragged)
+        self.is_paged = has(node, *ports.PAGE_TABLES)
         self.is_unified = self.attribute("implementation") == "UNIFIED"
         self.has_multiplier = any(tensor.ragged_offset_multiplier != 1 for tensor in self.ragged.values())
-        self.has_totals = "CU_SEQ_LEN_Q" in ports or "CU_SEQ_LEN_KV" in ports
-        self.has_dropout = op.dropout_probability is not None or "Dropout_mask" in ports
+        self.has_lengths = has(node, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV)
+        self.has_totals = has(node, *ports.CUMULATIVE_LENGTHS)
+        self.has_dropout = op.dropout_probability is not None or DROPOUT_MASK in node
         self.has_bounds = op.left_bound is not None or op.right_bound is not None
         self.is_bottom_right = op.diagonal_alignment == "BOTTOM_RIGHT" and op.right_bound is not None
 
 
-def check_attention(node: Node, context: Context, backend_version: str) -> Iterator[Finding]:
-    facts = _Facts(node)
+def check_attention(op: Attention, node: Node, context: Context, backend_version: str) -> Iterator[Finding]:
+    facts = _Facts(op, node)
     if context.intermediate_data_type is None:
-        yield fault(tensors.MISSING_TYPE, node, "tag", "attention needs the context's intermediate_data_type")
+        yield report(tensors.MISSING_TYPE, node, "tag", "attention needs the context's intermediate_data_type")
     # An odd head size also misaligns every row.
     found = [
         *_check_options(facts),
@@ -67,11 +64,11 @@ def check_attention(node: Node, context: Context, backend_version: str) -> Itera
         yield from _check_devices(facts)
         yield from _check_implementation(facts, context)
         yield from _check_pages(facts)
-        yield from _check_reported_faults(facts, backend)
+        yield from _check_reported_bugs(facts, backend)
 
 
 def _conflict(facts: _Facts, where: str, message: str, help: str | None = None) -> Finding:
-    return fault(attention.ATTENTION_OPTIONS, facts.node, where, message, help)
+    return report(attention.ATTENTION_OPTIONS, facts.node, where, message, help)
 
 
 def _check_options(facts: _Facts) -> Iterator[Finding]:
@@ -80,27 +77,26 @@ def _check_options(facts: _Facts) -> Iterator[Finding]:
     yield from _check_band(facts)
     yield from _check_key_length(facts)
     node, queries, keys = facts.node, facts.sizes.query_length, facts.sizes.key_length
-    if node.tag == "SDPA_BWD" and queries == keys == 1:
+    if facts.is_wide_backward and queries == keys == 1:
         yield _conflict(facts, "Q", "backward attention needs more than one query or key")
-    if node.tag == "SDPA" and queries == 1 and "SINK_TOKEN" in node:
+    if facts.is_wide_forward and queries == 1 and SINK in node:
         yield _conflict(facts, "SINK_TOKEN", "a sink needs more than one query")
-    if "Bias" in node and facts.is_fp8 and not facts.is_backward:
+    if BIAS in node and facts.is_fp8 and not facts.is_backward:
         yield _conflict(facts, "Bias", "forward FP8 attention takes no Bias")
-    elif "Bias" in node and node["Bias"].data_type in BOOLEANS:
+    elif BIAS in node and node["Bias"].data_type in BOOLEANS:
         yield _conflict(facts, "Bias", "Bias must not be boolean")
     if facts.is_mx and facts.is_paged:
         yield _conflict(facts, "inputs", "MXFP8 attention cannot be paged")
     if facts.attribute("is_mxfp8") not in (None, facts.is_mx):
         yield _conflict(facts, "is_mxfp8", f"is_mxfp8 contradicts the tag {node.tag}")
-    if node.tag == "SDPA" and facts.attribute("mma_core_mode") != "HALF":
+    if facts.is_wide_forward and facts.attribute("mma_core_mode") != "HALF":
         yield _conflict(facts, "mma_core_mode", "an FP8 mma_core_mode calls for the tag SDPA_FP8_FWD")
 
 
 def _check_padding(facts: _Facts) -> Iterator[Finding]:
-    node = facts.node
     if not facts.op.padding_mask:
-        ragged_needs_lengths = not facts.is_backward or (node.tag == "SDPA_BWD" and facts.has_bounds)
-        if has(node, LENGTH_PORTS):
+        ragged_needs_lengths = not facts.is_backward or (facts.is_wide_backward and facts.has_bounds)
+        if facts.has_lengths or facts.has_totals:
             yield _conflict(facts, "padding_mask", "it has sequence lengths, but padding_mask is false", _CALLBACK)
         elif facts.is_paged and not (facts.is_fp8 and facts.is_unified):
             yield _conflict(facts, "padding_mask", "paging needs padding_mask and the lengths of both sides")
@@ -121,7 +117,7 @@ def _check_band(facts: _Facts) -> Iterator[Finding]:
         # FP8 backward does not count a given mask as dropout.
         has_dropout = op.dropout_probability is not None if fp8_backward else facts.has_dropout
         where = "diagonal_alignment"
-        if "Bias" in node or alibi or has_dropout:
+        if BIAS in node or alibi or has_dropout:
             yield _conflict(facts, where, "a BOTTOM_RIGHT bound excludes bias, ALiBi and dropout")
         elif queries > keys and (fp8_backward or not op.padding_mask):
             yield _conflict(facts, where, f"a BOTTOM_RIGHT bound needs at most {keys} queries, not {queries}")
@@ -136,7 +132,7 @@ def _check_band(facts: _Facts) -> Iterator[Finding]:
             yield _conflict(facts, "right_bound", f"right_bound is {op.right_bound}, but must not be negative")
         elif alibi and op.right_bound != 0:
             yield _conflict(facts, "alibi_mask", "ALiBi needs a causal mask, which is right_bound 0")
-    if node.tag == "SDPA_BWD" and op.left_bound is not None and op.left_bound < 1:
+    if facts.is_wide_backward and op.left_bound is not None and op.left_bound < 1:
         yield _conflict(facts, "left_bound", f"left_bound is {op.left_bound}, but must be positive")
 
 
@@ -146,13 +142,13 @@ def _check_key_length(facts: _Facts) -> Iterator[Finding]:
         return
     if facts.is_fp8:
         # It sizes the scores, which UNIFIED spells out only for a mask or for the softmax's own ports.
-        is_used = not facts.is_unified or _modifies_scores(facts) or "Stats" in node
+        is_used = not facts.is_unified or _modifies_scores(facts) or STATS in node
         if stated != keys and is_used:
             message = f"{where} is {stated}, but {operand(node, 'K')} is not paged and has {keys} keys"
             yield _conflict(facts, where, message, f"Set {where} to {keys} or to null.")
     elif not facts.is_paged:
         yield _conflict(facts, where, f"{where} is set, but K and V are not paged", f"Set {where} to null.")
-    elif "Bias" in node and node["Bias"].dim[3] != keys:
+    elif BIAS in node and node["Bias"].dim[3] != keys:
         yield _conflict(facts, where, f"{where} is {keys}, but Bias has {node['Bias'].dim[3]} columns")
 
 
@@ -161,19 +157,19 @@ def _check_head_sizes(facts: _Facts) -> Iterator[Finding]:
     for port, width in (("Q", facts.sizes.key_width), ("V", facts.sizes.value_width)):
         if width % multiple:
             message = f"the head size {width} is not a multiple of {multiple}"
-            yield fault(attention.ATTENTION_OPTIONS, facts.node, port, message, "Pad the heads.")
+            yield report(attention.ATTENTION_OPTIONS, facts.node, port, message, "Pad the heads.")
             return
 
 
 def _check_rows(facts: _Facts) -> Iterator[Finding]:
     node = facts.node
     for port, tensor in facts.ports.items():
-        if not (port in _DATA or port == "Bias" or (port == "Stats" and facts.is_backward)):
+        if not (port.role is Role.DATA or port == BIAS or (port == STATS and facts.is_backward)):
             continue
         if tensor.stride[3] != 1:
             message = f"{operand(node, port)} has stride {list(tensor.stride)}, but the last must be 1"
-            yield fault(attention.ATTENTION_LAYOUT, node, port, message)
-        elif port in _DATA and not tensor.is_virtual:
+            yield report(attention.ATTENTION_LAYOUT, node, port, message)
+        elif port.role is Role.DATA and not tensor.is_virtual:
             bits, wanted = BITS[type_of(tensor)], max(tensor.alignment, DEFAULT_ALIGNMENT)
             for axis in (0, 1, 2) if tensor.ragged_offset is None else (1, 2):
                 size = tensor.stride[axis] * bits // 8
@@ -181,15 +177,15 @@ def _check_rows(facts: _Facts) -> Iterator[Finding]:
                     is_refused = size % tensor.alignment and not (facts.is_fp8 and facts.is_backward)
                     rule = attention.ATTENTION_LAYOUT if is_refused else attention.UNALIGNED_ROWS
                     message = f"{operand(node, port)} steps {size} bytes along axis {axis}, not a multiple of {wanted}"
-                    yield fault(rule, node, port, message, f"Pad the rows to a multiple of {wanted} bytes.")
+                    yield report(rule, node, port, message, f"Pad the rows to a multiple of {wanted} bytes.")
                     break
 
 
 def _check_offset_range(facts: _Facts) -> Iterable[Finding]:
     found: dict[object, Finding] = {}
     for port, tensor in facts.ragged.items():
-        total = facts.op.max_total_seq_len_kv if port in _KEY_PORTS else facts.op.max_total_seq_len_q
-        finding = check_wrap(tensor, None if port.startswith("Page_table") else total)
+        totals = {ports.QUERIES: facts.op.max_total_seq_len_q, ports.KEYS: facts.op.max_total_seq_len_kv, None: None}
+        finding = check_wrap(tensor, totals[token_axis(port)])
         if finding and (finding.is_error or tensor.ragged_offset not in found):
             found[tensor.ragged_offset] = finding
     return found.values()
@@ -198,26 +194,26 @@ def _check_offset_range(facts: _Facts) -> Iterable[Finding]:
 def _modifies_scores(facts: _Facts) -> bool:
     is_aligned = facts.op.diagonal_alignment == "BOTTOM_RIGHT"
     is_masked = is_aligned or facts.has_bounds or facts.attribute("alibi_mask") or facts.attribute("unfuse_fma")
-    return is_masked or has(facts.node, "Bias SINK_TOKEN Max Sum_exp")
+    return is_masked or has(facts.node, BIAS, SINK, ports.MAX, ports.SUM_EXP)
 
 
 #: The cuDNN that brought each feature, newest first, and whether a node uses it.
 _FEATURES: tuple[tuple[Version, str, Callable[[_Facts], object]], ...] = (
-    ((9, 28), "UNIFIED with dropout and Stats", lambda f: f.is_unified and f.has_dropout and "Stats" in f.ports),
+    ((9, 28), "UNIFIED with dropout and Stats", lambda f: f.is_unified and f.has_dropout and STATS in f.ports),
     ((9, 27), "stats_use_log2", lambda f: f.attribute("stats_use_log2")),
-    ((9, 26), "a ragged backward with a sink", lambda f: f.is_backward and f.is_ragged and "SINK_TOKEN" in f.ports),
+    ((9, 26), "a ragged backward with a sink", lambda f: f.is_backward and f.is_ragged and SINK in f.ports),
     ((9, 25), "UNIFIED with FP8", lambda f: f.is_unified and f.is_fp8),
-    ((9, 25), "mixing SEQ_LEN and CU_SEQ_LEN", lambda f: f.has_totals and has(f.node, "SEQ_LEN_Q SEQ_LEN_KV")),
+    ((9, 25), "mixing SEQ_LEN and CU_SEQ_LEN", lambda f: f.has_totals and f.has_lengths),
     ((9, 24), "CU_SEQ_LEN", lambda f: f.has_totals),
     ((9, 24), "a ragged_offset_multiplier", lambda f: f.has_multiplier),
     ((9, 22), "UNIFIED with dropout", lambda f: f.is_unified and f.has_dropout),
     ((9, 21), "UNIFIED with more than a padding mask", lambda f: f.is_unified and _modifies_scores(f)),
     ((9, 21), "MXFP8", lambda f: f.is_mx),
     ((9, 15), "UNIFIED with padding", lambda f: f.is_unified and f.op.padding_mask),
-    ((9, 14), "Block_mask", lambda f: "Block_mask" in f.ports),
+    ((9, 14), "Block_mask", lambda f: ports.BLOCK_MASK in f.ports),
     ((9, 13, 1), "UNIFIED", lambda f: f.is_unified),
-    ((9, 13), "a sink", lambda f: "SINK_TOKEN" in f.ports),
-    ((9, 10, 2), "a ragged page table", lambda f: "Page_table_K" in f.ragged or "Page_table_V" in f.ragged),
+    ((9, 13), "a sink", lambda f: SINK in f.ports),
+    ((9, 10, 2), "a ragged page table", lambda f: any(port in f.ragged for port in ports.PAGE_TABLES)),
     ((9, 10), "a left_bound below 1", lambda f: f.op.left_bound is not None and f.op.left_bound < 1),
     ((9, 7), "paging with ragged data", lambda f: f.is_paged and f.is_ragged),
     ((9, 5), "paging", lambda f: f.is_paged),
@@ -238,7 +234,7 @@ def _check_versions(facts: _Facts, backend: Version) -> Iterator[Finding]:
     if backend == (9, 10, 0) or (backend == (9, 10, 1) and not facts.is_fp8):
         lacking.append("cudnn-frontend needs cuDNN 9.10.2 in place of 9.10.0 and 9.10.1")
     if lacking:
-        yield fault(attention.NEEDS_NEWER_CUDNN, facts.node, "tag", f"{listing(lacking)}, not {_dotted(backend)}")
+        yield report(attention.NEEDS_NEWER_CUDNN, facts.node, "tag", f"{listing(lacking)}, not {_dotted(backend)}")
 
 
 def _check_devices(facts: _Facts) -> Iterator[Finding]:
@@ -258,56 +254,56 @@ def _check_devices(facts: _Facts) -> Iterator[Finding]:
             f"backward with head size {max(widths)} needs SM90 (up to 256) or SM10x (192/128, 256/256, or 257 to 512)"
         )
     if conditions:
-        yield fault(attention.NEEDS_OTHER_GPU, node, "tag", "; ".join(conditions))
+        yield report(attention.NEEDS_OTHER_GPU, node, "tag", "; ".join(conditions))
 
 
 def _check_implementation(facts: _Facts, context: Context) -> Iterator[Finding]:
     implementation = facts.attribute("implementation")
-    if implementation == "COMPOSITE" and ("Block_mask" in facts.ports or facts.has_totals or facts.has_multiplier):
+    if implementation == "COMPOSITE" and facts.op.needs_unified(facts.node):
         lacks = "Block_mask, CU_SEQ_LEN or ragged_offset_multiplier"
-    elif implementation == "UNIFIED" and ("Dropout_mask" in facts.ports or facts.node["Q"].data_type == "FLOAT"):
+    elif implementation == "UNIFIED" and (DROPOUT_MASK in facts.ports or facts.node["Q"].data_type == "FLOAT"):
         lacks = "Dropout_mask or FLOAT data"
     elif implementation == "UNIFIED" and context.is_dynamic_shape_enabled:
         lacks = "dynamic shapes"
     else:
         return
-    yield fault(attention.IMPLEMENTATION, facts.node, "implementation", f"{implementation} takes no {lacks}")
+    yield report(attention.IMPLEMENTATION, facts.node, "implementation", f"{implementation} takes no {lacks}")
 
 
 def _check_pages(facts: _Facts) -> Iterator[Finding]:
     node, keys = facts.node, facts.sizes.key_length
-    tables = present(node, "Page_table_K Page_table_V")
-    for port, table in tables:
-        pool = port.removeprefix("Page_table_")
+    tables = page_tables(node)
+    for pool, port in tables.items():
+        table = node[port]
         size = node[pool].dim[2]
         pages = -(-keys // size)
         if size & (size - 1):
-            yield fault(attention.PAGE_SIZES, node, pool, f"{operand(node, pool)} has pages of {size} tokens")
+            yield report(attention.PAGE_SIZES, node, pool, f"{operand(node, pool)} has pages of {size} tokens")
             return
-        if table.dim[2] != pages and not any(other.ragged_offset for _, other in tables):
+        if table.dim[2] != pages and not any(node[other].ragged_offset for other in tables.values()):
             message = f"{operand(node, port)} lists {table.dim[2]} pages of {size} tokens, but {keys} keys take {pages}"
-            yield fault(attention.PAGE_SIZES, node, port, message)
+            yield report(attention.PAGE_SIZES, node, port, message)
             return
 
 
-def _check_reported_faults(facts: _Facts, backend: Version) -> Iterator[Finding]:
+def _check_reported_bugs(facts: _Facts, backend: Version) -> Iterator[Finding]:
     node = facts.node
     if facts.sizes.batch > LARGEST_BATCH:
-        yield fault(attention.BATCH_TOO_LARGE, node, "Q", f"the batch is {facts.sizes.batch}, above {LARGEST_BATCH}")
-    for port, stats in present(node, "Stats"):
+        yield report(attention.BATCH_TOO_LARGE, node, "Q", f"the batch is {facts.sizes.batch}, above {LARGEST_BATCH}")
+    for port, stats in present(node, STATS):
         is_packed = (
             stats.ragged_offset or stats.is_virtual or same_layout(stats.dim, stats.stride, row_major(stats.dim))
         )
         if not is_packed and backend < (9, 26):
             message = f"{operand(node, port)} has stride {list(stats.stride)}, which is wrong before cuDNN 9.26"
-            yield fault(attention.STATS_LAYOUT, node, port, message)
-        elif "DSINK_TOKEN" in node and "Q" in facts.ragged and port not in facts.ragged and backend < (9, 30):
+            yield report(attention.STATS_LAYOUT, node, port, message)
+        elif ports.DSINK in node and Q in facts.ragged and port not in facts.ragged and backend < (9, 30):
             message = f"{operand(node, port)} is dense while Q is ragged, so DSINK_TOKEN is wrong before cuDNN 9.30"
-            yield fault(attention.STATS_LAYOUT, node, port, message, "Make Stats ragged.")
-    for port, tensor in present(node, f"K V {LENGTH_PORTS}"):
-        usual = node["Q"].data_type if port in "KV" else "INT32"
+            yield report(attention.STATS_LAYOUT, node, port, message, "Make Stats ragged.")
+    for port, tensor in present(node, K, V, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS):
+        usual = node["Q"].data_type if port in (K, V) else "INT32"
         if tensor.data_type != usual:
-            yield fault(
+            yield report(
                 attention.ATTENTION_TYPES, node, port, f"{operand(node, port)} is {tensor.data_type}, not {usual}"
             )
             break

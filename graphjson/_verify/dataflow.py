@@ -1,23 +1,25 @@
-"""How values flow between nodes: one producer each, no cycles, nothing left over."""
+"""Checks that each value has one producer, that there is no cycle, and that nothing is left over.
+
+This runs before the graph is known to have those properties, which the use-def index takes for granted.
+"""
 
 from collections.abc import Iterator, Mapping
 
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import structure, tensors
-from graphjson._ir.op import Node, fault, operand, title
-from graphjson._ir.tensor import Tensor, label
+from graphjson._ir import Node, Tensor, label, operand, report, title
 
 #: A port of a node, and the node that must run before it can be read or written.
 _Dependency = tuple[str, Node]
 
 
 class Dataflow:
-    """The nodes in dependency order, the findings, and the tensors that later stages must not trust."""
+    """Sorts the nodes into dependency order, and collects the tensors that later stages must skip."""
 
-    def __init__(self, nodes: list[Node], table: list[Tensor], ragged: list[Tensor], *, is_whole: bool) -> None:
+    def __init__(self, nodes: list[Node], table: list[Tensor], ragged: list[Tensor], *, is_complete: bool) -> None:
         self.nodes = nodes
         self.findings: list[Finding] = []
-        self.doubtful: set[Tensor] = set()
+        self.rejected: set[Tensor] = set()
         self._producer_of: dict[Tensor, Node] = {}
         self._read: set[Tensor | None] = {tensor.ragged_offset for tensor in ragged}
         producer_of, read = self._producer_of, self._read
@@ -29,42 +31,44 @@ class Dataflow:
                     is_in_order = False
                 if tensor in producer_of:
                     message = f"{operand(node, port)} is also written by {title(producer_of[tensor])}"
-                    self._distrust(tensor, fault(structure.TWO_PRODUCERS, node, port, message))
+                    self._reject(tensor, report(structure.TWO_PRODUCERS, node, port, message))
                 producer_of[tensor] = node
-        self._check_roles(table, is_whole)
+        self._check_roles(table, is_complete)
         if not is_in_order:
             sorter = _Sorter(nodes, producer_of)
             self.nodes = sorter.ordered
-            if sorter.in_cycles or not self.doubtful:
+            if sorter.in_cycles or not self.rejected:
                 self.findings += sorter.findings()
-            self.doubtful.update(node[port] for node, port in sorter.in_cycles)
+            self.rejected.update(node[port] for node, port in sorter.in_cycles)
 
-    def _distrust(self, tensor: Tensor, finding: Finding) -> None:
-        self.doubtful.add(tensor)
+    def _reject(self, tensor: Tensor, finding: Finding) -> None:
+        self.rejected.add(tensor)
         self.findings.append(finding)
 
-    def _check_roles(self, table: list[Tensor], is_whole: bool) -> None:
+    def _check_roles(self, table: list[Tensor], is_complete: bool) -> None:
         producer_of = self._producer_of
         for tensor in table:
             if tensor in producer_of:
                 if tensor.is_pass_by_value:
                     message = f"{label(tensor)} is a host scalar, but {title(producer_of[tensor])} writes it"
-                    self._distrust(tensor, tensors.CONFLICTING_ROLES.at(tensor, ("is_pass_by_value",), message))
-            elif not is_whole and (tensor.is_virtual or not tensor.dim or not tensor.stride):
-                self.doubtful.add(tensor)  # its producer may be among the entries that could not be read
+                    self._reject(tensor, tensors.CONFLICTING_ROLES.at(tensor, ("is_pass_by_value",), message))
+            elif not is_complete and (tensor.is_virtual or not tensor.dim or not tensor.stride):
+                self.rejected.add(tensor)  # its producer may be among the entries that could not be read
             elif tensor.is_virtual:
                 message = f"{label(tensor)} is virtual, but no node produces it"
-                self._distrust(tensor, structure.VIRTUAL_NEVER_PRODUCED.at(tensor, ("is_virtual",), message))
+                self._reject(tensor, structure.VIRTUAL_NEVER_PRODUCED.at(tensor, ("is_virtual",), message))
 
-    def check_use(self, declared: list[Tensor]) -> Iterator[Finding]:
-        """Tensors and nodes that have no effect."""
+    def check_unused(self, declared: list[Tensor]) -> Iterator[Finding]:
+        """Reports the tensors and nodes that have no effect."""
         read, producer_of = self._read, self._producer_of
         for tensor in declared:
             if tensor not in read and tensor not in producer_of:
                 yield structure.UNUSED_TENSOR.at(tensor, (), f"nothing refers to {label(tensor)}")
         for node in {node: None for tensor, node in producer_of.items() if tensor not in read and tensor.is_virtual}:
             if all(tensor.is_virtual and tensor not in read for tensor in node.outputs.values()):
-                yield fault(structure.UNUSED_RESULT, node, "outputs", "its outputs are virtual, and nothing reads them")
+                yield report(
+                    structure.UNUSED_RESULT, node, "outputs", "its outputs are virtual, and nothing reads them"
+                )
 
 
 class _Sorter:
@@ -84,10 +88,10 @@ class _Sorter:
 
     def findings(self) -> Iterator[Finding]:
         for node, port in self.in_cycles:
-            yield fault(structure.NODE_CYCLE, node, port, f"{operand(node, port)} depends on this node's own result")
+            yield report(structure.NODE_CYCLE, node, port, f"{operand(node, port)} depends on this node's own result")
         if self._first_read_ahead and not self.in_cycles:
             node, port = self._first_read_ahead
-            yield fault(structure.NODE_ORDER, node, port, f"{operand(node, port)} needs the result of a later node")
+            yield report(structure.NODE_ORDER, node, port, f"{operand(node, port)} needs the result of a later node")
 
     def _visit(self, root: Node) -> None:
         self._finished[root] = False
@@ -118,7 +122,7 @@ class _Sorter:
                 yield port, producer
 
     def _producer_of_offsets(self, tensor: Tensor) -> Node | None:
-        """The node that computes the nearest computed link of the tensor's chain of offsets."""
+        """Returns the node that computes the nearest computed link of the tensor's chain of offsets."""
         chain, producer = [], None
         while tensor.ragged_offset is not None and producer is None and tensor not in self._offsets_producer:
             chain.append(tensor)

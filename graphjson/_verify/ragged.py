@@ -4,28 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import ragged
+from graphjson._ir import Tensor, label
 from graphjson._ir.dtypes import INDEX_TYPES, INT32_MAX
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node, present
 from graphjson._ir.strides import as_column
-from graphjson._ir.tensor import Tensor, label
-from graphjson._ops.attention import LENGTH_PORTS
-
-
-def widen_index_vectors(graph: Graph, ragged_tensors: list[Tensor], attention: list[Node]) -> None:
-    """Make rank-1 offsets and lengths [n,1,1,1], as cudnn-frontend does, unless another node relies on their rank."""
-    indices = [tensor.ragged_offset for tensor in ragged_tensors]
-    indices += [tensor for node in attention for _, tensor in present(node, LENGTH_PORTS)]
-    vectors = {tensor for tensor in indices if tensor and len(tensor.dim) == len(tensor.stride) == 1}
-    for node in graph.nodes if vectors else ():
-        if not node.op.is_attention:
-            vectors.difference_update(node.inputs.values(), node.outputs.values())
-    for tensor in vectors:
-        tensor.dim, tensor.stride = as_column(tensor.dim), as_column(tensor.stride)
 
 
 def check_ragged(tensor: Tensor, offsets: Tensor) -> Finding | None:
-    """The first fault of a ragged tensor or its offsets; both are filled."""
+    """Returns the first problem with a ragged tensor or its offsets. Both are filled in."""
     if len(tensor.dim) != 4:
         return ragged.RAGGED_LAYOUT.at(
             tensor, ("dim",), f"{label(tensor)} is ragged, but has rank {len(tensor.dim)}, not 4"
@@ -70,7 +55,7 @@ def _tokens(tensor: Tensor) -> str:
 
 
 def check_wrap(tensor: Tensor, total_tokens: int | None) -> Finding | None:
-    """Whether the last INT32 offset wraps: for the declared total of tokens, or else with every sequence full."""
+    """Checks that the last INT32 offset does not wrap, at the declared total of tokens or with every sequence full."""
     tokens = tensor.dim[0] * tensor.dim[2] if total_tokens is None else total_tokens
     last = tokens * tensor.stride[2] // tensor.ragged_offset_multiplier
     offsets = tensor.ragged_offset

@@ -1,18 +1,18 @@
-"""Checks on one tensor. Each gives the first fault that it finds."""
+"""Checks on one tensor. Each returns the first problem that it finds."""
 
 from math import prod
 
 from graphjson._diagnostics import Finding, quote
 from graphjson._diagnostics.rules import ragged, shapes, structure, tensors
+from graphjson._ir import Tensor, element_count, label, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS, INT32_MAX, INT64_MAX, INTEGERS, byte_size
 from graphjson._ir.strides import MAX_RANK, nested_span, overlaps, span
-from graphjson._ir.tensor import Tensor, element_count, label, type_of
 
 _INTEGERS_ONLY = frozenset({int})
 
 
 def check_declared(tensor: Tensor) -> Finding | None:
-    """`dim`, `stride` and the type may still be empty."""
+    """Checks what the document declares. `dim`, `stride` and the type may still be empty."""
     dim, stride = tensor.dim, tensor.stride
     if tensor.data_type is not None and tensor.data_type not in BITS:
         return structure.UNKNOWN_NAME.at(tensor, ("data_type",), f"unknown data_type {quote(str(tensor.data_type))}")
@@ -32,7 +32,7 @@ def check_declared(tensor: Tensor) -> Finding | None:
 
 
 def check_filled(tensor: Tensor, *, is_output: bool) -> Finding | None:
-    """A tensor whose type, extents and strides are all there and passed `check_declared`."""
+    """Checks a tensor whose type, extents and strides are all filled in, and which has passed `check_declared`."""
     if tensor.alignment < 1 or tensor.alignment & (tensor.alignment - 1):
         return tensors.ALIGNMENT.at(tensor, ("alignment",), f"{label(tensor)} has alignment {tensor.alignment}")
     if tensor.ragged_offset is None and tensor.ragged_offset_multiplier != 1:

@@ -8,9 +8,8 @@ import numpy as np
 from graphjson._backends.cudnn.codegen.formulas import POINTWISE, REDUCTIONS
 from graphjson._backends.cudnn.codegen.support import ELEMENT_TYPES, exact_type
 from graphjson._interpreter import with_derived
+from graphjson._ir import Graph, Node
 from graphjson._ir.dtypes import BITS, INTEGERS
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
 from graphjson._ir.scalars import Constant, Embedded, Float32
 from graphjson._ir.strides import channels_last, row_major
 from graphjson._ops import batchnorm

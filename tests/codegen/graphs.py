@@ -1,9 +1,7 @@
 """Short ways to write the graphs that the tests run."""
 
-from graphjson._ir.graph import Context, Graph
-from graphjson._ir.op import Node
+from graphjson._ir import Context, Graph, Node, Tensor
 from graphjson._ir.strides import row_major
-from graphjson._ir.tensor import Tensor
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import Reduction
 from graphjson._verify import resolve

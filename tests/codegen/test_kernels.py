@@ -8,7 +8,7 @@ import pytest
 
 from graphjson import _interpreter as reference
 from graphjson._backends.cudnn.codegen.nvrtc import compile_kernel
-from graphjson._ir.tensor import label
+from graphjson._ir import label
 from graphjson._runtime.rounding import is_floating, numpy_type
 from graphjson._verify import check
 from tests.codegen import cases

@@ -1,7 +1,7 @@
 """Graphs that cuDNN does not take as they are, each with the steps that it should become."""
 
 import graphjson
-from graphjson._ir.op import Node
+from graphjson._ir import Node
 from graphjson._ir.scalars import Embedded, Float32
 from graphjson._ir.strides import packed
 from graphjson._ops.attention import Sdpa

@@ -16,7 +16,7 @@ from graphjson._ir.scalars import Float32
 from graphjson._ops.matmul import Matmul
 from graphjson._runtime.errors import RunError
 from graphjson._values.comparison import check_outputs, compare
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 from tests.codegen.graphs import Sketch, one_node, real, tensor
 from tests.codegen.launching import HostLibrary
@@ -42,7 +42,7 @@ pytestmark = pytest.mark.cudnn
 
 def assert_matches_reference(host, library=None):
     graph = host.identity.graph
-    inputs = draw_inputs(graph, {}, seed=1)
+    inputs = random_inputs(graph, {}, seed=1)
     assert [str(found) for found in check_outputs(graph, inputs, host.run(inputs, library)) if not found.matches] == []
 
 

@@ -7,7 +7,7 @@ import pytest
 from graphjson._backends.cudnn.frontend.libraries import versions
 from graphjson._runtime.tensor_files import read_tensors
 from graphjson._values.comparison import check_outputs, compare, poisoned
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from tests.codegen.random_graphs import random_graph
 from tests.cudnn.graphs import SPLIT_GRAPHS
 from tests.cudnn.support import NEEDS_SPLITTING, cudnn_is_before, recorded_inputs, recorded_outputs
@@ -31,7 +31,7 @@ def mismatches(comparisons):
 
 
 def assert_matches_reference(graph):
-    inputs = draw_inputs(graph, {}, seed=1)
+    inputs = random_inputs(graph, {}, seed=1)
     # cuDNN's attention is known to read the rows past a sequence.
     poison = not any(node.op.is_attention for node in graph.nodes)
     with started(graph) as runner:
@@ -92,7 +92,7 @@ def test_a_plan_compiled_for_the_saved_profile_runs_here(name, tmp_path):
     assert cli("run", document, "--plan", plan, "--output", tmp_path / "out").status == 0
     graph, written = resolved(name), read_tensors(tmp_path / "out")
     outputs = {tensor: written[tensor.name] for tensor in graph.outputs}
-    assert mismatches(check_outputs(graph, draw_inputs(graph, {}), outputs)) == []
+    assert mismatches(check_outputs(graph, random_inputs(graph, {}), outputs)) == []
 
 
 def test_a_plan_for_another_gpu_is_refused(tmp_path):
@@ -108,7 +108,7 @@ def test_a_plan_for_another_gpu_is_refused(tmp_path):
 def test_a_cached_program_gives_the_same_bits(name, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     graph = resolved(name)
-    inputs = draw_inputs(graph, {})
+    inputs = random_inputs(graph, {})
     with started(graph) as built, started(graph) as cached:
         assert (built.program.steps[-1].graph is None, cached.program.steps[-1].graph is None) == (False, True)
         first, second = built.run(inputs), cached.run(inputs)

@@ -6,7 +6,7 @@ import pytest
 import graphjson
 from graphjson._runtime.binding import keys_of
 from graphjson._values.index_checks import check_inputs
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 from tests.cudnn.support import HostProgram, compiled, kinds, recorded_inputs
 from tests.support import path_of, resolved
@@ -29,14 +29,14 @@ def scattered_offsets():
 
 
 def test_drawn_nested_offsets_are_not_the_identity():
-    inputs = {tensor.name: array for tensor, array in draw_inputs(resolved(NESTED), {}).items()}
+    inputs = {tensor.name: array for tensor, array in random_inputs(resolved(NESTED), {}).items()}
     assert inputs["offset_of_offsets"].ravel().tolist() == [0, 2, 4, 6, 8]
 
 
 @pytest.mark.cudnn
 def test_nested_offsets_are_gathered_before_cudnn_reads_them():
     graph = resolved(NESTED)
-    program, inputs = HostProgram(graph), draw_inputs(graph, {})
+    program, inputs = HostProgram(graph), random_inputs(graph, {})
     expected = graphjson.run(graphjson.load(path_of(NESTED)), inputs, backend="reference")["o"]
     assert kinds(program.program) == "kc"
     assert [array.tobytes() for array in program.run(inputs).values()] == [expected.tobytes()]
@@ -93,7 +93,7 @@ def drawn(graph, given):
     graph = resolve(graph)
     names = {tensor.name: tensor for tensor in graph.inputs}
     given = {names[name]: np.reshape(values, names[name].dim).astype(np.int32) for name, values in given.items()}
-    return {keys_of(graph)[tensor]: array for tensor, array in draw_inputs(graph, given).items()}
+    return {keys_of(graph)[tensor]: array for tensor, array in random_inputs(graph, given).items()}
 
 
 @pytest.mark.parametrize(

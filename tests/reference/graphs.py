@@ -4,11 +4,9 @@ import numpy as np
 
 import graphjson
 from graphjson._interpreter import execute
-from graphjson._ir.graph import Context, Graph
-from graphjson._ir.op import Node
+from graphjson._ir import Context, Graph, Node, Tensor
 from graphjson._ir.scalars import Float32
 from graphjson._ir.strides import row_major
-from graphjson._ir.tensor import Tensor
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.binding import bind
 from graphjson._values.index_checks import check_values

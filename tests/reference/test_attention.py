@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from graphjson._interpreter import attention, execute
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Node, Tensor
 from graphjson._ops.attention import Sdpa, SdpaBackward
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from tests.reference.graphs import assert_gradient, graph_of, hexed, ints, normal, run, tensor, with_length
 from tests.support import resolved
 
@@ -171,7 +170,7 @@ def test_ragged_queries_with_gaps_and_a_ragged_page_table():
 def peak_bytes(graph, given):
     tracemalloc.start()
     try:
-        execute(graph, draw_inputs(graph, given))
+        execute(graph, random_inputs(graph, given))
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -199,7 +198,7 @@ def dequantized(node, inputs, port):
 
 def test_mxfp8_forward_is_attention_on_the_dequantized_values():
     graph = resolved("sdpa_mxfp8")
-    (node,), inputs = graph.nodes, draw_inputs(graph, {})
+    (node,), inputs = graph.nodes, random_inputs(graph, {})
 
     outputs = execute(graph, inputs)
 
@@ -211,7 +210,7 @@ def test_mxfp8_forward_is_attention_on_the_dequantized_values():
 
 def test_mxfp8_backward_is_the_gradient_at_the_dequantized_values():
     graph = resolved("sdpa_mxfp8_backward")
-    (node,), inputs = graph.nodes, draw_inputs(graph, {})
+    (node,), inputs = graph.nodes, random_inputs(graph, {})
 
     outputs = execute(graph, inputs)
 

@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Node, Tensor
 from graphjson._ops import batchnorm, norm
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
 from graphjson._ops.convolution import ConvDgrad, ConvFprop, ConvWgrad, Resample

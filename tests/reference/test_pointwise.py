@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Tensor
 from graphjson._ops.pointwise import ARITY, Pointwise
 from tests.reference.graphs import assert_gradient, hexed, ints, normal, run, tensor
 

@@ -11,7 +11,7 @@ from graphjson._runtime.errors import RunError
 from graphjson._runtime.tensor_files import read_tensors
 from graphjson._values.comparison import check_outputs, tolerance
 from graphjson._values.index_checks import check_values
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 from tests.support import FIXTURES, fixture_id, fixtures, resolved
 
@@ -86,12 +86,12 @@ def test_every_document_runs_on_drawn_inputs_or_is_refused(path):
     graph = resolve(graphjson.load(path))
     if path.stem in REFUSED:
         with pytest.raises(RunError, match=REFUSED[path.stem][1]) as refusal:
-            reference.execute(graph, draw_inputs(graph, {}))
+            reference.execute(graph, random_inputs(graph, {}))
         assert [found.code for found in refusal.value.diagnostics] == [REFUSED[path.stem][0]]
         return
     for tensor in graph.tensors:
         tensor.is_virtual &= tensor.name.endswith("::Index")  # most special documents have no output of their own
-    inputs = draw_inputs(graph, {})
+    inputs = random_inputs(graph, {})
 
     outputs = reference.execute(graph, inputs)
 

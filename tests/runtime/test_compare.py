@@ -7,12 +7,11 @@ import pytest
 
 import graphjson
 from graphjson._interpreter import execute
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Node, Tensor
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.binding import bind
 from graphjson._values.comparison import check_outputs, compare, poisoned, random_outputs, reached_by_padding
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 from tests.reference.graphs import graph_of, tensor
 from tests.support import path_of, resolved
@@ -62,7 +61,7 @@ def test_integers_are_exact():
 
 def test_gaps_are_poisoned_and_neither_read_nor_compared():
     graph = resolved("sdpa_ragged_shared_offset")
-    inputs, (result,) = draw_inputs(graph, bind(graph, WITH_GAPS)), graph.outputs
+    inputs, (result,) = random_inputs(graph, bind(graph, WITH_GAPS)), graph.outputs
     spoiled, is_gap = poisoned(graph, inputs), np.repeat([False, True, False, False, False, True], 64)
 
     outputs = execute(graph, spoiled)
@@ -77,7 +76,7 @@ def test_gaps_are_poisoned_and_neither_read_nor_compared():
 @pytest.mark.parametrize("name", ["sdpa_padding", "sdpa_backward_padding", "sdpa_paged"])
 def test_nan_in_padded_rows_shows_a_backend_that_reads_them(name):
     graph = resolved(name)
-    inputs, query = draw_inputs(graph, {}), graph.nodes[0]["Q"]
+    inputs, query = random_inputs(graph, {}), graph.nodes[0]["Q"]
     outputs = execute(graph, inputs)
 
     def masking_by_multiplication(arrays):
@@ -89,14 +88,14 @@ def test_nan_in_padded_rows_shows_a_backend_that_reads_them(name):
 
 def test_a_graph_without_padded_rows_is_not_run_again():
     graph = resolved("sdpa")
-    assert reached_by_padding(graph, draw_inputs(graph, {}), {}, None) is None
+    assert reached_by_padding(graph, random_inputs(graph, {}), {}, None) is None
 
 
 def test_padded_rows_stay_undefined_through_an_elementwise_node():
     graph = graphjson.load(path_of("sdpa_padding"))
     graph.nodes.append(Node(Pointwise(mode="EXP"), {"IN_0": graph.nodes[0]["O"]}, {"OUT_0": Tensor()}))
     graph = resolve(graph)
-    inputs = draw_inputs(graph, bind(graph, {"seq_len_q": [24, 3, 24]}))
+    inputs = random_inputs(graph, bind(graph, {"seq_len_q": [24, 3, 24]}))
     outputs = execute(graph, inputs)
 
     for first, matches in ((3, True), (2, False)):
@@ -107,7 +106,7 @@ def test_padded_rows_stay_undefined_through_an_elementwise_node():
 
 def test_rows_that_no_expert_takes_are_undefined():
     graph = resolved("moe_grouped_matmul")
-    inputs = draw_inputs(graph, bind(graph, {"first_token_offset": [4, 10, 40]}))
+    inputs = random_inputs(graph, bind(graph, {"first_token_offset": [4, 10, 40]}))
     outputs = execute(graph, inputs)
 
     for last, matches in ((4, True), (5, False)):
@@ -118,7 +117,7 @@ def test_rows_that_no_expert_takes_are_undefined():
 def test_without_rng_dump_only_the_statistics_are_compared():
     graph = resolved("sdpa_dropout_philox")
     del graph.nodes[0].outputs["RNG_DUMP"]
-    inputs = draw_inputs(graph, {})
+    inputs = random_inputs(graph, {})
 
     comparisons = check_outputs(graph, inputs, execute(graph, inputs))
 

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from graphjson import GraphError
-from graphjson._ir.op import Node
+from graphjson._ir import Node, Tensor
 from graphjson._ir.scalars import Embedded
-from graphjson._ir.tensor import Tensor
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.binding import bind, keys_of, require_all
 from graphjson._runtime.rounding import store

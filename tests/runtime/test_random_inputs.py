@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from graphjson._interpreter import execute
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Node, Tensor
 from graphjson._ops.attention import Sdpa
 from graphjson._ops.matmul import Matmul, MoeGroupedMatmul
 from graphjson._ops.pointwise import Pointwise
@@ -15,14 +14,14 @@ from graphjson._runtime.binding import bind
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.tensor_files import read_tensors
 from graphjson._values.index_checks import check_values
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from tests.reference.graphs import graph_of, tensor, with_length, with_produced_offsets
 from tests.support import FIXTURES, fixtures, resolved
 
 
 def drawn(graph, given=None, seed=0):
     """By name."""
-    inputs = draw_inputs(graph, bind(graph, given or {}), seed)
+    inputs = random_inputs(graph, bind(graph, given or {}), seed)
     assert check_values(graph, inputs) == []
     return {held.name: array.squeeze() for held, array in inputs.items()}
 
@@ -51,7 +50,7 @@ def test_any_one_or_two_recorded_inputs_can_be_given(name):
     for kept in [*itertools.combinations(recorded, 1), *itertools.combinations(recorded, 2)]:
         given = {held: recorded[held] for held in kept}
 
-        inputs = draw_inputs(graph, given, agreeing=False)
+        inputs = random_inputs(graph, given, agreeing=False)
 
         assert [finding.message for finding in check_values(graph, inputs) if finding.is_error] == []
         assert all(inputs[held] is array for held, array in given.items())
@@ -120,7 +119,7 @@ def test_a_backward_node_gets_what_its_forward_pass_gave(name, ports):
     graph = resolved(name)
     recorded, left_out = recorded_inputs(graph, name), [graph.nodes[0][port] for port in ports.split()]
 
-    inputs = draw_inputs(graph, {held: array for held, array in recorded.items() if held not in left_out})
+    inputs = random_inputs(graph, {held: array for held, array in recorded.items() if held not in left_out})
 
     for held in left_out:
         finite = np.isfinite(inputs[held])
@@ -141,7 +140,7 @@ def test_operands_are_positive_where_a_later_node_needs_it():
         Node(Pointwise(mode="LOG"), {"IN_0": product}, {"OUT_0": Tensor()}),
     )
 
-    (result,) = execute(graph, draw_inputs(graph, {})).values()
+    (result,) = execute(graph, random_inputs(graph, {})).values()
 
     assert np.isfinite(result).all()
 
@@ -176,7 +175,7 @@ def test_a_graph_too_large_for_memory_is_refused(inner):
     )
 
     with pytest.raises(RunError, match="too large") as refusal:
-        execute(graph, draw_inputs(graph, {}))
+        execute(graph, random_inputs(graph, {}))
 
     assert [found.code for found in refusal.value.diagnostics] == ["GJ631"]
 
@@ -192,5 +191,5 @@ def test_offsets_may_be_nested_64_deep(depth):
     if depth > 64:
         assert [finding.rule.code for finding in check_values(graph, {})] == ["GJ631"]
     else:
-        inputs = draw_inputs(graph, {})
+        inputs = random_inputs(graph, {})
         assert execute(graph, inputs)[graph.outputs[0]].tolist() == (-inputs[graph.nodes[0]["IN_0"]]).tolist() != []

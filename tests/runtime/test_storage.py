@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from graphjson._ir.graph import Graph
+from graphjson._ir import Graph
 from graphjson._ir.strides import packed, span
 from graphjson._runtime.ragged import packing
-from graphjson._runtime.rounding import store, type_obstacle
+from graphjson._runtime.rounding import store, unsupported_type
 from graphjson._runtime.storage import from_memory, memory_size, obstacle, to_memory
 from tests.reference.graphs import tensor
 from tests.support import resolved
@@ -37,7 +37,7 @@ def test_stores_round_to_even_and_saturate(data_type, values, expected):
     np.testing.assert_equal([value.item() for value in store(values, data_type)], expected)
 
 
-@pytest.mark.parametrize("data_type", [data_type for data_type in TYPES if not type_obstacle(data_type)])
+@pytest.mark.parametrize("data_type", [data_type for data_type in TYPES if not unsupported_type(data_type)])
 def test_any_strides_round_trip(data_type):
     random = np.random.default_rng(0)
     for _ in range(10):

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Node, Tensor
 from graphjson._ops.matmul import Matmul, MoeGroupedMatmul
 from graphjson._ops.pointwise import Pointwise
 from graphjson._values.index_checks import check_inputs

@@ -7,10 +7,8 @@ from hypothesis import strategies as st
 
 import graphjson
 from graphjson._diagnostics.rules import catalogue
-from graphjson._ir.graph import Context, Graph
-from graphjson._ir.op import Node
+from graphjson._ir import Context, Graph, Node, Tensor
 from graphjson._ir.strides import overlaps
-from graphjson._ir.tensor import Tensor
 from graphjson._ops.layout import Reshape, Slice, Transpose
 from graphjson._verify import resolve
 from tests.support import document, found, on_port

@@ -14,7 +14,7 @@ from graphjson._backends.cudnn.frontend.libraries import InstallationError
 from graphjson._backends.cudnn.frontend.targets import load_target
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
-from graphjson._ir.graph import Graph
+from graphjson._ir import Graph
 from graphjson._serde.writer import serialize
 from graphjson._support.host import host_cores, host_memory
 from graphjson._support.isolation import Crash, Worker

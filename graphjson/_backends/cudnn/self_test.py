@@ -8,11 +8,11 @@ from graphjson._backends.cudnn.frontend.libraries import CudaError, Installation
 from graphjson._backends.cudnn.launch.device import open_device
 from graphjson._backends.cudnn.launch.session import start
 from graphjson._builder.graph import Graph
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Tensor
 from graphjson._runtime.binding import keys_of
 from graphjson._runtime.errors import RunError
 from graphjson._values.comparison import check_outputs
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 
 Verdict = Literal["passed", "FAILED", "refused", "not run"]
@@ -104,7 +104,7 @@ def self_test() -> Iterator[Outcome]:
 def _launch(build: Callable[[Graph], None], launches: int) -> tuple[Verdict, str]:
     build(built := Graph(io_data_type="HALF"))
     graph = resolve(built)
-    inputs = draw_inputs(graph, {})
+    inputs = random_inputs(graph, {})
     with start(graph, use_cache=False) as runner, runner.device, runner.prepare(inputs, {}) as call:
         for _ in range(launches):
             call.poison_outputs()

@@ -31,7 +31,7 @@ NOT_ON_GPU = Rule(
     "A node can neither go to cuDNN nor become a generated kernel. Nothing falls back to the CPU by itself.",
     "Change what the message names, or run the graph with `--backend reference`.",
 )
-KNOWN_FAULT = Rule(
+KNOWN_BUG = Rule(
     "GJ705",
     "known-cudnn-fault",
     "warning",

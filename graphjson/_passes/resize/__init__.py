@@ -1,34 +1,32 @@
-"""Giving a graph's tensors other extents, and working out all that follows."""
+"""Gives a graph's tensors other extents, and propagates the change through its nodes."""
 
 from collections.abc import Sequence
 from heapq import heappop, heappush
 
-from graphjson._builder.editor import Editor
 from graphjson._diagnostics import any_error
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir.arguments import integer, refusal, wrong_value
-from graphjson._ir.graph import Graph
+from graphjson._ir import Dims, Graph, Node, Tensor, Uses, label, tensors_of
+from graphjson._ir.arguments import graph_error, integer, wrong_value
 from graphjson._ir.layouts import restrided
-from graphjson._ir.op import Node
-from graphjson._ir.strides import Dims
-from graphjson._ir.tensor import Tensor, label
+from graphjson._ir.op import infer_outputs
 from graphjson._ops.attention import Attention
+from graphjson._ops.attention.ports import BATCH, KEYS, QUERIES
 from graphjson._ops.convolution import Convolution, Resample
 from graphjson._ops.layout import Reshape, Slice, Transpose
 from graphjson._ops.rng import Rng
-from graphjson._passes.resize.extents import Axis, Extents
-from graphjson._passes.resize.rules import follow, refuse_doubts, set_attributes, size_pools
+from graphjson._passes.resize.extents import Extent, Extents
+from graphjson._passes.resize.rules import apply_rules, refuse_ambiguous, set_attributes, size_pools
 
 
 class Resizer:
     """Changes the graph in place. The caller validates it afterwards, and restores it if anything fails."""
 
-    def __init__(self, editor: Editor) -> None:
-        self._editor, self._nodes = editor, editor.graph.nodes
-        before, self._old_tensor = Graph.clone(editor.graph)
+    def __init__(self, graph: Graph) -> None:
+        self._uses, self._nodes = Uses(graph.nodes), graph.nodes
+        before, self._old_tensor = Graph.clone(graph)
         self._old = dict(zip(self._nodes, before.nodes, strict=True))
         self._position = {node: position for position, node in enumerate(self._nodes)}
-        self._extents = Extents(editor.graph)
+        self._extents = Extents(graph)
 
     def give(self, tensor: Tensor, dim: Sequence[int | None]) -> None:
         if not isinstance(dim, Sequence) or len(dim) != len(tensor.dim):
@@ -38,14 +36,14 @@ class Resizer:
                 self._extents.decide((tensor, axis), _extent(f"axis {axis} of {label(tensor)}", extent))
 
     def cap(self, batch: int | None, length: int | None) -> None:
-        """The batch and lengths are those of attention, convolution and pooling; the longest decide the rest."""
+        """Limits the batch and the lengths of attention, convolution and pooling. The longest node goes first."""
         limits = [None if n is None else _extent(what, n) for what, n in (("batch", batch), ("length", length))]
-        anchors = {node: axes for node in self._nodes if (axes := _batch_and_lengths(node))}
-        if not anchors:
+        sized = {node: axes for node in self._nodes if (axes := _batch_and_lengths(node))}
+        if not sized:
             message = "only attention, convolution and pooling say which axes are the batch and the length"
-            raise refusal(shapes.OPERAND_SHAPES, message, "Name the tensors and their extents with Graph.resize.")
-        for node in sorted(anchors, key=lambda node: -max(extent for _, extent in anchors[node][1:])):
-            for position, (axis, extent) in enumerate(anchors[node]):
+            raise graph_error(shapes.OPERAND_SHAPES, message, "Name the tensors and their extents with Graph.resize.")
+        for node in sorted(sized, key=lambda node: -max(extent for _, extent in sized[node][1:])):
+            for position, (axis, extent) in enumerate(sized[node]):
                 limit = limits[position > 0]
                 if limit is not None and axis not in self._extents.decided:
                     self._extents.decide(axis, min(extent, limit))
@@ -63,8 +61,8 @@ class Resizer:
                 if old.ragged_offset and old.ragged_offset_multiplier == old.stride[2] > 1:
                     tensor.ragged_offset_multiplier = tensor.stride[2]  # the offsets count tokens
         for node in self._nodes:
-            if any(map(self._is_changed, (*node.inputs.values(), *node.outputs.values()))):
-                refuse_doubts(self._extents, self._old[node], node)
+            if any(map(self._is_changed, tensors_of(node))):
+                refuse_ambiguous(self._extents, self._old[node], node)
                 self._update_views(self._old[node], node)
 
     def _is_changed(self, tensor: Tensor) -> bool:
@@ -77,24 +75,22 @@ class Resizer:
         queued: set[int] = set()
         while self._extents.touched or queue:
             for tensor in set(self._extents.touched):
-                for position in {self._position[node] for node in self._editor.nodes_on(tensor)} - queued:
+                for position in {self._position[node] for node in self._uses.nodes_on(tensor)} - queued:
                     queued.add(position)
                     heappush(queue, position)
             self._extents.touched.clear()
             if queue:
                 queued.remove(position := heappop(queue))
                 node = self._nodes[position]
-                follow(self._extents, self._old[node], node)
+                apply_rules(self._extents, self._old[node], node)
                 self._infer(node)
 
     def _infer(self, node: Node) -> None:
-        stages = (*node.op.traits, node.op)
-        if any(any_error(stage.check(node)) for stage in stages):
+        if any(any_error(trait.check(node)) for trait in (*node.op.traits, node.op)):
             return  # another of its tensors may yet change
-        for stage in stages:
-            for port, inferred in stage.infer(node).items():
-                for axis, extent in enumerate(inferred.dim if port in node.outputs else ()):
-                    self._extents.propose(node.outputs[port], axis, extent)
+        for port, inferred in infer_outputs(node).items():
+            for axis, extent in enumerate(inferred.dim if port in node.outputs else ()):
+                self._extents.propose(node.outputs[port], axis, extent)
 
     @staticmethod
     def _update_views(old: Node, node: Node) -> None:
@@ -115,12 +111,14 @@ def _extent(what: str, value: object) -> int:
     return integer(what, value)
 
 
-def _batch_and_lengths(node: Node) -> list[tuple[Axis, int]]:
+def _batch_and_lengths(node: Node) -> list[tuple[Extent, int]]:
     op = node.op
     if isinstance(op, Attention):
         batch, _, queries, keys, _, _ = op.sizes(node)
-        return [((node, named), named[1]) for named in (("b", batch), ("q", queries), ("k", keys))]
+        return [
+            ((node, named), named[1]) for named in ((BATCH.name, batch), (QUERIES.name, queries), (KEYS.name, keys))
+        ]
     if isinstance(op, Convolution | Resample):
-        image = node[op.roles[0] if isinstance(op, Convolution) else "X"]
+        image = node[op.operands[0] if isinstance(op, Convolution) else "X"]
         return [((image, axis), extent) for axis, extent in enumerate(image.dim) if axis != 1]
     return []

@@ -1,6 +1,6 @@
-"""What follows from new extents, kind by kind, beyond tied axes and inference: inputs, declared shapes, attributes.
+"""The rules of resizing that tied axes and inference do not cover: derived inputs, declared shapes and attributes.
 
-`old` is the node as it was before the graph was resized.
+`old` is always the node as it was before the resize.
 """
 
 from collections.abc import Iterator
@@ -8,17 +8,19 @@ from math import prod
 
 from graphjson._diagnostics import GraphError
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir.arguments import refusal
+from graphjson._ir import Dims, Node, Role, Tensor, connected, operand, present, shaped, title
+from graphjson._ir.arguments import graph_error
 from graphjson._ir.layouts import nesting
-from graphjson._ir.op import Node, operand, present, shaped, title
-from graphjson._ir.strides import Dims, packed, same_layout
-from graphjson._ir.tensor import Tensor
+from graphjson._ir.ports import Axis
+from graphjson._ir.strides import packed, same_layout
 from graphjson._ops import Opaque
-from graphjson._ops.attention import MASK_TILE, Attention, mx_block
-from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize, block_counts
+from graphjson._ops.attention import Attention, mx_block, page_tables
+from graphjson._ops.attention.ports import KEYS, K, V
+from graphjson._ops.block_scale import BlockScaling, block_counts
+from graphjson._ops.common import Y
 from graphjson._ops.convolution import Convolution, Resample
 from graphjson._ops.layout import Reshape, Slice
-from graphjson._ops.norm import ForwardNorm
+from graphjson._ops.norm import INV_VARIANCE, MEAN, SCALE, ForwardNorm
 from graphjson._ops.reduction import Reduction
 from graphjson._passes.resize.extents import Extents
 
@@ -26,7 +28,7 @@ from graphjson._passes.resize.extents import Extents
 _TILE_ROWS, _TILE_BLOCKS = 128, 4
 
 
-def follow(extents: Extents, old: Node, node: Node) -> None:
+def apply_rules(extents: Extents, old: Node, node: Node) -> None:
     op = old.op
     if isinstance(op, Attention):
         _attention(extents, op, old, node)
@@ -34,7 +36,7 @@ def follow(extents: Extents, old: Node, node: Node) -> None:
         _convolution(extents, op, old, node)
     elif isinstance(op, Reshape):
         _reshape(extents, old, node)
-    elif isinstance(op, BlockScaleQuantize | BlockScaleDequantize):
+    elif isinstance(op, BlockScaling):
         _scales(extents, node["scale"], old["X"].dim, node["X"].dim, op.block(old))
     elif isinstance(op, Slice):
         # A slice that ran over a whole axis still does.
@@ -43,22 +45,23 @@ def follow(extents: Extents, old: Node, node: Node) -> None:
 
 
 def set_attributes(node: Node, **attributes: object) -> None:
-    node.op = node.op.with_attributes(**attributes)
+    node.op = node.op.model_copy(update=attributes)
 
 
 def _attention(extents: Extents, op: Attention, old: Node, node: Node) -> None:
     was = op.sizes(old)
     batch, heads, queries, _ = node["Q"].dim
-    for port in "KV":
+    for port in (K, V):
         if old[port].dim[1] == was.heads:
             extents.propose(node[port], 1, heads)
     keys = _paged_keys(extents, old, node, was.key_length)
-    if "Block_mask" in node:
-        for axis, count in enumerate(block_counts((queries, keys), (MASK_TILE, MASK_TILE * 8)), start=2):
-            extents.propose(node["Block_mask"], axis, count)
-    for port in node.inputs if "MXFP8" in node.tag else ():
-        if (scaled := port.removeprefix("Descale_")) != port:
-            _scales(extents, node[port], old[scaled].dim, node[scaled].dim, mx_block(node, port))
+    sizes = was._replace(query_length=queries, key_length=keys)
+    for port, tensor in connected(node):
+        for position, axis in enumerate(port.axes):
+            if isinstance(axis, Axis) and axis.tile > 1:
+                extents.propose(tensor, position, axis.length(getattr(sizes, axis.name)))
+        if port.role is Role.BLOCK_SCALE and port.like:
+            _scales(extents, tensor, old[port.like].dim, node[port.like].dim, mx_block(node, port))
     totals = {"max_total_seq_len_q": (was.query_length, queries), "max_total_seq_len_kv": (was.key_length, keys)}
     for name, (before, after) in totals.items():
         if getattr(op, name) is not None and (was.batch, before) != (batch, after):
@@ -66,12 +69,12 @@ def _attention(extents: Extents, op: Attention, old: Node, node: Node) -> None:
 
 
 def _paged_keys(extents: Extents, old: Node, node: Node, before: int) -> int:
-    """The keys' new length, to which page tables are cut."""
-    paged = [(port, f"Page_table_{port}") for port in "KV" if f"Page_table_{port}" in node]
+    """Returns the keys' new length, and cuts the page tables to it."""
+    paged = page_tables(node).items()
     given = [node[table].dim[2] * node[pool].dim[2] for pool, table in paged if node[table].dim[2] != old[table].dim[2]]
-    keys = extents.decided.get((node, ("k", before)), min(given, default=before))
+    keys = extents.decided.get((node, (KEYS.name, before)), min(given, default=before))
     if paged and keys != before:
-        extents.decide((node, ("k", before)), keys)
+        extents.decide((node, (KEYS.name, before)), keys)
         set_attributes(node, max_seq_len_kv=keys)
     for pool, table in paged:
         if keys != before or node[pool].dim[2] != old[pool].dim[2]:
@@ -80,10 +83,10 @@ def _paged_keys(extents: Extents, old: Node, node: Node, before: int) -> int:
 
 
 def size_pools(extents: Extents, old: Node, node: Node) -> None:
-    """Gives a paged cache whose table has changed one page for each entry. The table must have settled."""
-    for port in "KV":
-        if (table := f"Page_table_{port}") in node and node[table].dim != old[table].dim:
-            extents.propose(node[port], 0, prod(node[table].dim))
+    """Gives a paged cache whose table has changed one page for each entry. The table must be final."""
+    for pool, table in page_tables(node).items():
+        if node[table].dim != old[table].dim:
+            extents.propose(node[pool], 0, prod(node[table].dim))
 
 
 def _scales(extents: Extents, scale: Tensor, before: Dims, after: Dims, block: Dims) -> None:
@@ -95,7 +98,7 @@ def _scales(extents: Extents, scale: Tensor, before: Dims, after: Dims, block: D
 
 
 def _convolution(extents: Extents, op: Convolution, old: Node, node: Node) -> None:
-    image, weight, result = op.roles
+    image, weight, result = op.operands
     groups = old[image].dim[1] // old[weight].dim[1]
     if old[weight].dim[1] > 1:  # a depthwise filter stays so; any other keeps its number of groups
         extents.propose(node[weight], 1, node[image].dim[1] // groups)
@@ -108,7 +111,7 @@ def _convolution(extents: Extents, op: Convolution, old: Node, node: Node) -> No
 
 
 def _groups(old: Node) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of X's axes and of Y's that held the same elements. Axes of extent 1 are in none."""
+    """Yields the shortest runs of X's axes and of Y's that held the same elements. Axes of extent 1 are in none."""
     is_logical = vars(old.op)["reshape_mode"] == "LOGICAL"
     remaining = [
         [axis for axis in (range(len(tensor.dim)) if is_logical else nesting(tensor)) if tensor.dim[axis] > 1]
@@ -140,21 +143,21 @@ def _reshape(extents: Extents, old: Node, node: Node) -> None:
                 break
 
 
-def refuse_doubts(extents: Extents, old: Node, node: Node) -> None:
+def refuse_ambiguous(extents: Extents, old: Node, node: Node) -> None:
     """Raises where the document does not say what a changed node should mean, though validation would pass it."""
     op = node.op
     if isinstance(op, Opaque):
-        raise _doubt(node, "graphjson does not know the node, so its tensors cannot be resized")
+        raise _ambiguous(node, "graphjson does not know the node, so its tensors cannot be resized")
     if isinstance(op, Resample) and op.interpolates and node["X"].dim[2:] != old["X"].dim[2:]:
-        raise _doubt(node, "the document does not hold the factor by which it scales")
+        raise _ambiguous(node, "the document does not hold the factor by which it scales")
     if isinstance(op, Reshape):
         _refuse_reshape(op, old, node)
-    if isinstance(op, Reduction) or (isinstance(op, ForwardNorm) and "SCALE" not in node):
-        for port, result in present(node, "Y" if isinstance(op, Reduction) else "MEAN INV_VARIANCE"):
+    if isinstance(op, Reduction) or (isinstance(op, ForwardNorm) and SCALE not in node):
+        for port, result in present(node, *((Y,) if isinstance(op, Reduction) else (MEAN, INV_VARIANCE))):
             for axis, extent in enumerate(node["X"].dim):
                 if old["X"].dim[axis] == 1 < extent and (result, axis) not in extents.decided:
                     problem = f"axis {axis} had extent 1, so nothing says whether it is reduced"
-                    raise _doubt(node, problem, f"Give {operand(node, port)} its new dim too.")
+                    raise _ambiguous(node, problem, f"Give {operand(node, port)} its new dim too.")
 
 
 def _refuse_reshape(op: Reshape, old: Node, node: Node) -> None:
@@ -162,11 +165,11 @@ def _refuse_reshape(op: Reshape, old: Node, node: Node) -> None:
     for ours, theirs in _groups(old):
         if prod(source.dim[axis] for axis in ours) != prod(result.dim[axis] for axis in theirs):
             problem = f"{shaped(node, 'X')} and {shaped(node, 'Y')}, and nothing says which axes should make up for it"
-            raise _doubt(node, problem, "Give both their new dim.")
+            raise _ambiguous(node, problem, "Give both their new dim.")
     is_packed = all(same_layout(t.dim, t.stride, packed(t.dim, nesting(t))) for t in (old["X"], old["Y"]))
     if op.reshape_mode != "LOGICAL" and not is_packed:
-        raise _doubt(node, "it views memory that has gaps or repeats, so other extents would read other elements")
+        raise _ambiguous(node, "it views memory that has gaps or repeats, so other extents would read other elements")
 
 
-def _doubt(node: Node, problem: str, help: str = "Cut the node off with Graph.subgraph first.") -> GraphError:
-    return refusal(shapes.OUTPUT_SHAPE, f"{title(node)}: {problem}", help)
+def _ambiguous(node: Node, problem: str, help: str = "Cut the node off with Graph.subgraph first.") -> GraphError:
+    return graph_error(shapes.OUTPUT_SHAPE, f"{title(node)}: {problem}", help)

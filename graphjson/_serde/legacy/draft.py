@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from graphjson._diagnostics import Finding, JsonPath
-from graphjson._ir.tensor import Tensor, label
+from graphjson._ir import Tensor, label
 from graphjson._serde.entries import Entry
 
 SIDES = ("inputs", "outputs")

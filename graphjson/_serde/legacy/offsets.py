@@ -68,7 +68,8 @@ def warn_of_untraced_offsets(draft: Draft) -> None:
         kind = KINDS.get(name_of(node, "tag"))
         if kind is None or node.get("padding_mask") is not True or "Page_table_K" in linked(node):
             continue
-        entries = {port: table.get(uid, {}) for port, uid in linked(node).items() if port in kind.ragged_ports}
+        ragged = {port for port in (*kind.inputs, *kind.outputs) if port.ragged}
+        entries = {port: table.get(uid, {}) for port, uid in linked(node).items() if port in ragged}
         strides = {port: rank_four(e, "stride") for port, e in entries.items() if "ragged_offset_uid" not in e}
         if suspects := [port for port, stride in strides.items() if stride and stride[2] > stride[1]]:
             message = f"reading {listing(suspects)} as dense, but this frontend did not record ragged offsets"

@@ -5,20 +5,19 @@ from math import prod
 
 from graphjson._diagnostics.rules import values
 from graphjson._interpreter import with_derived
-from graphjson._ir.graph import Graph
-from graphjson._ir.tensor import Tensor, label, type_of
+from graphjson._ir import Graph, Tensor, label, type_of
 from graphjson._runtime.binding import inputs_of
 from graphjson._runtime.capacity import WORKING_BYTES, host_bytes, require_memory
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.ragged import is_placed
-from graphjson._runtime.rounding import Arrays, numpy_type, type_obstacle
+from graphjson._runtime.rounding import Arrays, numpy_type, unsupported_type
 from graphjson._values.index_checks import check_values
 from graphjson._values.random_inputs.consistency import make_agree
 from graphjson._values.random_inputs.numbers import draw_numbers, drawn_shape
 from graphjson._values.random_inputs.sequences import draw_outer_offsets, draw_sequences
 
 
-def draw_inputs(graph: Graph, given: Arrays, seed: int = 0, *, agreeing: bool = True) -> Arrays:
+def random_inputs(graph: Graph, given: Arrays, seed: int = 0, *, agreeing: bool = True) -> Arrays:
     """Every input: the given ones as they are, and the others drawn.
 
     With `agreeing`, a backward node's O, Stats and statistics are worked out from its other inputs, on the CPU.
@@ -27,7 +26,7 @@ def draw_inputs(graph: Graph, given: Arrays, seed: int = 0, *, agreeing: bool = 
     missing = [tensor for tensor in inputs if tensor not in given]
     for tensor in missing + graph.outputs:
         lost = "its value was inf, -inf or NaN, and the document does not say which" if tensor.scalar else None
-        _require_value(tensor, lost or type_obstacle(type_of(tensor)))
+        _require_value(tensor, lost or unsupported_type(type_of(tensor)))
     refuse(check_values(graph, given))
     _require_room(graph, missing, arrays)
 

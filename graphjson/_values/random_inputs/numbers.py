@@ -7,13 +7,10 @@ from math import prod, sqrt
 import numpy as np
 from numpy.typing import ArrayLike
 
+from graphjson._ir import Dims, Graph, Node, Role, Tensor, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS, INTEGERS
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
-from graphjson._ir.strides import Dims
-from graphjson._ir.tensor import Tensor, type_of
 from graphjson._ops.matmul import MoeGroupedMatmul
-from graphjson._runtime.groups import OFFSET_PORTS, groups_of, index_limits, override_limits
+from graphjson._runtime.groups import groups_of, index_limits, override_limits
 from graphjson._runtime.ragged import packing
 from graphjson._runtime.rounding import Array, Arrays, generator, limits, store
 from graphjson._runtime.storage import as_held
@@ -93,7 +90,7 @@ def _for_port(node: Node, port: str, shape: Dims, stream: np.random.Generator, a
         return stream.permutation(node[port[-1]].dim[0])
     if highest := override_limits(node).get(port):
         return stream.integers(1, highest, size, endpoint=True)
-    if port in OFFSET_PORTS.split():
+    if (declared := node.op.port(port)) and declared.role is Role.GROUP_OFFSETS:
         groups = groups_of(node)
         return [0, *np.sort(stream.integers(0, groups.rows, groups.count - 1, endpoint=True)), groups.rows]
     if isinstance(node.op, MoeGroupedMatmul) and port in index_limits(node.op, node):

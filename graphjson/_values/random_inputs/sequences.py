@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, filterfalse
 
 import numpy as np
 
 from graphjson._interpreter import with_derived
-from graphjson._ir.graph import Graph, producers
-from graphjson._ir.op import Node, has
-from graphjson._ir.tensor import Tensor, element_count, type_of
+from graphjson._ir import Graph, Role, Tensor, Uses, connected, element_count, type_of
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.capacity import WORKING_BYTES, require_memory
 from graphjson._runtime.ragged import is_placed, packing, ragged_tensors, sequence_span, token_stride
@@ -37,31 +35,31 @@ class _Batch:
 
 def draw_outer_offsets(graph: Graph, arrays: Arrays) -> None:
     """Offsets that are ragged themselves lie with gaps between them, so that reading them densely goes wrong."""
-    ragged, writers = ragged_tensors(graph), producers(graph)
+    ragged, uses = ragged_tensors(graph), Uses(graph.nodes)
     offsets = {tensor.ragged_offset for tensor in ragged}
     for tensor in ragged:
-        if tensor in offsets and (outer := tensor.ragged_offset) and outer not in arrays and outer not in writers:
+        if tensor in offsets and (outer := tensor.ragged_offset) and outer not in arrays and not uses.producer(outer):
             step = 1 if tensor in arrays else 2  # given offsets are taken to be packed
             _put(outer, range(0, step * outer.dim[0], step), arrays)
 
 
 def draw_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
     """Add the lengths and offsets that are inputs, or multiples of inputs, to the arrays."""
-    writers, ragged = producers(graph), ragged_tensors(graph)
+    uses, ragged = Uses(graph.nodes), ragged_tensors(graph)
     offsets = {tensor.ragged_offset for tensor in ragged}
     # Where each ragged tensor's offsets come from, and the elements that one unit of that input stands for.
     origins = {}
     for tensor in ragged:
         if tensor not in offsets and tensor.ragged_offset:
             multiplier = tensor.ragged_offset_multiplier
-            origin, factor = _origin(tensor.ragged_offset, writers, arrays, token_stride(tensor) // multiplier)
+            origin, factor = _origin(tensor.ragged_offset, uses, arrays, token_stride(tensor) // multiplier)
             origins[tensor] = origin, factor * multiplier
     known = with_derived(graph, arrays)
-    for batch in _batches(graph, {tensor: origin for tensor, (origin, _) in origins.items()}, writers, arrays):
+    for batch in _batches(graph, {tensor: origin for tensor, (origin, _) in origins.items()}, uses, arrays):
         lengths = _lengths(batch, known, seed)
         rows = dict.fromkeys(batch.ragged, lengths)
         for side in batch.sides:
-            if side.source and (source := _origin(side.source, writers, arrays)[0]) not in writers:
+            if side.source and not uses.producer(source := _origin(side.source, uses, arrays)[0]):
                 _put(source, accumulate(lengths, initial=0) if side.is_cumulative else lengths, arrays)
                 known |= {source: arrays[source]} if source in arrays else {}
             own = side.lengths(known) or lengths
@@ -71,16 +69,16 @@ def draw_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
             origin, unit = origins[tensor]
             needed = [-(-room // unit) for room in _rooms(tensor, counts)]
             steps[origin] = list(map(max, needed, steps.get(origin, needed)))
-        for origin in steps.keys() - writers.keys():
+        for origin in filterfalse(uses.producer, steps):
             _put(origin, accumulate(steps[origin], initial=0), arrays)
 
 
-def _origin(tensor: Tensor, writers: dict[Tensor, Node], arrays: Arrays, wanted_factor: int = 1) -> tuple[Tensor, int]:
+def _origin(tensor: Tensor, uses: Uses, arrays: Arrays, wanted_factor: int = 1) -> tuple[Tensor, int]:
     """The tensor of which this one is a cast or a multiple, and the factor. A factor that is an input is chosen."""
     factor = 1
-    while (node := writers.get(tensor)) and isinstance(node.op, Pointwise) and node.op.mode in ("IDENTITY", "MUL"):
+    while (node := uses.producer(tensor)) and isinstance(node.op, Pointwise) and node.op.mode in ("IDENTITY", "MUL"):
         *scalars, source = sorted(node.inputs.values(), key=element_count)
-        if any(scalar in writers or element_count(scalar) > 1 for scalar in scalars):
+        if any(uses.producer(scalar) or element_count(scalar) > 1 for scalar in scalars):
             break
         for scalar in scalars:
             if scalar.scalar is None:
@@ -91,9 +89,7 @@ def _origin(tensor: Tensor, writers: dict[Tensor, Node], arrays: Arrays, wanted_
     return tensor, factor
 
 
-def _batches(
-    graph: Graph, origins: dict[Tensor, Tensor], writers: dict[Tensor, Node], arrays: Arrays
-) -> Iterable[_Batch]:
+def _batches(graph: Graph, origins: dict[Tensor, Tensor], uses: Uses, arrays: Arrays) -> Iterable[_Batch]:
     leaders: dict[Tensor | Side, Tensor | Side] = {}
 
     def leader(member: Tensor | Side) -> Tensor | Side:
@@ -105,7 +101,7 @@ def _batches(
     sides = [side for _, *both in nodes for side in both]
     for side in sides:
         ties = [origins[tensor] for tensor in side.holders if tensor in origins]
-        for tie in [*ties, _origin(side.source, writers, arrays)[0]] if side.source else ties:
+        for tie in [*ties, _origin(side.source, uses, arrays)[0]] if side.source else ties:
             if leader(side) is not leader(tie):
                 leaders[leader(side)] = leader(tie)
     batches: dict[Tensor | Side, _Batch] = defaultdict(_Batch)
@@ -116,7 +112,7 @@ def _batches(
         batch.sides.append(side)
         batch.ragged |= {tensor: per_row for tensor, per_row in side.holders.items() if tensor in origins}
     for node, queries, keys in nodes:
-        batches[leader(keys)].is_paged |= has(node, "Page_table_K Page_table_V")
+        batches[leader(keys)].is_paged |= bool(connected(node, Role.PAGE_TABLE))
         if vars(node.op)["left_bound"] is not None or vars(node.op)["diagonal_alignment"] == "BOTTOM_RIGHT":
             batches[leader(queries)].banded_keys.append(keys)
     return sorted(batches.values(), key=lambda batch: bool(batch.banded_keys))

@@ -8,8 +8,7 @@ from graphjson._backends.cudnn.codegen.fusion import fuse
 from graphjson._backends.cudnn.codegen.loop_ir import statements
 from graphjson._backends.cudnn.codegen.support import refusal
 from graphjson._backends.cudnn.codegen.views import View, base_of
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Node, Tensor
 
 __all__ = ["NVRTC_OPTIONS", "Kernel", "View", "base_of", "kernels", "refusal"]
 

@@ -11,10 +11,9 @@ from graphjson._backends.cudnn.codegen.fusion import Loop
 from graphjson._backends.cudnn.codegen.loop_ir import Counter, Folding, Statement
 from graphjson._backends.cudnn.codegen.support import ELEMENT_TYPES, exact_type
 from graphjson._backends.cudnn.codegen.views import View, base_of
-from graphjson._ir.dtypes import BITS, INTEGERS, DataType
-from graphjson._ir.op import Node
-from graphjson._ir.strides import Dims, axis_order
-from graphjson._ir.tensor import Tensor, type_of
+from graphjson._ir import DataType, Dims, Node, Tensor, type_of
+from graphjson._ir.dtypes import BITS, INTEGERS
+from graphjson._ir.strides import axis_order
 from graphjson._runtime.ragged import token_stride
 from graphjson._runtime.rounding import embedded, widen
 

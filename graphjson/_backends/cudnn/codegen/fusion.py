@@ -7,8 +7,8 @@ from fractions import Fraction
 
 from graphjson._backends.cudnn.codegen.loop_ir import Folding, Statement
 from graphjson._backends.cudnn.codegen.views import View, base_of
+from graphjson._ir import Tensor
 from graphjson._ir.graph import with_offsets
-from graphjson._ir.tensor import Tensor
 
 #: Bounds compile time, and keeps the parameters within CUDA's 4 KB.
 _MOST_STATEMENTS = 100

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from graphjson._backends.cudnn.codegen.formulas import POINTWISE, REDUCTIONS, Formula, formula_of
 from graphjson._backends.cudnn.codegen.support import compute_type, exact_type
 from graphjson._backends.cudnn.codegen.views import View
-from graphjson._ir.dtypes import INTEGERS, DataType
-from graphjson._ir.op import Node, numbered
-from graphjson._ir.strides import Dims, axis_order, packed
-from graphjson._ir.tensor import Tensor, element_count, type_of
+from graphjson._ir import DataType, Dims, Node, Tensor, element_count, type_of
+from graphjson._ir.dtypes import INTEGERS
+from graphjson._ir.node import numbered
+from graphjson._ir.strides import axis_order, packed
 from graphjson._ops.layout import Concatenate
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import Reduction

@@ -1,10 +1,10 @@
 """Which nodes kernels are generated for."""
 
-from graphjson._ir.dtypes import INTEGERS, DataType
+from graphjson._ir import DataType, Node, Tensor, element_count, operand
+from graphjson._ir.dtypes import INTEGERS
 from graphjson._ir.graph import with_offsets
-from graphjson._ir.op import Computing, Node, operand
+from graphjson._ir.op import Computing
 from graphjson._ir.strides import overlaps, span
-from graphjson._ir.tensor import Tensor, element_count
 from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import Reduction

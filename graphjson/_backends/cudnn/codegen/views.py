@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from graphjson._backends.cudnn.codegen.support import exact_type, reads_memory, refusal
 from graphjson._backends.cudnn.compiler.emitter import Editor
-from graphjson._ir.dtypes import BITS, DataType
+from graphjson._ir import DataType, Dims, Node, Tensor, type_of
+from graphjson._ir.dtypes import BITS
 from graphjson._ir.graph import with_offsets
-from graphjson._ir.op import Node
-from graphjson._ir.strides import Dims, axis_order, overlaps, packed, row_major, same_layout, span
-from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Tensor, type_of
+from graphjson._ir.strides import axis_order, overlaps, packed, row_major, same_layout, span
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 from graphjson._ops.layout import Reshape, Slice, Transpose
 from graphjson._ops.pointwise import Pointwise
 

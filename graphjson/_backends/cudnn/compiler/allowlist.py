@@ -6,16 +6,16 @@ whose results have been checked on a GPU.
 
 from collections.abc import Iterator
 
+from graphjson._ir import Dims, Graph, Node, Role, Tensor, connected, element_count, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS, INDEX_TYPES
-from graphjson._ir.graph import Graph, producers, with_offsets
-from graphjson._ir.op import Node, present
-from graphjson._ir.strides import Dims, axis_order, channels_last, packed, row_major, same_layout, span
-from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Tensor, element_count, type_of
-from graphjson._ops.attention import DATA_PORTS, LARGEST_BATCH, Attention
+from graphjson._ir.graph import with_offsets
+from graphjson._ir.strides import axis_order, channels_last, packed, row_major, same_layout, span
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT
+from graphjson._ops.attention import LARGEST_BATCH, Attention
 from graphjson._ops.convolution import Convolution
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import Reduction
-from graphjson._verify.known_bugs import faults_in
+from graphjson._verify.known_bugs import bugs_in
 
 #: Kinds that cuDNN has taken up lately, in an engine whose results have not been checked.
 _REWRITTEN = frozenset({"SLICE", "TRANSPOSE", "RESHAPE", "CONCATENATE", "ROPE", "ROPE_BWD"})
@@ -35,7 +35,7 @@ MOST_BRANCHES = 8
 
 def distrust(graph: Graph) -> str | None:
     """Why cuDNN should not be given this resolved graph as one plan, or None if it may."""
-    for _, _, known in faults_in(graph):
+    for _, _, known in bugs_in(graph):
         return f"cuDNN {known.effect}"
     if parallel_branches(graph) > MOST_BRANCHES:
         return f"cuDNN's graph builder takes exponential time on more than {MOST_BRANCHES} parallel branches"
@@ -51,7 +51,7 @@ def distrust(graph: Graph) -> str | None:
 
 def parallel_branches(graph: Graph) -> int:
     """The number of chains of dependent nodes that cover the graph, which bounds how many nodes are independent."""
-    written, tails = producers(graph), list[Node]()
+    written, tails = {t: n for n in graph.nodes for t in n.outputs.values()}, list[Node]()
     ancestors: dict[Node, set[Node]] = {}
     for node in graph.nodes:
         parents = [written[tensor] for tensor in node.inputs.values() if tensor in written]
@@ -78,7 +78,7 @@ def _doubts(graph: Graph, anchors: list[Node]) -> Iterator[str]:
 
     glue = [node for node in graph.nodes if _is_glue(node)]
     shapes = {tensor.dim for node in anchors for tensor in (*node.inputs.values(), *node.outputs.values())}
-    written = producers(graph)
+    written = {t: n for n in graph.nodes for t in n.outputs.values()}
     nestings: set[Dims] = set()
     results_of_anchors = {tensor for node in anchors for tensor in node.outputs.values()}
     for node in glue:
@@ -123,7 +123,7 @@ def _share_an_operand(nodes: list[Node]) -> bool:
 
 def _is_connected(graph: Graph) -> bool:
     """Whether results link every node to every other, leaving aside glue whose result goes nowhere."""
-    written = producers(graph)
+    written = {t: n for n in graph.nodes for t in n.outputs.values()}
     read = {tensor for node in graph.nodes for tensor in node.inputs.values()}
     live = [n for n in graph.nodes if not _is_glue(n) or any(t in read or not t.is_virtual for t in n.outputs.values())]
     groups = {node: {node} for node in live}
@@ -199,12 +199,12 @@ def _doubts_of_anchor(node: Node) -> Iterator[str]:
 
 
 def _doubts_of_attention(node: Node) -> Iterator[str]:
-    if "Descale_Q" not in node and len({tensor.data_type for _, tensor in present(node, DATA_PORTS)}) > 1:
+    if "Descale_Q" not in node and len({tensor.data_type for _, tensor in connected(node, Role.DATA)}) > 1:
         yield "attention on operands of several types"
     for port, tensor in (node.inputs | node.outputs).items():
         if is_factor(port, tensor) and tensor.data_type != "FLOAT":
             yield f"{port} of type {tensor.data_type}"
-        if not (tensor.is_virtual or suits_attention(port, tensor)):
+        if not (tensor.is_virtual or suits_attention(node, port, tensor)):
             yield f"{port} with stride {list(tensor.stride)}"
 
 
@@ -213,9 +213,9 @@ def is_factor(port: str, tensor: Tensor) -> bool:
     return port.startswith(("Descale", "Scale", "Amax")) and element_count(tensor) == 1
 
 
-def suits_attention(port: str, tensor: Tensor) -> bool:
+def suits_attention(node: Node, port: str, tensor: Tensor) -> bool:
     """Whether a tensor is laid out as attention's kernels expect on this port."""
-    if port in DATA_PORTS.split() or port == "Bias":
+    if port in dict(connected(node, Role.DATA)) or port == "Bias":
         rows = [tensor.stride[axis] for axis in _spans(tensor) if axis != 3 and (axis or not tensor.ragged_offset)]
         return tensor.stride[3] == 1 and all(_is_aligned(tensor, step) for step in rows)
     if tensor.ragged_offset or tensor.reordering_type != "NONE" or port.startswith("Page_table"):

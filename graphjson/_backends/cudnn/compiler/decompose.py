@@ -6,14 +6,13 @@ from graphjson._backends.cudnn.codegen.support import ELEMENT_TYPES, compute_typ
 from graphjson._backends.cudnn.codegen.views import View, place_views
 from graphjson._backends.cudnn.compiler.decompositions import EXPANSIONS
 from graphjson._backends.cudnn.compiler.emitter import AxisChange, Editor, real_scalar
-from graphjson._ir.dtypes import INTEGERS, DataType
-from graphjson._ir.graph import Graph, uids
-from graphjson._ir.op import Computing, Node, present
+from graphjson._ir import DataType, Dims, Graph, Node, Tensor, present, type_of
+from graphjson._ir.dtypes import INTEGERS
+from graphjson._ir.graph import uids
+from graphjson._ir.op import Computing
 from graphjson._ir.scalars import Embedded
-from graphjson._ir.strides import Dims
-from graphjson._ir.tensor import Tensor, type_of
 from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
-from graphjson._ops.norm import BackwardNorm
+from graphjson._ops.norm import DBIAS, DSCALE, BackwardNorm
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.rounding import embedded, store
 
@@ -79,7 +78,7 @@ def _rewrite_node(edit: Editor, node: Node) -> None:
 def _reshape_scale(edit: Editor, node: Node, dim: Dims) -> None:
     """Keeps a backward norm, with SCALE and its gradients in this shape."""
     node.inputs["SCALE"] = edit.reshape(node["SCALE"], edit.temporary(node["SCALE"].data_type, dim))
-    gradients = present(node, "DSCALE DBIAS")
+    gradients = present(node, DSCALE, DBIAS)
     node.outputs |= {port: edit.temporary(gradient.data_type, dim) for port, gradient in gradients}
     edit.keep(node)
     for port, gradient in gradients:
@@ -95,4 +94,4 @@ def _recast(tensor: Tensor, wanted: DataType, precision: DataType) -> Tensor:
         scalar = Embedded("INT64" if wanted in ("INT64", "UINT32") else "INT32", store(embedded(tensor), wanted).item())
     else:
         scalar = real_scalar(embedded(tensor).item(), precision)
-    return replace(tensor, data_type=scalar.data_type, scalar=scalar, uid=None, _kept=None)
+    return replace(tensor, data_type=scalar.data_type, scalar=scalar, uid=None, _extra=None)

@@ -8,8 +8,7 @@ from typing import Any
 
 from graphjson._backends.cudnn.codegen.support import exact_type
 from graphjson._backends.cudnn.compiler.emitter import Editor
-from graphjson._ir.op import Node, Op
-from graphjson._ir.tensor import Tensor, element_count, type_of
+from graphjson._ir import Node, Op, Tensor, element_count, type_of
 from graphjson._ops import batchnorm
 from graphjson._ops.convolution import PaddingMode, Resample
 from graphjson._ops.layout import Transpose

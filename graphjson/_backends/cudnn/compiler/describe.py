@@ -2,7 +2,7 @@
 
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.program import CudnnStep, Program
-from graphjson._ir.op import title
+from graphjson._ir import title
 
 _MOST_NAMED = 12
 

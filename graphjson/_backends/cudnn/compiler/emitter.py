@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from graphjson._diagnostics import listing
-from graphjson._ir.dtypes import DataType
-from graphjson._ir.op import Node, Op
+from graphjson._ir import DataType, Dims, Node, Op, Tensor, label
 from graphjson._ir.scalars import Embedded, Float32
-from graphjson._ir.strides import Dims, row_major
-from graphjson._ir.tensor import Tensor, label
+from graphjson._ir.strides import row_major
 from graphjson._ops.layout import Concatenate, Reshape, Slice
 from graphjson._ops.pointwise import Pointwise, PointwiseMode
 from graphjson._ops.reduction import Reduction, ReductionMode

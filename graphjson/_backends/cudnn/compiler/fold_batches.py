@@ -6,8 +6,8 @@ from math import prod
 
 from graphjson._backends.cudnn.compiler.subgraphs import Part
 from graphjson._diagnostics import listing
+from graphjson._ir import Tensor
 from graphjson._ir.strides import span
-from graphjson._ir.tensor import Tensor
 
 
 def _batch_axes(tensor: Tensor) -> list[tuple[int, int]]:

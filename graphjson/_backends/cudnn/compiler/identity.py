@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from graphjson._analysis.canonical import canonical
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Graph, Node, Tensor
 from graphjson._runtime.binding import inputs_of
 
 

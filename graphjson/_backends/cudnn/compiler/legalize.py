@@ -8,11 +8,11 @@ from graphjson._backends.cudnn.codegen import View, refusal
 from graphjson._backends.cudnn.codegen.views import copying
 from graphjson._backends.cudnn.compiler.allowlist import is_factor, is_packed, is_plain_matrix, suits_attention
 from graphjson._backends.cudnn.compiler.fold_batches import is_foldable
-from graphjson._ir.dtypes import BITS, DataType
-from graphjson._ir.op import Node, Op
+from graphjson._ir import DataType, Dims, Node, Op, Tensor, element_count, type_of
+from graphjson._ir.dtypes import BITS
 from graphjson._ir.scalars import Embedded
-from graphjson._ir.strides import Dims, channels_last, packed, row_major, same_layout
-from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Tensor, element_count, type_of
+from graphjson._ir.strides import channels_last, packed, row_major, same_layout
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 from graphjson._ops.attention import Attention
 from graphjson._ops.batchnorm import BatchNorm, BatchNormBackward
 from graphjson._ops.norm import Normalization
@@ -165,7 +165,7 @@ def _repack(restaged: Restaged) -> None:
             # Only 8-bit operands need one particular axis innermost.
             suits = BITS[type_of(tensor)] > 8 and is_foldable(tensor) and is_plain_matrix(tensor)
         else:
-            suits = node.op.is_attention and suits_attention(port, tensor)
+            suits = node.op.is_attention and suits_attention(node, port, tensor)
         restaged.convert(port, stride=tensor.stride if suits or tensor.ragged_offset else _usual_stride(node, port))
 
 

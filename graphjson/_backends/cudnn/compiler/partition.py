@@ -21,9 +21,8 @@ from graphjson._backends.cudnn.frontend.engines import Built, Refusal, ask
 from graphjson._backends.cudnn.frontend.lowering import Inexpressible
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
-from graphjson._ir.graph import Graph, producers, with_offsets
-from graphjson._ir.op import Node, fault
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Graph, Node, Tensor, report
+from graphjson._ir.graph import with_offsets
 
 #: Bounds the cost of the questions about one anchor.
 _MOST_FUSED = 50
@@ -69,7 +68,7 @@ class _Splitter:
     def __init__(self, rewritten: Rewritten, oracle: Oracle) -> None:
         self.graph, self.views, self.oracle = rewritten.graph, dict(rewritten.views), oracle
         self.result = Split(origins=dict(rewritten.origins), views=self.views)
-        self.producers = producers(self.graph)
+        self.producers = {t: n for n in self.graph.nodes for t in n.outputs.values()}
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)
         #: For each node that has no stage yet, the tensors that it still waits for.
         self.waiting: dict[Node, set[Tensor]] = {}
@@ -193,7 +192,7 @@ class _Splitter:
             help = _ONLY_DOUBTED
         elif reference.refusals(Graph([origin])):
             help = _RUNS_NOWHERE
-        self.result.refusals.append(fault(backends.NOT_ON_GPU, origin, "tag", message, help))
+        self.result.refusals.append(report(backends.NOT_ON_GPU, origin, "tag", message, help))
 
     def _is_only_doubted(self, nodes: list[Node]) -> bool:
         """Whether cuDNN has an engine for the nodes, and only graphjson's doubts stand against it."""

@@ -18,11 +18,9 @@ from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built, requir
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
+from graphjson._ir import Graph, Node, Tensor, label, report, type_of
 from graphjson._ir.dtypes import BITS, byte_size
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node, fault
 from graphjson._ir.strides import span
-from graphjson._ir.tensor import Tensor, label, type_of
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.rounding import embedded
 from graphjson._runtime.storage import obstacle, to_memory
@@ -62,7 +60,7 @@ def obstacles(graph: Graph) -> Iterator[Finding]:
             yield backends.NOT_ON_GPU.at(tensor, (), f"{label(tensor)}: {reason}", "Change its type or reordering.")
     for node in graph.nodes:
         if node.peer_stats:
-            yield fault(backends.NOT_ON_GPU, node, "peer_stats", "peer_stats exchange data with other GPUs")
+            yield report(backends.NOT_ON_GPU, node, "peer_stats", "peer_stats exchange data with other GPUs")
 
 
 def _operands(launch: Fused | Kernel) -> Iterable[Tensor]:

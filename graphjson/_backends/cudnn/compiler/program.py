@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from graphjson._backends.cudnn.frontend.engines import Built
-from graphjson._ir.graph import Graph
+from graphjson._ir import Graph
 
 
 class Place(NamedTuple):

@@ -3,10 +3,9 @@
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from graphjson._ir.graph import Context, Graph, producers
-from graphjson._ir.op import Node
+from graphjson._ir import Context, Graph, Node, Tensor
 from graphjson._ir.scalars import Constant
-from graphjson._ir.tensor import DEFAULT_ALIGNMENT, Tensor
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -31,21 +30,21 @@ def cut(nodes: Sequence[Node], context: Context, stored: Container[Tensor] = (),
     that are on several ports of a node.
     """
     graph, copies = Graph(nodes, context).clone()
-    written = producers(graph)
+    written = {t: n for n in graph.nodes for t in n.outputs.values()}
     source_of = {tensor: source for source, tensor in copies.items()}
     if not as_written:
         source_of |= {twin: source_of[tensor] for twin, tensor in _separate_operands(graph, written)}
     sources = {}
     for uid, (tensor, source) in enumerate(source_of.items(), 1):
-        tensor.uid, tensor.name, tensor._kept = uid, "", None
+        tensor.uid, tensor.name, tensor._extra = uid, "", None
         if tensor.is_virtual and (tensor not in written or source in stored):
             tensor.is_virtual, tensor.alignment = False, DEFAULT_ALIGNMENT
         if not (as_written and isinstance(tensor.scalar, Constant)):
             tensor.scalar = None
         if not tensor.is_virtual and tensor.scalar is None:
             sources[uid] = source
-    graph.nodes = [replace(node, name="", _kept=None) for node in graph.nodes]
-    graph.context = replace(context, name="", _kept=None)
+    graph.nodes = [replace(node, name="", _extra=None) for node in graph.nodes]
+    graph.context = replace(context, name="", _extra=None)
     return Part(tuple(nodes), graph, sources)
 
 

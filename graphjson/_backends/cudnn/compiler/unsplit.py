@@ -12,8 +12,8 @@ from graphjson._backends.cudnn.frontend.reasons import lifting_version
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node, fault, has, operand, present, title
+from graphjson._ir import Graph, Node, has, operand, present, report, title
+from graphjson._ops.attention.ports import CUMULATIVE_LENGTHS, DO, K, Q, V
 from graphjson._runtime.errors import RunError
 
 
@@ -23,7 +23,7 @@ def plan_as_written(graph: Graph, target: Target) -> tuple[Part, Built]:
     try:
         return part, build(ask(part.graph, target))
     except Inexpressible as error:
-        raise RunError([fault(backends.NOT_ON_GPU, graph.nodes[error.index], error.key, str(error))]) from None
+        raise RunError([report(backends.NOT_ON_GPU, graph.nodes[error.index], error.key, str(error))]) from None
     except Refusal as refusal:
         require_health(target)
         raise RunError([_refused(graph, target, str(refusal))]) from None
@@ -33,11 +33,11 @@ def crashes_as_written(graph: Graph) -> Iterator[Finding]:
     """Composite attention transposes K in place, and backward V too, which reaches every port that holds the tensor."""
     for node in graph.nodes:
         if node.op.is_attention and dict(node.op).get("implementation") != "UNIFIED":
-            for (first, tensor), (second, other) in combinations(present(node, "K V Q dO"), 2):
+            for (first, tensor), (second, other) in combinations(present(node, K, V, Q, DO), 2):
                 if tensor is other and (first == "K" or (first == "V" and "dO" in node)):
                     message = f"{operand(node, first)} is also its {second}, which cuDNN crashes on or refuses"
                     help = "Let graphjson split the graph, or give each port a tensor of its own."
-                    yield fault(backends.CUDNN_CRASHES, node, first, message, help)
+                    yield report(backends.CUDNN_CRASHES, node, first, message, help)
                     break
 
 
@@ -47,7 +47,7 @@ def _refused(graph: Graph, target: Target, reason: str) -> Finding:
     if culprit:
         what = title(culprit) if culprit is graph.nodes[0] else f"{title(culprit)} after the nodes before it"
     version = lifting_version(reason)
-    if culprit and has(culprit, "CU_SEQ_LEN_Q CU_SEQ_LEN_KV") and frontend().backend_version() < 92400:
+    if culprit and has(culprit, *CUMULATIVE_LENGTHS) and frontend().backend_version() < 92400:
         version = "9.24"  # the frontend's refusal does not say so
     return backends.CUDNN_REFUSES.at(
         culprit,

@@ -10,9 +10,7 @@ from graphjson._backends.cudnn.frontend.libraries import InstallationError, fron
 from graphjson._backends.cudnn.frontend.lowering import lower
 from graphjson._backends.cudnn.frontend.reasons import condense
 from graphjson._backends.cudnn.frontend.targets import Target
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Graph, Node, Tensor
 from graphjson._ops.matmul import Matmul
 
 #: cuDNN's limit for one plan.

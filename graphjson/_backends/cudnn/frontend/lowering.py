@@ -7,9 +7,7 @@ from typing import Any
 from graphjson._backends.cudnn.frontend.libraries import frontend
 from graphjson._backends.cudnn.frontend.op_table import CALLS, ENUMERATIONS, UNREACHABLE
 from graphjson._backends.cudnn.frontend.targets import Target
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Graph, Node, Tensor
 from graphjson._ops.matmul import Matmul
 from graphjson._ops.pointwise import Pointwise
 from graphjson._serde.writer import serialize

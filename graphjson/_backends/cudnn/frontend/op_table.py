@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphjson._backends.cudnn.frontend.libraries import frontend
-from graphjson._ir.op import Node, numbered
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Node, Tensor
+from graphjson._ir.node import numbered
 
 Arguments = dict[str, Any]
 Lowered = Callable[[Tensor], Any]

@@ -14,11 +14,10 @@ from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
 from graphjson._builder.graph import Graph
 from graphjson._diagnostics import GraphError, quote
 from graphjson._diagnostics.rules import legacy
+from graphjson._ir import Node, Tensor, report
 from graphjson._ir import graph as _graph
-from graphjson._ir.op import Node, fault
 from graphjson._ir.scalars import Constant
-from graphjson._ir.tensor import Tensor
-from graphjson._passes.normalize import restore
+from graphjson._passes.normalize import normalize
 from graphjson._serde.document import read
 from graphjson._serde.writer import serialize
 from graphjson._verify import check, require_runnable
@@ -41,7 +40,7 @@ def from_pygraph(pygraph: Any) -> Graph:
     if graph._declared and not graph.nodes:
         message = "a pygraph that was restored from a plan blob keeps no nodes"
         raise GraphError([legacy.UNREADABLE_PLAN.at(None, (), message, "Load the blob itself.").diagnostic()])
-    restore(graph)
+    normalize(graph)
     findings = [finding for finding in document.findings if finding.rule.severity == "warning"]
     for node in getattr(pygraph, "nodes", ()):
         for parameter in (name for name, value in node.params.items() if callable(value)):
@@ -91,7 +90,9 @@ def to_pygraph(graph: Graph, **options: Any) -> Any:
     checked = check(graph)
     wanted = require_runnable(checked)
     if unreachable := [node for node in wanted.nodes if node.tag in UNREACHABLE]:
-        raise GraphError(checked.place(fault(legacy.NO_COUNTERPART, n, "tag", UNREACHABLE[n.tag]) for n in unreachable))
+        raise GraphError(
+            checked.place(report(legacy.NO_COUNTERPART, n, "tag", UNREACHABLE[n.tag]) for n in unreachable)
+        )
     maker = _Maker(options)
     pygraph = _Builder(wanted, maker, any_implementation=False).lowered  # type: ignore[arg-type]
     lost = _lost(wanted, pygraph)

@@ -14,9 +14,8 @@ from graphjson._backends.cudnn.launch.operands import Arguments
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
 from graphjson._interpreter import with_derived
+from graphjson._ir import Graph, Tensor, label, type_of
 from graphjson._ir.dtypes import BITS
-from graphjson._ir.graph import Graph
-from graphjson._ir.tensor import Tensor, label, type_of
 from graphjson._runtime.binding import bind
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.ragged import is_placed, packing

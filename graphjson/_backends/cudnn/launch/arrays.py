@@ -7,12 +7,11 @@ from math import prod
 from graphjson._backends.cudnn.launch.dlpack import View, has_code
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
-from graphjson._interpreter.executor import INDEX_PORTS
+from graphjson._ir import Dims, Graph, Tensor, connected, label, type_of
 from graphjson._ir.dtypes import BITS, byte_size
-from graphjson._ir.graph import Graph, with_offsets
-from graphjson._ir.op import present
-from graphjson._ir.strides import Dims, row_major, same_layout, span
-from graphjson._ir.tensor import Tensor, label, type_of
+from graphjson._ir.graph import with_offsets
+from graphjson._ir.ports import INDEX_ROLES
+from graphjson._ir.strides import row_major, same_layout, span
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.storage import memory_size
 
@@ -103,7 +102,7 @@ def refuse_overlaps(views: Mapping[Tensor, View], sizes: Mapping[Tensor, int], o
 def steering_inputs(graph: Graph) -> set[Tensor]:
     """The inputs whose values decide which memory is touched: offsets, lengths and indices, or their sources."""
     found = {tensor.ragged_offset for tensor in graph.tensors if tensor.ragged_offset}
-    found.update(tensor for node in graph.nodes for _, tensor in present(node, INDEX_PORTS))
+    found.update(tensor for node in graph.nodes for _, tensor in connected(node, *INDEX_ROLES))
     for node in reversed(graph.nodes):
         if not found.isdisjoint(node.outputs.values()):
             found.update(node.inputs.values())

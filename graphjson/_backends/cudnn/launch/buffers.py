@@ -8,7 +8,7 @@ from graphjson._backends.cudnn.launch.device import Device, Event, is_capturing
 from graphjson._backends.cudnn.launch.dlpack import CUDA, GpuArray
 from graphjson._backends.cudnn.launch.memory import Memory
 from graphjson._backends.cudnn.launch.streams import LEGACY, Stream, StreamSource, current_streams
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Tensor
 from graphjson._runtime.rounding import Array
 from graphjson._runtime.storage import POISON, from_memory, to_memory
 

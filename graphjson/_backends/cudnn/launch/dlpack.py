@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from graphjson._backends.cudnn.launch.streams import LEGACY, StreamSource
-from graphjson._ir.dtypes import BITS, DataType
-from graphjson._ir.strides import Dims, row_major
+from graphjson._ir import DataType, Dims
+from graphjson._ir.dtypes import BITS
+from graphjson._ir.strides import row_major
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 

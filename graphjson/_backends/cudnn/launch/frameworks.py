@@ -13,10 +13,8 @@ from graphjson._backends.cudnn.launch.dlpack import GpuArray, View, borrow, gpu_
 from graphjson._backends.cudnn.launch.memory import hold, reclaim
 from graphjson._backends.cudnn.launch.session import Runner, start
 from graphjson._backends.cudnn.launch.streams import Stream, StreamSource, library_of, source_of, stream_handle
-from graphjson._ir.graph import Graph
-from graphjson._ir.op import Node
+from graphjson._ir import Graph, Node, Tensor, element_count, type_of
 from graphjson._ir.strides import axis_order, packed, span
-from graphjson._ir.tensor import Tensor, element_count, type_of
 from graphjson._runtime.binding import bind
 from graphjson._runtime.rounding import Arrays
 

@@ -18,11 +18,10 @@ from graphjson._backends.cudnn.launch.streams import Stream
 from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.plan_file import PlanFile
 from graphjson._backends.cudnn.storage.programs import obtain
-from graphjson._ir.graph import Graph
-from graphjson._ir.tensor import Tensor
+from graphjson._ir import Graph, Tensor
 from graphjson._runtime.rounding import Arrays
 from graphjson._values.comparison import compare
-from graphjson._values.random_inputs import draw_inputs
+from graphjson._values.random_inputs import random_inputs
 
 _SECONDS_PER_ROUND = 0.02
 _MOST_CALLS_PER_ROUND = 1000
@@ -112,7 +111,7 @@ def start(
 
     def tuned(program: Program) -> Program:
         assert progress is not None
-        inputs = draw_inputs(graph, {}, agreeing=False)
+        inputs = random_inputs(graph, {}, agreeing=False)
         with Runner(identity, program, device) as first, first.prepare(inputs, {}) as call:
             return tune(program, device.target, _Judge(first, call, inputs), progress)
 
