@@ -9,7 +9,7 @@ from graphjson._runtime.rounding import Array, limits, store, widen
 
 
 def per_element(scales: Array, block: Dims, shape: Dims) -> Array:
-    """Each element's scale. The last block of an axis may be short, and the scales may be padded."""
+    """Returns each element's scale. The last block of an axis may be short, and the scales may be padded."""
     return scales[np.ix_(*(np.arange(extent) // size for extent, size in zip(shape, block, strict=True)))]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphjson._interpreter.kernels import Refusal, Values, kernel, product
 from graphjson._ir import Node
-from graphjson._ops.convolution import ConvDgrad, ConvFprop, Convolution, ConvWgrad, Resample
+from graphjson._ops.convolution import INDEX, ConvDgrad, ConvFprop, Convolution, ConvWgrad, Resample
 from graphjson._runtime.rounding import Array
 
 Index = tuple[Any, ...]
@@ -17,7 +17,7 @@ _GEOMETRY = "pre_padding post_padding stride dilation math_mode"
 
 
 def _taps(op: Convolution, node: Node) -> Iterator[tuple[Index, Index, Index]]:
-    """For each tap: the part of the image that it meets, its place in the filter, and the part of the result."""
+    """Yields, for each tap of the filter, its indices into the image, the filter and the result."""
     image, weight, result = (node[port].dim[2:] for port in op.operands)
     per_axis: list[list[tuple[slice, int, slice]]] = [[] for _ in image]
     for axis, (step, gap, before) in enumerate(zip(op.stride, op.dilation, op.pre_padding, strict=True)):
@@ -29,27 +29,24 @@ def _taps(op: Convolution, node: Node) -> Iterator[tuple[Index, Index, Index]]:
                 met = slice(first * step + shift, last * step + shift + 1, step)
                 per_axis[axis].append((met, place, slice(first, last + 1)))
     for chosen in combinations(*per_axis):
-        met_parts, places, result_parts = zip(*chosen, strict=True)
-        yield (..., *met_parts), (..., *places), (..., *result_parts)
-
-
-def _group_count(op: Convolution, node: Node) -> int:
-    return node[op.operands[0]].dim[1] // node[op.operands[1]].dim[1]
+        image_slices, places, result_slices = zip(*chosen, strict=True)
+        yield (..., *image_slices), (..., *places), (..., *result_slices)
 
 
 def _by_group(array: Array, groups: int) -> Array:
-    """[N, C, spatial...] as [N, groups, C / groups, positions]."""
+    """Reshapes [N, C, spatial...] to [N, groups, C / groups, positions]."""
     return array.reshape(len(array), groups, array.shape[1] // groups, -1)
 
 
 def _filters(tap: Array, groups: int) -> Array:
-    """[K, C / groups] as [groups, K / groups, C / groups]."""
+    """Reshapes [K, C / groups] to [groups, K / groups, C / groups]."""
     return tap.reshape(groups, -1, tap.shape[1])
 
 
-def _zeros(node: Node, x: Values) -> Array:
-    (result,) = node.outputs.values()
-    return np.zeros(result.dim, np.result_type(*x.values()))
+def _start(op: Convolution, node: Node, x: Values) -> tuple[Array, int]:
+    """Returns a zeroed accumulator, and the number of groups."""
+    (result,), (image, weight, _) = node.outputs.values(), op.operands
+    return np.zeros(result.dim, np.result_type(*x.values())), node[image].dim[1] // node[weight].dim[1]
 
 
 def _add(target: Array, term: Array) -> None:
@@ -58,7 +55,7 @@ def _add(target: Array, term: Array) -> None:
 
 @kernel(ConvFprop, implements=f"X W Y {_GEOMETRY}")
 def forward(op: ConvFprop, node: Node, x: Values) -> Values:
-    total, groups = _zeros(node, x), _group_count(op, node)
+    total, groups = _start(op, node, x)
     for image, tap, result in _taps(op, node):
         _add(total[result], product(_filters(x["W"][tap], groups), _by_group(x["X"][image], groups)))
     return {"Y": total}
@@ -66,7 +63,7 @@ def forward(op: ConvFprop, node: Node, x: Values) -> Values:
 
 @kernel(ConvDgrad, implements=f"DY W DX {_GEOMETRY}")
 def image_gradient(op: ConvDgrad, node: Node, x: Values) -> Values:
-    total, groups = _zeros(node, x), _group_count(op, node)
+    total, groups = _start(op, node, x)
     for image, tap, result in _taps(op, node):
         _add(total[image], product(_filters(x["W"][tap], groups).mT, _by_group(x["DY"][result], groups)))
     return {"DX": total}
@@ -74,32 +71,25 @@ def image_gradient(op: ConvDgrad, node: Node, x: Values) -> Values:
 
 @kernel(ConvWgrad, implements=f"DY X DW {_GEOMETRY}")
 def filter_gradient(op: ConvWgrad, node: Node, x: Values) -> Values:
-    total, groups = _zeros(node, x), _group_count(op, node)
+    total, groups = _start(op, node, x)
     for image, tap, result in _taps(op, node):
         for gradient, sample in zip(_by_group(x["DY"][result], groups), _by_group(x["X"][image], groups), strict=True):
             _add(total[tap], product(gradient, sample.mT))
     return {"DW": total}
 
 
-_RESAMPLE_REFUSALS = (
-    Refusal(
-        "resample_mode",
-        "BILINEAR or NEAREST, whose denominators the document does not hold",
-        lambda op, _: op.interpolates,
-    ),
-    Refusal(
-        "Index",
-        "an Index output, whose encoding cuDNN does not specify",
-        lambda _, node: "Index" in node,
-        only_if_read=True,
-    ),
+_INTERPOLATION = Refusal(
+    "resample_mode", "BILINEAR or NEAREST, whose denominators the document does not hold", lambda op, _: op.interpolates
+)
+_INDEX = Refusal(
+    INDEX, "an Index output, whose encoding cuDNN does not specify", lambda _, node: INDEX in node, only_if_read=True
 )
 
 
 @kernel(
     Resample,
     implements="X Y Index generate_index resample_mode padding_mode window stride pre_padding post_padding",
-    refuses=_RESAMPLE_REFUSALS,
+    refuses=[_INTERPOLATION, _INDEX],
 )
 def pool(op: Resample, node: Node, x: Values) -> Values:
     source = x["X"].astype(float, copy=False)

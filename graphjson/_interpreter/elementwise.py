@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from graphjson._interpreter.kernels import Refusal, Values, axes_to_fold, kernel, no_kernel, scalar
+from graphjson._interpreter.kernels import KERNELS, Kernel, Refusal, Values, axes_to_fold, kernel
 from graphjson._ir import Dims, Node
+from graphjson._ops.common import Y
 from graphjson._ops.pointwise import Pointwise
-from graphjson._ops.reduction import CustomReduction, Reduction
+from graphjson._ops.reduction import GROUP_OFFSET, CustomReduction, Reduction
 from graphjson._ops.rng import Rng
 from graphjson._ops.rope import Rope, RopeBackward, Rotation
 from graphjson._runtime.groups import groups_of
@@ -21,7 +22,7 @@ _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 def _each(function: Callable[[float], float], x: Array) -> Array:
-    """For the functions that `math` has and NumPy lacks."""
+    """Applies a function that `math` has and NumPy lacks."""
     return np.fromiter(map(function, x.flat), float, x.size).reshape(x.shape)
 
 
@@ -34,7 +35,7 @@ def _normal_cdf(x: Array) -> Array:
 
 
 def _gelu_gate(x: Array) -> Array:
-    """(1 + tanh u) / 2, in a form that keeps its digits for a negative u."""
+    """Returns (1 + tanh u) / 2, in a form that keeps its digits for a negative u."""
     return _sigmoid(2 * _GELU_SLOPE * (x + _GELU_CUBIC * x**3.0))
 
 
@@ -136,12 +137,8 @@ def pointwise(op: Pointwise, node: Node, x: Values) -> Values:
     operands, result = [x[port] for port in sorted(node.inputs)], node["OUT_0"]
     if result.ragged_offset is None:
         return {"OUT_0": _apply(op, operands)}
-    return {
-        "OUT_0": [
-            _apply(op, [value[n][None] if isinstance(value, list) else value for value in operands], n)[0]
-            for n in range(result.dim[0])
-        ]
-    }
+    sequences = ([each[n][None] if isinstance(each, list) else each for each in operands] for n in range(result.dim[0]))
+    return {"OUT_0": [_apply(op, sequence, n)[0] for n, sequence in enumerate(sequences)]}
 
 
 def _sum(x: Array, axes: Dims) -> Array:
@@ -164,9 +161,9 @@ _FOLDS: dict[str | None, Function] = {
     "NORM2": lambda x, axes: np.sqrt(_sum(x**2.0, axes)),
 }
 _UNGROUPED_ROWS = Refusal(
-    "Group_offset",
+    GROUP_OFFSET,
     "a Group_offset unless X is [1, rows, ...] and Y is [groups, 1, ...]",
-    lambda _, node: "Group_offset" in node and (node["X"].dim[0] != 1 or node["Y"].dim[1:2] != (1,)),
+    lambda _, node: GROUP_OFFSET in node and (node["X"].dim[0] != 1 or node["Y"].dim[1:2] != (1,)),
 )
 
 
@@ -174,13 +171,14 @@ _UNGROUPED_ROWS = Refusal(
 def reduction(op: Reduction, node: Node, x: Values) -> Values:
     fold, source = _FOLDS[op.mode], x["X"]
     axes = axes_to_fold(source.shape, node["Y"].dim)
-    if "Group_offset" not in x:
+    if GROUP_OFFSET not in x:
         return {"Y": fold(source, axes)}
-    groups = groups_of(node).slices(x["Group_offset"])
+    groups = groups_of(node).slices(x[GROUP_OFFSET])
     return {"Y": np.concatenate([fold(source[:, rows], tuple({1, *axes})) for rows in groups])}
 
 
-no_kernel(CustomReduction, "reducer_semantic_key", "a reducer, since the document does not hold the callback")
+_CALLBACK = Refusal("reducer_semantic_key", "a reducer, since the document does not hold the callback", lambda *_: True)
+KERNELS[CustomReduction] = Kernel(None, (_CALLBACK,))
 
 
 @kernel(Rope, RopeBackward, implements="INPUT OUTPUT DY DX FREQS output_scale rope_dim")
@@ -200,9 +198,9 @@ def rope(op: Rotation, node: Node, x: Values) -> Values:
     remark="The random stream is not cuDNN's.",
 )
 def rng(op: Rng, node: Node, x: Values) -> Values:
-    if "Y" in x:
+    if Y in x:
         return x
-    stream = generator(scalar(x, "Seed"), scalar(x, "Offset")) if op.seed is None else generator(op.seed)
+    stream = generator(x["Seed"].item(), x["Offset"].item()) if op.seed is None else generator(op.seed)
     if op.distribution == "NORMAL":
         return {"Y": stream.standard_normal(node["Y"].dim)}
     uniform = stream.random(node["Y"].dim)

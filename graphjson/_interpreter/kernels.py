@@ -12,7 +12,7 @@ import numpy as np
 
 from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import values
-from graphjson._ir import Dims, Node, Op, present, report
+from graphjson._ir import Dims, Node, Op, Port, present, report
 from graphjson._ir.op import defaults_of
 from graphjson._runtime.rounding import Array, is_whole
 
@@ -20,11 +20,9 @@ Values = Mapping[str, Any]
 Compute = Callable[[Any, Node, Values], Values]
 C = TypeVar("C", bound=Compute)
 
-_EXACT_IN_FLOAT64 = 2**53
-
 
 class Refusal(NamedTuple):
-    """A form of a kind that has no result to work out."""
+    """A form of a node kind whose result the document does not determine."""
 
     #: The port or the attribute to point at.
     where: str
@@ -75,17 +73,13 @@ def unimplemented(node: Node) -> Iterator[Finding]:
             yield refused(node, name, f"{name}, which it does not implement")
 
 
-def no_kernel(kind: type[Op], where: str, reason: str) -> None:
-    KERNELS[kind] = Kernel(None, (Refusal(where, reason, lambda *_: True),))
-
-
 def refused(node: Node, where: str, reason: str) -> Finding:
     return report(values.NO_REFERENCE, node, where, f"the reference cannot run {reason}")
 
 
-def scalar(x: Values, port: str, default: float = 1.0) -> float:
-    number: float = x[port].item() if port in x else default
-    return number
+def scalar(x: Values, port: Port, default: float = 1.0) -> float:
+    """Returns the number on an optional port."""
+    return float(x[port].item()) if port in x else default
 
 
 def axes_to_fold(shape: Dims, target: Dims) -> Dims:
@@ -93,21 +87,19 @@ def axes_to_fold(shape: Dims, target: Dims) -> Dims:
 
 
 def sum_to(array: Array, shape: Dims) -> Array:
-    """The gradient of broadcasting from `shape`."""
-    total: Array = array.sum(axes_to_fold(array.shape, shape), keepdims=True)
-    return total
+    """Sums over the axes on which `shape` was broadcast."""
+    return np.asarray(array.sum(axes_to_fold(array.shape, shape), keepdims=True))
 
 
 def amax(array: Array) -> float:
-    """The largest magnitude. Like the GPU's, it passes over NaN."""
-    largest: float = np.fmax.reduce(np.abs(array), None, initial=0)
-    return largest
+    """Returns the largest magnitude. It ignores NaN, as the GPU does."""
+    return float(np.fmax.reduce(np.abs(array), None, initial=0))
 
 
 def product(left: Array, right: Array) -> Array:
-    """The matrix product. Integers go through BLAS too wherever that is exact, since NumPy's own loop is slow."""
+    """Multiplies matrices. Integers go through BLAS too where that is exact, since NumPy's own loop is slow."""
     if is_whole(left) and is_whole(right):
         bound = amax(left.astype(float)) * amax(right.astype(float)) * left.shape[-1]
-        if bound < _EXACT_IN_FLOAT64:
+        if bound < 2**53:  # float64 holds every integer up to this
             return np.asarray(left.astype(float) @ right.astype(float), np.int64)
     return np.asarray(left @ right)

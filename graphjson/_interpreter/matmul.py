@@ -2,21 +2,22 @@
 
 import numpy as np
 
-from graphjson._interpreter.kernels import Refusal, Values, amax, kernel, product, scalar
+from graphjson._interpreter.kernels import Refusal, Values, amax, kernel, product
 from graphjson._ir import Node, has
-from graphjson._ops.matmul import M_OVERRIDE, N_OVERRIDE, Matmul, MatmulFp8, MoeGroupedMatmul, MoeGroupedMatmulBackward
+from graphjson._ops import matmul as kinds
+from graphjson._ops.matmul import K_OVERRIDE, M_OVERRIDE, N_OVERRIDE, Matmul, MatmulFp8, MoeGroupedMatmul
 from graphjson._runtime.groups import destinations, groups_of
 from graphjson._runtime.rounding import Array
 
 
 def _overridden_product(x: Values, padding: float) -> Array:
     left, right = x["A"], x["B"]
-    if "K_override" in x:
+    if K_OVERRIDE in x:
         inner = np.arange(left.shape[-1])
-        left, right = np.where(inner < x["K_override"], left, 0), np.where(inner[:, None] < x["K_override"], right, 0)
+        left, right = np.where(inner < x[K_OVERRIDE], left, 0), np.where(inner[:, None] < x[K_OVERRIDE], right, 0)
     result = product(left, right)
     rows, columns = result.shape[-2:]
-    for port, index in (("M_override", np.arange(rows)[:, None]), ("N_override", np.arange(columns))):
+    for port, index in ((M_OVERRIDE, np.arange(rows)[:, None]), (N_OVERRIDE, np.arange(columns))):
         if port in x:
             result = np.where(index < x[port], result, padding)
     return result
@@ -37,8 +38,8 @@ def matmul(op: Matmul, node: Node, x: Values) -> Values:
 
 @kernel(MatmulFp8, implements=f"{_PRODUCT} Descale_A Descale_B Scale_C Amax_C")
 def matmul_fp8(op: MatmulFp8, node: Node, x: Values) -> Values:
-    result = _overridden_product(x, 0) * scalar(x, "Descale_A") * scalar(x, "Descale_B")
-    return {"C": result * scalar(x, "Scale_C"), "Amax_C": amax(result)}
+    result = _overridden_product(x, 0) * x["Descale_A"].item() * x["Descale_B"].item()
+    return {"C": result * x["Scale_C"].item(), "Amax_C": amax(result)}
 
 
 @kernel(MoeGroupedMatmul, implements="Token Weight FirstTokenOffset TokenIndex TokenKs TopKScores Output mode top_k")
@@ -58,7 +59,7 @@ def grouped_matmul(op: MoeGroupedMatmul, node: Node, x: Values) -> Values:
     return {"Output": result}
 
 
-@kernel(MoeGroupedMatmulBackward, implements="DOutput Token FirstTokenOffset DWeight")
-def grouped_matmul_backward(op: MoeGroupedMatmulBackward, node: Node, x: Values) -> Values:
+@kernel(kinds.MoeGroupedMatmulBackward, implements="DOutput Token FirstTokenOffset DWeight")
+def grouped_matmul_backward(op: kinds.MoeGroupedMatmulBackward, node: Node, x: Values) -> Values:
     groups = groups_of(node).slices(x["FirstTokenOffset"])
     return {"DWeight": np.stack([product(x["Token"][0, rows].T, x["DOutput"][0, rows]) for rows in groups])}

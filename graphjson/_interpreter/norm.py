@@ -7,6 +7,7 @@ import numpy as np
 from graphjson._interpreter.kernels import Refusal, Values, kernel, scalar, sum_to
 from graphjson._ir import Dims, Node, Op
 from graphjson._ops import batchnorm, norm
+from graphjson._ops.norm import BIAS, EPSILON, INV_VARIANCE, MEAN, SCALE
 from graphjson._runtime.rounding import Array
 
 _FORWARD = "X Y SCALE BIAS MEAN INV_VARIANCE"
@@ -16,14 +17,13 @@ _PEERS = Refusal("peer_stats", "peer_stats, which hold the sums of other GPUs", 
 _NO_STATISTICS = Refusal(
     "inputs",
     "a node without MEAN and INV_VARIANCE, since it has no epsilon to work them out with",
-    lambda _, node: "MEAN" not in node or "INV_VARIANCE" not in node,
+    lambda _, node: MEAN not in node or INV_VARIANCE not in node,
 )
 
 
 def _axes(node: Node) -> Dims:
-    if isinstance(node.op, norm.Normalization):
-        return node.op.normalized_axes(node)
-    return (0, *range(2, len(node["X"].dim)))
+    of_batch_norm = (0, *range(2, len(node["X"].dim)))
+    return node.op.normalized_axes(node) if isinstance(node.op, norm.Normalization) else of_batch_norm
 
 
 def _count(node: Node) -> int:
@@ -35,28 +35,28 @@ def _is_centred(op: Op) -> bool:
 
 
 def moments(node: Node, source: Array) -> tuple[Array, Array]:
-    """The mean and the biased variance. An RMS norm takes the mean to be zero."""
+    """Returns the mean and the biased variance. An RMS norm takes the mean to be zero."""
     axes = _axes(node)
     mean = source.mean(axes, keepdims=True) if _is_centred(node.op) else np.zeros(())
     return mean, np.square(source - mean).mean(axes, keepdims=True)
 
 
 def _statistics(x: Values, mean: Array, variance: Array, count: float) -> dict[str, Array]:
-    results = {"MEAN": mean, "INV_VARIANCE": 1 / np.sqrt(variance + scalar(x, "EPSILON"))}
-    if "MOMENTUM" in x:
-        momentum = scalar(x, "MOMENTUM")
+    results = {"MEAN": mean, "INV_VARIANCE": 1 / np.sqrt(variance + scalar(x, EPSILON))}
+    if batchnorm.MOMENTUM in x:
+        momentum = scalar(x, batchnorm.MOMENTUM)
         for name, value in (("MEAN", mean), ("VAR", variance * count / (count - 1))):
             results[f"NEXT_RUNNING_{name}"] = (1 - momentum) * x[f"PREV_RUNNING_{name}"] + momentum * value
     return results
 
 
 def _normalized(x: Values) -> Array:
-    return np.asarray((x["X"] - x.get("MEAN", 0)) * x["INV_VARIANCE"])
+    return np.asarray((x["X"] - x.get(MEAN, 0)) * x["INV_VARIANCE"])
 
 
 @kernel(batchnorm.BatchNormInference, implements=_FORWARD)
 def scale_and_shift(op: Op, node: Node, x: Values) -> Values:
-    return {"Y": _normalized(x) * x.get("SCALE", 1) + x.get("BIAS", 0)}
+    return {"Y": _normalized(x) * x.get(SCALE, 1) + x.get(BIAS, 0)}
 
 
 @kernel(
@@ -78,12 +78,12 @@ def forward(op: Op, node: Node, x: Values) -> Values:
 @kernel(norm.InstanceNormBackward, implements=f"{_BACKWARD} DX", refuses=[_NO_STATISTICS])
 @kernel(batchnorm.BatchNormBackward, implements=f"{_BACKWARD} DX", refuses=[_PEERS])
 def backward(op: Op, node: Node, x: Values) -> Values:
-    if isinstance(op, norm.BackwardNorm) and "SCALE" in x:
+    if isinstance(op, norm.BackwardNorm) and SCALE in x:
         x = {**x, "SCALE": x["SCALE"].reshape(op.scale_dim(node))}
-    axes, normalized, gradient = _axes(node), _normalized(x), x["DY"] * x.get("SCALE", 1)
+    axes, normalized, gradient = _axes(node), _normalized(x), x["DY"] * x.get(SCALE, 1)
     centred = gradient - gradient.mean(axes, keepdims=True) if _is_centred(op) else gradient
     results = {"DX": x["INV_VARIANCE"] * (centred - normalized * (gradient * normalized).mean(axes, keepdims=True))}
-    if "SCALE" in x:
+    if SCALE in x:
         results |= {port: total.reshape(node["SCALE"].dim) for port, total in _affine_gradients(x, normalized).items()}
     return results
 
@@ -111,7 +111,7 @@ def channel_sums(op: Op, node: Node, x: Values) -> Values:
     implements=f"SUM SQ_SUM ACCUM_COUNT SCALE BIAS EPSILON MEAN INV_VARIANCE EQ_SCALE EQ_BIAS {_RUNNING}",
 )
 def finalize(op: Op, node: Node, x: Values) -> Values:
-    count = scalar(x, "ACCUM_COUNT")
+    count = x["ACCUM_COUNT"].item()
     mean = x["SUM"] / count
     statistics = _statistics(x, mean, x["SQ_SUM"] / count - np.square(mean), count)
     scale = x["SCALE"] * statistics["INV_VARIANCE"]

@@ -1,4 +1,4 @@
-"""From a caller's keys and arrays to a graph's tensors and their host form."""
+"""Matches a caller's keys with a graph's tensors, and converts the arrays to host form."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -24,13 +24,13 @@ _MOST_LISTED = 8
 
 
 def inputs_of(graph: Graph) -> list[Tensor]:
-    """The graph's inputs, and the scalars whose value the document lost for not being finite."""
-    used = dict.fromkeys(tensor for node in graph.nodes for tensor in node.inputs.values())
-    return graph.inputs + [tensor for tensor in used if tensor.scalar and tensor.scalar.value is None]
+    """Returns the graph's inputs, and the scalars whose value the document lost for not being finite."""
+    lost = (t for node in graph.nodes for t in node.inputs.values() if t.scalar and t.scalar.value is None)
+    return [*graph.inputs, *dict.fromkeys(lost)]
 
 
 def keys_of(graph: Graph) -> dict[Tensor, str]:
-    """Each tensor's key: its name where that is unique and a file can hold it, or else its uid."""
+    """Returns each tensor's key: its name where that is unique and a file can hold it, or else its uid."""
     tensors = graph.tensors
     taken = Counter(key for tensor in tensors for key in {tensor.name, str(tensor.uid)})
     taken.update(["", "", "__metadata__"])  # safetensors keeps the last for itself
@@ -38,21 +38,21 @@ def keys_of(graph: Graph) -> dict[Tensor, str]:
 
 
 def match_keys(graph: Graph, keys: Iterable[K], candidates: list[Tensor], role: str = "input") -> dict[K, Tensor]:
-    """The candidate that each key names."""
+    """Returns the candidate that each key names, or raises."""
     matched, findings = _match(graph, keys, candidates, role)
     refuse(findings)
     return matched
 
 
 def bind(graph: Graph, given: Mapping[K, ArrayLike]) -> Arrays:
-    """The given inputs in host form. Some may be missing."""
+    """Returns the given inputs in host form, or raises. Some inputs may be missing."""
     arrays, findings = bind_partly(graph, given)
     refuse(findings)
     return arrays
 
 
 def bind_partly(graph: Graph, given: Mapping[K, ArrayLike]) -> tuple[Arrays, list[Finding]]:
-    """Those of the given inputs that fit their tensors, and what is wrong with the others."""
+    """Returns those of the given inputs that fit their tensors, and findings for the others."""
     matched, findings = _match(graph, given, inputs_of(graph), "input")
     arrays = {}
     for key, tensor in matched.items():
@@ -69,27 +69,20 @@ def require_all(graph: Graph, bound: Iterable[Tensor]) -> None:
     refuse(values.MISSING_INPUT.at(tensor, (), f"no value is given for {label(tensor)}") for tensor in missing)
 
 
-def _index(tensors: Iterable[Tensor]) -> dict[Key, list[Tensor]]:
-    index: dict[Key, list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        keys: list[Key | None] = [tensor.name or None, str(tensor.uid), tensor.uid]
-        for key in dict.fromkeys(keys):
-            if key is not None:
-                index[key].append(tensor)
-    return dict(index)
-
-
 def _match(
     graph: Graph, keys: Iterable[K], candidates: list[Tensor], role: str
 ) -> tuple[dict[K, Tensor], list[Finding]]:
-    index, findings = _index(candidates), []
+    findings = []
+    index: dict[Key | None, list[Tensor]] = defaultdict(list)
+    for tensor in candidates:
+        for alias in {tensor.name or None, str(tensor.uid), tensor.uid}:
+            index[alias].append(tensor)
     key_of: dict[Tensor, K] = {}
     for key in keys:
         # A caller's tensor belongs to the graph that the resolved one is a copy of.
         written: Key = (key.name if key.uid is None else key.uid) if isinstance(key, Tensor) else key
         shown = quote(written) if isinstance(written, str) else f"uid {written}"
-        found = index.get(written, [])
-        if not found:
+        if not (found := index[written]):
             findings.append(_unknown(graph, written, shown, candidates, role))
         elif len(found) > 1:
             message = f"{shown} could be {listing([label(tensor) for tensor in found[:_MOST_LISTED]], 'or')}"
@@ -113,38 +106,40 @@ def _unknown(graph: Graph, key: Key, shown: str, candidates: list[Tensor], role:
     return values.UNKNOWN_KEY.at(None, (), f"{shown} is the name or uid of no tensor", help)
 
 
-def _unfit(tensor: Tensor, problem: str, help: str | None = None) -> RunError:
+def _value_error(tensor: Tensor, problem: str, help: str | None = None) -> RunError:
     message = f"{label(tensor)} is {tensor.data_type}, but {problem}"
     return RunError([values.ARRAY_VALUES.at(tensor, ("data_type",), message, help)])
 
 
 def _converted(tensor: Tensor, given: ArrayLike) -> Array:
-    """The array in the tensor's type. Only floats may be rounded, and only within range."""
+    """Converts an array to the tensor's type. Only floats may be rounded, and only within range."""
     data_type = type_of(tensor)
     if reason := unsupported_type(data_type):
-        raise _unfit(tensor, reason)
+        raise _value_error(tensor, reason)
     try:
         array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise _unfit(tensor, f"what is given for it is not an array: {error}") from None
+        raise _value_error(tensor, f"what is given for it is not an array: {error}") from None
     if array.dtype.kind not in "biufV" or not np.can_cast(array.dtype, np.float64):
-        raise _unfit(tensor, f"its array holds {array.dtype}, not real numbers")
+        raise _value_error(tensor, f"its array holds {array.dtype}, not real numbers")
     if is_floating(data_type) and array.dtype.kind in "iu" and array.itemsize * 8 == max(BITS[data_type], 8) <= 16:
-        raise _unfit(tensor, f"its array is {array.dtype}, which could be values or raw bits", "Give it as floats.")
+        raise _value_error(
+            tensor, f"its array is {array.dtype}, which could be values or raw bits", "Give it as floats."
+        )
     distinct = compact(array)
     stored = store(distinct, data_type)
     if stored.dtype != distinct.dtype:
         if is_floating(data_type) and not is_whole(array) and data_type != "FP8_E8M0":
             (lowest, highest), wide = limits(data_type), distinct.astype(np.float64)
-            kept = stored.astype(np.float64) == wide
-            changed = (((wide < lowest) | (wide > highest)) & ~kept) | (np.isnan(wide) & ~np.isnan(stored))
+            exact = stored.astype(np.float64) == wide
+            changed = (((wide < lowest) | (wide > highest)) & ~exact) | (np.isnan(wide) & ~np.isnan(stored))
         else:
             changed = stored.astype(np.int64 if is_whole(stored) else np.float64) != distinct
             if data_type == "INT64" and not is_whole(array):
                 changed |= distinct.astype(np.float64) == 2.0**63  # as a float, it equals the largest INT64
         if changed.any():
             where = np.unravel_index(changed.argmax(), changed.shape)
-            raise _unfit(tensor, f"cannot hold {distinct[where]}, at {list(map(int, where))} in its array")
+            raise _value_error(tensor, f"cannot hold {distinct[where]}, at {list(map(int, where))} in its array")
     return np.broadcast_to(stored, array.shape)
 
 
@@ -160,7 +155,7 @@ def _shaped(tensor: Tensor, array: Array) -> Array:
         raise RunError([values.ARRAY_SHAPE.at(tensor, ("dim",), message)])
     array = array.reshape(tensor.dim)
     if tensor.reordering_type == "NONE":
-        _require_survival(tensor, array, tensor.stride)
+        _require_equal_aliases(tensor, array, tensor.stride)
     return array
 
 
@@ -170,19 +165,18 @@ def _packed(tensor: Tensor, array: Array) -> Array:
     if array.ndim <= 1 or (not token and len(shape) <= 1):
         return array.ravel()
     if array.ndim > 3 or token not in (shape, _squeezed(array.shape[1:])):
-        message = (
-            f"{label(tensor)} is ragged, so its array is flat or [tokens, {heads}, {width}], not {list(array.shape)}"
-        )
+        message = f"{label(tensor)} is ragged, so its array is flat or [tokens, {heads}, {width}], "
+        message += f"not {list(array.shape)}"
         raise RunError([values.ARRAY_SHAPE.at(tensor, ("dim",), message, "Pack the sequences one after another.")])
     if not array.size:
         return array.ravel()
     tokens, stride = array.reshape(-1, heads, width), (tensor.stride[2], tensor.stride[1], tensor.stride[3])
-    _require_survival(tensor, tokens, stride)
+    _require_equal_aliases(tensor, tokens, stride)
     require_span(tensor, tokens, stride)
     return lay_out(tokens, stride)
 
 
-def _require_survival(tensor: Tensor, array: Array, stride: Dims) -> None:
+def _require_equal_aliases(tensor: Tensor, array: Array, stride: Dims) -> None:
     if overlaps(array.shape, stride) is not False and not survives(tensor, array, stride):
         message = f"{label(tensor)} has stride {list(tensor.stride)}, but elements that share an address differ"
         help = "Repeat the values along each axis of stride 0, or give the tensor strides that do not overlap."

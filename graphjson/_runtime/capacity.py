@@ -1,4 +1,4 @@
-"""Refusing what would not fit in the host's memory, before any of it is allocated."""
+"""Refuses work that would not fit in the host's memory, before any of it is allocated."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ WORKING_BYTES = 24
 
 
 def elements(tensor: Tensor, arrays: Arrays) -> int:
-    """The size of a tensor in host form. For a ragged one that is 0 until its offsets are known."""
+    """Returns the size of a tensor in host form. For a ragged one that is 0 until its offsets are known."""
     if tensor.ragged_offset is None:
         return element_count(tensor)
     return packing(tensor, arrays).size if is_placed(tensor, arrays) else 0
@@ -26,14 +26,14 @@ def host_bytes(tensor: Tensor, arrays: Arrays) -> int:
 
 
 def working_bytes(tensor: Tensor, arrays: Arrays) -> int:
-    """What a kernel takes to work on a tensor. It never sees the gaps of a ragged one."""
+    """Returns the memory that a kernel takes to work on a tensor. It never sees the gaps of a ragged one."""
     if tensor.ragged_offset and is_placed(tensor, arrays):
         return WORKING_BYTES * sum(packing(tensor, arrays).rows) * tensor.dim[1] * tensor.dim[3]
     return WORKING_BYTES * elements(tensor, arrays)
 
 
 def require_memory(needed: int, tensors: Iterable[Tensor], arrays: Arrays, job: str = "it") -> None:
-    """Refuse a job of `needed` bytes that the machine cannot hold, and name the largest of its tensors."""
+    """Refuses a job of `needed` bytes that the machine cannot hold, and names the largest of its tensors."""
     memory = host_memory()
     if needed > memory:
         largest = max(tensors, key=lambda tensor: elements(tensor, arrays))
@@ -45,5 +45,5 @@ def require_memory(needed: int, tensors: Iterable[Tensor], arrays: Arrays, job: 
 
 
 def require_span(tensor: Tensor, array: Array, stride: Dims) -> None:
-    """Refuse to lay a tensor's array out at strides that reach past the machine's memory."""
+    """Refuses to lay an array out at strides that reach past the machine's memory."""
     require_memory(span(array.shape, stride) * array.itemsize, [tensor], {})

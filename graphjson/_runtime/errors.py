@@ -15,6 +15,6 @@ class RunError(GraphError):
 
 
 def refuse(findings: Iterable[Finding]) -> None:
-    """Raise the errors among the findings, if there are any."""
+    """Raises the errors among the findings, if there are any."""
     if errors := [finding for finding in findings if finding.is_error]:
         raise RunError(errors)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
+
 from graphjson._ir import Node
-from graphjson._ops.matmul import K_OVERRIDE, M_OVERRIDE, N_OVERRIDE, TOKEN, MoeGroupedMatmul
+from graphjson._ops.matmul import K_OVERRIDE, M_OVERRIDE, N_OVERRIDE, TOKEN, TOKEN_INDEX, TOKEN_KS, MoeGroupedMatmul
 from graphjson._runtime.rounding import Array
 
 
@@ -15,7 +17,7 @@ class Groups:
     rows: int
 
     def slices(self, offsets: Array) -> list[slice]:
-        """The last group runs to the end unless the offsets have an entry for it."""
+        """Returns each group's rows. The last group runs to the end unless the offsets have an entry for it."""
         bounds = [*offsets.ravel().tolist(), self.rows][: self.count + 1]
         return [slice(start, end) for start, end in pairwise(bounds)]
 
@@ -26,28 +28,25 @@ class Groups:
 
 def groups_of(node: Node) -> Groups:
     if isinstance(node.op, MoeGroupedMatmul):
-        return Groups(node.op.group_count(node), node["TokenIndex" if node.op.mode == "GATHER" else "Token"].dim[1])
+        return Groups(node.op.group_count(node), node["TokenIndex" if node.op.mode == "GATHER" else TOKEN].dim[1])
     (result,) = node.outputs.values()
     return Groups(result.dim[0], node[TOKEN if TOKEN in node else "X"].dim[1])
 
 
 def index_limits(op: MoeGroupedMatmul, node: Node) -> dict[str, int]:
-    """The index ports that the node's mode reads, and the number that each stays below."""
+    """Returns the index ports that the node's mode reads, and the number that each stays below."""
     if op.mode == "GATHER":
-        return {"TokenIndex": node["Token"].dim[1]}
-    rows = node["Output"].dim[1]
-    if op.mode == "NONE":
-        return {}
-    return {"TokenIndex": -(-rows // op.top_k) if op.mode == "SCATTER" else rows, "TokenKs": op.top_k}
+        return {TOKEN_INDEX: node["Token"].dim[1]}
+    tokens = -(-node["Output"].dim[1] // (op.top_k if op.mode == "SCATTER" else 1))
+    return {} if op.mode == "NONE" else {TOKEN_INDEX: tokens, TOKEN_KS: op.top_k}
 
 
 def destinations(op: MoeGroupedMatmul, rows: slice, index: Array, ks: Array) -> Array:
-    """SCATTER: the rows of Output that these routed rows go to."""
-    places: Array = index.ravel()[rows].astype(int) * op.top_k + ks.ravel()[rows]
-    return places
+    """Returns the rows of Output that SCATTER sends these routed rows to."""
+    return np.asarray(index.ravel()[rows].astype(int) * op.top_k + ks.ravel()[rows])
 
 
 def override_limits(node: Node) -> dict[str, int]:
-    """A matmul's override ports, and the extent that each may reach."""
+    """Returns a matmul's override ports, and the extent that each may reach."""
     extents = {M_OVERRIDE: ("A", -2), N_OVERRIDE: ("B", -1), K_OVERRIDE: ("A", -1)}
     return {port: node[operand].dim[axis] for port, (operand, axis) in extents.items() if port in node}

@@ -1,4 +1,4 @@
-"""Where the sequences of a ragged tensor lie in its packed buffer."""
+"""Locates the sequences of a ragged tensor in its packed buffer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _DEEPEST = 64
 
 
 def strided(buffer: Array, dim: Sequence[int], stride: Sequence[int], start: int = 0) -> Array:
-    """A view of a flat buffer. Nothing outside the buffer is ever addressed."""
+    """Returns a view of a flat buffer. Nothing outside the buffer is ever addressed."""
     if 0 in dim:
         return buffer[:0].reshape(dim)
     if start < 0 or start + span(dim, stride) > buffer.size:
@@ -33,7 +33,7 @@ def token_stride(tensor: Tensor) -> int:
 
 
 def sequence_span(tensor: Tensor, length: int) -> int:
-    """Elements from the first to the last one of a sequence of this length."""
+    """Counts the elements from the first to the last one of a sequence of this length."""
     return span((tensor.dim[1], length, tensor.dim[3]), tensor.stride[1:]) if length else 0
 
 
@@ -66,13 +66,13 @@ class Packing:
         return max(self.starts[-1], *(start + sequence_span(self.tensor, rows) for start, rows in placed))
 
     def sequences(self, buffer: Array, lengths: Sequence[int] | None = None) -> Iterator[Array]:
-        """A [heads, length, width] view of each sequence; of all the rows that fit, unless lengths are given."""
+        """Yields a [heads, length, width] view of each sequence, with all rows that fit unless lengths are given."""
         _, heads, _, width = self.tensor.dim
         for start, length in zip(self.starts, self.rows if lengths is None else lengths, strict=False):
             yield strided(buffer, (heads, length, width), self.tensor.stride[1:], start)
 
     def mask(self, size: int, lengths: Sequence[int] | None = None) -> Array:
-        """Which elements of a buffer belong to a sequence."""
+        """Marks the elements of a buffer that belong to a sequence."""
         used = np.zeros(size, bool)
         for sequence in self.sequences(used, lengths):
             sequence[...] = True
@@ -80,7 +80,7 @@ class Packing:
 
 
 def offsets_of(tensor: Tensor) -> list[Tensor]:
-    """A tensor's offsets, then the offsets of those, and so on."""
+    """Returns a tensor's offsets, then the offsets of those, and so on."""
     chain = [tensor]
     while (outer := chain[-1].ragged_offset) is not None:
         if len(chain) > _DEEPEST:
@@ -95,12 +95,12 @@ def is_placed(tensor: Tensor, arrays: Arrays) -> bool:
 
 
 def ragged_tensors(graph: Graph) -> list[Tensor]:
-    """Each after its offsets, where those are ragged too."""
+    """Returns the ragged tensors, each after its offsets where those are ragged too."""
     return sorted((t for t in graph.tensors if t.ragged_offset), key=lambda tensor: len(offsets_of(tensor)))
 
 
 def entries(tensor: Tensor, arrays: Arrays) -> list[int]:
-    """The values of offsets or lengths, one for each index of axis 0. They may be ragged themselves, to any depth."""
+    """Returns the offsets or lengths, one for each index of axis 0. They may be ragged themselves, to any depth."""
     *inners, outermost = tensor, *offsets_of(tensor)
     numbers: list[int] = arrays[outermost].ravel().tolist()
     for inner in reversed(inners):

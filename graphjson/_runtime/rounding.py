@@ -27,7 +27,7 @@ _TYPES: dict[DataType, np.dtype[Any]] = {
 
 
 def unsupported_type(data_type: DataType) -> str | None:
-    """Why a type has no arrays, if it has none."""
+    """Returns why a type has no arrays, if it has none."""
     if data_type in _TYPES:
         return None
     if data_type in _NAMES:
@@ -50,7 +50,7 @@ def is_whole(array: Array) -> bool:
 
 
 def limits(data_type: DataType) -> tuple[float, float]:
-    """The lowest and the highest finite value."""
+    """Returns the lowest and the highest finite value."""
     if data_type in BOOLEANS:
         return 0, 1
     if data_type in INTEGERS:
@@ -61,17 +61,17 @@ def limits(data_type: DataType) -> tuple[float, float]:
 
 
 def compact(array: Array) -> Array:
-    """A view without the repeats along the axes that are broadcast."""
+    """Returns a view without the repeats along the axes that are broadcast."""
     return array[(..., *(slice(None) if step else slice(1) for step in array.strides))]
 
 
 def widen(array: Array) -> Array:
-    """The same values as int64 or float64, read-only. A broadcast stays one."""
+    """Returns the same values as int64 or float64, read-only. A broadcast array stays one."""
     return np.broadcast_to(compact(array).astype(np.int64 if is_whole(array) else np.float64, copy=False), array.shape)
 
 
 def store(values: ArrayLike, data_type: DataType) -> Array:
-    """Round to nearest even. Integers and floats of up to 8 bits saturate, as cuDNN's do; NaN becomes integer 0."""
+    """Rounds to nearest even. Integers and floats of up to 8 bits saturate, as cuDNN's do; NaN becomes integer 0."""
     array, dtype = np.asarray(values), _TYPES[data_type]
     if array.dtype == dtype:
         return array
@@ -89,11 +89,11 @@ def store(values: ArrayLike, data_type: DataType) -> Array:
 
 
 def embedded(tensor: Tensor) -> Array:
-    """The value that the document holds for a tensor, in host form."""
+    """Returns the value that the document holds for a tensor, in host form."""
     assert tensor.scalar is not None and tensor.scalar.value is not None
     return np.broadcast_to(store(tensor.scalar.value, type_of(tensor)), tensor.dim)
 
 
 def generator(*numbers: float) -> np.random.Generator:
-    """A random stream that these integers, of either sign, decide."""
+    """Returns a random stream that is seeded by these integers, of either sign."""
     return np.random.default_rng([int(number) % 2**64 for number in numbers])

@@ -24,17 +24,16 @@ class Side:
     holders: dict[Tensor, int]
 
     def decode(self, values: Array | None) -> list[int]:
-        """The lengths, from the values of `source`."""
+        """Returns the lengths, from the values of `source`."""
         if values is None:
             return [self.longest] * self.batch
         listed: list[int] = values.ravel().tolist()
         return [end - start for start, end in pairwise(listed)] if self.is_cumulative else listed
 
     def lengths(self, arrays: Arrays) -> list[int] | None:
-        """None if they are not among the arrays."""
-        if self.source is None:
-            return self.decode(None)
-        return self.decode(arrays[self.source]) if self.source in arrays else None
+        """Returns the lengths, or None if they are not among the arrays."""
+        values = arrays.get(self.source) if self.source else None
+        return None if self.source and values is None else self.decode(values)
 
     def rows(self, holder: Tensor, lengths: list[int]) -> list[int]:
         return [-(-length // self.holders[holder]) for length in lengths]
@@ -44,28 +43,24 @@ def sides_of(op: Attention, node: Node) -> tuple[Side, Side]:
     sizes, tables = op.sizes(node), page_tables(node)
 
     def side(tokens: Axis, longest: int, total: int | None) -> Side:
-        holders = {}
-        for port, tensor in present(node, *op.inputs, *op.outputs):
-            if token_axis(port) is tokens:
-                holders[node[tables.get(port, port)]] = tensor.dim[2] if port in tables else 1
+        own = (port for port, _ in present(node, *op.inputs, *op.outputs) if token_axis(port) is tokens)
+        holders = {node[tables.get(port, port)]: node[port].dim[2] if port in tables else 1 for port in own}
         lengths = length_port(node, tokens)
         return Side(sizes.batch, longest, total, node.inputs.get(lengths), lengths in CUMULATIVE_LENGTHS, holders)
 
-    return (
-        side(QUERIES, sizes.query_length, op.max_total_seq_len_q),
-        side(KEYS, sizes.key_length, op.max_total_seq_len_kv),
-    )
+    queries = side(QUERIES, sizes.query_length, op.max_total_seq_len_q)
+    return queries, side(KEYS, sizes.key_length, op.max_total_seq_len_kv)
 
 
 def attentions(graph: Graph) -> Iterator[tuple[Node, Side, Side]]:
-    """Each attention node, with its query side and its key side."""
+    """Yields each attention node, with its query side and its key side."""
     for node in graph.nodes:
         if isinstance(node.op, Attention):
             yield node, *sides_of(node.op, node)
 
 
 def rows_in_use(graph: Graph, arrays: Arrays) -> dict[Tensor, list[int]]:
-    """For each sequence, the rows of a tensor that attention reads or writes, where the lengths are known."""
+    """Returns the rows of each sequence that attention reads or writes, for the tensors whose lengths are known."""
     used: dict[Tensor, list[int]] = {}
     for _, *sides in attentions(graph):
         for side in sides:

@@ -1,4 +1,4 @@
-"""From host form to the bytes of a device buffer, and back."""
+"""Converts from host form to the bytes of a device buffer, and back."""
 
 from math import prod
 
@@ -21,7 +21,7 @@ _TILE_ORDER = (0, 1, 4, 3, 2, 5)
 
 
 def obstacle(graph: Graph, tensor: Tensor) -> str | None:
-    """Why the bytes of a tensor are not known, if they are not."""
+    """Returns why the layout of a tensor's bytes is not known, if it is not."""
     if reason := unsupported_type(type_of(tensor)):
         return reason
     if tensor.reordering_type == "NONE":
@@ -34,7 +34,7 @@ def obstacle(graph: Graph, tensor: Tensor) -> str | None:
 
 
 def memory_size(graph: Graph, tensor: Tensor, arrays: Arrays) -> int:
-    """The bytes of a tensor's buffer. A ragged tensor needs itself or its offsets in `arrays`."""
+    """Returns the size of a tensor's buffer in bytes. A ragged tensor needs itself or its offsets in `arrays`."""
     if tensor.ragged_offset:
         elements = arrays[tensor].size if tensor in arrays else packing(tensor, arrays).size
     elif tensor.reordering_type == "F8_128x4":
@@ -45,7 +45,7 @@ def memory_size(graph: Graph, tensor: Tensor, arrays: Arrays) -> int:
 
 
 def to_memory(graph: Graph, tensor: Tensor, array: Array, *, poison: bool = False) -> Array:
-    """The bytes of a tensor's buffer. Gaps between its rows are zero, or NaN with `poison`."""
+    """Returns the bytes of a tensor's buffer. Gaps between its rows are zero, or NaN with `poison`."""
     if tensor.ragged_offset:
         elements = array.ravel()
     elif tensor.reordering_type == "F8_128x4":
@@ -64,7 +64,7 @@ def to_memory(graph: Graph, tensor: Tensor, array: Array, *, poison: bool = Fals
 
 
 def from_memory(graph: Graph, tensor: Tensor, memory: Array) -> Array:
-    """The host form of the bytes of a tensor's buffer."""
+    """Converts the bytes of a tensor's buffer to host form."""
     bits = BITS[type_of(tensor)]
     elements = (unpack(memory, bits) if bits < 8 else memory).view(numpy_type(type_of(tensor)))
     if tensor.ragged_offset:
@@ -77,13 +77,13 @@ def from_memory(graph: Graph, tensor: Tensor, memory: Array) -> Array:
 
 
 def unpack(memory: Array, bits: int) -> Array:
-    """A byte for each value of fewer than 8 bits. The first value is in the lowest bits."""
+    """Gives each value of fewer than 8 bits a byte. The first value is in the lowest bits."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     return np.ravel((memory[:, None] >> shifts) & ((1 << bits) - 1))
 
 
 def lay_out(array: Array, stride: Dims, gap_byte: int = 0) -> Array:
-    """A flat buffer that holds the array at these strides."""
+    """Returns a flat buffer that holds the array at these strides."""
     if same_layout(array.shape, stride, row_major(array.shape)):
         return array.ravel()
     buffer = np.full(span(array.shape, stride) * array.itemsize, gap_byte, np.uint8).view(array.dtype)
@@ -93,7 +93,7 @@ def lay_out(array: Array, stride: Dims, gap_byte: int = 0) -> Array:
 
 
 def survives(tensor: Tensor, array: Array, stride: Dims) -> bool:
-    """Whether the elements that these strides give one address are equal."""
+    """Returns whether the elements that share an address at these strides are equal."""
     raw = array.view(f"u{array.itemsize}")
     require_span(tensor, array, stride)
     stored = strided(lay_out(raw, stride), raw.shape, stride)
@@ -101,7 +101,7 @@ def survives(tensor: Tensor, array: Array, stride: Dims) -> bool:
 
 
 def as_held(tensor: Tensor, array: Array) -> Array:
-    """A tensor's values as its memory would hold them: elements that share an address become equal."""
+    """Returns a tensor's values as its memory would hold them: elements that share an address become equal."""
     if tensor.ragged_offset:
         return array
     array = np.broadcast_to(array, tensor.dim)
@@ -112,7 +112,7 @@ def as_held(tensor: Tensor, array: Array) -> Array:
 
 
 def _block(graph: Graph, scale: Tensor) -> Dims:
-    """The elements that each entry of a scale stands for. A tiled tensor's strides do not say; its node does."""
+    """Returns the block that one entry of a scale covers. A tiled tensor's strides do not say; its node does."""
     for node in graph.nodes:
         if isinstance(node.op, BlockScaleQuantize | BlockScaleDequantize) and node["scale"] is scale:
             return node.op.block(node)

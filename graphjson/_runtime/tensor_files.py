@@ -57,13 +57,10 @@ def encode_tensors(arrays: Mapping[str, Array], *, as_npz: bool = False) -> byte
 
 
 def memory_to_write(path: StrPath, arrays: Sequence[tuple[int, np.dtype[Any]]]) -> int:
-    """The bytes that `write_tensors` takes beside contiguous arrays of these sizes and types."""
-    total = 0
-    for size, dtype in arrays:
-        written = _written_type(dtype, _is_npz(path))
-        # The file is built in memory and copied once, and an array that changes its type is copied before that.
-        total += size * written.itemsize * (2 if written == dtype else 3)
-    return total
+    """Returns the bytes that `write_tensors` takes beside contiguous arrays of these sizes and types."""
+    written = ((size, dtype, _written_type(dtype, _is_npz(path))) for size, dtype in arrays)
+    # The file is built in memory and copied once, and an array that changes its type is copied before that.
+    return sum(size * new.itemsize * (2 if new == old else 3) for size, old, new in written)
 
 
 def _written_type(dtype: np.dtype[Any], as_npz: bool) -> np.dtype[Any]:

@@ -19,7 +19,7 @@ _FLOAT, _TF32 = 1e-4, 1e-3
 
 @dataclass(frozen=True)
 class Comparison:
-    """How far one output is from the expected one."""
+    """The distance of one output from the expected one."""
 
     tensor: Tensor
     #: The norm of the difference over the norm of the expected values; inf where NaNs or infinities differ.
@@ -41,14 +41,14 @@ class Comparison:
 
 
 def tolerance(graph: Graph) -> float:
-    """For floating outputs. It follows the narrowest type that the graph's values pass through."""
+    """Returns the tolerance of floating outputs, which follows the narrowest type in the graph."""
     tensors = [t for node in graph.nodes for t in (node.inputs | node.outputs).values() if not t.is_pass_by_value]
     least = _TF32 if any(node.op.is_contraction for node in graph.nodes) else _FLOAT
     return max([least, *(_TOLERANCES.get(type_of(tensor), 0) for tensor in tensors)])
 
 
 def check_outputs(graph: Graph, inputs: Arrays, got: Arrays) -> list[Comparison]:
-    """Compare outputs with the reference's, which takes over the random numbers that are among them."""
+    """Compares outputs with the reference's. The reference reuses any random numbers that are among them."""
     reused = {dump: got[dump] for node in graph.nodes if (dump := _random_numbers(node)) in got and dump}
     skipped = dict.fromkeys(random_outputs(graph, reused), "cuDNN's random stream decides it, and no output holds that")
     skipped |= dict.fromkeys(reused, "it holds cuDNN's random numbers, which the reference took over")
@@ -61,16 +61,16 @@ def check_outputs(graph: Graph, inputs: Arrays, got: Arrays) -> list[Comparison]
 def reached_by_padding(
     graph: Graph, inputs: Arrays, got: Arrays, run: Callable[[Arrays], Arrays]
 ) -> list[Tensor] | None:
-    """The outputs that change when `run` is given NaN in the rows past each length; None if there are no such rows."""
-    spoiled = poisoned_padding(graph, inputs)
-    if not spoiled:
+    """Returns the outputs that change when the rows past each length are NaN, or None if there are no such rows."""
+    padded = poisoned_padding(graph, inputs)
+    if not padded:
         return None
-    again = run(poisoned(graph, inputs) | spoiled)
+    again = run(poisoned(graph, inputs) | padded)
     return [found.tensor for found in compare(graph, inputs, again, got) if not found.matches]
 
 
 def compare(graph: Graph, inputs: Arrays, got: Arrays, expected: Arrays) -> list[Comparison]:
-    """One comparison for each of the graph's outputs, over the elements that are defined. Integers must be equal."""
+    """Compares each of the graph's outputs over its defined elements. Integers must be equal."""
     masks, allowed = defined(graph, inputs), tolerance(graph)
     comparisons = []
     for tensor in graph.outputs:
@@ -104,19 +104,17 @@ def _difference(actual: Array, wanted: Array, mask: Array) -> tuple[float, tuple
 
 
 def _random_numbers(node: Node) -> Tensor | None:
-    """The output that holds the numbers which a node draws."""
+    """Returns the output that holds a node's random numbers, if it has one."""
     return next((tensor for _, tensor in connected(node, Role.RANDOM)), None)
 
 
 def random_outputs(graph: Graph, reused: Arrays | None = None) -> list[Tensor]:
-    """The outputs that a random stream decides, unless it is replaced by the `reused` numbers of another run."""
+    """Returns the outputs that depend on a random stream which the `reused` numbers do not replace."""
     random: set[Tensor] = set()
     for node in graph.nodes:
         if not random.isdisjoint(node.inputs.values()):
             random.update(node.outputs.values())
         elif node.op.draws_random_numbers() and _random_numbers(node) not in (reused or ()):
             # The softmax's statistics are taken before dropout.
-            random.update(
-                t for port, t in connected(node) if port in node.outputs and port not in (STATS, MAX, SUM_EXP)
-            )
+            random.update(tensor for port, tensor in node.outputs.items() if port not in (STATS, MAX, SUM_EXP))
     return [tensor for tensor in graph.outputs if tensor in random]

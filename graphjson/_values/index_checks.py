@@ -26,7 +26,7 @@ _MOST_SHOWN = 6
 
 
 def check_inputs(graph: Graph, given: Mapping[str, ArrayLike]) -> list[Finding]:
-    """Everything that is wrong with the arrays of a tensor file: keys, shapes, types and values."""
+    """Checks the keys, shapes, types and values of the arrays in a tensor file."""
     if any(isinstance(node.op, Opaque) for node in graph.nodes):
         return unknown_parts(graph)  # the shapes after such a node may be unknown too
     arrays, findings = bind_partly(graph, given)
@@ -34,14 +34,12 @@ def check_inputs(graph: Graph, given: Mapping[str, ArrayLike]) -> list[Finding]:
 
 
 def check_values(graph: Graph, arrays: Arrays) -> list[Finding]:
-    """What is wrong with the values of some or all of the inputs. One mistake gives one finding."""
+    """Checks the values of some or all of the inputs. One mistake gives one finding."""
     try:
-        return _check_known(graph, with_derived(graph, arrays))
+        known = with_derived(graph, arrays)
+        ragged_tensors(graph)  # refuses offsets that are nested too deeply
     except RunError as error:
         return error.findings
-
-
-def _check_known(graph: Graph, known: Arrays) -> list[Finding]:
     findings: dict[tuple[Rule, object], Finding] = {}
     for check in (_check_lengths, _check_offsets, _check_workspaces, _check_pages, _check_overrides, _check_groups):
         for finding in check(graph, known):
@@ -68,7 +66,7 @@ def _disorder(numbers: Sequence[int]) -> str | None:
 
 
 def _outside(numbers: Array, highest: int, first: int = 0) -> str | None:
-    """The first entry that is not from 0 to `highest`, counting entries from `first`."""
+    """Describes the first entry that is not from 0 to `highest`, counting entries from `first`."""
     for index in np.flatnonzero((numbers < 0) | (numbers > highest)):
         return f"entry {first + index} is {numbers.flat[index]}, outside 0 to {highest}"
     return None
@@ -76,9 +74,7 @@ def _outside(numbers: Array, highest: int, first: int = 0) -> str | None:
 
 def _check_lengths(graph: Graph, known: Arrays) -> Iterator[Finding]:
     for node, queries, keys in attentions(graph):
-        for side in (queries, keys):
-            if finding := _length_fault(node, side, known):
-                yield finding
+        yield from filter(None, (_check_side(node, side, known) for side in (queries, keys)))
         # A dense Q has rows for a sequence whatever its length.
         query_lengths = (node["Q"].ragged_offset and queries.lengths(known)) or [1] * keys.batch
         for sequence, (asked, length) in enumerate(zip(query_lengths, keys.lengths(known) or (), strict=False)):
@@ -86,7 +82,7 @@ def _check_lengths(graph: Graph, known: Arrays) -> Iterator[Finding]:
                 yield _at(values.NO_KEYS, keys.source, f"sequence {sequence} has no keys")
 
 
-def _length_fault(node: Node, side: Side, known: Arrays) -> Finding | None:
+def _check_side(node: Node, side: Side, known: Arrays) -> Finding | None:
     if side.source is None or (lengths := side.lengths(known)) is None:
         return None
     if side.is_cumulative and (problem := _disorder(known[side.source].ravel().tolist())):
@@ -110,33 +106,30 @@ def _check_offsets(graph: Graph, known: Arrays) -> Iterator[Finding]:
     for tensor in ragged:
         assert tensor.ragged_offset is not None
         source, rows = tensor.ragged_offset, in_use.get(tensor)
-        if source in absent:
-            finding = _wrap_fault(source, tensor, rows or [])
-        elif is_placed(tensor, known):
+        finding = _check_int32_range(source, tensor, rows or []) if source in absent else None
+        if source not in absent and is_placed(tensor, known):
             places, buffer = packing(tensor, known), known.get(tensor)
-            is_best_witness = tensor not in offsets and (buffer is not None or source not in with_buffers)
+            is_best_evidence = tensor not in offsets and (buffer is not None or source not in with_buffers)
             finding = (
-                _order_fault(source, places)
-                or (_room_fault(source, places, rows) if rows else None)
-                or (_unit_fault(source, places, buffer) if not rows and is_best_witness else None)
-                or _buffer_fault(source, places, buffer, tensor in offsets)
-                or (_alignment_fault(source, places) if tensor in attended else None)
+                _check_order(source, places)
+                or (_check_spacing(source, places, rows) if rows else None)
+                or (_check_unit(source, places, buffer) if not rows and is_best_evidence else None)
+                or _check_buffer_size(source, places, buffer, tensor in offsets)
+                or (_check_alignment(source, places) if tensor in attended else None)
             )
-        else:
-            continue
         if finding:
             yield finding
 
 
-def _wrap_fault(source: Tensor, tensor: Tensor, rows: list[int]) -> Finding | None:
-    """Lengths alone can show that no offsets would do."""
+def _check_int32_range(source: Tensor, tensor: Tensor, rows: list[int]) -> Finding | None:
+    """Checks, from the lengths alone, that INT32 offsets could reach the last token."""
     end = sum(rows) * token_stride(tensor) // tensor.ragged_offset_multiplier
     if source.data_type != "INT32" or end <= INT32_MAX:
         return None
     return _at(values.OFFSETS_WRAPPED, source, f"the {sum(rows)} tokens of {label(tensor)} take INT32 offsets to {end}")
 
 
-def _order_fault(source: Tensor, places: Packing) -> Finding | None:
+def _check_order(source: Tensor, places: Packing) -> Finding | None:
     problem, tensor = _disorder(places.offsets), places.tensor
     if problem is None:
         return None
@@ -144,13 +137,12 @@ def _order_fault(source: Tensor, places: Packing) -> Finding | None:
     longest = max(tensor.dim[2] * token_stride(tensor), tensor.stride[0]) // tensor.ragged_offset_multiplier
     if places.offsets[0] >= 0 and min(places.offsets) != -1 and max(steps) <= min(longest, INT32_MAX):
         end = places.offsets[0] + sum(steps)
-        return _at(
-            values.OFFSETS_WRAPPED, source, f"{problem}: the offsets look wrapped at 32 bits on the way to {end}"
-        )
+        problem += f": the offsets look wrapped at 32 bits on the way to {end}"
+        return _at(values.OFFSETS_WRAPPED, source, problem)
     return _at(values.OFFSETS_ORDER, source, problem)
 
 
-def _room_fault(source: Tensor, places: Packing, rows: list[int]) -> Finding | None:
+def _check_spacing(source: Tensor, places: Packing, rows: list[int]) -> Finding | None:
     short = next((sequence for sequence, fit in enumerate(places.rows) if fit < rows[sequence]), None)
     if short is None:
         return None
@@ -166,8 +158,8 @@ def _room_fault(source: Tensor, places: Packing, rows: list[int]) -> Finding | N
     return _at(values.OFFSETS_TOO_CLOSE, source, problem)
 
 
-def _unit_fault(source: Tensor, places: Packing, buffer: Array | None) -> Finding | None:
-    """With no lengths to go by, offsets look like tokens if they would suit the buffer better so, or hold no row."""
+def _check_unit(source: Tensor, places: Packing, buffer: Array | None) -> Finding | None:
+    """Checks, with no lengths to go by, for offsets that hold no row or would suit the buffer better as tokens."""
     stride, multiplier = token_stride(places.tensor), places.tensor.ragged_offset_multiplier
     if stride <= multiplier or not any(places.steps):
         return None
@@ -185,7 +177,7 @@ def _in_tokens(source: Tensor, places: Packing) -> Finding:
     return _at(values.OFFSETS_IN_TOKENS, source, problem, f"Give {_shown(wanted)}, or set the multiplier to {stride}.")
 
 
-def _buffer_fault(source: Tensor, places: Packing, buffer: Array | None, holds_offsets: bool) -> Finding | None:
+def _check_buffer_size(source: Tensor, places: Packing, buffer: Array | None, holds_offsets: bool) -> Finding | None:
     tensor = places.tensor
     # The last token needs no padding after it: K's buffer may be a view into a packed QKV.
     needed = places.size - max(0, token_stride(tensor) - sequence_span(tensor, 1))
@@ -197,7 +189,7 @@ def _buffer_fault(source: Tensor, places: Packing, buffer: Array | None, holds_o
     return _at(values.OFFSETS_PAST_BUFFER, source, problem)
 
 
-def _alignment_fault(source: Tensor, places: Packing) -> Finding | None:
+def _check_alignment(source: Tensor, places: Packing) -> Finding | None:
     for sequence, (start, rows) in enumerate(zip(places.starts, places.rows, strict=False)):
         if rows and (bits := start * BITS[type_of(places.tensor)]) % _ROW_ALIGNMENT_BITS:
             problem = f"sequence {sequence} of {label(places.tensor)} starts at byte {bits // 8}"
@@ -241,9 +233,8 @@ def _check_pages(graph: Graph, known: Arrays) -> Iterator[Finding]:
                 # With the lengths unknown, a negative entry may be a filler that is never read.
                 used = pages.clip(0) if lengths is None else pages[: -(-lengths[sequence] // pool.dim[2])]
                 if problem := _outside(used, pool.dim[0] - 1):
-                    yield _at(
-                        values.PAGE_RANGE, table, f"in sequence {sequence}, {problem}, the pages of {label(pool)}"
-                    )
+                    problem = f"in sequence {sequence}, {problem}, the pages of {label(pool)}"
+                    yield _at(values.PAGE_RANGE, table, problem)
                     break
 
 

@@ -3,12 +3,11 @@
 import numpy as np
 
 from graphjson._interpreter import with_derived
-from graphjson._ir import Graph, Node, Tensor, type_of
+from graphjson._ir import Graph, Node, Tensor, Uses, type_of
 from graphjson._ir.strides import overlaps
 from graphjson._ops.attention import Attention
 from graphjson._ops.block_scale import BlockScaleQuantize, block_counts
 from graphjson._ops.matmul import MoeGroupedMatmul
-from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.groups import destinations, groups_of
 from graphjson._runtime.ragged import packing
 from graphjson._runtime.rounding import Array, Arrays, is_floating
@@ -17,37 +16,35 @@ from graphjson._runtime.storage import POISON
 
 
 def poisoned(graph: Graph, inputs: Arrays) -> Arrays:
-    """The inputs, with NaN between and after the sequences of each ragged buffer."""
-    known = with_derived(graph, inputs)
+    """Returns the inputs, with NaN between and after the sequences of each ragged buffer."""
+    known, uses = with_derived(graph, inputs), Uses(graph.nodes)
     rows = rows_in_use(graph, known)
-    # An elementwise node reads every row that fits, whatever the lengths are.
-    read_whole = {tensor for node in graph.nodes if isinstance(node.op, Pointwise) for tensor in node.inputs.values()}
     result = dict(inputs)
     for tensor, buffer in inputs.items():
         if tensor.ragged_offset and is_floating(type_of(tensor)) and type_of(tensor) != "FP4_E2M1":
             result[tensor] = buffer.copy()
-            gaps = ~packing(tensor, known).mask(buffer.size, None if tensor in read_whole else rows.get(tensor))
+            # An elementwise node reads every row that fits, whatever the lengths are.
+            is_read_whole = any(node.op.is_elementwise for node in uses.readers(tensor))
+            gaps = ~packing(tensor, known).mask(buffer.size, None if is_read_whole else rows.get(tensor))
             result[tensor].view(np.uint8).reshape(buffer.size, buffer.itemsize)[gaps] = POISON
     return result
 
 
 def poisoned_padding(graph: Graph, inputs: Arrays) -> Arrays:
-    """Those dense inputs of attention that have rows past a sequence's length, with NaN in these rows."""
-    rows = rows_in_use(graph, with_derived(graph, inputs))
-    read_whole = {tensor for node in graph.nodes if not node.op.is_attention for tensor in node.inputs.values()}
-    spoiled = {}
-    for tensor, lengths in rows.items():
+    """Returns the dense inputs of attention that have rows past a sequence's length, with NaN in those rows."""
+    padded, uses = {}, Uses(graph.nodes)
+    for tensor, lengths in rows_in_use(graph, with_derived(graph, inputs)).items():
         is_dense_data = tensor in inputs and tensor.ragged_offset is None and is_floating(type_of(tensor))
-        is_own = tensor not in read_whole and overlaps(tensor.dim, tensor.stride) is False
+        is_own = all(n.op.is_attention for n in uses.readers(tensor)) and overlaps(tensor.dim, tensor.stride) is False
         if is_dense_data and is_own and min(lengths) < tensor.dim[2]:
-            spoiled[tensor] = inputs[tensor].copy()
-            for sequence, length in zip(spoiled[tensor], lengths, strict=True):
+            padded[tensor] = inputs[tensor].copy()
+            for sequence, length in zip(padded[tensor], lengths, strict=True):
                 sequence[:, length:] = np.nan
-    return spoiled
+    return padded
 
 
 def defined(graph: Graph, inputs: Arrays) -> Arrays:
-    """For each output that has undefined elements, a mask of the others, in the shape of its host form."""
+    """Returns a mask of the defined elements for each output that has others. It broadcasts to the host form."""
     known = with_derived(graph, inputs)
     rows: dict[Tensor, list[int]] = {}
     masks: Arrays = {}
@@ -56,8 +53,8 @@ def defined(graph: Graph, inputs: Arrays) -> Arrays:
             for side in sides_of(node.op, node):
                 if side.source and (lengths := side.lengths(known)):
                     rows |= {tensor: lengths for tensor in node.outputs.values() if tensor in side.holders}
-        elif isinstance(node.op, Pointwise):
-            result = node["OUT_0"]
+        elif node.op.is_elementwise:
+            (result,) = node.outputs.values()
             for tensor in node.inputs.values():
                 if tensor in rows and tensor.dim[::2] == result.dim[::2] and len(result.dim) == 4:
                     rows[result] = list(map(min, rows[tensor], rows.get(result, rows[tensor])))

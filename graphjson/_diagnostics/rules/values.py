@@ -71,7 +71,7 @@ OFFSETS_TOO_CLOSE = Rule(
     "GJ613",
     "offsets-too-close",
     "error",
-    "A sequence is longer than the room between its offset and the next. Gaps are legal; overlaps are not.",
+    "A sequence is longer than the space between its offset and the next. Gaps are legal; overlaps are not.",
     "Make each step, times the multiplier, at least the length times the token stride.",
 )
 OFFSETS_PAST_BUFFER = Rule(
@@ -85,7 +85,7 @@ OFFSETS_UNALIGNED = Rule(
     "GJ615",
     "offsets-unaligned",
     "warning",
-    "A sequence does not start on a multiple of 16 bytes. cuDNN's attention has been reported to fault on such rows, "
+    "A sequence does not start on a multiple of 16 bytes. cuDNN's attention has been reported to fail on such rows, "
     "or to give wrong results.",
     "Start each sequence on a multiple of 16 bytes.",
 )

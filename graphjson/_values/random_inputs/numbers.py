@@ -1,96 +1,102 @@
 """Values for an input, chosen by the ports that it feeds."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import count
 from math import prod, sqrt
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphjson._ir import Dims, Graph, Node, Role, Tensor, type_of
+from graphjson._ir import Dims, Graph, Node, Port, Role, Tensor, Uses, connected, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS, INTEGERS
-from graphjson._ops.matmul import MoeGroupedMatmul
+from graphjson._ops import batchnorm, norm
+from graphjson._ops.attention import SdpaFp8Backward, ports
+from graphjson._ops.convolution import W
+from graphjson._ops.matmul import TOKEN_INDEX, TOP_K_SCORES, MoeGroupedMatmul
+from graphjson._ops.pointwise import IN_0, IN_1, Pointwise, PointwiseMode
+from graphjson._ops.reduction import Reduction
+from graphjson._ops.rng import OFFSET, SEED
 from graphjson._runtime.groups import groups_of, index_limits, override_limits
 from graphjson._runtime.ragged import packing
 from graphjson._runtime.rounding import Array, Arrays, generator, limits, store
 from graphjson._runtime.storage import as_held
 
-EPSILON = 1e-5
+DEFAULT_EPSILON = 1e-5
 _KEEP_PROBABILITY = 0.75
-_CONSTANTS = {
-    "EPSILON": EPSILON, "MOMENTUM": 0.1, "ACCUM_COUNT": 64,
-    "Dropout_scale": 1 / _KEEP_PROBABILITY, "Dropout_scale_inv": _KEEP_PROBABILITY,
-    "Scale_S": 256, "Descale_S": 1 / 256, "Scale_dP": 16, "Descale_dP": 1 / 16,
+_FP8 = {port.name: port for port in SdpaFp8Backward.inputs}
+#: Pairs of ports whose values are reciprocal, and the value of the first.
+_PAIRS = {
+    (ports.DROPOUT_SCALE_INV, ports.DROPOUT_SCALE): _KEEP_PROBABILITY,
+    (_FP8["Scale_S"], _FP8["Descale_S"]): 256,
+    (_FP8["Scale_dP"], _FP8["Descale_dP"]): 16,
+}
+_RECIPROCALS = {port: partner for pair in _PAIRS for port, partner in (pair, pair[::-1])}
+_CONSTANTS = {norm.EPSILON: DEFAULT_EPSILON, batchnorm.MOMENTUM: 0.1, batchnorm.ACCUM_COUNT: 64}
+_CONSTANTS |= {
+    port: value for pair, first in _PAIRS.items() for port, value in ((pair[0], first), (pair[1], 1 / first))
+}
+#: Operands whose results are not finite, or mean nothing, unless they are positive.
+_POSITIVE_PORTS = {norm.INV_VARIANCE, batchnorm.PREV_RUNNING_VAR, batchnorm.SQ_SUM, TOP_K_SCORES, *_CONSTANTS}
+_POSITIVE_OPERAND: dict[PointwiseMode, Port] = {
+    "LOG": IN_0, "SQRT": IN_0, "RSQRT": IN_0, "RECIPROCAL": IN_0, "POW": IN_0, "DIV": IN_1, "MOD": IN_1,
 }  # fmt: skip
-_RECIPROCALS = {"Dropout_scale": "Dropout_scale_inv", "Scale_S": "Descale_S", "Scale_dP": "Descale_dP"}
-_RECIPROCALS |= {second: first for first, second in _RECIPROCALS.items()}
-#: Ports, and pointwise operands as "MODE port", outside whose range results are not finite or mean nothing.
-_POSITIVE = {
-    "LOG IN_0", "SQRT IN_0", "RSQRT IN_0", "RECIPROCAL IN_0", "POW IN_0", "DIV IN_1", "MOD IN_1",
-    "INV_VARIANCE", "PREV_RUNNING_VAR", "SQ_SUM", "TopKScores",
-}  # fmt: skip
-_NEAR_ONE = {"MUL X", "MUL_NO_ZEROS X"}
-_MASKS = {"BINARY_SELECT IN_2", "LOGICAL_AND IN_0", "LOGICAL_AND IN_1", "LOGICAL_OR IN_0", "LOGICAL_OR IN_1"}
-_MASKS |= {"LOGICAL_NOT IN_0", "Dropout_mask"}
-_WEIGHTS = {"B", "W", "Weight"}
+_LOGICAL: set[PointwiseMode] = {"LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT"}
+_SCALES = (Role.SCALE, Role.BLOCK_SCALE)
 _LARGEST_INTEGER = 7
 
-Use = tuple[Node, str]
+Use = tuple[Node, Port]
 
 
-def drawn_shape(tensor: Tensor, arrays: Arrays) -> Dims:
-    """A broadcast input is drawn once, not once for each repeat."""
+def distinct_shape(tensor: Tensor, arrays: Arrays) -> Dims:
+    """Returns the shape of the numbers to generate. The repeats of a broadcast input take none."""
     if tensor.ragged_offset:
         return (packing(tensor, arrays).size,)
     return tuple(extent if step else 1 for extent, step in zip(tensor.dim, tensor.stride, strict=True))
 
 
-def draw_numbers(graph: Graph, arrays: Arrays, tensors: Iterable[Tensor], seed: int) -> None:
-    """Add the tensors to the arrays. Each has a stream of its own, so that giving one input changes no other."""
-    uses: dict[Tensor, list[Use]] = {}
-    positive: set[Tensor] = set()
-    for node in reversed(graph.nodes):
-        feeds_positive = not positive.isdisjoint(node.outputs.values())
-        for port, tensor in node.inputs.items():
-            uses.setdefault(tensor, []).append((node, port))
-            if feeds_positive or _names(node, port) & _POSITIVE or port in _CONSTANTS or _is_scale(port):
-                positive.add(tensor)
+def fill_numbers(graph: Graph, arrays: Arrays, tensors: Iterable[Tensor], seed: int) -> None:
+    """Adds random tensors to the arrays. Each has its own stream, so that giving one input changes no other."""
+    index = Uses(graph.nodes)
+    sensitive = [tensor for node in graph.nodes for port, tensor in _inputs(node) if _must_be_positive(node, port)]
+    positive = set(sensitive).union(*(node.inputs.values() for node in index.backward_slice(sensitive)[0]))
     for tensor in tensors:
-        stream, shape = generator(seed, tensor.uid or 0), drawn_shape(tensor, arrays)
-        special = (_for_port(node, port, shape, stream, arrays) for node, port in uses.get(tensor, ()))
-        drawn = next((values for values in special if values is not None), None)
-        if drawn is None:
-            drawn = _plain(tensor, uses.get(tensor, []), tensor in positive, shape, stream)
-        arrays[tensor] = as_held(tensor, np.resize(store(drawn, type_of(tensor)), shape))
+        stream, shape = generator(seed, tensor.uid or 0), distinct_shape(tensor, arrays)
+        uses = [(node, port) for node in index.readers(tensor)[::-1] for port, read in _inputs(node) if read is tensor]
+        special = (_for_port(node, port, shape, stream, arrays) for node, port in uses)
+        if (numbers := next((values for values in special if values is not None), None)) is None:
+            numbers = _plain(tensor, uses, tensor in positive, shape, stream)
+        arrays[tensor] = as_held(tensor, np.resize(store(numbers, type_of(tensor)), shape))
 
 
-def _names(node: Node, port: str) -> set[str]:
-    return {port, f"{getattr(node.op, 'mode', '')} {port}"}
+def _inputs(node: Node) -> list[tuple[Port, Tensor]]:
+    return [(port, tensor) for port, tensor in connected(node) if port not in node.outputs]
 
 
-def _is_scale(port: str) -> bool:
-    return port == "scale" or port.startswith(("Scale_", "Descale_"))
+def _must_be_positive(node: Node, port: Port) -> bool:
+    is_operand = isinstance(node.op, Pointwise) and _POSITIVE_OPERAND.get(node.op.mode) == port
+    return is_operand or port in _POSITIVE_PORTS or port.role in _SCALES
 
 
-def _for_port(node: Node, port: str, shape: Dims, stream: np.random.Generator, arrays: Arrays) -> ArrayLike | None:
-    """Values for a port that asks for more than plain numbers. They are repeated to fill the shape."""
+def _for_port(node: Node, port: Port, shape: Dims, stream: np.random.Generator, arrays: Arrays) -> ArrayLike | None:
+    """Returns values for a port that needs more than plain numbers. They are repeated to fill the shape."""
     size = prod(shape)
     if port in _RECIPROCALS and (partner := node.inputs.get(_RECIPROCALS[port])) in arrays and partner:
         with np.errstate(divide="ignore"):
             return np.asarray(1 / arrays[partner].astype(float))
     if port in _CONSTANTS:
         return _CONSTANTS[port]
-    if _is_scale(port):
+    if port.role in _SCALES:
         return np.exp2(stream.integers(-1, 2, size))
-    if port == "Attn_scale":
+    if port == ports.ATTN_SCALE:
         return 1 / sqrt(node["Q"].dim[3])
-    if port in ("Seed", "Offset", "Block_mask"):
+    if port in (SEED, OFFSET, ports.BLOCK_MASK):
         return stream.integers(0, 256, size)
-    if port.startswith("Page_table_"):
-        return stream.permutation(node[port[-1]].dim[0])
+    if port.role is Role.PAGE_TABLE and port.like:
+        return stream.permutation(node[port.like].dim[0])
     if highest := override_limits(node).get(port):
         return stream.integers(1, highest, size, endpoint=True)
-    if (declared := node.op.port(port)) and declared.role is Role.GROUP_OFFSETS:
+    if port.role is Role.GROUP_OFFSETS:
         groups = groups_of(node)
         return [0, *np.sort(stream.integers(0, groups.rows, groups.count - 1, endpoint=True)), groups.rows]
     if isinstance(node.op, MoeGroupedMatmul) and port in index_limits(node.op, node):
@@ -99,39 +105,31 @@ def _for_port(node: Node, port: str, shape: Dims, stream: np.random.Generator, a
 
 
 def _routing(op: MoeGroupedMatmul, node: Node, port: str, stream: np.random.Generator, arrays: Arrays) -> Array:
-    """Indices with which no two rows have both the same TokenIndex and the same TokenKs."""
+    """Returns indices with which no two rows have both the same TokenIndex and the same TokenKs."""
     bounds = index_limits(op, node)
     limit = bounds.pop(port)
     for other in bounds:
         if node[other] in arrays:
-            seen: Counter[int] = Counter()
-            earlier = []
-            for value in arrays[node[other]].ravel().tolist():
-                earlier.append(seen[value])
-                seen[value] += 1
-            return np.array([count % limit for count in earlier])
+            seen: dict[int, Iterator[int]] = defaultdict(count)
+            return np.array([next(seen[value]) % limit for value in arrays[node[other]].ravel().tolist()])
     rows: Array = stream.permutation(node[port].dim[1])
-    if port == "TokenIndex" and bounds:
+    if port == TOKEN_INDEX and bounds:
         rows //= op.top_k
-    rows %= limit
-    return rows
+    return rows % limit
 
 
 def _plain(tensor: Tensor, uses: list[Use], is_positive: bool, shape: Dims, stream: np.random.Generator) -> Array:
     data_type = type_of(tensor)
-    names = [_names(node, port) for node, port in uses]
-    if data_type in BOOLEANS or (names and not is_positive and all(name & _MASKS for name in names)):
+    is_mask = (port.role is Role.MASK or (isinstance(n.op, Pointwise) and n.op.mode in _LOGICAL) for n, port in uses)
+    if data_type in BOOLEANS or (uses and not is_positive and all(is_mask)):
         return np.asarray(stream.random(shape) < _KEEP_PROBABILITY)
     lowest = limits(data_type)[0]
     if data_type in INTEGERS:
         return stream.integers(1 if is_positive else max(int(lowest), -_LARGEST_INTEGER), _LARGEST_INTEGER + 1, shape)
-    if any(name & _NEAR_ONE for name in names):
+    if any(isinstance(node.op, Reduction) and node.op.mode in ("MUL", "MUL_NO_ZEROS") for node, _ in uses):
         return np.exp(stream.standard_normal(shape) / sqrt(prod(shape)))
-    drawn = stream.uniform(0.5, 2, shape) if is_positive or lowest >= 0 else stream.standard_normal(shape)
+    numbers = stream.uniform(0.5, 2, shape) if is_positive or lowest >= 0 else stream.standard_normal(shape)
     # Weights keep a product near the size of its other operand, so that deep graphs stay within HALF.
-    terms = [_terms(tensor, port) for _, port in uses if port in _WEIGHTS and BITS[data_type] > 8]
-    return np.asarray(drawn / max(terms, default=1) ** (1 if is_positive else 0.5))
-
-
-def _terms(weight: Tensor, port: str) -> int:
-    return prod(weight.dim[1:]) if port == "W" else weight.dim[-2]
+    weights = [port for _, port in uses if port.role is Role.WEIGHT and BITS[data_type] > 8]
+    terms = max((prod(tensor.dim[1:]) if port == W else tensor.dim[-2] for port in weights), default=1)
+    return np.asarray(numbers / terms ** (1 if is_positive else 0.5))

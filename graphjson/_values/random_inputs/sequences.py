@@ -9,6 +9,7 @@ import numpy as np
 
 from graphjson._interpreter import with_derived
 from graphjson._ir import Graph, Role, Tensor, Uses, connected, element_count, type_of
+from graphjson._ops.attention import Attention
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.capacity import WORKING_BYTES, require_memory
 from graphjson._runtime.ragged import is_placed, packing, ragged_tensors, sequence_span, token_stride
@@ -16,7 +17,7 @@ from graphjson._runtime.rounding import Array, Arrays, embedded, generator, nump
 from graphjson._runtime.sides import Side, attentions
 from graphjson._runtime.storage import as_held
 
-# Servers declare a huge length on purpose, so drawn ragged and paged batches stay within these.
+# Servers declare a huge length on purpose, so random ragged and paged batches stay within these.
 _LONGEST = 2048
 _MOST_TOKENS = 8192
 
@@ -33,8 +34,8 @@ class _Batch:
     is_paged: bool = False
 
 
-def draw_outer_offsets(graph: Graph, arrays: Arrays) -> None:
-    """Offsets that are ragged themselves lie with gaps between them, so that reading them densely goes wrong."""
+def fill_outer_offsets(graph: Graph, arrays: Arrays) -> None:
+    """Adds the offsets of ragged offsets. They leave gaps, so that a kernel which reads them densely goes wrong."""
     ragged, uses = ragged_tensors(graph), Uses(graph.nodes)
     offsets = {tensor.ragged_offset for tensor in ragged}
     for tensor in ragged:
@@ -43,8 +44,8 @@ def draw_outer_offsets(graph: Graph, arrays: Arrays) -> None:
             _put(outer, range(0, step * outer.dim[0], step), arrays)
 
 
-def draw_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
-    """Add the lengths and offsets that are inputs, or multiples of inputs, to the arrays."""
+def fill_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
+    """Adds the lengths and offsets that are inputs, or multiples of inputs, to the arrays."""
     uses, ragged = Uses(graph.nodes), ragged_tensors(graph)
     offsets = {tensor.ragged_offset for tensor in ragged}
     # Where each ragged tensor's offsets come from, and the elements that one unit of that input stands for.
@@ -67,14 +68,14 @@ def draw_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
         steps: dict[Tensor, list[int]] = {}
         for tensor, counts in rows.items():
             origin, unit = origins[tensor]
-            needed = [-(-room // unit) for room in _rooms(tensor, counts)]
+            needed = [-(-size // unit) for size in _spans(tensor, counts)]
             steps[origin] = list(map(max, needed, steps.get(origin, needed)))
         for origin in filterfalse(uses.producer, steps):
             _put(origin, accumulate(steps[origin], initial=0), arrays)
 
 
 def _origin(tensor: Tensor, uses: Uses, arrays: Arrays, wanted_factor: int = 1) -> tuple[Tensor, int]:
-    """The tensor of which this one is a cast or a multiple, and the factor. A factor that is an input is chosen."""
+    """Returns the tensor that this one is a cast or a multiple of, and the factor, which it sets if an input."""
     factor = 1
     while (node := uses.producer(tensor)) and isinstance(node.op, Pointwise) and node.op.mode in ("IDENTITY", "MUL"):
         *scalars, source = sorted(node.inputs.values(), key=element_count)
@@ -113,13 +114,13 @@ def _batches(graph: Graph, origins: dict[Tensor, Tensor], uses: Uses, arrays: Ar
         batch.ragged |= {tensor: per_row for tensor, per_row in side.holders.items() if tensor in origins}
     for node, queries, keys in nodes:
         batches[leader(keys)].is_paged |= bool(connected(node, Role.PAGE_TABLE))
-        if vars(node.op)["left_bound"] is not None or vars(node.op)["diagonal_alignment"] == "BOTTOM_RIGHT":
+        if isinstance(op := node.op, Attention) and (op.left_bound is not None or op.diagonal_alignment != "TOP_LEFT"):
             batches[leader(queries)].banded_keys.append(keys)
     return sorted(batches.values(), key=lambda batch: bool(batch.banded_keys))
 
 
 def _lengths(batch: _Batch, known: Arrays, seed: int) -> list[int]:
-    """The most that the known lengths and offsets allow; if there are none, lengths that fill the given buffers."""
+    """Returns the longest lengths that the known values allow, or else lengths that fill the given buffers."""
     size = batch.sides[0].batch if batch.sides else next(iter(batch.ragged)).dim[0]
     require_memory(size * WORKING_BYTES, batch.ragged or batch.sides[0].holders, {})
     longest = min([side.longest for side in batch.sides] + [t.dim[2] * per_row for t, per_row in batch.ragged.items()])
@@ -136,20 +137,20 @@ def _lengths(batch: _Batch, known: Arrays, seed: int) -> list[int]:
     totals = [side.total for side in batch.sides if side.total is not None and batch.ragged]
     held = [-(-known[t].size // token_stride(t)) for t, per_row in batch.ragged.items() if t in known and per_row == 1]
     if held:
-        return _dealt(min([*held, *totals]), shares, [longest] * size)
+        return _distribute(min([*held, *totals]), shares, [longest] * size)
     if batch.ragged:
         totals.append(max(_MOST_TOKENS, size))
     ceilings = [min(longest, _LONGEST) if batch.ragged or batch.is_paged else longest] * size
     for keys in batch.banded_keys:
         ceilings = list(map(min, ceilings, keys.lengths(known) or ceilings))
-    return _dealt(min([int(np.ceil(shares * ceilings).sum()), *totals]), shares * ceilings, ceilings)
+    return _distribute(min([int(np.ceil(shares * ceilings).sum()), *totals]), shares * ceilings, ceilings)
 
 
-def _dealt(total: int, shares: Array, ceilings: list[int]) -> list[int]:
-    """Lengths that add up to the total as far as the ceilings allow. None is empty if that can be helped."""
+def _distribute(total: int, shares: Array, ceilings: list[int]) -> list[int]:
+    """Returns lengths that add up to the total as far as the ceilings allow, none of them empty if possible."""
     least = int(total >= len(shares))
-    parts = (total - least * len(shares)) * shares / (shares.sum() or 1)
-    lengths = [min(ceiling, least + int(part)) for ceiling, part in zip(ceilings, parts, strict=True)]
+    portions = (total - least * len(shares)) * shares / (shares.sum() or 1)
+    lengths = [min(ceiling, least + int(portion)) for ceiling, portion in zip(ceilings, portions, strict=True)]
     spare = total - sum(lengths)
     for sequence, length in enumerate(lengths):
         lengths[sequence] = min(ceilings[sequence], length + spare)
@@ -157,16 +158,16 @@ def _dealt(total: int, shares: Array, ceilings: list[int]) -> list[int]:
     return lengths
 
 
-def _rooms(tensor: Tensor, rows: list[int]) -> list[int]:
-    """The elements from each sequence's start to the next one's."""
-    rooms = [count * token_stride(tensor) for count in rows]
-    if sum(rooms) <= tensor.stride[1]:  # the heads are outermost, and each has room for the whole batch
-        return rooms
-    return [max(room, sequence_span(tensor, count)) for room, count in zip(rooms, rows, strict=True)]
+def _spans(tensor: Tensor, rows: list[int]) -> list[int]:
+    """Returns the number of elements from each sequence's start to the next one's."""
+    spans = [count * token_stride(tensor) for count in rows]
+    if sum(spans) <= tensor.stride[1]:  # the heads are outermost, and each has space for the whole batch
+        return spans
+    return [max(size, sequence_span(tensor, count)) for size, count in zip(spans, rows, strict=True)]
 
 
 def _put(tensor: Tensor, numbers: Iterable[int], arrays: Arrays) -> None:
-    """Give a tensor one number for each index of axis 0, unless it has its values already."""
+    """Gives a tensor one number for each index of axis 0, unless it has its values already."""
     if tensor in arrays or tensor.scalar or not is_placed(tensor, arrays):
         return
     stored = store(np.array(list(numbers), float), type_of(tensor))
