@@ -15,7 +15,11 @@ WITH_PYTORCH := -e ".[gpu]" hypothesis pytest pytest-xdist "torch~=2.14.0"
 # A worker ends when a kernel faults, and each fault takes a new one.
 GPU_TESTS := -m gpu --max-worker-restart=500
 
-.PHONY: demo test lint generate test-cudnn test-simulated test-gpu benchmark
+# The core dependencies at the lowest versions that pyproject.toml allows.
+LOWEST := $(CURDIR)/.cache/lowest
+USE_DEPENDENCIES := tests/serde tests/runtime tests/reference tests/builder tests/verify tests/cli/test_validate.py
+
+.PHONY: demo test test-lowest lint generate test-cudnn test-simulated test-gpu benchmark
 
 demo: $(VENV)/.core
 	$(BIN)/graphjson validate $(DEMO).json --inputs $(DEMO).inputs.safetensors
@@ -25,6 +29,9 @@ demo: $(VENV)/.core
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n auto -m "not cudnn and not gpu"
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -n auto -m "not cudnn and not gpu and not install" $(USE_DEPENDENCIES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -70,6 +77,12 @@ $(VENV)/.gpu: $(VENV)/.dev
 $(SIMULATED)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(SIMULATED)
 	$(SIMULATED)/bin/python -m pip install --quiet $(WITH_PYTORCH)
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet -e . hypothesis pytest pytest-xdist \
+		$$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 	touch $@
 
 $(FRAMEWORKS)/.installed: pyproject.toml

@@ -1,4 +1,4 @@
-"""What graphjson says about a graph: rules, their findings, and the error that carries them."""
+"""Defines rules, their findings and the error that carries them, and formats text for their messages."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ class Rule:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """A broken rule, not yet placed in a file.
+    """A violation of a rule that has not yet been located in a file.
 
     `subject` is a Node or a Tensor and `path` leads on from its entry; with no subject, `path` starts at the root.
     """
@@ -97,30 +97,30 @@ def any_error(findings: Iterable[Finding]) -> bool:
 
 
 def pointer(path: JsonPath) -> str:
-    """The JSON Pointer (RFC 6901) of a path."""
+    """Returns the JSON Pointer (RFC 6901) of a path."""
     return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
 
 
 def printable(text: str) -> str:
-    """Text with its control and direction characters escaped, so that a terminal shows it and does not obey it."""
+    """Escapes control and direction characters, so that a terminal shows them and does not obey them."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def quote(text: str) -> str:
-    """A user's text as it appears in a message."""
+    """Quotes a user's text for a message, and cuts it if it is long."""
     return f'"{text[:_LONGEST_QUOTE]}…"' if len(text) > _LONGEST_QUOTE else f'"{text}"'
 
 
 def listing(items: Sequence[object], conjunction: str = "and") -> str:
-    """`a, b and c`."""
+    """Joins items as in `a, b and c`."""
     *most, last = map(str, items)
     return f"{', '.join(most)} {conjunction} {last}" if most else last
 
 
 def abridged(items: Sequence[object], most: int) -> list[str]:
-    """The first few items, and then `3 more`."""
+    """Returns the first few items, followed by a count such as `3 more`."""
     return [*map(str, items[:most]), *([f"{len(items) - most} more"] if len(items) > most else [])]
 
 
@@ -129,8 +129,8 @@ def did_you_mean(meant: str | None) -> str:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that `word` is most likely a slip for."""
-    import difflib  # only a faulty document pays for it
+    """Returns the known word that `word` is most likely a misspelling of."""
+    import difflib  # only an invalid document pays for it
 
     by_folded = {candidate.casefold(): candidate for candidate in known}
     folded = word[:_LONGEST_QUOTE].casefold()

@@ -92,7 +92,7 @@ UNALIGNED_ROWS = Rule(
     "unaligned-rows",
     "warning",
     "Rows of Q, K, V, O or their gradients that do not start on a multiple of 16 bytes have been reported to give "
-    "wrong results or faults. cudnn-frontend lets them pass in FP8 backward, and where `alignment` is below 16.",
+    "wrong results or crashes. cudnn-frontend lets them pass in FP8 backward, and where `alignment` is below 16.",
     "Pad the rows to a multiple of 16 bytes.",
 )
 PAGE_SIZES = Rule(
