@@ -18,8 +18,10 @@ from graphjson._backends.cudnn.compiler.program import CudnnStep
 from graphjson._backends.cudnn.frontend.libraries import missing_gpu, missing_installation, versions
 from graphjson._backends.cudnn.frontend.targets import Target, load_target
 from graphjson._backends.cudnn.launch.operands import Operands
+from graphjson._backends.cudnn.provider import CudnnProvider
 from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.programs import obtain
+from graphjson._backends.interface import Options
 from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 
@@ -82,7 +84,7 @@ KERNELS: dict[str, _Recipe] = {"broadcast product": broadcast_product, "concaten
 
 
 def start_up(recipe: _Recipe, target: Target) -> tuple[float, float]:
-    """Milliseconds from a graph to its plans: through the cache, and by building them."""
+    """Returns the milliseconds from a graph to its plans: through the cache, and by building them."""
     graph = recipe()
     with tempfile.TemporaryDirectory() as folder:
         jobs = (partial(_plans, graph, target, cache) for cache in (Cache(Path(folder), 2**30), None))
@@ -97,57 +99,53 @@ class _Bound:
     """A graph's buffers on the GPU, with random data, and the ways to launch on them."""
 
     def __init__(self, recipe: _Recipe) -> None:
-        from graphjson._backends.cudnn.launch.session import start
-
         self.graph = recipe()
         resolved = resolve(self.graph)
-        self.runner = start(resolved, use_cache=False)
-        self.device = self.runner.device
-        self.call = self.runner.prepare(random_inputs(resolved, {}, agreeing=False), {})
+        self.session = CudnnProvider().start(resolved, Options(cache=False))
+        self.device = self.session.device
+        self.buffers = self.session.prepare(random_inputs(resolved, {}, agreeing=False), {})
 
     def ours(self, tune: bool = False) -> Callable[[], None]:
-        resolved = self.runner.identity.graph
-        inputs, outputs = ({t.uid: self.call.lend(t) for t in side} for side in (resolved.inputs, resolved.outputs))
+        resolved = self.session.graph
+        inputs, outputs = ({t.uid: self.buffers.lend(t) for t in side} for side in (resolved.inputs, resolved.outputs))
         plan = graphjson.compile(self.graph, backend="cudnn", tune=tune, cache=False)
         return plan.bind(inputs, outputs, stream=self.device.stream)
 
     def frontends(self) -> Callable[[], None]:
-        """`pygraph.execute`, on the same engine and the same buffers."""
+        """Returns a call of `pygraph.execute`, on the same engine and the same buffers."""
         import cudnn
 
         from graphjson._backends.cudnn.launch.memory import Memory
 
-        (step,) = self.runner.program.steps
+        (step,) = self.session.program.steps
         assert isinstance(step, CudnnStep)
         handle = cudnn.create_handle()
         cudnn.set_stream(handle, self.device.stream)
         pygraph = cudnn.pygraph(handle=handle)
         pygraph.deserialize(handle, step.plan.serialize())
         self.workspace = Memory(self.device, step.plan.workspace_size)
-        self.operands = Operands(self.runner.program, self.call.arguments, self.workspace.address)
+        self.operands = Operands(self.session.program, self.buffers.arguments, self.workspace.address)
         addresses = {uid: self.operands.address(place) for uid, place in step.operands.items()}
         return partial(pygraph.execute, addresses, self.workspace.address, handle=handle)
 
     def copy(self) -> Callable[[], Any]:
-        """A device-to-device copy of as many bytes as the graph writes."""
+        """Returns a device-to-device copy of as many bytes as the graph writes."""
         from cuda.bindings import driver
 
         from graphjson._backends.cudnn.launch.device import checked
         from graphjson._backends.cudnn.launch.memory import Memory
 
-        size = sum(self.call.staging.sizes[tensor] for tensor in self.runner.identity.graph.outputs)
+        size = sum(self.buffers.staging.sizes[tensor] for tensor in self.session.graph.outputs)
         source, target = Memory(self.device, size), Memory(self.device, size)
         return lambda: checked(driver.cuMemcpyDtoDAsync(target.address, source.address, size, self.device.stream))
 
 
 def per_call(recipe: _Recipe, *ways: Callable[[_Bound], Callable[[], object]]) -> tuple[float, float]:
-    """The microseconds of each of two ways to launch, between CUDA events."""
-    from graphjson._backends.cudnn.launch.session import steady_seconds
-
+    """Returns the microseconds of each of two ways to launch, between CUDA events."""
     bound = _Bound(recipe)
-    with bound.device, bound.runner, bound.call:
+    with bound.device, bound.session, bound.buffers:
         launches = [way(bound) for way in ways]
-        return median_round(lambda: tuple(steady_seconds(bound.device, launch) * 1e6 for launch in launches))
+        return median_round(lambda: tuple(bound.device.median_seconds(launch) * 1e6 for launch in launches))
 
 
 def _on_gpu(work: str, target: float | None, recipe: _Recipe, *ways: Callable[[_Bound], Any]) -> Row | str:

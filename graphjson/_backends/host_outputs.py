@@ -1,10 +1,8 @@
 """Writes results into the NumPy arrays that a caller gives as outputs."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from graphjson._backends.cudnn.launch.arrays import unfit
+from graphjson._backends.interface import CallerArrays, array_error
 from graphjson._interpreter import evaluate, with_derived
 from graphjson._ir import Graph, Tensor, type_of
 from graphjson._runtime.ragged import offsets_of, strided, token_stride
@@ -12,19 +10,19 @@ from graphjson._runtime.rounding import Array, Arrays, numpy_type
 from graphjson._values.undefined import defined
 
 
-def check_target(tensor: Tensor, array: object) -> None:
+def check_host_output(tensor: Tensor, array: object) -> None:
     data_type = numpy_type(type_of(tensor))
     if not (isinstance(array, np.ndarray) and array.flags.writeable and array.dtype == data_type):
-        raise unfit(tensor, f"needs a writable NumPy array of {data_type}, or a GPU array")
+        raise array_error(tensor, f"needs a writable NumPy array of {data_type}, or a GPU array")
     if tensor.ragged_offset is None:
         if np.squeeze(array).shape != tuple(n for n in tensor.dim if n != 1):
-            raise unfit(tensor, f"has dim {list(tensor.dim)}, but its array has shape {list(array.shape)}")
+            raise array_error(tensor, f"has dim {list(tensor.dim)}, but its array has shape {list(array.shape)}")
     elif array.ndim != 1 and array.shape[1:] != tensor.dim[1::2]:
         wanted = f"flat or [tokens, {tensor.dim[1]}, {tensor.dim[3]}]"
-        raise unfit(tensor, f"is ragged, so its array is {wanted}, not of shape {list(array.shape)}")
+        raise array_error(tensor, f"is ragged, so its array is {wanted}, not of shape {list(array.shape)}")
 
 
-def deliver(graph: Graph, results: Mapping[Tensor, Array], targets: Mapping[Tensor, Array], known: Arrays) -> None:
+def write_host_outputs(graph: Graph, results: CallerArrays, targets: CallerArrays, known: Arrays) -> None:
     """Writes all of the targets, or none. `known` holds the inputs that give the offsets and lengths.
 
     Only a ragged tensor's own elements are written: its gaps may be another tensor's, as when dK and dV interleave.
@@ -46,18 +44,18 @@ def deliver(graph: Graph, results: Mapping[Tensor, Array], targets: Mapping[Tens
         if target.ndim > 1:
             values, mask = _by_token(tensor, values, mask)
         if len(target) < len(values):
-            raise unfit(tensor, f"has {values.size} elements at these offsets, but its array has {target.size}")
+            raise array_error(tensor, f"has {values.size} elements at these offsets, but its array has {target.size}")
         writes.append((target[: len(values)], values, mask))
     for target, values, mask in writes:
         np.copyto(target, values, where=mask)
 
 
 def _by_token(tensor: Tensor, values: Array, mask: Array) -> tuple[Array, Array]:
-    """A packed buffer that ends with its last element, and the mask of its elements, as [tokens, heads, width]."""
+    """Views a packed buffer, which ends with its last element, and its mask as [tokens, heads, width]."""
     (_, heads, _, width), (_, head_step, _, step), token_step = tensor.dim, tensor.stride, token_stride(tensor)
     last_token = (values.size - 1 - (heads - 1) * head_step - (width - 1) * step) // token_step
     layout = (max(last_token + 1, 0), heads, width), (token_step, head_step, step)
     by_token = strided(mask, *layout)
     if np.count_nonzero(by_token) < np.count_nonzero(mask):
-        raise unfit(tensor, "has a sequence that does not start on a whole token, so its array must be flat")
+        raise array_error(tensor, "has a sequence that does not start on a whole token, so its array must be flat")
     return strided(values, *layout), by_token

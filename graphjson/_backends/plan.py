@@ -3,28 +3,23 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import Any, Literal, Self, get_args, overload
 
-from graphjson import _interpreter as reference
-from graphjson._backends.cudnn.frontend.libraries import InstallationError, missing_gpu
-from graphjson._backends.cudnn.launch.arrays import unfit, warn
-from graphjson._backends.cudnn.launch.dlpack import gpu_of
-from graphjson._backends.host_outputs import check_target, deliver
+from graphjson._backends.host_outputs import check_host_output, write_host_outputs
+from graphjson._backends.interface import CallerArrays, Options, Provider, Session, array_error, gpu_of
+from graphjson._backends.reference import ReferenceProvider
 from graphjson._diagnostics import GraphError
-from graphjson._ir import Graph, Tensor
-from graphjson._runtime.binding import bind, inputs_of, keys_of, match_keys, require_all
-from graphjson._runtime.errors import RunError, refuse
-from graphjson._runtime.rounding import Arrays
+from graphjson._ir import Graph
+from graphjson._runtime.binding import inputs_of, keys_of, match_keys, require_all
+from graphjson._runtime.errors import RunError
+from graphjson._runtime.rounding import Array
 from graphjson._serde.document import FROM_PYGRAPH, is_pygraph
-from graphjson._values.index_checks import check_values
 from graphjson._verify import Checked, check, require_runnable
 
-if TYPE_CHECKING:
-    from graphjson._backends.cudnn.launch.session import Runner
-
 Backend = Literal["auto", "cudnn", "reference"]
-#: Arrays by a tensor's name, its uid, or the tensor itself.
-Keyed = Mapping[Any, Any]
+#: Values by a tensor's name, its uid, or the tensor itself. A narrower key type would reject a dict that mixes them.
+Keyed = Mapping[Any, object]
+KeyedOnHost = Mapping[Any, Array | float]
 
 
 class Plan:
@@ -34,53 +29,68 @@ class Plan:
     A plan whose call was captured into a CUDA graph keeps its memory until the process ends.
     """
 
-    def __init__(self, checked: Checked, runner: "Runner | None", *, _no_gpu: str | None = None) -> None:
-        self._checked, self._graph, self._runner = checked, checked.require(), runner
-        self._keys, self._no_gpu = keys_of(self._graph), _no_gpu
-        self._release = weakref.finalize(self, runner.retire if runner else lambda: None)
+    __module__ = "graphjson"
+
+    def __init__(self, checked: Checked, session: Session) -> None:
+        self._checked, self._graph, self._session = checked, checked.require(), session
+        self._keys = keys_of(self._graph)
+        self._release = weakref.finalize(self, session.release)
         self._release.atexit = False
 
     @property
     def backend(self) -> Literal["cudnn", "reference"]:
-        return "cudnn" if self._runner else "reference"
+        return self._session.backend
 
+    @overload
+    def __call__(self, inputs: KeyedOnHost, *, stream: object = None) -> dict[str, Array]: ...
+    @overload
+    def __call__(self, inputs: Keyed, outputs: Keyed | None = None, *, stream: object = None) -> dict[str, Any]: ...
     def __call__(self, inputs: Keyed, outputs: Keyed | None = None, *, stream: object = None) -> dict[str, Any]:
-        """Run the graph. Returns every output, by its name where that is unique and otherwise by its decimal uid.
+        """Runs the graph.
 
-        GPU arrays are used where they lie, and results go into `outputs` as far as it has arrays for them. The other
-        results are NumPy arrays, or GPU arrays for `from_dlpack` if an input is one. `stream` is a stream of PyTorch,
-        CuPy or cuda-python, or a stream's handle; it defaults to the current stream of the arrays' library.
+        Args:
+            inputs: A value for every input, by name, uid or tensor. GPU arrays are used in place, through DLPack.
+            outputs: Arrays to write some or all of the results into.
+            stream: A stream of PyTorch, CuPy or cuda-python, or its handle; by default, the arrays' current stream.
+
+        Returns:
+            Every output, by its name where that is unique and otherwise by its decimal uid. One that is not in
+            `outputs` is a NumPy array, or a `GpuArray` if an input is on the GPU.
+
+        Raises:
+            GraphError: A key or an array does not fit the graph. Nothing was launched.
+            RuntimeError: CUDA or cuDNN failed.
+            ValueError: The plan is closed.
         """
-        with self._placing_errors():
-            given, targets = self._match(inputs, outputs or {})
+        with self._matched(inputs, outputs or {}) as (given, targets):
             on_host = {tensor: array for tensor, array in targets.items() if gpu_of(array) is None}
             for tensor, array in on_host.items():
-                check_target(tensor, array)
-            if self._runner:
-                from graphjson._backends.cudnn.launch.frameworks import call_once
-
-                results, known = call_once(self._runner, given, targets, stream)
-            else:
-                results, known = self._run_on_reference(given, targets)
-            deliver(self._graph, results, on_host, known)
+                check_host_output(tensor, array)
+            results, index_inputs = self._session.call(given, targets, stream)
+            write_host_outputs(self._graph, results, on_host, index_inputs)
         return {self._keys[tensor]: targets.get(tensor, result) for tensor, result in results.items()}
 
     def bind(self, inputs: Keyed, outputs: Keyed, *, stream: object = None) -> Callable[[], None]:
-        """A function that runs the graph on whatever these arrays hold at the time, with the least work on the host.
+        """Ties the plan to arrays, so that repeated calls take the least work on the host.
 
-        `outputs` must have every output. GPU arrays are checked once, now: offsets and lengths that are written into
-        them later must stay within the buffers. With no `stream`, each call goes to the stream that is current then.
+        GPU arrays are checked once, now. Offsets and lengths that you write later must stay within the buffers.
+
+        Args:
+            inputs: A value for every input, as for a call.
+            outputs: An array for every output.
+            stream: As for a call. By default, each call goes to the stream that is current then.
+
+        Returns:
+            A function that runs the graph on whatever the arrays hold at the time.
+
+        Raises:
+            GraphError: An output has no array, or a key or an array does not fit the graph.
+            ValueError: The plan is closed.
         """
-        with self._placing_errors():
-            given, targets = self._match(inputs, outputs)
-            for tensor in self._graph.outputs:
-                if tensor not in targets:
-                    raise unfit(tensor, "has no array to be written into", "Give `bind` an array for each output.")
-            launch = None
-            if self._runner:
-                from graphjson._backends.cudnn.launch.frameworks import bind_call
-
-                launch = bind_call(self._runner, given, targets, stream)
+        with self._matched(inputs, outputs) as (given, targets):
+            if missing := next((tensor for tensor in self._graph.outputs if tensor not in targets), None):
+                raise array_error(missing, "has no array to be written into", "Give `bind` an array for each output.")
+            launch = self._session.bind(given, targets, stream)
 
         def bound() -> None:
             if launch and self._release.alive:
@@ -91,9 +101,9 @@ class Plan:
         return bound
 
     def close(self) -> None:
+        """Waits for the last call, and frees what the plan holds on the GPU. Closing it again is harmless."""
         self._release()
-        if self._runner:
-            self._runner.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -102,40 +112,19 @@ class Plan:
         self.close()
 
     def __str__(self) -> str:
-        """Which nodes run where, and why."""
-        if self._runner is None:
-            return "the NumPy reference"
-        from graphjson._backends.cudnn.compiler.describe import describe
+        """Says which nodes run where, and why."""
+        return str(self._session)
 
-        return "\n".join(describe(self._runner.program, self._runner.identity))
-
-    def _placing_errors(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _matched(self, inputs: Keyed, outputs: Keyed) -> Iterator[tuple[CallerArrays, CallerArrays]]:
+        """Yields the inputs and outputs by tensor, and locates the block's errors in the document."""
         if not self._release.alive:
             raise ValueError("the plan is closed")
-        return placing_errors(self._checked)
-
-    def _match(self, inputs: Keyed, outputs: Keyed) -> tuple[dict[Tensor, Any], dict[Tensor, Any]]:
         graph = self._graph
-        given = {tensor: inputs[key] for key, tensor in match_keys(graph, inputs, inputs_of(graph)).items()}
-        require_all(graph, given)
-        return given, {
-            tensor: outputs[key] for key, tensor in match_keys(graph, outputs, graph.outputs, "output").items()
-        }
-
-    def _run_on_reference(self, given: dict[Tensor, Any], targets: dict[Tensor, Any]) -> tuple[Arrays, Arrays]:
-        """The results, and the inputs in host form."""
-        for tensor, array in (given | targets).items():
-            if gpu_of(array) is None:
-                continue
-            if self._no_gpu:
-                help = "Mend that, or copy the array to the host to run on the reference."
-                raise unfit(tensor, f"is on the GPU, but cuDNN cannot run here: {self._no_gpu}", help)
-            raise unfit(tensor, "is on the GPU, but the backend is the reference", "Copy it to the host.")
-        arrays = bind(self._graph, given)
-        findings = check_values(self._graph, arrays)
-        refuse(findings)
-        warn(findings)
-        return reference.execute(self._graph, arrays), arrays
+        with locating_errors(self._checked):
+            given = {t: inputs[key] for key, t in match_keys(graph, inputs, inputs_of(graph)).items()}
+            require_all(graph, given)
+            yield given, {t: outputs[key] for key, t in match_keys(graph, outputs, graph.outputs, "output").items()}
 
 
 def compile(
@@ -147,13 +136,22 @@ def compile(
     tune: bool = False,
     cache: bool = True,
 ) -> Plan:
-    """Prepare a graph to be run. Later changes to the graph do not reach the plan.
+    """Prepares a graph to be run.
 
-    `backend="auto"` is cuDNN where there is a GPU, and otherwise the reference. The other arguments concern cuDNN:
-    `device` is the GPU's number, by default the current one; `split=False` hands cuDNN the graph as written, known
-    faults included; `tune` times cuDNN's engines and takes the fastest; `cache=False` leaves the plans on disk alone.
+    Args:
+        graph: The graph. Later changes to it do not reach the plan.
+        backend: `"auto"` is cuDNN where there is a GPU, and otherwise the reference, which ignores the rest.
+        device: The GPU's number; by default, the current GPU.
+        split: False gives cuDNN the graph as it is written, known bugs included.
+        tune: Whether to time cuDNN's engines and take the fastest.
+        cache: False neither reads nor writes the plan cache on disk.
 
-    Raises GraphError if the graph is invalid or the backend cannot run it, and RuntimeError if the GPU is missing.
+    Returns:
+        A plan to call with the inputs.
+
+    Raises:
+        GraphError: The graph is invalid, or the backend cannot run it.
+        RuntimeError: cuDNN was asked for, but it or the GPU is missing.
     """
     if is_pygraph(graph):
         raise TypeError(f"expected a Graph, not a cudnn.pygraph. {FROM_PYGRAPH}")
@@ -161,36 +159,47 @@ def compile(
         raise TypeError(f"expected a Graph, as graphjson.load returns, not {type(graph).__name__}")
     checked = check(graph)
     resolved = require_runnable(checked)
-    with placing_errors(checked):
-        if why := why_reference(backend):
-            refuse(reference.refusals(resolved))
-            return Plan(checked, None, _no_gpu=why if backend == "auto" else None)
-        from graphjson._backends.cudnn.launch.session import start
-
-        return Plan(checked, start(resolved, device, split, cache, (lambda line: None) if tune else None))
+    with locating_errors(checked):
+        return Plan(checked, select_provider(backend).start(resolved, Options(device, split, tune, cache)))
 
 
+@overload
+def run(graph: Graph, inputs: KeyedOnHost, *, backend: Backend = "auto") -> dict[str, Array]: ...
+@overload
+def run(graph: Graph, inputs: Keyed, *, backend: Backend = "auto") -> dict[str, Any]: ...
 def run(graph: Graph, inputs: Keyed, *, backend: Backend = "auto") -> dict[str, Any]:
-    """Compile the graph and call it once, on the GPU that holds the inputs if one does. See `compile` and `Plan`."""
+    """Compiles a graph and calls it once, on the GPU that holds the inputs if one does.
+
+    Args:
+        graph: The graph to run.
+        inputs: A value for every input, by name, uid or tensor.
+        backend: As for `compile`.
+
+    Returns:
+        Every output, as a call of a `Plan` returns them.
+
+    Raises:
+        GraphError: The graph is invalid, the backend cannot run it, or an input does not fit.
+        RuntimeError: cuDNN or the GPU is missing, or failed.
+    """
     device = next((ordinal for ordinal in map(gpu_of, inputs.values()) if ordinal is not None), None)
     with compile(graph, backend=backend, device=device) as plan:
-        return plan(inputs)
+        return plan(inputs, {})
 
 
-def why_reference(backend: str) -> str | None:
-    """Why the choice of backend comes out as the reference; None if it is cuDNN."""
+def select_provider(backend: str) -> Provider:
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be auto, cudnn or reference, not {backend!r}")
     if backend == "reference":
-        return "as asked"
-    missing = missing_gpu()
-    if missing and backend == "cudnn":
-        raise InstallationError(f"cuDNN cannot run here: {missing}")
-    return missing
+        return ReferenceProvider()
+    from graphjson._backends.cudnn.frontend.libraries import missing_gpu
+    from graphjson._backends.cudnn.provider import CudnnProvider
+
+    return ReferenceProvider(missing) if backend == "auto" and (missing := missing_gpu()) else CudnnProvider()
 
 
 @contextlib.contextmanager
-def placing_errors(checked: Checked) -> Iterator[None]:
+def locating_errors(checked: Checked) -> Iterator[None]:
     """Points the findings of a RunError at their places in the document."""
     try:
         yield

@@ -9,11 +9,11 @@ class UsageError(Exception):
     """Wrong usage or a missing installation: exit status 2."""
 
 
-def remark(message: str) -> None:
-    """Remarks go to standard error, so that standard output holds only results."""
+def remark(*lines: str) -> None:
+    """Prints to standard error, so that standard output holds only results."""
     from graphjson._diagnostics import printable  # this module is loaded before Ctrl-C is handled
 
-    print(printable(message), file=sys.stderr)
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
 
 
 def describe(error: OSError) -> str:

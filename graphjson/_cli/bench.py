@@ -2,9 +2,9 @@
 
 import argparse
 
-from graphjson._backends.cudnn.compiler.describe import describe
 from graphjson._backends.cudnn.compiler.program import CudnnStep
-from graphjson._backends.plan import why_reference
+from graphjson._backends.cudnn.provider import CudnnProvider
+from graphjson._backends.interface import Options
 from graphjson._cli import CLEAN, UsageError, remark
 from graphjson._cli.execution import add_document, add_tune, print_table, runnable
 from graphjson._interpreter import with_derived
@@ -19,25 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     with runnable(arguments.document) as (graph, _):
-        why_reference("cudnn")  # raises if there is no GPU
+        provider = CudnnProvider()
         if not graph.outputs:
             raise UsageError("the graph has no outputs, so there is nothing to time")
-        from graphjson._backends.cudnn.launch.session import start
-
         inputs = random_inputs(graph, {}, agreeing=False)
-        with start(graph, progress=remark if arguments.tune else None) as runner:
-            program = runner.program
-            for line in describe(program, runner.identity):
-                remark(line)
-            with runner.prepare(inputs, {}) as call:
-                seconds = runner.seconds(call)
-        failure = runner.executable.replay_failure
+        with provider.start(graph, Options(tune=arguments.tune, log=remark)) as session:
+            remark(*session.report()[1:])  # the table names the device
+            with session.device, session.prepare(inputs, {}) as buffers:
+                seconds = session.executable.seconds(buffers.arguments)
+            program, failure = session.program, session.executable.replay_failure
         arrays = with_derived(graph, inputs)
         engines = [step.plan.engine if isinstance(step, CudnnStep) else "generated kernel" for step in program.steps]
         arithmetic = operations(graph, arrays)
         print_table(
             [
-                ("device", runner.device.target.name),
+                ("device", session.device.target.name),
                 ("time", f"{seconds * 1e6:,.1f} µs"),
                 ("TFLOP/s", f"{arithmetic / seconds / 1e12:.4g}" if arithmetic else "not counted for these nodes"),
                 ("GB/s", f"{traffic(graph, arrays) / seconds / 1e9:,.1f}"),

@@ -6,13 +6,13 @@ import contextlib
 from graphjson._backends.cudnn.compiler.describe import describe
 from graphjson._backends.cudnn.compiler.identity import identify
 from graphjson._backends.cudnn.frontend.libraries import missing_gpu
-from graphjson._backends.cudnn.frontend.targets import Target, load_target
+from graphjson._backends.cudnn.frontend.targets import ProfileError, Target, load_target
 from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.plan_file import encode
 from graphjson._backends.cudnn.storage.programs import obtain
 from graphjson._cli import CLEAN, UsageError
-from graphjson._cli.execution import add_document, add_no_split, protect, runnable
-from graphjson._cli.outputs import check_suffix
+from graphjson._cli.execution import add_document, add_no_split, runnable
+from graphjson._cli.outputs import check_output
 from graphjson._diagnostics import printable
 from graphjson._support.files import write_atomically
 
@@ -25,10 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    protect(arguments.output, arguments.document, arguments.target)
-    check_suffix(arguments.output, "a plan file", allowed=(".plan", ".gz"))
+    check_output(arguments.output, "a plan file", (".plan", ".gz"), reads=(arguments.document, arguments.target))
     with runnable(arguments.document) as (graph, _), contextlib.ExitStack() as stack:
-        target = _local_target(stack) if arguments.target is None else load_target(arguments.target)
+        target = _target(arguments.target, stack)
         identity = identify(graph)
         program = obtain(identity, target, Cache.of_user(), may_split=not arguments.no_split)
         write_atomically(arguments.output, encode(program, identity, target))
@@ -37,7 +36,12 @@ def main(arguments: argparse.Namespace) -> int:
     return CLEAN
 
 
-def _local_target(stack: contextlib.ExitStack) -> Target:
+def _target(name: str | None, stack: contextlib.ExitStack) -> Target:
+    if name is not None:
+        try:
+            return load_target(name)
+        except ProfileError as error:
+            raise UsageError(str(error)) from None
     if missing := missing_gpu():
         raise UsageError(f"{missing}; to compile with no GPU, name one with --target")
     from graphjson._backends.cudnn.launch.device import open_device

@@ -30,7 +30,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def inspected(document: Document) -> Checked:
-    """Infer as much as can be, and print what is wrong. The document has to load, but need not be valid."""
+    """Infers what it can, and prints the errors and warnings. The document has to load, but need not be valid."""
     document.require()
     checked = check(document)
     write_text([found for found in checked.diagnostics() if found.severity != "note"], sys.stderr, document.text)

@@ -1,4 +1,4 @@
-"""Choosing a command, and turning whatever goes wrong into a message and an exit status."""
+"""Chooses a command, and turns whatever goes wrong into a message and an exit status."""
 
 import argparse
 import contextlib
@@ -50,16 +50,12 @@ def dispatch(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
 def _run(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
     try:
         arguments = _parse(summaries, argv)
-        with contextlib.redirect_stdout(sys.stderr if _takes_standard_output(arguments) else sys.stdout):
+        # If the command's file goes to standard output, its listing would corrupt it there.
+        paths = (getattr(arguments, option, None) for option in ("output", "save_profile"))
+        with contextlib.redirect_stdout(sys.stderr if any(p and own_descriptor(p) == 1 for p in paths) else sys.stdout):
             return int(arguments.main(arguments))
     finally:
         sys.stdout.flush()
-
-
-def _takes_standard_output(arguments: argparse.Namespace) -> bool:
-    """Whether the command's file goes to standard output, where its listing would corrupt it."""
-    paths = (getattr(arguments, option, None) for option in ("output", "save_profile"))
-    return any(path and own_descriptor(path) == 1 for path in paths)
 
 
 def _report_failure(summaries: Mapping[str, str], argv: Sequence[str]) -> int:

@@ -28,9 +28,7 @@ _PACKAGES = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save-profile", metavar="FILE", help="describe this machine's GPU, for --target FILE")
-    parser.add_argument(
-        "--self-test", action="store_true", help="launch a few graphs on the GPU, and hold each to the reference"
-    )
+    parser.add_argument("--self-test", action="store_true", help="check a few graphs on the GPU against the reference")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -57,16 +55,16 @@ def _require_gpu(consequence: str) -> None:
 def _self_test() -> int:
     from graphjson._backends.cudnn.self_test import NAMES, self_test
 
-    def print_row(name: str, verdict: str, seconds: str, detail: str) -> None:
-        print(printable(f"{name:<{max(map(len, NAMES))}}  {verdict:<7}  {seconds:>7}  {detail}"), flush=True)
+    def print_row(name: str, status: str, seconds: str, detail: str) -> None:
+        print(printable(f"{name:<{max(map(len, NAMES))}}  {status:<7}  {seconds:>7}  {detail}"), flush=True)
 
     print()
     print_row("graph", "result", "seconds", "largest error, or cause")
-    verdicts = set()
-    for name, verdict, seconds, detail in self_test():
-        print_row(name, verdict, f"{seconds:.1f}", detail)
-        verdicts.add(verdict)
-    return CLEAN if "passed" in verdicts and "FAILED" not in verdicts else FINDINGS
+    statuses = set()
+    for name, status, seconds, detail in self_test():
+        print_row(name, status, f"{seconds:.1f}", detail)
+        statuses.add(status)
+    return CLEAN if "passed" in statuses and "FAILED" not in statuses else FINDINGS
 
 
 def _report() -> Iterator[tuple[str, str]]:
@@ -105,7 +103,7 @@ def _failed_compilation() -> str | None:
 
 
 def _open_gpu() -> tuple[str, str | None]:
-    """What the GPU is, and why it does not open if it does not."""
+    """Returns a description of the GPU, and the error if it does not open."""
     from graphjson._backends.cudnn.launch.device import open_device
 
     try:

@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    batch, changed, faulty = Batch(arguments), 0, 0
+    batch, changed, invalid = Batch(arguments), 0, 0
     for path, document in batch:
         if errors := document.errors_in_writing():
             write_text(document.diagnostics(errors), sys.stderr, document.text)
-            faulty += 1
+            invalid += 1
             continue
         data = render(with_sorted_keys(document.value)).encode()
         if path == STANDARD_INPUT and not arguments.check:
@@ -38,9 +38,9 @@ def main(arguments: argparse.Namespace) -> int:
             changed += 1
     sys.stdout.flush()
     outcome = f"{changed} {'to reformat' if arguments.check else 'reformatted'}"
-    if faulty:
-        outcome += f", {counted(faulty, 'faulty one')} left untouched"
-    return batch.finish(outcome, failed=bool(faulty or (arguments.check and changed)))
+    if invalid:
+        outcome += f", {counted(invalid, 'invalid one')} left untouched"
+    return batch.finish(outcome, failed=bool(invalid or (arguments.check and changed)))
 
 
 def _rewrite(path: str, data: bytes) -> None:

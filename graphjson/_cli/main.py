@@ -5,13 +5,13 @@ import signal
 import sys
 
 COMMANDS = {
-    "validate": "Report every fault in documents; needs no GPU.",
+    "validate": "Report every error in documents; needs no GPU.",
     "fmt": "Lay documents out for review, keeping their JSON value.",
     "run": "Execute a document on cuDNN or on the NumPy reference.",
     "compile": "Build a document's plans ahead of time.",
     "bench": "Time a document on the GPU.",
-    "upgrade": "Write an older document, a built one or a plan blob as format 2.0.",
-    "extract": "Take every distinct graph out of a log.",
+    "upgrade": "Write a legacy document, a built one or a plan blob as format 2.0.",
+    "extract": "Extract every distinct graph from a log.",
     "show": "List or draw a graph.",
     "diff": "Compare the meaning of two graphs.",
     "schema": "Print the JSON Schema of format 2.0.",
@@ -21,7 +21,7 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    """With no `argv`, the process is graphjson's own, and its signals and standard streams are set up too."""
+    """Runs a command. With no `argv`, the process is graphjson's own, so this sets up its signals and streams too."""
     if argv is None:
         _stop_at_signals()
         from graphjson._cli.streams import replace_standard_streams
@@ -33,7 +33,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _stop_at_signals() -> None:
-    """A handler in Python would wait for a native call to return, so the kernel is left to end the process.
+    """Lets the kernel end the process at Ctrl-C, since a handler in Python would wait for a native call to return.
 
     Nothing needs cleaning up: workers die with their parent, and writing a file holds the signal back.
     """

@@ -1,5 +1,6 @@
-"""Refusing an output's name that promises a format which the command does not write."""
+"""Checks the name of an output file before a command does its work."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from graphjson._cli import UsageError
@@ -24,8 +25,10 @@ _FORMATS = {
 _PROMISES = {suffix: name for name, suffixes in _FORMATS.items() for suffix in suffixes.split()}
 
 
-def check_suffix(output: str | None, writes: str, *, allowed: tuple[str, ...]) -> None:
-    """A suffix that promises nothing, such as .bin or none at all, is always allowed."""
+def check_output(output: str | None, writes: str, allowed: tuple[str, ...], reads: Iterable[str | None] = ()) -> None:
+    """Rejects a file that the command `reads`, or a suffix of another format. One such as .bin is always allowed."""
+    if output and Path(output).is_file() and any(Path(p).is_file() and Path(p).samefile(output) for p in reads if p):
+        raise UsageError(f"{output} is read by this command, so it cannot be the output too")
     suffix = Path(output or "").suffix.lower()
     if suffix in _PROMISES and suffix not in allowed:
         raise UsageError(

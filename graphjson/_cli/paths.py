@@ -1,4 +1,4 @@
-"""From the paths on a command line to documents."""
+"""Finds and reads the documents that a command line names."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ STANDARD_INPUT = "-"
 
 
 def open_document(path: str, offset_type: OffsetType | None = None) -> Document:
-    """The document at a path, or on standard input. Raises OSError if it cannot be read."""
+    """Reads the document at a path, or on standard input. Raises OSError if it cannot be read."""
     if path == STANDARD_INPUT:
         return read(read_limited(sys.stdin.buffer), Graph(), "<stdin>", offset_type=offset_type)
     return read_file(path, Graph(), offset_type=offset_type)
@@ -61,7 +61,7 @@ class Batch:
                 yield path, document
 
     def _json_files(self, folder: str) -> list[str]:
-        """Links to folders are followed last, so that a folder is read once, and under its own name if it can be."""
+        """Lists the JSON files below a folder. Links come last, so that a folder is read once, under its own name."""
         paths: list[Path] = []
         roots = [folder]
         for root in roots:
@@ -80,7 +80,7 @@ class Batch:
         self._unusable += 1
 
     def finish(self, outcome: str, *, failed: bool) -> int:
-        """Print the summary, and give the exit status."""
+        """Prints the summary, and returns the exit status."""
         skipped = f"; skipped {counted(self._skipped, 'other JSON file')}" if self._skipped else ""
         if not self._read and not self._only_graphs:
             if not self._unusable:

@@ -1,4 +1,4 @@
-"""Findings for people, for scripts, for GitHub's annotations and for code scanning."""
+"""Renders findings as text, JSON, GitHub annotations or SARIF."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _WORKFLOW_PROPERTY = _WORKFLOW_DATA | str.maketrans({":": "%3A", ",": "%2C"})
 
 
 def write_text(diagnostics: Sequence[Diagnostic], stream: TextIO, source: str | None = None) -> None:
-    """`source` is the text of the file that the findings are about."""
+    """Writes each finding, with its line of `source`, the text of the file that it is about."""
     lines = source.split("\n") if source and diagnostics else []
     is_coloured = stream.isatty() and not os.environ.get("NO_COLOR")
     for found in diagnostics:
@@ -36,7 +36,7 @@ def write_text(diagnostics: Sequence[Diagnostic], stream: TextIO, source: str | 
 
 
 def _window(line: str, at: int) -> tuple[str, str]:
-    """The line before and from `at`, cut to what a terminal shows: logs hold a whole document on one line."""
+    """Splits the line at `at`, and trims it to what a terminal shows: logs hold a whole document on one line."""
     start = max(0, at - _WINDOW // 2) if len(line) > _WINDOW else 0
     end = start + _WINDOW
     before = "…" * (start > 0) + line[start:at]
@@ -61,7 +61,7 @@ def as_github(diagnostics: Iterable[Diagnostic]) -> str:
 
 
 def _sarif_text(text: str) -> dict[str, str]:
-    """In a SARIF message, braces make placeholders and `[text](target)` makes a link."""
+    """Escapes a SARIF message, in which braces make placeholders and `[text](target)` makes a link."""
     text = printable(text).replace("{", "{{").replace("}", "}}")
     return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", text) if "](" in text else text}
 

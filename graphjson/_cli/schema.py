@@ -8,7 +8,7 @@ from graphjson._serde.schema import schema_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """Adds nothing, since the command takes no arguments."""
 
 
 def main(arguments: argparse.Namespace) -> int:

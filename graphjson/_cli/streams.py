@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 
 class _Stream(io.RawIOBase):
-    """It waits where the descriptor is non-blocking, as the program on the other side of a pipe may have made it."""
+    """A raw stream that waits even if the program at the other end of a pipe has made it non-blocking."""
 
     def __init__(self, name: str, original: Any) -> None:
         self.name = name
@@ -52,7 +52,7 @@ class _Stream(io.RawIOBase):
 
 
 def replace_standard_streams() -> None:
-    """Python's own ignore a short write under PYTHONUNBUFFERED, and are None where the descriptor is closed."""
+    """Replaces Python's streams, which ignore a short write under PYTHONUNBUFFERED and are None when closed."""
     # The null device takes the place of a closed descriptor, so that no other file gets its number. It is opened the
     # wrong way round for input and results, so that using them fails; remarks are dropped.
     stdin = sys.stdin or _null(os.O_WRONLY, "r")
@@ -73,7 +73,7 @@ def _null(flags: int, mode: str) -> Any:
 
 
 def drop_unwritten(stream: TextIO) -> None:
-    """Python would try once more at exit, and turn the failure into exit status 120."""
+    """Closes a stream that cannot be flushed. Python would try again at exit, and then exit with status 120."""
     try:
         stream.flush()
     except OSError:

@@ -52,6 +52,6 @@ class TeamSchema:
 
 
 def _shortened(message: str) -> str:
-    """jsonschema starts a message with the whole offending value, and ends it with the reason."""
+    """Drops the middle of a long message, which starts with the whole offending value and ends with the reason."""
     half = _LONGEST_MESSAGE // 2
     return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]} … {message[-half:]}"

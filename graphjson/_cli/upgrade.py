@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._cli.outputs import check_suffix
+from graphjson._cli.outputs import check_output
 from graphjson._cli.paths import STANDARD_INPUT, open_document
 from graphjson._cli.report import write_text
 from graphjson._serde.document import OffsetType
@@ -32,7 +32,7 @@ def add_offset_type(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     source, output = arguments.document, arguments.output
-    check_suffix(output, "JSON", allowed=(".json", ".txt", ".log", ".yaml", ".yml"))
+    check_output(output, "JSON", (".json", ".txt", ".log", ".yaml", ".yml"))
     document = open_document(source, arguments.offset_type)
     is_in_place = STANDARD_INPUT not in (source, output) and Path(output).exists() and Path(output).samefile(source)
     if document.is_blob and is_in_place:

@@ -32,17 +32,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     ignored = {find_rule(code).code for codes in arguments.ignore for code in codes.split(",")}
-    check_values = _value_checker(arguments.inputs)
-    check_schema = _schema_checker(arguments.schema)
+    check_values = None if arguments.inputs is None else _value_checker(arguments.inputs)
+    schema = None
+    if arguments.schema is not None:
+        from graphjson._cli.team_schema import TeamSchema
+
+        schema = TeamSchema(arguments.schema)
     batch = Batch(arguments)
     examined: Iterable[_Examined] = (_examine(document, check_values) for _, document in batch)
     if arguments.target is not None:
-        examined = _with_verdicts(list(examined), arguments.target)
+        examined = _with_support_queries(list(examined), arguments.target)
 
     reported: list[Diagnostic] = []
     for checked, more in examined:
-        if checked.document.is_json and not checked.document.is_foreign:
-            more += check_schema(checked.document.value)
+        if schema and checked.document.is_json and not checked.document.is_foreign:
+            more += schema.check(checked.document.value)
         diagnostics = [found for found in checked.diagnostics(more) if found.code not in ignored]
         if arguments.format == "text":
             write_text(diagnostics, sys.stdout, checked.document.text)
@@ -63,9 +67,7 @@ def _examine(document: Document, check_values: _ValueChecker | None) -> _Examine
     return checked, unknown_parts(checked.require()) or check_values(checked.require())
 
 
-def _value_checker(path: str | None) -> _ValueChecker | None:
-    if path is None:
-        return None
+def _value_checker(path: str) -> _ValueChecker:
     from graphjson._runtime.tensor_files import read_tensors
     from graphjson._values.index_checks import check_inputs
 
@@ -73,25 +75,17 @@ def _value_checker(path: str | None) -> _ValueChecker | None:
     return lambda graph: check_inputs(graph, arrays)
 
 
-def _schema_checker(path: str | None) -> Callable[[object], list[Finding]]:
-    if path is None:
-        return lambda value: []
-    from graphjson._cli.team_schema import TeamSchema
-
-    return TeamSchema(path).check
-
-
-def _with_verdicts(examined: list[_Examined], target: str) -> Iterator[_Examined]:
+def _with_support_queries(examined: list[_Examined], target: str) -> Iterator[_Examined]:
     from graphjson._backends.cudnn.frontend.libraries import InstallationError
     from graphjson._backends.cudnn.frontend.targets import ProfileError
     from graphjson._backends.cudnn.probe import ask_cudnn
 
     valid = {index: checked.require() for index, (checked, _) in enumerate(examined) if checked.is_valid}
-    verdicts = {index: unknown_parts(graph) for index, graph in valid.items()}
-    asked = [index for index, unknown in verdicts.items() if not unknown]
+    findings = {index: unknown_parts(graph) for index, graph in valid.items()}
+    asked = [index for index, unknown in findings.items() if not unknown]
     try:
-        verdicts |= zip(asked, ask_cudnn([valid[index] for index in asked], target), strict=True)
+        findings |= zip(asked, ask_cudnn([valid[index] for index in asked], target), strict=True)
     except (InstallationError, ProfileError) as error:
         raise UsageError(str(error)) from None
     for index, (checked, more) in enumerate(examined):
-        yield checked, list(dict.fromkeys(more + verdicts.get(index, [])))
+        yield checked, list(dict.fromkeys(more + findings.get(index, [])))

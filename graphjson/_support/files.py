@@ -1,4 +1,4 @@
-"""Writing a file so that a failure never leaves half of one."""
+"""Writes a file so that a failure never leaves half of one."""
 
 import contextlib
 import errno
@@ -22,7 +22,7 @@ _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT"
 
 
 def write_atomically(path: StrPath, data: bytes) -> None:
-    """Replace the file at `path`, keeping its owner, its permissions and every link that leads to it.
+    """Replaces the file at `path`, keeping its owner, its permissions and every link that leads to it.
 
     An open descriptor, a pipe or a device is written to instead.
     """
@@ -42,12 +42,12 @@ def write_atomically(path: StrPath, data: bytes) -> None:
 
 
 def is_stream(path: StrPath) -> bool:
-    """Whether the path names an open descriptor, a pipe or a device, and so nothing that can be replaced."""
+    """Returns whether the path names an open descriptor, a pipe or a device, and so nothing that can be replaced."""
     return bool(_descriptor_path(path)) or (Path(path).exists() and not Path(path).is_file())
 
 
 def own_descriptor(path: StrPath) -> int | None:
-    """The descriptor of this process that a path such as /dev/stdout names."""
+    """Returns the descriptor of this process that a path such as /dev/stdout names."""
     found = _descriptor_path(path)
     return int(found["number"]) if found and found["process"] in (None, str(os.getpid())) else None
 
@@ -72,42 +72,42 @@ def _open_stream(path: StrPath) -> BinaryIO:
 
 
 def _replace(target: Path, data: bytes, stopped: list[int]) -> bool:
-    """Rename a draft over the target. Returns False, with nothing changed, if a draft cannot stand in for it."""
+    """Renames a temporary file over the target. Returns False, with nothing changed, if that would lose something."""
     old = target.stat() if target.exists() else None
     if old and old.st_nlink > 1:
         return False
-    draft = target.with_name(f".graphjson-{os.urandom(8).hex()}.tmp")
+    temporary = target.with_name(f".graphjson-{os.urandom(8).hex()}.tmp")
     mode = stat.S_IMODE(old.st_mode) & 0o600 if old else 0o666
-    stream = open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
+    stream = open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
     try:
         with stream:
-            if old and not _copy_permissions(target, draft):
+            if old and not _copy_permissions(target, temporary):
                 return False
             for start in range(0, len(data), _CHUNK):
                 if stopped:
                     raise InterruptedError(errno.EINTR, os.strerror(errno.EINTR))
                 stream.write(data[start : start + _CHUNK])
-        draft.replace(target)
+        temporary.replace(target)
         return True
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _copy_permissions(source: Path, draft: Path) -> bool:
-    """Only root may give a file away, so this fails for anyone else who may write to another user's file."""
-    old, new = source.stat(), draft.stat()
+def _copy_permissions(source: Path, temporary: Path) -> bool:
+    """Returns False if the owner or permissions cannot be copied; only root may give a file to another user."""
+    old, new = source.stat(), temporary.stat()
     try:
         if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-            os.chown(draft, old.st_uid, old.st_gid)
-        shutil.copystat(source, draft)  # access control lists too
-        os.utime(draft)
+            os.chown(temporary, old.st_uid, old.st_gid)
+        shutil.copystat(source, temporary)  # access control lists too
+        os.utime(temporary)
     except OSError:
         return False
     return True
 
 
 def _overwrite(target: Path, data: bytes) -> None:
-    """Write into the file itself. It is cut only at the end, so a full disk still has room for the old bytes."""
+    """Writes in place, and truncates only at the end, so that the old bytes can be restored on a full disk."""
     with target.open("rb") as stream:
         old, size = stream.read(len(data)), os.fstat(stream.fileno()).st_size
     try:

@@ -1,4 +1,4 @@
-"""How much memory and how many cores this process may use."""
+"""Finds how much memory and how many cores this process may use."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 @cache
 def host_memory() -> int:
-    """In bytes: the least of the machine's memory, its container's limit, and what `ulimit` allows."""
+    """Returns, in bytes, the least of the machine's memory, its container's limit, and what `ulimit` allows."""
     if sys.platform == "win32":
         return 2**40  # Windows does not overcommit, so an allocation that is too large fails cleanly
     import resource

@@ -25,7 +25,7 @@ class Crash(Exception):
 class Worker:
     """One process, started when it is first needed and again after each crash.
 
-    A call may take `patience` seconds by the clock, `cpu_seconds` of processor time and `memory` bytes.
+    A call may take `patience` seconds of wall time, `cpu_seconds` of processor time and `memory` bytes.
     The process dies with the thread that started it.
     """
 

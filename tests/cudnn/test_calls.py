@@ -14,12 +14,18 @@ import pytest
 from graphjson._backends.cudnn.compiler.identity import identify
 from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
 from graphjson._backends.cudnn.compiler.program import KernelStep, Place, Program
-from graphjson._backends.cudnn.launch.arguments import HostScalars, Staging
-from graphjson._backends.cudnn.launch.arrays import checked_size, room_for, steering_inputs, view_of
-from graphjson._backends.cudnn.launch.dlpack import CPU, CUDA, GpuArray, View, borrow, gpu_of
+from graphjson._backends.cudnn.launch.arguments import (
+    HostScalars,
+    Staging,
+    checked_size,
+    index_inputs,
+    padded_size,
+    view_of,
+)
+from graphjson._backends.cudnn.launch.dlpack import ArrayView, GpuArray, borrow
 from graphjson._backends.cudnn.launch.operands import Arguments, Operands
-from graphjson._backends.cudnn.launch.replays import CAPACITY, Replays
 from graphjson._backends.cudnn.launch.streams import library_of, stream_handle
+from graphjson._backends.interface import CPU, CUDA, gpu_of
 from graphjson._runtime.cost import operations, traffic
 from graphjson._runtime.errors import RunError
 from tests.cudnn.support import bytes_at, recorded_inputs
@@ -44,14 +50,14 @@ def stage(name, **arrays):
 def test_a_borrowed_array_is_described_as_it_lies():
     array = np.zeros((4, 6, 8), np.float16)[1:, ::2].transpose(2, 0, 1)
     view = borrow(array, 0)
-    assert view == View(array.ctypes.data, (CPU, 0), "HALF", (8, 3, 3), (1, 48, 16), view.owner)
+    assert view == ArrayView(array.ctypes.data, (CPU, 0), "HALF", (8, 3, 3), (1, 48, 16), view.owner)
     assert borrow(np.zeros(2, np.uint16), 0).data_type is None
     assert (gpu_of(array), gpu_of([1.0]), library_of(array)) == (None, None, None)
 
 
 def test_a_lent_array_shares_its_memory_and_keeps_it_until_the_consumer_is_done():
     memory, consumers = np.arange(6, dtype=np.float32), []
-    lent = GpuArray(View(memory.ctypes.data, (CPU, 0), "FLOAT", (3, 2), (1, 3), memory), consumers.append)
+    lent = GpuArray(ArrayView(memory.ctypes.data, (CPU, 0), "FLOAT", (3, 2), (1, 3), memory), consumers.append)
     taken, alive = np.from_dlpack(lent), weakref.ref(memory)
     memory[0] = 9
     del memory, lent
@@ -129,14 +135,14 @@ def test_offsets_and_lengths_on_the_device_are_read_back_and_held_against_the_bu
         stage(RAGGED, **arrays)
 
 
-def test_only_what_steers_is_read_back():
-    assert {t.name for t in steering_inputs(resolved("sdpa_paged"))} == {
+def test_only_index_inputs_are_read_back():
+    assert {t.name for t in index_inputs(resolved("sdpa_paged"))} == {
         "seq_len_q",
         "seq_len_kv",
         "k_table",
         "v_table",
     }
-    assert steering_inputs(resolved("matmul_int8")) == set()
+    assert index_inputs(resolved("matmul_int8")) == set()
 
 
 def test_an_output_must_not_lie_over_another_operand():
@@ -148,7 +154,7 @@ def test_an_output_must_not_lie_over_another_operand():
 
 def test_our_buffers_are_aligned_and_apart():
     staging = stage("sdpa_backward_ragged")
-    ranges = sorted((staging.address(t, 512), room_for(t, staging.sizes[t])) for t in staging.ours)
+    ranges = sorted((staging.address(t, 512), padded_size(t, staging.sizes[t])) for t in staging.ours)
     assert all(start % 256 == 0 for start, _ in ranges)
     assert all(start + room <= following for (start, room), (following, _) in itertools.pairwise(ranges))
     assert sum(ranges[-1]) <= 512 + staging.total
@@ -191,29 +197,38 @@ def test_kernel_parameters_point_at_pointers_and_at_the_bytes_of_scalars():
     assert (values, operands.scratch) == ([2**40 + 8, 0x105, 7, 4352, 64], 4608)
 
 
-def test_a_call_is_recorded_when_it_comes_again_and_only_that_call_replays_it():
+@pytest.fixture
+def executable():
+    """The module needs the gpu extra's bindings, but no driver."""
+    pytest.importorskip("cuda.bindings")
+    from graphjson._backends.cudnn.launch import executable
+
+    return executable
+
+
+def test_a_call_is_recorded_when_it_comes_again_and_only_that_call_replays_it(executable):
     recorded = []
-    replays = Replays(lambda key: recorded.append(key) or f"graph {len(recorded)}", pytest.fail)
+    replays = executable.ReplayCache(lambda key: recorded.append(key) or f"graph {len(recorded)}", pytest.fail)
     first, moved, rescaled = Arguments((16, b"a")), Arguments((32, b"a")), Arguments((16, b"b"))
     calls = [first, first, moved, rescaled, first, rescaled]
     assert [replays.find(call) for call in calls] == [None, "graph 1", None, None, "graph 1", "graph 2"]
     assert recorded == [first, rescaled]
 
 
-def test_every_recording_is_destroyed_once_and_the_least_recent_first():
+def test_every_recording_is_destroyed_once_and_the_least_recent_first(executable):
     destroyed = []
-    replays = Replays(lambda key: key, destroyed.append)
-    for key in range(1, CAPACITY + 2):
+    replays = executable.ReplayCache(lambda key: key, destroyed.append)
+    for key in range(1, executable.REPLAY_CAPACITY + 2):
         for call in (key, key, 1):
             replays.find(call)
     assert destroyed == [2]
-    replays.clear()
-    assert sorted(destroyed) == list(range(1, CAPACITY + 2))
+    replays.shrink(0)
+    assert sorted(destroyed) == list(range(1, executable.REPLAY_CAPACITY + 2))
 
 
-def test_a_program_that_cannot_be_recorded_is_tried_once():
+def test_a_program_that_cannot_be_recorded_is_tried_once(executable):
     attempts = []
-    replays = Replays(attempts.append, pytest.fail)
+    replays = executable.ReplayCache(attempts.append, pytest.fail)
     assert [replays.find(key) for key in "aaabb"] == [None] * 5
     assert attempts == ["a"]
 

@@ -39,10 +39,10 @@ def test_run_prints_the_outputs_and_writes_what_the_h100_gave(tmp_path):
     assert (result.status, result.err) == (0, "backend: reference (as asked)\n")
 
 
-def test_missing_inputs_are_drawn_from_the_seed_with_a_remark(tmp_path):
+def test_missing_inputs_are_generated_from_the_seed_with_a_remark(tmp_path):
     np.savez(tmp_path / "x.npz", x=np.full((2, 4, 16), np.nan, np.float32))
     result = on_reference(path_of("pointwise_add"), "--inputs", tmp_path / "x.npz", "--seed", 3)
-    assert 'drew "y" (uid 1) with seed 3' in result.err
+    assert 'random inputs with seed 3: "y" (uid 1)' in result.err
     assert result.out.split()[-3:] == ["-", "-", "128"]
     assert on_reference(RAGGED).out == on_reference(RAGGED, "--seed", 0).out != on_reference(RAGGED, "--seed", 1).out
 

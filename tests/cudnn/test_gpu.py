@@ -5,6 +5,8 @@ import json
 import pytest
 
 from graphjson._backends.cudnn.frontend.libraries import versions
+from graphjson._backends.cudnn.provider import CudnnProvider
+from graphjson._backends.interface import Options
 from graphjson._runtime.tensor_files import read_tensors
 from graphjson._values.comparison import check_outputs, compare, poisoned
 from graphjson._values.random_inputs import random_inputs
@@ -21,9 +23,7 @@ RECORDED = [name for name, entry in MANIFEST.items() if entry["outputs_from"] an
 
 
 def started(graph):
-    from graphjson._backends.cudnn.launch.session import start
-
-    return start(graph)
+    return CudnnProvider().start(graph, Options())
 
 
 def mismatches(comparisons):
@@ -34,8 +34,8 @@ def assert_matches_reference(graph):
     inputs = random_inputs(graph, {}, seed=1)
     # cuDNN's attention is known to read the rows past a sequence.
     poison = not any(node.op.is_attention for node in graph.nodes)
-    with started(graph) as runner:
-        outputs = runner.run(poisoned(graph, inputs) if poison else inputs, poison)
+    with started(graph) as session:
+        outputs = session.run(poisoned(graph, inputs) if poison else inputs, poison)
     assert mismatches(check_outputs(graph, inputs, outputs)) == []
 
 
@@ -43,11 +43,11 @@ def assert_matches_reference(graph):
 def test_the_corpus_gives_its_recorded_outputs_when_launched_and_when_replayed(name):
     graph, recording = resolved(name), name.removeprefix("built/")
     inputs, expected = recorded_inputs(graph, recording), recorded_outputs(graph, recording)
-    with started(graph) as runner, runner.device, runner.prepare(inputs, {}) as call:
+    with started(graph) as session, session.device, session.prepare(inputs, {}) as buffers:
         for _ in ("launched", "recorded", "replayed"):
-            call.poison_outputs()
-            assert mismatches(compare(graph, inputs, runner.results(call), expected)) == []
-        assert (runner.executable.replay_count, runner.executable.replay_failure) == (2, None)
+            buffers.poison_outputs()
+            assert mismatches(compare(graph, inputs, session.execute(buffers), expected)) == []
+        assert (session.executable.replay_count, session.executable.replay_failure) == (2, None)
 
 
 @pytest.mark.parametrize("name", sorted({*NEEDS_SPLITTING, *UNREPEATABLE, *map(fixture_id, fixtures("sweep"))}))

@@ -176,7 +176,7 @@ def test_compiling_leaves_a_threads_current_gpu_alone():
 
 
 def test_pytorchs_pairs_of_4_bit_floats_are_taken_as_their_bytes(torch):
-    from graphjson._backends.cudnn.launch.arrays import checked_size
+    from graphjson._backends.cudnn.launch.arguments import checked_size
     from graphjson._backends.cudnn.launch.dlpack import borrow
 
     graph = graphjson.Graph()

@@ -11,7 +11,8 @@ from cuda.bindings import driver
 from torch.overrides import TorchFunctionMode
 
 from graphjson._backends.cudnn.launch.device import checked, open_device
-from graphjson._backends.cudnn.launch.dlpack import CPU, CUDA, _header
+from graphjson._backends.cudnn.launch.dlpack import _header
+from graphjson._backends.interface import CPU, CUDA
 from tests.simulated.gpu import GPU
 
 

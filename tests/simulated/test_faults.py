@@ -9,8 +9,7 @@ import pytest
 
 from graphjson._backends.cudnn import self_test
 from graphjson._backends.cudnn.frontend import libraries
-from graphjson._backends.cudnn.launch import device
-from graphjson._backends.cudnn.launch import session as runner
+from graphjson._backends.cudnn.launch import autotune, device, executable
 from tests.simulated import plans
 from tests.simulated.gpu import GPU, Fault
 from tests.support import ROOT, cli, path_of
@@ -27,14 +26,14 @@ def test_a_fault_ends_tuning_and_nothing_is_cached_as_tuned(monkeypatch, tmp_pat
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("graphjson._backends.cudnn.launch.autotune.MOST_CANDIDATES", 2)
     monkeypatch.setattr("graphjson._backends.cudnn.launch.autotune._MARGIN", 2)  # so that every candidate is compared
-    judge = getattr(runner._Judge, stage)
+    trial = getattr(autotune.Trials, stage)
 
     def faulting(self, program):
-        if program is not self._first.program:
+        if program is not self._untuned.program:
             monkeypatch.setattr(plans, "_compute", fault)
-        return judge(self, program)
+        return trial(self, program)
 
-    monkeypatch.setattr(runner._Judge, stage, faulting)
+    monkeypatch.setattr(autotune.Trials, stage, faulting)
     result = cli("run", path_of("conv_bias_relu"), "--tune")
     GPU.recover()
     assert (result.status, "tuning stopped, because" in result.err) == (1, True)
@@ -42,7 +41,7 @@ def test_a_fault_ends_tuning_and_nothing_is_cached_as_tuned(monkeypatch, tmp_pat
 
 
 def test_a_short_call_is_timed_many_to_a_launch(monkeypatch):
-    monkeypatch.setattr(runner, "_SHORT_CALL_SECONDS", 1)
+    monkeypatch.setattr(executable, "_SHORT_CALL_SECONDS", 1)
     GPU.calls.clear()
     result = cli("bench", path_of("pointwise_neg"))
     # One launch, one recording of a call, and one of twenty. Any launch takes 60 ms here.

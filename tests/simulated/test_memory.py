@@ -9,8 +9,9 @@ import pytest
 from cuda.bindings import driver
 
 import graphjson
-from graphjson._backends.cudnn.launch.dlpack import CUDA, GpuArray, View, borrow
+from graphjson._backends.cudnn.launch.dlpack import ArrayView, GpuArray, borrow
 from graphjson._backends.cudnn.launch.executable import Executable
+from graphjson._backends.interface import CUDA
 from tests.cudnn.test_streams import SHAPE, plan_of, plan_with_workspace
 from tests.simulated import kernels
 from tests.simulated.gpu import GLOBAL, GPU, Capture
@@ -24,7 +25,7 @@ class Foreign:
     def __init__(self):
         self.values = GPU.bytes_at(address := GPU.allocate(512), 512, "a test").view(np.float32)
         self.values[:] = 1
-        self._view = View(address, (CUDA, 0), "FLOAT", SHAPE, (64, 16, 1), self.values)
+        self._view = ArrayView(address, (CUDA, 0), "FLOAT", SHAPE, (64, 16, 1), self.values)
 
     def __dlpack_device__(self):
         return self._view.device
@@ -84,7 +85,7 @@ def test_a_result_that_is_collected_while_a_call_is_recorded_does_not_end_replay
     monkeypatch.setattr(Executable, "_enqueue", lambda *arguments: (results.clear(), enqueue(*arguments)))
     for _ in range(3):
         step()
-    assert (results, plan._runner.executable.replay_count, set(out.values)) == ([], 3, {-1})
+    assert (results, plan._session.executable.replay_count, set(out.values)) == ([], 3, {-1})
 
 
 def test_a_temporary_input_lives_until_its_kernel_has_run_on_the_given_stream():

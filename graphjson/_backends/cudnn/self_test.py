@@ -1,4 +1,4 @@
-"""Launches a few built-in graphs on this machine's GPU, and holds each to the reference."""
+"""Launches a few built-in graphs on this machine's GPU, and compares each with the reference."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError
 from graphjson._backends.cudnn.launch.device import open_device
-from graphjson._backends.cudnn.launch.session import start
+from graphjson._backends.cudnn.provider import CudnnProvider
+from graphjson._backends.interface import Options
 from graphjson._builder.graph import Graph
 from graphjson._ir import Tensor
 from graphjson._runtime.binding import keys_of
@@ -15,19 +16,19 @@ from graphjson._values.comparison import check_outputs
 from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 
-Verdict = Literal["passed", "FAILED", "refused", "not run"]
+Status = Literal["passed", "FAILED", "refused", "not run"]
 
 
 class Outcome(NamedTuple):
     name: str
-    #: `refused` means that this GPU or this cuDNN does not take the graph, which is no fault.
-    verdict: Verdict
+    #: `refused` means that this GPU or this cuDNN does not take the graph, which is not a failure.
+    status: Status
     seconds: float
     detail: str
 
 
 def _packed_sequences(graph: Graph, *names: str) -> list[Tensor]:
-    """The lengths of three sequences, and then a ragged tensor of each name."""
+    """Declares the lengths of three sequences, and then a ragged tensor of each name."""
     lengths, offsets = graph.tensor([3], "lengths", data_type="INT32"), graph.tensor([4], "offsets", data_type="INT32")
     return [lengths, *(graph.tensor([3, 4, 160, 64], name, layout="BSHD", ragged_offset=offsets) for name in names)]
 
@@ -64,7 +65,7 @@ def _norm(graph: Graph) -> None:
 
 
 def _split_graph(graph: Graph) -> None:
-    """cuDNN multiplies, and generated kernels scale before that and take the mean after it."""
+    """Builds a matmul for cuDNN, with generated kernels that scale before it and take the mean after it."""
     scaled = graph.mul(graph.tensor([2, 64, 128], "x"), graph.tensor([1, 1, 128], "scale"), data_type="HALF")
     product = scaled @ graph.tensor([2, 128, 96], "w")
     graph.output(graph.reduction(graph.abs(product), mode="AVG", dim=[2, 64, 1]), "mean")
@@ -87,30 +88,31 @@ def self_test() -> Iterator[Outcome]:
     device, has_faulted = open_device(), False
     for name, (build, launches) in _CASES.items():
         if has_faulted:
-            yield Outcome(name, "not run", 0, "the fault above left the GPU unusable for this process")
+            yield Outcome(name, "not run", 0, "the failure above left the GPU unusable for this process")
             continue
         began = time.perf_counter()
         try:
-            verdict, detail = _launch(build, launches)
+            status, detail = _launch(build, launches)
         except RunError as error:
-            verdict, detail = "refused", error.findings[0].message
+            status, detail = "refused", error.findings[0].message
         except (CudaError, InstallationError) as error:
-            verdict, detail = "FAILED", str(error)
+            status, detail = "FAILED", str(error)
             with device:
                 has_faulted = device.has_faulted()
-        yield Outcome(name, verdict, time.perf_counter() - began, detail)
+        yield Outcome(name, status, time.perf_counter() - began, detail)
 
 
-def _launch(build: Callable[[Graph], None], launches: int) -> tuple[Verdict, str]:
+def _launch(build: Callable[[Graph], None], launches: int) -> tuple[Status, str]:
     build(built := Graph(io_data_type="HALF"))
     graph = resolve(built)
     inputs = random_inputs(graph, {})
-    with start(graph, use_cache=False) as runner, runner.device, runner.prepare(inputs, {}) as call:
+    session = CudnnProvider().start(graph, Options(cache=False))
+    with session, session.device, session.prepare(inputs, {}) as buffers:
         for _ in range(launches):
-            call.poison_outputs()
-            outputs = runner.results(call)
-        if runner.executable.replay_count != launches - 1:
-            return "FAILED", f"the call could not be recorded: {runner.executable.replay_failure}"
+            buffers.poison_outputs()
+            outputs = session.execute(buffers)
+        if session.executable.replay_count != launches - 1:
+            return "FAILED", f"the call could not be recorded: {session.executable.replay_failure}"
     worst = max(check_outputs(graph, inputs, outputs), key=lambda found: found.error / found.tolerance)
     detail = f"error {worst.error:.1e}, tolerance {worst.tolerance:.0e}" if worst.matches else str(worst)
     return "passed" if worst.matches else "FAILED", f"{keys_of(graph)[worst.tensor]}: {detail}"

@@ -2,20 +2,21 @@
 
 from typing import Self
 
-from graphjson._backends.cudnn.launch.arguments import Staging
-from graphjson._backends.cudnn.launch.arrays import view_of
+from graphjson._backends.cudnn.launch.arguments import Staging, view_of
 from graphjson._backends.cudnn.launch.device import Device, Event, is_capturing
-from graphjson._backends.cudnn.launch.dlpack import CUDA, GpuArray
+from graphjson._backends.cudnn.launch.dlpack import GpuArray
 from graphjson._backends.cudnn.launch.memory import Memory
 from graphjson._backends.cudnn.launch.streams import LEGACY, Stream, StreamSource, current_streams
+from graphjson._backends.interface import CUDA
 from graphjson._ir import Tensor
 from graphjson._runtime.rounding import Array
 from graphjson._runtime.storage import POISON, from_memory, to_memory
 
 
-class Call:
-    """Uploads the host's arrays. With `poison`, the gaps in inputs and the outputs start as NaN, not as zeros.
+class Buffers:
+    """Allocates what `staging` lays out, and uploads the host's arrays.
 
+    With `poison`, the gaps in inputs and the outputs start as NaN, not as zeros.
     It keeps the memory behind its arguments alive, until it is left as a context manager or is collected.
     `launched` is the event that follows each launch. Call the methods inside `with device`.
     """
@@ -65,12 +66,12 @@ class Call:
             self._device.fill(*self._buffer(tensor), POISON, self.stream)
 
     def fetch(self, tensor: Tensor) -> Array:
-        """Waits for the launch."""
+        """Waits for the launch, and copies the tensor to the host."""
         return from_memory(self.staging.graph, tensor, self._device.download(*self._buffer(tensor), self.stream))
 
     def lend(self, tensor: Tensor, stream_source: StreamSource | None = None) -> GpuArray:
-        device, memory, launched = self._device, self._memory, self._launched
-        is_captured = self._is_captured
+        """Returns the tensor as a GpuArray, which keeps the memory alive."""
+        device, memory, launched, is_captured = self._device, self._memory, self._launched, self._is_captured
         assert memory is not None
 
         def hand_over(consumer: int | None) -> None:
@@ -86,6 +87,5 @@ class Call:
             owned = (stream for stream in current_streams(device.ordinal) if stream.handle == handle)
             memory.used_on(next(owned, Stream(handle)))
 
-        return GpuArray(
-            view_of(tensor, *self._buffer(tensor), (CUDA, device.ordinal), memory), hand_over, stream_source
-        )
+        view = view_of(tensor, *self._buffer(tensor), (CUDA, device.ordinal), memory)
+        return GpuArray(view, hand_over, stream_source)

@@ -6,6 +6,7 @@ import json
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from statistics import median
 from typing import Any, Self
 
 import numpy as np
@@ -15,13 +16,13 @@ from numpy.typing import NDArray
 from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError, frontend, likely_cause
 from graphjson._backends.cudnn.frontend.targets import Target
 
-_ATTRIBUTE = driver.CUdevice_attribute
+_ROUNDS, _SECONDS_PER_ROUND, _MOST_CALLS_PER_ROUND = 5, 0.02, 1000
 _GLOBAL = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """What a driver call returned after its status, which is raised if it is a failure."""
+    """Returns the value of a driver call, or raises CudaError if its status is a failure."""
     if result[0]:
         name, text = driver.cuGetErrorName(result[0])[1], driver.cuGetErrorString(result[0])[1]
         raise CudaError(f"{(name or b'CUDA error').decode()}: {(text or b'unknown').decode()}")
@@ -29,7 +30,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def is_capturing(stream: int) -> bool:
-    """Whether work on the stream would go into a CUDA graph that is being recorded, or would spoil one."""
+    """Returns whether work on the stream would go into a CUDA graph that is being captured, or would invalidate one."""
     status, capture = driver.cuStreamIsCapturing(stream)
     return status == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or bool(checked((status, capture)))
 
@@ -80,12 +81,10 @@ class Device:
             except RuntimeError as error:
                 raise InstallationError(f"cuDNN does not start on GPU {ordinal} ({error}); {likely_cause()}") from None
             self.send_cudnn_to(self.stream)
-        major = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
-        minor = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
         self.target = Target(
             checked(driver.cuDeviceGetName(256, self._device)).partition(b"\0")[0].decode(),
-            major * 10 + minor,
-            self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+            self._attribute("COMPUTE_CAPABILITY_MAJOR") * 10 + self._attribute("COMPUTE_CAPABILITY_MINOR"),
+            self._attribute("MULTIPROCESSOR_COUNT"),
             f"driver {checked(driver.cuDriverGetVersion())}",
             {"handle": self.handle},
         )
@@ -103,7 +102,7 @@ class Device:
 
     @contextlib.contextmanager
     def made_current(self) -> Iterator[None]:
-        """Like `with device`, but for a finalizer, which must not wait for another thread."""
+        """Does what `with device` does without taking the lock, since a finalizer must not wait for another thread."""
         outer_mode = self._make_current()
         try:
             yield
@@ -118,14 +117,15 @@ class Device:
         driver.cuThreadExchangeStreamCaptureMode(outer_mode)
         driver.cuCtxPopCurrent()
 
-    def _attribute(self, attribute: Any) -> int:
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(driver.cuDeviceGetAttribute(attribute, self._device)))
 
     def profile(self) -> str:
-        """cuDNN's description of this GPU, which `load_target` reads."""
+        """Returns cuDNN's description of this GPU, which `load_target` reads."""
         described = json.loads(frontend().create_device_properties(self.ordinal).serialize().rstrip("\0"))
         # cuDNN 9.19 leaves these out, and later versions need them.
-        bus_width = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)
+        bus_width = self._attribute("GLOBAL_MEMORY_BUS_WIDTH")
         later = {"smCountOrigin": 0, "oversizedSharedMemoryPerBlock": 0, "memoryBusWidth": bus_width}
         return json.dumps(later | described) + "\n"
 
@@ -158,11 +158,21 @@ class Device:
         checked(driver.cuStreamSynchronize(stream))
 
     def has_faulted(self) -> bool:
-        """Whether a kernel has left the context unusable. After that, every call fails until the process ends."""
+        """Returns whether a launch failure has left the context unusable, as it stays until the process ends."""
         return bool(driver.cuStreamSynchronize(self.stream)[0])
 
-    def seconds_per_call(self, call: Callable[[], object], calls: int) -> float:
-        """The mean time, between CUDA events, of a call that launches on this device's own stream."""
+    def warm_up(self, launch: Callable[[], object]) -> float:
+        """Launches a few times, so that code is loaded and recorded, and returns a rough time for a launch."""
+        self._mean_seconds(launch, 3)
+        return self._mean_seconds(launch, 3)
+
+    def median_seconds(self, launch: Callable[[], object]) -> float:
+        """Returns the median time, between CUDA events, of a function that launches on this device's own stream."""
+        estimate = max(self.warm_up(launch), _SECONDS_PER_ROUND / _MOST_CALLS_PER_ROUND)
+        calls = max(1, round(_SECONDS_PER_ROUND / estimate))
+        return median(self._mean_seconds(launch, calls) for _ in range(_ROUNDS))
+
+    def _mean_seconds(self, call: Callable[[], object], calls: int) -> float:
         start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
         try:
             checked(driver.cuEventRecord(start, self.stream))
@@ -177,7 +187,7 @@ class Device:
 
 
 def open_device(ordinal: int | None = None) -> Device:
-    """The GPU with this number; by default, the one that the calling thread last used, or else the first."""
+    """Returns the GPU with this number; by default, the one that the calling thread last used, or else the first."""
     checked(driver.cuInit(0))
     has_no_context, current = driver.cuCtxGetDevice()
     if ordinal is None:

@@ -1,4 +1,4 @@
-"""GPU arrays in and out through DLPack, with no copy and no framework."""
+"""Imports and exports GPU arrays through DLPack, with no copy and no framework."""
 
 import ctypes
 from collections.abc import Callable
@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from graphjson._backends.cudnn.launch.streams import LEGACY, StreamSource
+from graphjson._backends.interface import gpu_of
 from graphjson._ir import DataType, Dims
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.strides import row_major
-
-CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
 # DLPack's type code for each of cuDNN's types that has one. The width is cuDNN's.
 _TYPE_CODES: dict[DataType, int] = {
@@ -53,8 +52,8 @@ def _header(capsule: object) -> _Header:
 
 
 @dataclass(frozen=True, slots=True)
-class View:
-    """Where an array's elements lie. Strides count elements."""
+class ArrayView:
+    """The address and layout of an array. Strides count elements."""
 
     address: int
     #: DLPack's device type, and the device's number.
@@ -71,20 +70,13 @@ def has_code(data_type: DataType) -> bool:
     return data_type in _TYPE_CODES
 
 
-def gpu_of(array: object) -> int | None:
-    """The number of the GPU that holds an array, or None for anything on the host."""
-    locate = getattr(array, "__dlpack_device__", None)
-    device_type, ordinal = locate() if locate else (CPU, 0)
-    return int(ordinal) if device_type in (CUDA, CUDA_MANAGED) else None
-
-
-def borrow(array: Any, stream: int) -> View:
-    """The array's memory, once its library has ordered `stream` after the work that fills it."""
+def borrow(array: Any, stream: int) -> ArrayView:
+    """Returns a view of the array, once its library has ordered `stream` after the work that fills it."""
     # The capsule is not consumed, so it releases the array when it is collected.
     capsule = array.__dlpack__(stream=(stream or LEGACY) if gpu_of(array) is not None else None)
     header = _header(capsule)
     shape = tuple(header.shape[: header.ndim])
-    return View(
+    return ArrayView(
         header.data + header.byte_offset,
         (header.device_type, header.device_id),
         _TYPES.get((header.code, header.bits, header.lanes)),
@@ -97,8 +89,10 @@ def borrow(array: Any, stream: int) -> View:
 class GpuArray:
     """An output in GPU memory. The `from_dlpack` of PyTorch, CuPy or JAX takes it with no copy."""
 
+    __module__ = "graphjson"
+
     def __init__(
-        self, view: View, hand_over: Callable[[int | None], None], stream_source: StreamSource | None = None
+        self, view: ArrayView, hand_over: Callable[[int | None], None], stream_source: StreamSource | None = None
     ) -> None:
         self._view, self._hand_over = view, hand_over
         #: A plan that is given this array follows the library whose arrays it was computed from.
@@ -120,7 +114,7 @@ class GpuArray:
     ) -> object:
         view = self._view
         if copy or dl_device not in (None, view.device):
-            raise BufferError("a GpuArray is only lent where it lies; copy it after from_dlpack")
+            raise BufferError("a GpuArray cannot be copied or moved by DLPack; copy it after from_dlpack")
         self._hand_over(stream)
         assert view.data_type is not None
         width = BITS[view.data_type] // 8

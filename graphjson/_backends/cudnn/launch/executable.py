@@ -2,8 +2,9 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from cuda.bindings import driver
@@ -13,8 +14,12 @@ from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.cudnn.launch.device import Device, Event, checked, is_capturing
 from graphjson._backends.cudnn.launch.memory import Memory, reclaim
 from graphjson._backends.cudnn.launch.operands import Arguments, Operands
-from graphjson._backends.cudnn.launch.replays import Replays
 from graphjson._backends.cudnn.launch.streams import PER_THREAD, current_streams
+
+#: How many distinct calls of a program are remembered for replay.
+REPLAY_CAPACITY = 32
+#: Launching a CUDA graph takes several microseconds, so calls shorter than this are timed many to a graph.
+_SHORT_CALL_SECONDS, _CALLS_PER_GRAPH = 200e-6, 20
 
 #: An instance of a CUDA graph, and the host memory that it may read.
 _Recording = tuple[Any, Operands]
@@ -23,6 +28,33 @@ _Recording = tuple[Any, Operands]
 _captured: list["Executable"] = []
 #: Closed executables whose code is still loaded.
 _retired: list["Executable"] = []
+
+
+class ReplayCache:
+    """Records a call as a CUDA graph when its arguments come a second time, and evicts the least recently used.
+
+    The first launch is never recorded: that would not pay for one call, and cuDNN loads its kernels then.
+    """
+
+    def __init__(self, record: Callable[[Arguments], _Recording | None], destroy: Callable[[_Recording], None]) -> None:
+        self._record, self._destroy, self._can_record = record, destroy, True
+        self._calls: dict[Arguments, _Recording | None] = {}
+
+    def find(self, arguments: Arguments) -> _Recording | None:
+        """Returns the recording to replay, or None if the call is to be launched step by step."""
+        was_seen = arguments in self._calls
+        recording = self._calls.pop(arguments, None)
+        if was_seen and recording is None and self._can_record:
+            recording = self._record(arguments)
+            self._can_record = recording is not None
+        self._calls[arguments] = recording
+        self.shrink(REPLAY_CAPACITY)
+        return recording
+
+    def shrink(self, size: int) -> None:
+        while len(self._calls) > size:
+            if recording := self._calls.pop(next(iter(self._calls))):
+                self._destroy(recording)
 
 
 class Executable:
@@ -40,7 +72,7 @@ class Executable:
             if isinstance(step, KernelStep) and step.cubin not in self._modules:
                 module = self._modules[step.cubin] = checked(driver.cuModuleLoadData(step.cubin))
                 self._functions[step.cubin] = checked(driver.cuModuleGetFunction(module, step.entry.encode()))
-        self._replays: Replays[_Recording] = Replays(self._record, _destroy)
+        self._replays = ReplayCache(self._record, _destroy)
         self._last_stream: int | None = None
         self._captured_calls: dict[Arguments, Operands] = {}
         #: How many launches were of a CUDA graph, and why the program could not be recorded as one, if it could not.
@@ -66,19 +98,20 @@ class Executable:
             else:
                 self._enqueue(self._operands(arguments), stream)
         finally:
-            with contextlib.suppress(CudaError):  # it fails only after a fault, which has a better message
+            with contextlib.suppress(CudaError):  # it fails only after a launch failure, which has a better message
                 self.done.record(stream)
         return False
 
-    @contextlib.contextmanager
-    def repeated(self, arguments: Arguments, count: int) -> Iterator[Callable[[], object] | None]:
-        """Gives a function that launches `count` calls as one CUDA graph, or None if that fails."""
-        stream, recording = self.device.stream, self._record(arguments, count)
+    def seconds(self, arguments: Arguments) -> float:
+        """Returns the median time that the GPU takes for a call on the device's own stream."""
+        device, launch = self.device, partial(self.launch, arguments, self.device.stream)
+        if device.warm_up(launch) >= _SHORT_CALL_SECONDS or not (many := self._record(arguments, _CALLS_PER_GRAPH)):
+            return device.median_seconds(launch)
         try:
-            yield recording and (lambda: checked(driver.cuGraphLaunch(recording[0], stream)))
+            seconds = device.median_seconds(lambda: checked(driver.cuGraphLaunch(many[0], device.stream)))
+            return seconds / _CALLS_PER_GRAPH
         finally:
-            if recording:
-                _destroy(recording)
+            _destroy(many)
 
     def retire(self) -> None:
         """Frees the workspace without waiting, which a finalizer may do. `unload_retired` does the rest."""
@@ -89,7 +122,7 @@ class Executable:
     def unload(self) -> None:
         with contextlib.suppress(CudaError):
             self.done.wait()
-        self._replays.clear()
+        self._replays.shrink(0)
         self._program = replace(self._program, steps=())
         while self._modules:
             driver.cuModuleUnload(self._modules.popitem()[1])
@@ -118,7 +151,7 @@ class Executable:
             raise CudaError(f"cuDNN failed to launch engine {step.plan.engine}: {error}") from error
 
     def _record(self, arguments: Arguments, count: int = 1) -> _Recording | None:
-        """The CUDA graph of `count` calls, or None if cuDNN cannot be recorded."""
+        """Returns the CUDA graph of `count` calls, or None if cuDNN cannot be recorded."""
         operands, stream = self._operands(arguments), self.device.stream
         checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         with contextlib.ExitStack() as cleanup:

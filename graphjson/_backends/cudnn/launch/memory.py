@@ -27,7 +27,7 @@ class _Block:
 
 
 _unfreed: defaultdict[Device, deque[_Block]] = defaultdict(deque)
-_on_loan: defaultdict[Device, deque[tuple[Event, object]]] = defaultdict(deque)
+_held_arrays: defaultdict[Device, deque[tuple[Event, object]]] = defaultdict(deque)
 
 
 class Memory:
@@ -51,17 +51,17 @@ class Memory:
                 device.wait_for(device.stream)
 
     def used_until(self, event: Event) -> None:
-        """The free will wait for the event's latest recording."""
+        """Makes the free wait for the event's latest recording."""
         self._block.events.append(event)
 
     def used_on(self, stream: Stream) -> None:
-        """The free will wait for all that has been queued on the stream by then."""
+        """Makes the free wait for all that has been queued on the stream by then."""
         # The free may run on another thread. The default stream waits for every thread's own.
         handle = LEGACY if stream.handle in (0, PER_THREAD) else stream.handle
         self._block.streams[handle] = stream
 
     def keep_forever(self) -> None:
-        """For memory that a caller's CUDA graph uses, since nothing says when that graph is destroyed."""
+        """Never frees the memory. A caller's CUDA graph uses it, and nothing says when that graph is destroyed."""
         self.free.detach()
 
 
@@ -81,7 +81,7 @@ def _out_of_memory(device: Device, size: int, purpose: str) -> RunError:
 
 def hold(device: Device, arrays: object, stream: int) -> None:
     """Keeps a caller's arrays alive until the stream's work has ended, so that their library does not reuse them."""
-    _on_loan[device].append((Event().record(stream), arrays))
+    _held_arrays[device].append((Event().record(stream), arrays))
 
 
 def _free(device: Device, block: _Block) -> None:
@@ -92,11 +92,11 @@ def _free(device: Device, block: _Block) -> None:
 
 
 def reclaim(device: Device) -> None:
-    """Frees what had to wait, and lets go of the arrays that the GPU is done with. Call it inside the device."""
+    """Does the deferred frees, and drops the arrays that the GPU is done with. Call it inside `with device`."""
     _queue_frees(device)
-    loans = _on_loan[device]
-    while loans and loans[0][0].has_passed():
-        loans.popleft()
+    held = _held_arrays[device]
+    while held and held[0][0].has_passed():
+        held.popleft()
 
 
 def _queue_frees(device: Device) -> None:

@@ -1,4 +1,4 @@
-"""Turns a program's places into the addresses of one call."""
+"""Turns a program's buffer slots into the addresses of one call."""
 
 import ctypes
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from graphjson._backends.cudnn.compiler.program import KernelStep, Place, Progra
 
 
 class Arguments(NamedTuple):
-    """All that varies between calls of a program."""
+    """Everything that varies between calls of a program."""
 
     #: For each of the caller's tensors, its address on the GPU, or the bytes of a host scalar.
     caller: tuple[int | bytes, ...]
@@ -16,7 +16,7 @@ class Arguments(NamedTuple):
 
 
 class Operands:
-    """It owns the host memory behind the addresses that it gives."""
+    """The addresses of one call's operands. It owns the host memory that holds the scalars."""
 
     def __init__(self, program: Program, arguments: Arguments, workspace: int) -> None:
         self.scratch = workspace + program.tensors_size
@@ -29,12 +29,12 @@ class Operands:
         self._pointers: list[ctypes.c_uint64] = []
 
     def address(self, place: Place) -> int:
-        """On the host for a scalar that is passed by value, else on the GPU."""
+        """Returns a host address for a scalar that is passed by value, and otherwise a GPU address."""
         buffer = self._areas[place.area][place.position]
         return place.offset + (buffer if isinstance(buffer, int) else ctypes.addressof(buffer))
 
     def parameters(self, step: KernelStep) -> "ctypes.Array[ctypes.c_void_p]":
-        """The array that cuLaunchKernel takes: the host address of each parameter, be it a scalar or a pointer."""
+        """Returns the array that cuLaunchKernel takes: the host address of each parameter, scalar or pointer."""
         addresses = []
         for place in step.operands:
             address = self.address(place)

@@ -3,7 +3,6 @@
 import operator
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 #: CUDA's handles for the default stream, and for the stream that each thread has to itself.
@@ -16,44 +15,33 @@ class Stream(NamedTuple):
     owner: object = None
 
 
-#: Gives the stream that is current at the moment of the call.
+#: Returns the stream that is current at the moment of the call.
 StreamSource = Callable[[], Stream]
 
 
-def _pytorchs(ordinal: int) -> Stream:
-    stream = sys.modules["torch"].cuda.current_stream(ordinal)
-    return Stream(int(stream.cuda_stream), stream)
-
-
-def _cupys(ordinal: int) -> Stream:
-    stream = sys.modules["cupy"].cuda.get_current_stream(ordinal)
-    return Stream(int(stream.ptr), stream)
-
-
-#: The libraries that have a current stream. JAX has none.
-_CURRENT_STREAM = {"torch": _pytorchs, "cupy": _cupys}
-
-
-def library_of(array: object) -> str | None:
-    """`torch`, `cupy` or `jax`, if the array is of one of these."""
-    packages = {kind.__module__.partition(".")[0].replace("jaxlib", "jax") for kind in type(array).__mro__}
-    return next((name for name in (*_CURRENT_STREAM, "jax") if name in packages), None)
-
-
-def source_of(library: str | None, ordinal: int) -> StreamSource | None:
-    return partial(_CURRENT_STREAM[library], ordinal) if library in _CURRENT_STREAM else None
+def current_stream(library: str, ordinal: int) -> Stream:
+    """Returns the calling thread's current stream in `torch` or `cupy`. JAX has none."""
+    cuda = sys.modules[library].cuda
+    stream = cuda.current_stream(ordinal) if library == "torch" else cuda.get_current_stream(ordinal)
+    return Stream(int(stream.cuda_stream if library == "torch" else stream.ptr), stream)
 
 
 def current_streams(ordinal: int) -> list[Stream]:
-    """The calling thread's current stream in each library that is in use. It starts none of them."""
-    streams = [_cupys(ordinal)] if "cupy" in sys.modules else []
+    """Returns the current stream of each library that is in use. It initializes none of them."""
+    streams = [current_stream("cupy", ordinal)] if "cupy" in sys.modules else []
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
-        streams.append(_pytorchs(ordinal))
+        streams.append(current_stream("torch", ordinal))
     return streams
 
 
+def library_of(array: object) -> str | None:
+    """Returns `torch`, `cupy` or `jax`, if the array belongs to one of these."""
+    packages = {kind.__module__.partition(".")[0].replace("jaxlib", "jax") for kind in type(array).__mro__}
+    return next((name for name in ("torch", "cupy", "jax") if name in packages), None)
+
+
 def stream_handle(stream: Any) -> int:
-    """The handle of a stream of PyTorch, CuPy or cuda-python. A handle itself is returned as it is."""
+    """Returns the handle of a stream of PyTorch, CuPy or cuda-python. A handle itself is returned as it is."""
     for attribute in ("cuda_stream", "ptr", "native_handle"):
         if hasattr(stream, attribute):
             return int(getattr(stream, attribute))
