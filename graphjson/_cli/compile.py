@@ -12,7 +12,7 @@ from graphjson._backends.cudnn.storage.plan_file import encode
 from graphjson._backends.cudnn.storage.programs import obtain
 from graphjson._cli import CLEAN, UsageError
 from graphjson._cli.execution import add_document, add_no_split, runnable
-from graphjson._cli.outputs import check_output
+from graphjson._cli.paths import check_output
 from graphjson._diagnostics import printable
 from graphjson._support.files import write_atomically
 

@@ -37,7 +37,7 @@ def _parse(summaries: Mapping[str, str], argv: Sequence[str]) -> argparse.Namesp
 
 def dispatch(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
     try:
-        return _report_failure(summaries, argv)
+        return _run(summaries, argv)
     except BrokenPipeError:
         return _PIPE_CLOSED
     except OSError:  # standard error itself has failed
@@ -49,18 +49,13 @@ def dispatch(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
 
 def _run(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
     try:
-        arguments = _parse(summaries, argv)
-        # If the command's file goes to standard output, its listing would corrupt it there.
-        paths = (getattr(arguments, option, None) for option in ("output", "save_profile"))
-        with contextlib.redirect_stdout(sys.stderr if any(p and own_descriptor(p) == 1 for p in paths) else sys.stdout):
+        with contextlib.ExitStack() as stack:
+            stack.callback(sys.stdout.flush)
+            arguments = _parse(summaries, argv)
+            paths = (getattr(arguments, option, None) for option in ("output", "save_profile"))
+            if any(path and own_descriptor(path) == 1 for path in paths):
+                stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # or the listing would corrupt the file
             return int(arguments.main(arguments))
-    finally:
-        sys.stdout.flush()
-
-
-def _report_failure(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
-    try:
-        return _run(summaries, argv)
     except GraphError as error:
         write_text(error.diagnostics, sys.stderr)
         return FINDINGS

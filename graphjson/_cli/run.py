@@ -14,7 +14,7 @@ from graphjson._backends.plan import Backend, select_provider
 from graphjson._backends.reference import ReferenceProvider
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.execution import add_document, add_no_split, add_tune, print_table, runnable
-from graphjson._cli.outputs import check_output
+from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
 from graphjson._diagnostics import abridged, listing, printable
 from graphjson._interpreter import with_derived

@@ -6,7 +6,7 @@ import io
 import os
 import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, TextIO
 
 
@@ -31,21 +31,16 @@ class _Stream(io.RawIOBase):
         return bool(self._raw.isatty())
 
     def readinto(self, buffer: Any) -> int:
-        with self._naming_errors():
-            while (count := self._raw.readinto(buffer)) is None:
-                select.select([self._raw], [], [])
-        return int(count)
+        return self._transfer(lambda: self._raw.readinto(buffer), [self._raw], [])
 
     def write(self, data: Any) -> int:
-        with self._naming_errors():
-            while (count := self._raw.write(data)) is None:
-                select.select([], [self._raw], [])
-        return int(count)
+        return self._transfer(lambda: self._raw.write(data), [], [self._raw])
 
-    @contextlib.contextmanager
-    def _naming_errors(self) -> Iterator[None]:
+    def _transfer(self, attempt: Callable[[], int | None], readers: list[Any], writers: list[Any]) -> int:
         try:
-            yield
+            while (count := attempt()) is None:
+                select.select(readers, writers, [])
+            return count
         except OSError as error:
             cause = "It is closed" if error.errno == errno.EBADF else error.strerror
             raise OSError(error.errno, cause, self.name) from None

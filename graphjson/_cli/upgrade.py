@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._cli.outputs import check_output
-from graphjson._cli.paths import STANDARD_INPUT, open_document
+from graphjson._cli.paths import STANDARD_INPUT, check_output, open_document
 from graphjson._cli.report import write_text
 from graphjson._serde.document import OffsetType
 from graphjson._serde.upgraded import upgraded

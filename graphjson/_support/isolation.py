@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
@@ -51,7 +51,7 @@ class Worker:
         if isinstance(error, MemoryError):
             self.stop()
             raise Crash("ran out of memory")
-        if _usage(process).memory > self.memory / 2:
+        if _usage(process)[1] > self.memory / 2:
             self.stop()  # or the next call would be blamed for what this one left
         if error:
             raise error
@@ -66,29 +66,25 @@ class Worker:
 
     def _wait(self, process: subprocess.Popen[bytes], pipe: Connection) -> None:
         # Memory is watched from outside: under an rlimit, cuDNN could report a failed allocation as a refusal.
-        deadline, before = time.monotonic() + self.patience, _usage(process)
+        deadline, cpu_deadline = time.monotonic() + self.patience, _usage(process)[0] + self.cpu_seconds
         while not pipe.poll(_POLL_SECONDS):
-            usage = _usage(process)
-            if usage.cpu_seconds - before.cpu_seconds > self.cpu_seconds:
+            cpu_seconds, memory = _usage(process)
+            if cpu_seconds > cpu_deadline:
                 raise Crash(f"gave no answer in {self.cpu_seconds:g} seconds of processor time")
-            if usage.memory > self.memory:
+            if memory > self.memory:
                 raise Crash(f"took more than {self.memory / 2**30:.3g} GiB of memory")
             if time.monotonic() > deadline:
                 raise Crash(f"gave no answer in {self.patience:g} seconds")
 
 
-class _Usage(NamedTuple):
-    cpu_seconds: float
-    memory: int
-
-
-def _usage(process: subprocess.Popen[bytes]) -> _Usage:
+def _usage(process: subprocess.Popen[bytes]) -> tuple[float, int]:
+    """Returns the processor seconds and the resident bytes of a process."""
     try:
         fields = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
-        return _Usage(0, 0)
+        return 0, 0
     user, system, resident = int(fields[11]), int(fields[12]), int(fields[21])
-    return _Usage((user + system) / os.sysconf("SC_CLK_TCK"), resident * os.sysconf("SC_PAGE_SIZE"))
+    return (user + system) / os.sysconf("SC_CLK_TCK"), resident * os.sysconf("SC_PAGE_SIZE")
 
 
 def _start() -> tuple[subprocess.Popen[bytes], Connection]:

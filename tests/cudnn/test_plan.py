@@ -132,3 +132,8 @@ assert main(["run", {str(path_of("sdpa"))!r}, "--backend", "reference"]) == 0
 assert not {{"cuda", "cudnn", "graphjson._backends.cudnn"}} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("kind", [graphjson.Plan, graphjson.GpuArray])
+def test_public_classes_name_the_public_module(kind):
+    assert repr(kind) == f"<class 'graphjson.{kind.__name__}'>"

@@ -9,7 +9,7 @@ import numpy as np
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
 from graphjson._backends.cudnn.compiler.program import Program
-from graphjson._backends.cudnn.launch.dlpack import ArrayView, has_code
+from graphjson._backends.cudnn.launch.dlpack import TYPE_CODES, ArrayView
 from graphjson._backends.cudnn.launch.operands import Arguments
 from graphjson._backends.interface import CallerArrays, array_error
 from graphjson._diagnostics import Finding
@@ -131,7 +131,7 @@ class HostScalars:
 
 def is_raw(tensor: Tensor) -> bool:
     """Returns whether DLPack cannot describe the tensor's elements, so that its array holds raw bytes."""
-    return tensor.reordering_type != "NONE" or not has_code(type_of(tensor))
+    return tensor.reordering_type != "NONE" or type_of(tensor) not in TYPE_CODES
 
 
 def view_of(tensor: Tensor, address: int, size: int, device: tuple[int, int], owner: object) -> ArrayView:

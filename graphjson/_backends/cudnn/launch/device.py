@@ -132,10 +132,6 @@ class Device:
     def send_cudnn_to(self, stream: int) -> None:
         frontend()._raw_set_stream(self.handle, stream)
 
-    def free_and_total_bytes(self) -> tuple[int, int]:
-        status, free, total = driver.cuMemGetInfo()
-        return int(checked((status, free))), int(total)
-
     def upload(self, address: int, data: NDArray[np.uint8], stream: int) -> None:
         """Returns once `data` may be changed."""
         data = np.ascontiguousarray(data)

@@ -15,12 +15,12 @@ from graphjson._ir.dtypes import BITS
 from graphjson._ir.strides import row_major
 
 # DLPack's type code for each of cuDNN's types that has one. The width is cuDNN's.
-_TYPE_CODES: dict[DataType, int] = {
+TYPE_CODES: dict[DataType, int] = {
     "INT8": 0, "INT32": 0, "INT64": 0, "UINT8": 1, "UINT32": 1,
     "HALF": 2, "FLOAT": 2, "DOUBLE": 2, "BFLOAT16": 4, "COMPLEX_FP32": 5, "COMPLEX_FP64": 5, "BYTE_BOOLEAN": 6,
     "FP8_E4M3": 10, "FP8_E5M2": 12, "FP8_E8M0": 14,
 }  # fmt: skip
-_TYPES = {(code, BITS[data_type], 1): data_type for data_type, code in _TYPE_CODES.items()}
+_TYPES = {(code, BITS[data_type], 1): data_type for data_type, code in TYPE_CODES.items()}
 # PyTorch's float4_e2m1fn_x2 holds two values in each byte, and tensors of 4-bit types are taken as their bytes.
 _TYPES[17, 4, 2] = "UINT8"
 
@@ -64,10 +64,6 @@ class ArrayView:
     strides: Dims
     #: Keeps the memory alive.
     owner: object
-
-
-def has_code(data_type: DataType) -> bool:
-    return data_type in _TYPE_CODES
 
 
 def borrow(array: Any, stream: int) -> ArrayView:
@@ -129,5 +125,5 @@ class GpuArray:
         capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=view.owner)).__dlpack__()
         header = _header(capsule)
         header.device_type, header.device_id = view.device
-        header.code = _TYPE_CODES[view.data_type]
+        header.code = TYPE_CODES[view.data_type]
         return capsule

@@ -66,7 +66,8 @@ class Memory:
 
 
 def _out_of_memory(device: Device, size: int, purpose: str) -> RunError:
-    free, total = device.free_and_total_bytes()
+    status, free, total = driver.cuMemGetInfo()
+    checked((status,))
     message = f"{purpose} {size / 2**30:,.2f} GiB, and {device.target.name} has"
     if size > total:
         message, help = f"the graph is too large: {message} {total / 2**30:,.2f} GiB", "Make the graph smaller."
