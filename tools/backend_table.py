@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from graphjson import _interpreter as reference
-from graphjson._backends.cudnn.compiler.decompositions import EXPANSIONS
-from graphjson._backends.cudnn.frontend.lowering import FREE_KEYS, READABLE, RESCALE_THRESHOLD
+from graphjson import ops
+from graphjson._backends.cudnn.compiler.decompositions import DECOMPOSITIONS
 from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
 from graphjson._diagnostics import listing
+from graphjson._ir import Op
 from graphjson._ops import KINDS
 
 PAGE = Path(__file__).parent.parent / "docs" / "node-kinds.md"
@@ -26,47 +27,35 @@ environment, so the node is refused unless `CUDNN_RESCALE_THRESHOLD` has the doc
 | Kind | `--backend cudnn` | With `--no-split` | `--backend reference` |
 |---|---|---|---|
 """
-_DROPOUT = {"dropout_probability", "Seed", "Offset", "Dropout_mask", "Dropout_scale", "Dropout_scale_inv"}
-_LAYOUT = {"SLICE", "TRANSPOSE", "RESHAPE"}
+_SPECIAL = {
+    **dict.fromkeys((ops.Pointwise, ops.Reduction, ops.GenStats, ops.BatchNormInference), "cuDNN or kernels"),
+    **dict.fromkeys((ops.LayerNormBackward, ops.AdaLayerNormBackward), "cuDNN"),  # legalization drops EPSILON
+    ops.MatmulFp8: "Decomposed into MATMUL and pointwise nodes",
+    ops.Resample: "Kernels, for pooling without `Index`",
+}
 
 
-def not_carried(tag: str) -> list[str]:
-    """The ports and attributes of a kind that cudnn-frontend's Python API cannot set."""
-    kind, call = KINDS[tag], CALLS[tag]
-    if tag in READABLE:
-        return []
-    carried = {*call.keywords(), *call.results.split(), *FREE_KEYS.get(tag, ()), "mode", "is_mxfp8", RESCALE_THRESHOLD}
-    carried |= set() if tag == "SDPA_MXFP8_FWD" else _DROPOUT
-    return [name for name in (*kind.inputs.names, *kind.outputs.names, *kind.model_fields) if name not in carried]
-
-
-def as_written(tag: str) -> str:
-    if tag in UNREACHABLE:
-        return f"No: {UNREACHABLE[tag]}"
-    missing = [f"`{name}`" for name in not_carried(tag)]
-    missing += ["`peer_stats`"] * KINDS[tag].has_peer_stats
+def as_written(kind: type[Op]) -> str:
+    if kind in UNREACHABLE:
+        return f"No: {UNREACHABLE[kind]}"
+    declared = (*kind.inputs.names, *kind.outputs.names, *kind.model_fields, *["peer_stats"] * kind.has_peer_stats)
+    missing = [f"`{name}`" for name in declared if name not in CALLS[kind].handles]
     return f"cuDNN, without {listing(missing, 'or')}" if missing else "cuDNN"
 
 
-def on_gpu(tag: str) -> str:
-    if tag in ("POINTWISE", "REDUCTION", "GENSTATS", "BATCHNORM_INFERENCE"):
-        return "cuDNN or kernels"
-    if tag in _LAYOUT:
+def on_gpu(kind: type[Op]) -> str:
+    if kind in _SPECIAL:
+        return _SPECIAL[kind]
+    if kind.is_view:
         return "A view, or a kernel's copy"
-    if tag == "MATMUL_FP8":
-        return "Rewritten as MATMUL and pointwise nodes"
-    if tag == "RESAMPLE":
-        return "Kernels, for pooling without `Index`"
-    if tag.endswith("NORM_BPROP"):
-        return "cuDNN"
-    return "Kernels" if tag == "CONCATENATE" or KINDS[tag] in EXPANSIONS else as_written(tag)
+    return "Kernels" if kind.is_data_movement or kind in DECOMPOSITIONS else as_written(kind)
 
 
 def page() -> str:
     rows = []
     for tag, (runs, note) in sorted(reference.support().items()):
         on_host = f"{'Yes' if runs else 'No'}{'. ' if note else ''}{note}"
-        rows.append(f"| `{tag}` | {on_gpu(tag)} | {as_written(tag)} | {on_host} |\n")
+        rows.append(f"| `{tag}` | {on_gpu(KINDS[tag])} | {as_written(KINDS[tag])} | {on_host} |\n")
     return _INTRODUCTION + "".join(rows)
 
 

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from itertools import groupby
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,8 @@ from graphjson import _interpreter as reference
 from graphjson._backends.cudnn import codegen
 from graphjson._backends.cudnn.codegen import nvrtc
 from graphjson._backends.cudnn.codegen.emit_cuda import PRELUDE
-from graphjson._backends.cudnn.compiler.decompose import rewrite
+from graphjson._backends.cudnn.codegen.views import place_views
+from graphjson._backends.cudnn.compiler.decompose import decompose, working_copy
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.graph import with_offsets
 from graphjson._runtime.ragged import packing
@@ -136,17 +138,24 @@ def _parameters(kernel, buffers, addresses):
     return np.array(pointers, np.uintp)
 
 
+def rewrite(graph):
+    """Runs the stages before partitioning."""
+    rewriter = working_copy(graph)
+    changes, views = decompose(rewriter), place_views(rewriter)
+    return SimpleNamespace(graph=rewriter.graph, origins=rewriter.origins, views=views, axis_changes=changes)
+
+
 class Program:
     """A rewritten graph as steps: kernels, and the nodes that none is generated for."""
 
     def __init__(self, graph):
         self.original, self.rewritten = graph, rewrite(graph)
         nodes, self.steps, done = self.rewritten.graph.nodes, [], 0
-        for is_glue, group in groupby(nodes, lambda node: codegen.refusal(node) is None):
+        for is_generated, group in groupby(nodes, lambda node: codegen.why_no_kernel(node) is None):
             run = list(group)
             done += len(run)
             later = with_offsets(t for node in nodes[done:] for t in (*node.inputs.values(), *node.outputs.values()))
-            self.steps += codegen.kernels(run, later, self.rewritten.views) if is_glue else run
+            self.steps += codegen.kernels(run, later, self.rewritten.views) if is_generated else run
         self.kernels = [step for step in self.steps if isinstance(step, codegen.Kernel)]
 
     def run(self, library, inputs):

@@ -9,13 +9,12 @@ import pytest
 from graphjson._backends.cudnn import codegen
 from graphjson._backends.cudnn.codegen.emit_cuda import PRELUDE
 from graphjson._backends.cudnn.codegen.formulas import POINTWISE
-from graphjson._backends.cudnn.compiler.decompose import rewrite
 from graphjson._ops.layout import Reshape, Transpose
 from graphjson._ops.pointwise import ARITY
 from graphjson._ops.reduction import Reduction
 from tests.codegen import cases
 from tests.codegen.graphs import Sketch, one_node, real, tensor, virtual
-from tests.codegen.launching import HostLibrary, Program
+from tests.codegen.launching import HostLibrary, Program, rewrite
 from tests.support import resolved
 
 
@@ -168,4 +167,4 @@ def _view_of_overlapping_result():
 def test_what_cannot_be_generated_is_left_alone_and_refused_by_name(graph, reason):
     node = rewrite(graph()).graph.nodes[-1]
 
-    assert re.search(reason, codegen.refusal(node))
+    assert re.search(reason, codegen.why_no_kernel(node))

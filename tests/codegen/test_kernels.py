@@ -63,8 +63,7 @@ def test_rewritten_graphs_are_valid_and_equal_on_the_reference(group):
     def run(program, inputs):
         graph, origins = program.rewritten.graph, program.rewritten.origins
         assert check(graph).is_valid, check(graph).diagnostics()
-        assert list(origins) == graph.nodes
-        assert set(origins.values()) == set(program.original.nodes)
+        assert {origins[node] for node in graph.nodes} == set(program.original.nodes)
         return by_uid(program.original, reference.execute(graph, by_uid(graph, inputs)))
 
     assert_equal_to_reference(group, run)

@@ -1,14 +1,16 @@
 """What the rewrites make: views or copies, scalars, and the record of axes."""
 
+import re
+
 import pytest
 
 import graphjson
 from graphjson._backends.cudnn import codegen
-from graphjson._backends.cudnn.compiler.decompose import rewrite
 from graphjson._ir.scalars import Embedded, Float32
 from graphjson._ops.matmul import Matmul
 from tests.codegen import cases
 from tests.codegen.graphs import Sketch, real, tensor
+from tests.codegen.launching import rewrite
 from tests.support import CURRENT, fixture_id, resolved
 
 
@@ -76,15 +78,12 @@ def test_added_axes_are_recorded():
     sketch.apply("ADD", tensor((2, 4, 8)), tensor((8,), name="bias", uid=9), into=real())
     graph = sketch.graph()
 
-    (change,) = rewrite(graph).axis_changes
-
-    assert (change.node, change.added, change.dropped) == (graph.nodes[0], (0, 1), ())
-    assert str(change) == '"bias" (uid 9) gains axes 0 and 1'
+    assert rewrite(graph).axis_changes == ['in POINTWISE, "bias" (uid 9) gains axes 0 and 1']
 
 
 def test_dropped_axes_are_recorded():
     changes = rewrite(cases.matmul_fp8()).axis_changes
 
-    assert [(change.tensor.name, change.added, change.dropped) for change in changes] == [
-        (port, (), (0,)) for port in ("Descale_A", "Descale_B", "Scale_C")
+    assert [re.sub(r" \(uid \d+\)", "", change) for change in changes] == [
+        f'in MATMUL_FP8, "{port}" loses axis 0' for port in ("Descale_A", "Descale_B", "Scale_C")
     ]

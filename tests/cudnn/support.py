@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from unittest.mock import patch
 
 import numpy as np
 
@@ -86,20 +85,15 @@ def aligned_block(size):
 class HostProgram:
     """A program, compiled for the H100, at work in the host's memory at the addresses that the GPU would get.
 
-    Generated kernels are compiled for the host. The reference computes each part for which cuDNN has built a plan.
+    Generated kernels are compiled for the host. The reference computes each subgraph for which cuDNN has built a plan.
     """
 
     def __init__(self, graph):
-        self.identity, self.kernels = identify(graph), []
-        list_launches = pipeline._launches
-
-        def keep_kernels(stages):
-            launches = list_launches(stages)
-            self.kernels = [launch for launch in launches if isinstance(launch, Kernel)]
-            return launches
-
-        with patch.object(pipeline, "_launches", keep_kernels):
-            self.program = _bindable(pipeline.compile_program(self.identity, h100()))
+        self.identity = identify(graph)
+        compilation = pipeline.Compilation(self.identity, h100())
+        list(compilation.stages())
+        self.program = _bindable(compilation.program)
+        self.kernels = [launch for launch in compilation.launches if isinstance(launch, Kernel)]
 
     def run(self, inputs, library=None):
         graph, program = self.identity.graph, self.program
@@ -128,17 +122,17 @@ def _nesting_depth(tensor):
 
 
 def _compute(step, operands):
-    part, arrays = step.graph, {}
+    subgraph, arrays = step.graph, {}
 
     def buffer(tensor):
         address = operands.address(step.operands[tensor.uid])
         assert tensor.is_pass_by_value or address % tensor.alignment == 0
-        return bytes_at(address, memory_size(part, tensor, arrays))
+        return bytes_at(address, memory_size(subgraph, tensor, arrays))
 
-    for tensor in sorted(part.inputs, key=_nesting_depth):
-        arrays[tensor] = from_memory(part, tensor, buffer(tensor)).copy()
-    for tensor, array in reference.execute(part, arrays).items():
-        buffer(tensor)[:] = to_memory(part, tensor, array, poison=True)
+    for tensor in sorted(subgraph.inputs, key=_nesting_depth):
+        arrays[tensor] = from_memory(subgraph, tensor, buffer(tensor)).copy()
+    for tensor, array in reference.execute(subgraph, arrays).items():
+        buffer(tensor)[:] = to_memory(subgraph, tensor, array, poison=True)
     # Writing a result must not have changed an operand: cuDNN reads and writes at once.
-    for tensor in part.inputs:
-        assert from_memory(part, tensor, buffer(tensor)).tobytes() == arrays[tensor].tobytes()
+    for tensor in subgraph.inputs:
+        assert from_memory(subgraph, tensor, buffer(tensor)).tobytes() == arrays[tensor].tobytes()

@@ -3,10 +3,11 @@ import json
 import pytest
 
 import graphjson
-from graphjson._backends.cudnn.compiler.allowlist import distrust
+from graphjson._backends.cudnn.compiler.allowlist import why_not_allowlisted
 from graphjson._ir.scalars import Float32
 from graphjson._ops.attention import Sdpa
 from graphjson._ops.matmul import Matmul
+from graphjson._ops.reduction import Reduction
 from graphjson._verify import resolve
 from tests.codegen.graphs import Sketch, one_node, real, tensor, virtual
 from tests.cudnn.graphs import attention_with_loose_operands, half, layer_norm, layers, product, with_epilogue
@@ -33,13 +34,13 @@ def test_validate_warns_of_exactly_the_cases_of_the_sweep_that_went_wrong():
     assert warned == WRONG
 
 
-def test_only_the_cases_of_the_sweep_that_were_right_are_trusted():
-    assert {name for name in SWEEP if distrust(resolved(f"sweep/{name}")) is None} == RIGHT
+def test_only_the_cases_of_the_sweep_that_were_right_are_allowlisted():
+    assert {name for name in SWEEP if why_not_allowlisted(resolved(f"sweep/{name}")) is None} == RIGHT
 
 
-def test_of_the_graphs_that_ran_only_the_wrong_ones_are_distrusted():
+def test_of_the_graphs_that_ran_only_the_wrong_ones_are_kept_out():
     """The recording of nested offsets is right only because its outer offsets are the identity."""
-    assert [name for name in RUNS_WHOLE if distrust(resolved(name))] == WRONG_WHOLE
+    assert [name for name in RUNS_WHOLE if why_not_allowlisted(resolved(name))] == WRONG_WHOLE
 
 
 def test_the_warning_points_at_the_operand_and_names_the_versions():
@@ -48,11 +49,11 @@ def test_the_warning_points_at_the_operand_and_names_the_versions():
     assert "9.19 and 9.27" in warning.message
 
 
-def test_a_relu_with_a_slope_and_an_upper_clip_is_a_fault_even_after_a_matmul():
+def test_a_relu_with_a_slope_and_an_upper_clip_is_a_known_bug_even_after_a_matmul():
     doc = document("matmul_bias_gelu")
     doc["nodes"][2] |= {"mode": "RELU_FWD", "relu_lower_clip_slope": "3DCCCCCD", "relu_upper_clip": "40C00000"}
     assert found(doc) == [("GJ705", "/nodes/2/relu_upper_clip")]
-    assert "upper clip" in distrust(resolve(graphjson.loads(json.dumps(doc))))
+    assert "upper clip" in why_not_allowlisted(resolve(graphjson.loads(json.dumps(doc))))
 
 
 def scaled_before_matmul():
@@ -62,7 +63,35 @@ def scaled_before_matmul():
     return sketch.graph()
 
 
+def reduction_then_negation():
+    sketch = Sketch()
+    product = sketch.add(Matmul(), [half(1, 8, 8), half(1, 8, 8)])
+    total = sketch.add(Reduction(mode="ADD"), [product], virtual("FLOAT", (1, 8, 1)))
+    sketch.apply("ADD", product, total, into=real())
+    return sketch.graph()
+
+
+def two_negations():
+    sketch = Sketch()
+    for _ in range(2):
+        sketch.apply("NEG", tensor((2, 4, 16)), into=real())
+    return sketch.graph()
+
+
+def changed(name, port, **changes):
+    graph = resolved(name)
+    for key, value in changes.items():
+        setattr(graph.nodes[0][port], key, value)
+    return graph
+
+
 NEIGHBOURS = {
+    "a node that reads a reduction": reduction_then_negation,
+    "unconnected nodes": two_negations,
+    "an operand that is not aligned": lambda: changed("conv_fprop", "X", alignment=4),
+    "no axis of stride 1": lambda: changed("conv_fprop", "X", stride=(4096, 2, 512, 64)),
+    "Descale_Q of type HALF": lambda: changed("sdpa_fp8", "Descale_Q", data_type="HALF"),
+    "this GEN_INDEX": lambda: lone("GEN_INDEX", tensor((2, 4, 16)), axis=0),
     "does not follow the matmul": scaled_before_matmul,
     "lengths with gaps": attention_with_loose_operands,
     "a broadcast": lambda: lone("MUL", tensor((2, 1, 16)), tensor((1, 1, 16))),
@@ -88,5 +117,5 @@ NEIGHBOURS = {
 @pytest.mark.parametrize("reason", NEIGHBOURS)
 def test_untested_neighbours_are_kept_from_cudnn_without_a_warning(reason):
     graph = NEIGHBOURS[reason]()
-    assert reason in distrust(graph)
+    assert reason in why_not_allowlisted(graph)
     assert "GJ705" not in [code for code, _ in found(graph)]

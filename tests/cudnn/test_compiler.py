@@ -5,12 +5,9 @@ import json
 import pytest
 
 import graphjson
-from graphjson._backends.cudnn.compiler.decompose import rewrite
 from graphjson._backends.cudnn.compiler.describe import describe
 from graphjson._backends.cudnn.compiler.identity import identify
-from graphjson._backends.cudnn.compiler.partition import split
-from graphjson._backends.cudnn.compiler.pipeline import compile_program
-from graphjson._backends.cudnn.compiler.support_query import Oracle
+from graphjson._backends.cudnn.compiler.pipeline import Compilation, compile_program
 from graphjson._backends.cudnn.frontend.targets import load_target
 from graphjson._ir.scalars import Float32
 from graphjson._ops.matmul import Matmul
@@ -117,7 +114,7 @@ def test_the_workspace_does_not_grow_with_the_layers_and_like_layers_share_their
     assert len({step.plan for step in many.steps}) == 2
 
 
-def test_questions_grow_no_faster_than_the_graph():
+def test_support_queries_grow_no_faster_than_the_graph():
     def questions(count):
         sketch, x = Sketch(), half(2, 8, 8)
         for layer in range(count):
@@ -125,9 +122,12 @@ def test_questions_grow_no_faster_than_the_graph():
             width = 8 * (layer + 2)
             x = sketch.add(Matmul(), [x, half(2, x.dim[2], width)])
             x = sketch.apply("ADD", sketch.apply("TANH_FWD", x), half(2, 1, 1), into=real("HALF", (2, 8, width)))
-        oracle = Oracle(h100())
-        assert not split(rewrite(sketch.graph()), oracle).refusals
-        return oracle.questions
+        compilation = Compilation(identify(sketch.graph()), h100())
+        stages = compilation.stages()
+        assert "decompose" in stages  # stops after the query about the whole graph
+        before = compilation.query.count
+        assert "partition" in stages
+        return compilation.query.count - before
 
     assert questions(6) == 3 * questions(2)
 
@@ -139,7 +139,7 @@ def test_a_long_chain_of_pointwise_nodes_is_a_few_kernels():
     assert kinds(compiled(sketch.graph())) == "kkk"
 
 
-def test_no_split_hands_over_a_known_fault():
+def test_no_split_hands_over_a_known_bug():
     program = compiled(resolved("pointwise_broadcast"), may_split=False)
     assert (kinds(program), program.steps[0].why) == ("c", "as written")
 

@@ -7,10 +7,11 @@ import pytest
 
 import graphjson
 from graphjson import _interpreter as reference
-from graphjson._backends.cudnn.compiler.subgraphs import cut
+from graphjson._backends.cudnn.compiler.subgraphs import extract
 from graphjson._backends.cudnn.frontend.engines import Refusal, ask, build
-from graphjson._backends.cudnn.frontend.lowering import Inexpressible, lower
-from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
+from graphjson._backends.cudnn.frontend.lowering import lower
+from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE, Call
+from graphjson._backends.cudnn.frontend.reasons import Inexpressible
 from graphjson._ir.scalars import Constant, Embedded, Float32
 from graphjson._ops import KINDS
 from graphjson._ops.layout import Concatenate
@@ -24,10 +25,24 @@ from tools import backend_table
 
 #: 9.19 lists engines for this one, and then fails to compile them.
 FAILS_LATE = "scalar_runtime_param"
+#: The H100 refused these with 9.19, and 9.29 has engines for them.
+SUPPORTED_LATER = {
+    "reduction_mul",
+    "layout_concatenate",
+    "rope_backward",
+    "sdpa_ragged_cumulative_lengths",
+    "sdpa_ragged_multiplier",
+    "slice_matmul",
+    "layout_transpose",
+    "layout_slice",
+    "reduction_per_sample",
+    "scalar_compile_time_const",
+    "rope",
+}
 
 
 def as_written(graph):
-    return cut(graph.nodes, graph.context, as_written=True).graph
+    return extract(graph.nodes, graph.context, as_written=True).graph
 
 
 def printed(graph):
@@ -54,8 +69,13 @@ SIDES = ("inputs", "outputs")
 
 
 def test_each_kind_is_implemented_or_refused_in_each_backend():
-    assert sorted([*CALLS, *UNREACHABLE]) == sorted(KINDS)
-    assert all(runs or note for runs, note in reference.support().values())
+    assert sorted(kind.tag for kind in (*CALLS, *UNREACHABLE)) == sorted(KINDS)
+    assert {tag for tag in KINDS if not reference.support()[tag][0]} == {"CUSTOM_REDUCTION"}
+
+
+def test_a_misspelt_name_in_the_table_is_an_error():
+    with pytest.raises(NameError, match="MATMUL has no port or attribute M_overide"):
+        Call(Matmul, "matmul", "A B M_overide", "C")
 
 
 def test_the_table_of_kinds_is_current():
@@ -76,14 +96,12 @@ def test_the_frontend_prints_the_document_that_it_was_given(name):
 @pytest.mark.cudnn
 @pytest.mark.parametrize("name", sorted(MANIFEST.keys() - {FAILS_LATE}))
 def test_the_verdict_is_that_of_the_real_h100(name):
-    runs = MANIFEST[name]["h100_cudnn_9_19"] == "runs"
-    if runs:
+    if MANIFEST[name]["h100_cudnn_9_19"] == "runs" or (name in SUPPORTED_LATER and not cudnn_is_before(20)):
         assert ask(as_written(resolved(name)), h100()).get_execution_plan_count() > 0
-    elif cudnn_is_before(20) or name in ("feed_forward_block", "reduction_avg", "sdpa_mxfp8"):
-        with pytest.raises(Refusal, match=r"\w"):
-            ask(as_written(resolved(name)), h100())
     else:
-        assert printed(resolved(name))["nodes"]
+        with pytest.raises(Refusal, match=r"\w") as refusal:
+            ask(as_written(resolved(name)), h100())
+        assert not isinstance(refusal.value, Inexpressible)
 
 
 @pytest.mark.cudnn
@@ -143,16 +161,16 @@ def test_matmul_overrides_and_narrow_constants_are_carried():
     assert multiply["inputs"]["IN_1"]["compile_time_constant_value"] == {"raw": "3E00", "type": "HALF"}
 
 
-def test_a_part_holds_no_text_and_leaves_scalars_to_the_launch():
+def test_a_subgraph_holds_no_text_and_leaves_scalars_to_the_launch():
     sketch = Sketch()
     factor = tensor((1, 1, 1), is_pass_by_value=True, scalar=Embedded("FLOAT", Float32.of(2)), name="secret")
     sketch.apply("MUL", tensor((2, 4, 8), name="secret"), factor, into=real())
     sketch.nodes[0].name = "secret"
     graph = sketch.graph()
-    part = cut(graph.nodes, replace(graph.context, name="secret"))
-    assert "secret" not in graphjson.dumps(part.graph)
-    assert part.graph.nodes[0]["IN_1"].scalar is None
-    assert part.sources[2].scalar.value == 2
+    subgraph = extract(graph.nodes, replace(graph.context, name="secret"))
+    assert "secret" not in graphjson.dumps(subgraph.graph)
+    assert subgraph.graph.nodes[0]["IN_1"].scalar is None
+    assert subgraph.sources[2].scalar.value == 2
 
 
 _SCALAR, _SCORES = (1, 1, 1, 1), (1, 2, 64, 64)
@@ -178,6 +196,15 @@ _ATTENTION_EXTRAS = {
 }
 
 
+#: What the signatures of the frontend's methods lack.
+_NOT_IN_THE_BUILDER = {
+    "sdpa_fp8": {"Block_mask"},
+    "sdpa_fp8_backward": {"Bias"},
+    "sdpa_mxfp8_backward": {"Bias"},
+    "sdpa_mxfp8": {"Bias", "Block_mask", "Max", "Sum_exp", "Seed", "Dropout_mask", "alibi_mask", "stats_use_log2"},
+}
+
+
 def _attention_variants():
     for name in ("sdpa", "sdpa_backward", "sdpa_fp8", "sdpa_fp8_backward", "sdpa_mxfp8", "sdpa_mxfp8_backward"):
         kind = KINDS[document(name)["nodes"][0]["tag"]]
@@ -187,19 +214,16 @@ def _attention_variants():
 
 @pytest.mark.cudnn
 @pytest.mark.parametrize(("name", "key"), list(_attention_variants()))
-def test_each_part_of_attention_is_carried_or_refused_as_the_table_says(name, key):
+def test_each_option_of_attention_is_carried_or_refused_by_name(name, key):
     graph, extras = resolved(name), dict(_ATTENTION_EXTRAS[key])
     (node,) = graph.nodes
     for side in SIDES:
         ports = extras.pop(side, {}).items()
         getattr(node, side).update({port: tensor(dim) for port, dim in ports if port in getattr(node.op, side).names})
     node.op = node.op.model_copy(update=extras)
-    refused = backend_table.not_carried(node.tag)
-    if key in refused:
-        with pytest.raises(Inexpressible) as error:
+    if key in _NOT_IN_THE_BUILDER.get(name, ()):
+        with pytest.raises(Inexpressible, match=f"cannot set {key} "):
             printed(graph)
-        assert error.value.key in refused
-        assert error.value.key in str(error.value)
     else:
         (echo,) = printed(graph)["nodes"]
         assert key in echo["inputs"] | echo["outputs"] or echo[key] == extras[key]
@@ -232,5 +256,5 @@ def test_a_later_gpu_needs_the_rescale_threshold_in_the_environment(monkeypatch)
 @pytest.mark.parametrize("name", ["bn_finalize", "custom_reduction", "dbn_weight", "resample", "rng"])
 def test_kinds_that_python_cannot_build_are_refused(name):
     graph = resolved(f"special/{name}")
-    with pytest.raises(Inexpressible, match=UNREACHABLE[graph.nodes[0].tag]):
+    with pytest.raises(Inexpressible, match=UNREACHABLE[type(graph.nodes[0].op)]):
         printed(graph)

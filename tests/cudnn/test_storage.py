@@ -169,7 +169,7 @@ def test_another_stride_type_device_or_mode_misses(cache):
 
 
 @pytest.mark.cudnn
-def test_a_checkout_with_other_kernels_misses_under_the_same_version(cache, tmp_path):
+def test_a_checkout_that_differs_in_a_subfolder_misses_under_the_same_version(cache, tmp_path):
     package = shutil.copytree(ROOT / "graphjson", tmp_path / "graphjson")
     script = f"""
 from pathlib import Path
@@ -189,9 +189,26 @@ programs.obtain(graph, targets.load_target("h100"), cache.Cache(Path({str(cache.
 
     obtain(identify(resolved("pointwise_broadcast")), h100(), cache)
     assert entries_after_a_run() == 1
-    with (package / "_runtime/glue/prelude.cuh").open("a") as prelude:
+    with (package / "_backends/cudnn/codegen/prelude.cuh").open("a") as prelude:
         prelude.write("\n")
     assert entries_after_a_run() == 2
+
+
+@pytest.mark.cudnn
+def test_each_stage_is_dumped_even_when_the_cache_has_the_program(cache, tmp_path, monkeypatch):
+    identity = identify(resolved("rope_sdpa"))
+    obtain(identity, h100(), cache)
+    monkeypatch.setenv("GRAPHJSON_DUMP", str(tmp_path / "dump"))
+
+    assert obtain(identity, h100(), cache).steps[1].graph is None  # as in every plan that was loaded
+
+    files = {path.name.partition("-")[2]: path for path in (tmp_path / "dump").iterdir()}
+    stages = ["0-input", "1-decompose", "2-place-views", "3-partition", "4-generate", "4-generate-step2"]
+    assert files.keys() == {f"{stage}.json" for stage in stages} | {"4-generate-step1.cu"}
+    tags = {stage: [node.tag for node in graphjson.load(files[f"{stage}.json"]).nodes] for stage in stages}
+    assert (tags["0-input"], tags["4-generate-step2"]) == (["ROPE", "SDPA"], ["SDPA"])
+    assert {"SLICE", "POINTWISE"} <= set(tags["1-decompose"]) and "ROPE" not in tags["1-decompose"]
+    assert "__global__" in files["4-generate-step1.cu"].read_text()
 
 
 @pytest.mark.cudnn

@@ -1,4 +1,4 @@
-"""cuDNN's own verdict on documents, with no GPU: worker processes compile each for a device profile."""
+"""Gets cuDNN's own verdict on documents, with no GPU: worker processes compile each for a device profile."""
 
 import functools
 import json
@@ -28,7 +28,7 @@ _target = functools.cache(load_target)
 
 
 def ask_cudnn(graphs: Sequence[Graph], target: str) -> list[list[Finding]]:
-    """The findings for each resolved graph. Raises InstallationError or ProfileError if cuDNN cannot be asked."""
+    """Returns each resolved graph's findings. Raises InstallationError or ProfileError if cuDNN cannot be asked."""
     if sys.platform == "win32":
         raise InstallationError("asking cuDNN needs Linux")
     memory = host_memory() * 3 // 4
@@ -96,8 +96,8 @@ def _check_target(target: str) -> None:
 
 
 def _as_written(document: str, target: str) -> Finding | None:
-    """The subject is the node's position."""
-    from graphjson._backends.cudnn.compiler.unsplit import plan_as_written
+    """Returns cuDNN's refusal, if any, with the node's position as its subject."""
+    from graphjson._backends.cudnn.compiler.support_query import plan_as_written
     from graphjson._runtime.errors import RunError
 
     graph = loads(document)
@@ -112,15 +112,15 @@ def _as_written(document: str, target: str) -> Finding | None:
 
 
 def _obstacle(document: str, target: str, is_accepted: bool) -> str | None:
-    """Why `graphjson run` could not run the graph on this GPU."""
-    from graphjson._backends.cudnn.compiler.allowlist import distrust
+    """Says why `graphjson run` could not run the graph on this GPU."""
+    from graphjson._backends.cudnn.compiler.allowlist import why_not_allowlisted
     from graphjson._backends.cudnn.compiler.identity import identify
     from graphjson._backends.cudnn.compiler.pipeline import compile_program, obstacles
     from graphjson._runtime.errors import RunError
 
     graph = loads(document)
     try:
-        if not is_accepted or any(obstacles(graph)) or distrust(graph):
+        if not is_accepted or any(obstacles(graph)) or why_not_allowlisted(graph):
             compile_program(identify(graph), _target(target))
     except RunError as error:
         return error.findings[0].message

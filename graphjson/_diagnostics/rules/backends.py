@@ -35,8 +35,8 @@ KNOWN_BUG = Rule(
     "GJ705",
     "known-cudnn-fault",
     "warning",
-    "cuDNN accepts this pattern, and has been seen to return wrong numbers for it, or to fault, with no error. "
-    "`graphjson run` steers around it; a program that hands the graph to cuDNN itself does not.",
+    "cuDNN accepts this pattern, and has been seen to return wrong numbers for it, or to crash, with no error. "
+    "`graphjson run` avoids it; a program that hands the graph to cuDNN itself does not.",
     "Compare cuDNN with the reference on your GPU: `graphjson run --no-split --check`.",
 )
 PLAN_MISMATCH = Rule(
@@ -58,14 +58,15 @@ UNFIT_ARRAY = Rule(
     "unfit-array",
     "error",
     "GPU arrays and given outputs are used where they lie, so each must have its tensor's type, device, shape, "
-    "strides and alignment, and enough room.",
+    "strides and alignment, and be large enough.",
     "Convert the array, or describe it in the graph as it is.",
 )
 COMPILED_BUT_NOT_RUN = Rule(
     "GJ709",
     "compiled-but-not-run",
     "warning",
-    "cuDNN compiles the graph, but graphjson cannot feed it, or has reason to doubt the result and no way around.",
+    "cuDNN compiles the graph, but `graphjson run` refuses it: a tensor's type or reordering has no array form, or a "
+    "node is not on the allowlist and no generated kernel can take its place.",
     "`graphjson run --no-split --check` shows what cuDNN makes of it.",
 )
 LAUNCH_FAILED = Rule(

@@ -1,22 +1,22 @@
-"""What lies between cuDNN's nodes: rewrites into a few simple kinds, and CUDA source for those. Nothing here runs."""
+"""Generates CUDA source for the pointwise nodes, reductions and copies that do not go to cuDNN."""
 
 from collections import ChainMap
 from collections.abc import Iterable
 
-from graphjson._backends.cudnn.codegen.emit_cuda import NVRTC_OPTIONS, Kernel, write
+from graphjson._backends.cudnn.codegen.emit_cuda import Kernel, write
 from graphjson._backends.cudnn.codegen.fusion import fuse
 from graphjson._backends.cudnn.codegen.loop_ir import statements
-from graphjson._backends.cudnn.codegen.support import refusal
+from graphjson._backends.cudnn.codegen.support import why_no_kernel
 from graphjson._backends.cudnn.codegen.views import View, base_of
 from graphjson._ir import Node, Tensor
 
-__all__ = ["NVRTC_OPTIONS", "Kernel", "View", "base_of", "kernels", "refusal"]
+__all__ = ["Kernel", "View", "base_of", "kernels", "why_no_kernel"]
 
 
 def kernels(nodes: Iterable[Node], needed: Iterable[Tensor], views: dict[Tensor, View]) -> list[Kernel]:
-    """Kernels that, launched in order, write the nodes' real outputs and the `needed` virtual ones.
+    """Returns kernels that, launched in order, write the nodes' real outputs and the `needed` virtual ones.
 
-    The nodes are from a rewritten graph, in its order, and have no refusal. Each virtual argument needs workspace.
+    The nodes are in order, and their views are placed. Each virtual argument needs workspace.
     """
     places = ChainMap({}, views)
     steps = [statement for node in nodes for statement in statements(node, places)]

@@ -18,8 +18,6 @@ from graphjson._runtime.ragged import token_stride
 from graphjson._runtime.rounding import embedded, widen
 
 PRELUDE = files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
-#: Contraction would skip the rounding between two nodes.
-NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _ENTRY = "graphjson_kernel"
 _BLOCK = 256
@@ -103,17 +101,17 @@ class _Writer:
         body, items = [_coordinates("item", threads), *body], prod(axis.extent for axis in threads)
         if not offsets:
             return _each_item(items, body), (_blocks(items), 1)
-        room = f"({self._offset(offsets, '(sequence + 1)')} - start) * {space.ragged_offset_multiplier}"
+        size = f"({self._offset(offsets, '(sequence + 1)')} - start) * {space.ragged_offset_multiplier}"
         sequence = [
             f"const Index start = {self._offset(offsets, 'sequence')};",
-            f"const Index rows = least({dim[2]}, {room} / {token_stride(space)});",
+            f"const Index rows = least({dim[2]}, {size} / {token_stride(space)});",
             *_each_item(f"rows * {items // dim[2]}", body),
         ]
         lines = _block(f"for (Index sequence = blockIdx.y; sequence < {dim[0]}; sequence += gridDim.y)", sequence)
         return lines, (min(_blocks(items), max(_RAGGED_BLOCKS // dim[0], _RAGGED_BLOCKS_PER_SEQUENCE)), dim[0])
 
     def _packs(self, outer: Sequence[_Axis], inner: _Axis) -> tuple[_Axis, list[str]]:
-        """The innermost axis counted in packs, and the work on one. A short or misaligned pack goes one by one."""
+        """Returns the innermost axis in packs, and the work on one. A short or misaligned pack goes one by one."""
         unit_steps = [x for x in self.addressed if isinstance(x, Tensor) and inner.steps[x] == 1]
         packed = [tensor for tensor in unit_steps if tensor.data_type != "BOOLEAN"]
         widest = max((BITS[type_of(tensor)] for tensor in packed), default=_VECTOR_BITS)
@@ -144,12 +142,12 @@ class _Writer:
         """Each thread totals one element of the result on its own."""
         terms, result = self.loop.space, fold.result
         dim = (fold.lanes, *terms.dim)
-        kept = _at_rank(result.dim, len(dim), 1)
+        reduced = _at_rank(result.dim, len(dim), 1)
         lane = Counter.along(0, dim)
         self.addressed.append(lane)
         order = [axis + 1 for axis in axis_order(terms.stride)]
-        folded = self._merged("f", dim, [axis for axis in order if kept[axis] == 1])
-        threads = self._merged("c", kept, axis_order(result.stride) if fold.lanes > 1 else order)
+        folded = self._merged("f", dim, [axis for axis in order if reduced[axis] == 1])
+        threads = self._merged("c", reduced, axis_order(result.stride) if fold.lanes > 1 else order)
         each_term = [
             _coordinates("term", folded),
             *self._element(self.loop.statements[:-1], [*threads, *folded]),
@@ -167,7 +165,7 @@ class _Writer:
             _evaluation("result", fold.formula, ["total", literal(fold.count)], fold.before, fold.after),
             f"put({self._parameter(result)}, {self._address(result, threads)}, result);",
         ]
-        return _each_item(prod(kept), body), (_blocks(prod(kept)), 1)
+        return _each_item(prod(reduced), body), (_blocks(prod(reduced)), 1)
 
     def _element(
         self, statements: Sequence[Statement], axes: Sequence[_Axis], packed: Collection[Tensor] = ()
@@ -207,7 +205,7 @@ class _Writer:
         return _Axis(name, dim[axis], {operand: _steps(operand, len(dim))[axis] for operand in self.addressed})
 
     def _merged(self, prefix: str, dim: Dims, order: Iterable[int]) -> list[_Axis]:
-        """At least one axis, outermost first. Neighbours along which every operand is contiguous become one."""
+        """Returns one or more axes, outermost first. Neighbours along which every operand is contiguous merge."""
         axes: list[_Axis] = []
         for index in order:
             if dim[index] > 1:
@@ -227,7 +225,7 @@ class _Writer:
         return " + ".join(terms) or "0"
 
     def _offset(self, offsets: Tensor, position: str) -> str:
-        """One entry of ragged offsets, which may be ragged themselves."""
+        """Reads one entry of ragged offsets, which may be ragged themselves."""
         if offsets.ragged_offset:
             at = f"{self._offset(offsets.ragged_offset, position)} * {offsets.ragged_offset_multiplier}"
         else:
@@ -262,7 +260,7 @@ def _at_rank(values: Dims, rank: int, filler: int) -> Dims:
 
 
 def _steps(operand: Operand, rank: int) -> Dims:
-    """The strides, with 0 where the operand broadcasts or its offsets decide."""
+    """Returns the strides, with 0 where the operand broadcasts or its offsets decide."""
     steps = [step if extent > 1 else 0 for extent, step in zip(operand.dim, operand.stride, strict=True)]
     if isinstance(operand, Tensor) and operand.ragged_offset:
         steps[0] = 0

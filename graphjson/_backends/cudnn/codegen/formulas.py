@@ -1,4 +1,4 @@
-"""The C++ expression of each pointwise and reduction mode."""
+"""Gives the C++ expression of each pointwise and reduction mode."""
 
 import math
 from typing import NamedTuple
@@ -98,7 +98,7 @@ REDUCTIONS: dict[ReductionMode | None, Fold] = {
 
 
 def formula_of(op: Pointwise) -> Formula:
-    """The mode's formula with the node's parameters written in."""
+    """Returns the mode's formula with the node's parameters written in."""
     given_and_default = {
         "low": (op.relu_lower_clip, 0.0),
         "high": (op.relu_upper_clip, math.nan),  # no number, not even inf, reaches it
@@ -117,7 +117,7 @@ def formula_of(op: Pointwise) -> Formula:
 
 
 def literal(number: int | float) -> str:
-    """C++ for exactly this number."""
+    """Returns C++ for exactly this number."""
     if isinstance(number, int):
         return f"Index({number % 2**64}ULL)"
     if math.isfinite(number):

@@ -25,7 +25,7 @@ class Loop:
 
 
 def fuse(statements: Sequence[Statement], needed: Iterable[Tensor], views: Mapping[Tensor, View]) -> list[Loop]:
-    """The loops in the order in which they run. Statements that nothing needs are left out.
+    """Returns the loops in the order in which they run. Statements that nothing needs are left out.
 
     Going backwards, a statement joins the first loop that reads it if it can, and otherwise an earlier one.
     """
@@ -81,7 +81,7 @@ def _folded(statement: Statement) -> Tensor:
 
 
 def _shape(tensor: Tensor) -> Hashable:
-    """Equal for tensors that have the same elements, whatever the offsets hold."""
+    """Returns a key that is equal for tensors that have the same elements, whatever the offsets hold."""
     if tensor.ragged_offset is None:
         return tensor.dim
     return tensor.dim, tensor.ragged_offset, Fraction(tensor.stride[2], tensor.ragged_offset_multiplier)

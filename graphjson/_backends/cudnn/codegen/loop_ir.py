@@ -1,4 +1,4 @@
-"""Nodes as statements: assignments over a whole tensor, each simple enough for one line of a kernel."""
+"""Lowers nodes to statements: assignments over a whole tensor, each simple enough for one line of a kernel."""
 
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, replace
@@ -59,7 +59,7 @@ class Folding(Statement):
 
 
 def statements(node: Node, views: MutableMapping[Tensor, View]) -> Iterator[Statement]:
-    """What the node computes; nothing for a view. The parts of a concatenation are added to `views`."""
+    """Yields what the node computes, which is nothing for a view. A concatenation's windows are added to `views`."""
     op = node.op
     if isinstance(op, Pointwise):
         result, compute = node["OUT_0"], compute_type(op)
@@ -71,11 +71,11 @@ def statements(node: Node, views: MutableMapping[Tensor, View]) -> Iterator[Stat
         yield from _stages(node, op)
     elif isinstance(op, Concatenate):
         whole, axis, start = node["Y"], op.axis or 0, 0
-        for part in numbered(node.inputs):
-            window, exact = Tensor(part.dim, whole.stride, whole.data_type), exact_type(type_of(part))
+        for piece in numbered(node.inputs):
+            window, exact = Tensor(piece.dim, whole.stride, whole.data_type), exact_type(type_of(piece))
             views[window] = View(whole, start * whole.stride[axis])
-            start += part.dim[axis]
-            yield Statement(node, POINTWISE["IDENTITY"], (part,), window, exact, exact)
+            start += piece.dim[axis]
+            yield Statement(node, POINTWISE["IDENTITY"], (piece,), window, exact, exact)
 
 
 def _stages(node: Node, op: Reduction) -> Iterator[Statement]:
@@ -93,15 +93,15 @@ def _stages(node: Node, op: Reduction) -> Iterator[Statement]:
     yield replace(last, operands=(terms,))
 
 
-def _partials(terms: Tensor, kept: Dims) -> Tensor | None:
-    """Room for the lanes' totals, if the fold is worth sharing. Neighbouring threads get neighbouring terms."""
-    kept = (1,) * (len(terms.dim) - len(kept)) + kept
+def _partials(terms: Tensor, reduced: Dims) -> Tensor | None:
+    """Returns a tensor for the lanes' totals, if sharing the fold pays. Neighbouring threads get adjacent terms."""
+    reduced = (1,) * (len(terms.dim) - len(reduced)) + reduced
     order = [axis for axis in axis_order(terms.stride) if terms.dim[axis] > 1]
-    count = element_count(terms) // prod(kept)
-    folds_innermost = bool(order) and kept[order[-1]] == 1
-    lanes = min(-(-count // _SERIAL), max(_ENOUGH_THREADS // prod(kept), _WARP if folds_innermost else 1))
+    count = element_count(terms) // prod(reduced)
+    folds_innermost = bool(order) and reduced[order[-1]] == 1
+    lanes = min(-(-count // _SERIAL), max(_ENOUGH_THREADS // prod(reduced), _WARP if folds_innermost else 1))
     if lanes == 1:
         return None
     inner = [axis + 1 for axis in order]
-    dim = (lanes, *kept)
+    dim = (lanes, *reduced)
     return Tensor(dim, packed(dim, [*inner, 0] if folds_innermost else [0, *inner]), terms.data_type, is_virtual=True)

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from graphjson._backends.cudnn.codegen import NVRTC_OPTIONS
 from graphjson._backends.cudnn.frontend.libraries import InstallationError
+
+#: Contraction would skip the rounding between two nodes.
+_OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 def compile_kernel(source: str, sm_version: int) -> bytes:
-    """Machine code rather than PTX, since a driver older than NVRTC loads only the former."""
+    """Returns machine code rather than PTX, since a driver older than NVRTC loads only the former."""
     from cuda.bindings import nvrtc
 
     def checked(result: tuple[Any, ...]) -> Any:
@@ -22,7 +24,7 @@ def compile_kernel(source: str, sm_version: int) -> bytes:
 
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"graphjson.cu", 0, [], []))
     try:
-        options = [option.encode() for option in (*NVRTC_OPTIONS, f"--gpu-architecture=sm_{sm_version}")]
+        options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture=sm_{sm_version}")]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
             raise InstallationError(f"NVRTC cannot compile a generated kernel for sm_{sm_version}: {log.strip()}")

@@ -1,6 +1,7 @@
-"""Which nodes kernels are generated for."""
+"""Decides which nodes a kernel can be generated for."""
 
-from graphjson._ir import DataType, Node, Tensor, element_count, operand
+from graphjson._backends.cudnn.frontend.coverage import first_unhandled, handled
+from graphjson._ir import DataType, Node, Op, Tensor, element_count, operand
 from graphjson._ir.dtypes import INTEGERS
 from graphjson._ir.graph import with_offsets
 from graphjson._ir.op import Computing
@@ -26,21 +27,30 @@ ELEMENT_TYPES: dict[DataType, str] = {
     "BOOLEAN": "Bit",
 }
 _DEEPEST_OFFSETS = 8
+_PARAMETERS = "axis relu_lower_clip relu_upper_clip relu_lower_clip_slope swish_beta elu_alpha softplus_beta"
+
+#: The kinds that have kernels, with the ports and attributes that those implement or that do not change the result.
+GENERATED: dict[type[Op], frozenset[str]] = {
+    Pointwise: handled(Pointwise, f"IN_0 IN_1 IN_2 OUT_0 compute_data_type mode {_PARAMETERS}"),
+    Reduction: handled(Reduction, "X Y compute_data_type mode is_deterministic"),
+    Concatenate: handled(Concatenate, "Y axis in_place_index"),
+    Slice: handled(Slice, "X Y compute_data_type slices slice_strides"),
+    Transpose: handled(Transpose, "X Y compute_data_type permutation"),
+    Reshape: handled(Reshape, "X Y compute_data_type dim stride reshape_mode"),
+}
 
 
-def refusal(node: Node) -> str | None:
-    """Why no kernel can be generated for the node, or None if one can."""
-    if not isinstance(node.op, Pointwise | Reduction | Concatenate | Slice | Transpose | Reshape):
+def why_no_kernel(node: Node) -> str | None:
+    """Says why no kernel can be generated for the node, or returns None if one can."""
+    if type(node.op) not in GENERATED:
         return f"no kernel is generated for {node.tag}"
-    if "Group_offset" in node:
-        return "generated kernels do not implement Group_offset"
+    if name := first_unhandled(node, GENERATED[type(node.op)]):
+        return f"generated kernels do not implement {name}"
     for port, tensor in (*node.inputs.items(), *node.outputs.items()):
         if tensor.data_type not in ELEMENT_TYPES:
             return f"{operand(node, port)} is {tensor.data_type}, which generated kernels do not implement"
         if tensor.reordering_type != "NONE":
-            return (
-                f"{operand(node, port)} is reordered as {tensor.reordering_type}, which generated kernels cannot read"
-            )
+            return f"{operand(node, port)} is reordered as {tensor.reordering_type}, which no kernel can read"
         if tensor.ragged_offset and len(with_offsets([tensor.ragged_offset])) > _DEEPEST_OFFSETS:
             return f"the offsets of {operand(node, port)} are nested more than {_DEEPEST_OFFSETS} deep"
     if isinstance(node.op, Pointwise | Reduction) and compute_type(node.op) not in ELEMENT_TYPES:
@@ -49,18 +59,18 @@ def refusal(node: Node) -> str | None:
 
 
 def compute_type(op: Computing) -> DataType:
-    """What the node's operands and result are rounded to. Booleans and FP8 are computed in FLOAT."""
+    """Returns the type that the operands and the result are rounded to. Booleans and FP8 are computed in FLOAT."""
     declared = op.compute_data_type or "FLOAT"
     return declared if declared in INTEGERS or declared in ("HALF", "BFLOAT16", "DOUBLE") else "FLOAT"
 
 
 def exact_type(data_type: DataType) -> DataType:
-    """A compute type that holds every value of `data_type`."""
+    """Returns a compute type that holds every value of `data_type`."""
     return "INT64" if data_type in INTEGERS else "DOUBLE" if data_type == "DOUBLE" else "FLOAT"
 
 
 def reads_memory(node: Node) -> bool:
-    """Whether the node's result depends on its input's strides."""
+    """Returns whether the node's result depends on its input's strides."""
     return isinstance(node.op, Reshape) and node.op.reshape_mode != "LOGICAL"
 
 
@@ -74,7 +84,7 @@ def _undefined_view(node: Node) -> str | None:
 
 
 def _runs(tensor: Tensor) -> list[tuple[int, int]]:
-    """The step and extent of each evenly spaced run, innermost first. Equal runs cover the same addresses."""
+    """Returns the step and extent of each evenly spaced run, innermost first. Equal runs have equal addresses."""
     runs: list[tuple[int, int]] = []
     for step, extent in sorted(zip(tensor.stride, tensor.dim, strict=True)):
         if runs and step == runs[-1][0] * runs[-1][1]:

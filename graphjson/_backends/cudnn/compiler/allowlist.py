@@ -1,26 +1,42 @@
-"""Which graphs cuDNN may be given. That it compiles one does not show that it computes it.
+"""The allowlist of subgraphs that go to cuDNN.
 
-Besides the known faults, their neighbours stay out: pointwise nodes and reductions go to cuDNN only in the forms
-whose results have been checked on a GPU.
+cuDNN compiles some graphs and then returns wrong results. So it gets none with a known bug, and pointwise nodes and
+reductions only in forms that a recording from a GPU shows to be right. Generated kernels compute the others.
 """
 
 from collections.abc import Iterator
 
-from graphjson._ir import Dims, Graph, Node, Role, Tensor, connected, element_count, type_of
+from graphjson import ops
+from graphjson._ir import (
+    Dims,
+    Graph,
+    Node,
+    Port,
+    Role,
+    Tensor,
+    Uses,
+    connected,
+    element_count,
+    has,
+    tensors_of,
+    type_of,
+)
 from graphjson._ir.dtypes import BITS, BOOLEANS, INDEX_TYPES
 from graphjson._ir.graph import with_offsets
+from graphjson._ir.op import Computing
 from graphjson._ir.strides import axis_order, channels_last, packed, row_major, same_layout, span
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 from graphjson._ops.attention import LARGEST_BATCH, Attention
+from graphjson._ops.attention.ports import BIAS, STATS
+from graphjson._ops.common import X
 from graphjson._ops.convolution import Convolution
-from graphjson._ops.pointwise import Pointwise
-from graphjson._ops.reduction import Reduction
+from graphjson._ops.matmul import OVERRIDES
+from graphjson._ops.reduction import GROUP_OFFSET
+from graphjson._ops.rope import Rotation
 from graphjson._verify.known_bugs import bugs_in
 
-#: Kinds that cuDNN has taken up lately, in an engine whose results have not been checked.
-_REWRITTEN = frozenset({"SLICE", "TRANSPOSE", "RESHAPE", "CONCATENATE", "ROPE", "ROPE_BWD"})
 #: Kinds that cuDNN takes only, or mostly, together with a matmul, a convolution or a norm.
-_COMPANIONS = frozenset({"GENSTATS", "BATCHNORM_INFERENCE", "BLOCK_SCALE_QUANTIZE", "BLOCK_SCALE_DEQUANTIZE"})
+_COMPANIONS = (ops.GenStats, ops.BatchNormInference, ops.BlockScaleQuantize, ops.BlockScaleDequantize)
 _FLOATS = frozenset({"FLOAT", "HALF", "BFLOAT16"})
 _QUANTIZED = frozenset({"FP8_E4M3", "FP8_E5M2", "INT8", "INT32"})
 _REDUCTIONS = frozenset({"ADD", "MIN", "MAX", "AMAX"})
@@ -33,77 +49,87 @@ _CHANNELS_LAST_SPANS: frozenset[Dims] = frozenset({(1,), (0, 2, 3)})
 MOST_BRANCHES = 8
 
 
-def distrust(graph: Graph) -> str | None:
-    """Why cuDNN should not be given this resolved graph as one plan, or None if it may."""
+def why_not_allowlisted(graph: Graph) -> str | None:
+    """Says why cuDNN should not get this resolved graph as one plan, or returns None if it may."""
     for _, _, known in bugs_in(graph):
         return f"cuDNN {known.effect}"
-    if parallel_branches(graph) > MOST_BRANCHES:
+    uses = Uses(graph.nodes)
+    if _parallel_branches(graph, uses) > MOST_BRANCHES:
         return f"cuDNN's graph builder takes exponential time on more than {MOST_BRANCHES} parallel branches"
-    anchors = [node for node in graph.nodes if not _is_glue(node)]
-    for node in anchors:
-        if node.tag in _REWRITTEN:
+    roots = [node for node in graph.nodes if not _is_epilogue(node)]
+    for node in roots:
+        if node.op.is_data_movement or isinstance(node.op, Rotation):
             return f"cuDNN's results for {node.tag} are unchecked"
-        if isinstance(node.op, Attention) and node["Q"].dim[0] > LARGEST_BATCH:
+        if node.op.is_attention and node["Q"].dim[0] > LARGEST_BATCH:
             return f"cuDNN's attention fails at launch with a batch above {LARGEST_BATCH}"
-    doubt = next(_doubts(graph, anchors), None)
-    return doubt and f"cuDNN's results are unchecked for {doubt}"
+    form = next(_unchecked(graph, uses, roots), None)
+    return form and f"cuDNN's results are unchecked for {form}"
 
 
-def parallel_branches(graph: Graph) -> int:
-    """The number of chains of dependent nodes that cover the graph, which bounds how many nodes are independent."""
-    written, tails = {t: n for n in graph.nodes for t in n.outputs.values()}, list[Node]()
+def _parents(node: Node, uses: Uses) -> list[Node]:
+    return list(filter(None, map(uses.producer, node.inputs.values())))
+
+
+def _parallel_branches(graph: Graph, uses: Uses) -> int:
+    """Counts the chains of dependent nodes that cover the graph, which bounds how many nodes are independent."""
+    tails: list[Node] = []
     ancestors: dict[Node, set[Node]] = {}
     for node in graph.nodes:
-        parents = [written[tensor] for tensor in node.inputs.values() if tensor in written]
-        ancestors[node] = set(parents).union(*(ancestors[parent] for parent in parents))
+        ancestors[node] = {ancestor for parent in _parents(node, uses) for ancestor in (parent, *ancestors[parent])}
         if tail := next((tail for tail in reversed(tails) if tail in ancestors[node]), None):
             tails.remove(tail)
         tails.append(node)
     return len(tails)
 
 
-def _is_glue(node: Node) -> bool:
-    return isinstance(node.op, Pointwise | Reduction) and "Group_offset" not in node
+def _is_epilogue(node: Node) -> bool:
+    """Returns whether the node is of a kind that cuDNN fuses onto a root op, before or after it."""
+    return node.op.converts_operands and GROUP_OFFSET not in node
 
 
-def _doubts(graph: Graph, anchors: list[Node]) -> Iterator[str]:
-    for node in anchors:
-        yield from _doubts_of_anchor(node)
-    if len(graph.nodes) > 1 and not all(map(_fuses, anchors)):
+def _unchecked(graph: Graph, uses: Uses, roots: list[Node]) -> Iterator[str]:
+    """Yields each form in the graph that no recording covers."""
+    for node in roots:
+        yield from _unchecked_root(node)
+    if len(graph.nodes) > 1 and any(map(_stands_alone, roots)):
         yield "attention, experts or a matmul with overrides fused with other nodes"
-    if len(majors := [node for node in anchors if node.tag not in _COMPANIONS]) > 1 and not _share_an_operand(majors):
+    majors = [node for node in roots if not isinstance(node.op, _COMPANIONS)]
+    if len(majors) > 1 and not _share_an_operand(majors):
         yield "several matmuls, convolutions or norms in one plan"
-    if not _is_connected(graph):
+    if not _is_connected(graph, uses):
         yield "unconnected nodes in one plan"
 
-    glue = [node for node in graph.nodes if _is_glue(node)]
-    shapes = {tensor.dim for node in anchors for tensor in (*node.inputs.values(), *node.outputs.values())}
-    written = {t: n for n in graph.nodes for t in n.outputs.values()}
+    epilogue = [node for node in graph.nodes if _is_epilogue(node)]
+    shapes = {tensor.dim for node in roots for tensor in tensors_of(node)}
     nestings: set[Dims] = set()
-    results_of_anchors = {tensor for node in anchors for tensor in node.outputs.values()}
-    for node in glue:
-        full = node["X"] if isinstance(node.op, Reduction) else node["OUT_0"]
+    downstream = set(roots)
+    for node in epilogue:
+        full = node["OUT_0"] if node.op.is_elementwise else node["X"]
         shapes = shapes or {full.dim}
         nestings.update(_nesting(tensor) for tensor in _stored(node) if tensor.dim == full.dim)
         if full.dim not in shapes:
             yield "pointwise nodes of several shapes in one plan"
-        if any(tensor in written and isinstance(written[tensor].op, Reduction) for tensor in node.inputs.values()):
+        if any(isinstance(parent.op, ops.Reduction) for parent in _parents(node, uses)):
             yield "a node that reads a reduction"
-        if not results_of_anchors.isdisjoint(node.inputs.values()):
-            results_of_anchors.update(node.outputs.values())
-        elif any(anchor.tag == "MATMUL" for anchor in anchors) and not _is_one_to_one(node):
+        if not downstream.isdisjoint(_parents(node, uses)):
+            downstream.add(node)
+        elif any(map(_is_matmul, roots)) and not _is_one_to_one(node):
             yield "a broadcast or a reduction that does not follow the matmul"
-        yield from _doubts_of_operands(node, fused=bool(anchors))
-        if isinstance(node.op, Reduction):
-            yield from _doubts_of_reduction(node, anchors, alone=len(glue) == 1)
-        else:
-            yield from _doubts_of_pointwise(node, anchors)
+        yield from _unchecked_operands(node, fused=bool(roots))
+        if isinstance(node.op, ops.Pointwise):
+            yield from _unchecked_pointwise(node.op, node, roots)
+        elif isinstance(node.op, ops.Reduction):
+            yield from _unchecked_reduction(node.op, node, roots, alone=len(epilogue) == 1)
     if len(nestings) > 1:
         yield "operands whose axes nest differently"
 
 
+def _is_matmul(node: Node) -> bool:
+    return isinstance(node.op, ops.Matmul)
+
+
 def _stored(node: Node) -> list[Tensor]:
-    return [tensor for tensor in (*node.inputs.values(), *node.outputs.values()) if not tensor.is_virtual]
+    return [tensor for tensor in tensors_of(node) if not tensor.is_virtual]
 
 
 def _is_one_to_one(node: Node) -> bool:
@@ -111,24 +137,22 @@ def _is_one_to_one(node: Node) -> bool:
     return all(tensor.dim == result.dim or element_count(tensor) == 1 for tensor in node.inputs.values())
 
 
-def _fuses(anchor: Node) -> bool:
-    overridden = any(port.endswith("_override") for port in anchor.inputs)
-    return not (isinstance(anchor.op, Attention) or anchor.tag.startswith("MOE") or overridden)
+def _stands_alone(root: Node) -> bool:
+    return isinstance(root.op, Attention | ops.MoeGroupedMatmul | ops.MoeGroupedMatmulBackward) or has(root, *OVERRIDES)
 
 
 def _share_an_operand(nodes: list[Node]) -> bool:
-    """Whether the nodes are products of one A, as in a gated unit."""
-    return all(node.tag == "MATMUL" for node in nodes) and len({(node["A"], node["C"].dim) for node in nodes}) == 1
+    """Returns whether the nodes are products of one A, as in a gated unit."""
+    return all(map(_is_matmul, nodes)) and len({(node["A"], node["C"].dim) for node in nodes}) == 1
 
 
-def _is_connected(graph: Graph) -> bool:
-    """Whether results link every node to every other, leaving aside glue whose result goes nowhere."""
-    written = {t: n for n in graph.nodes for t in n.outputs.values()}
-    read = {tensor for node in graph.nodes for tensor in node.inputs.values()}
-    live = [n for n in graph.nodes if not _is_glue(n) or any(t in read or not t.is_virtual for t in n.outputs.values())]
+def _is_connected(graph: Graph, uses: Uses) -> bool:
+    """Returns whether results link every node to every other, leaving aside epilogue nodes whose result is unused."""
+    used = (n for n in graph.nodes if any(uses.readers(t) or not t.is_virtual for t in n.outputs.values()))
+    live = {*used, *(node for node in graph.nodes if not _is_epilogue(node))}
     groups = {node: {node} for node in live}
     for node in live:
-        merged = groups[node].union(*(groups[written[tensor]] for tensor in node.inputs.values() if tensor in written))
+        merged = groups[node].union(*(groups[parent] for parent in _parents(node, uses)))
         groups |= dict.fromkeys(merged, merged)
     return all(len(group) == len(groups) for group in groups.values())
 
@@ -142,13 +166,13 @@ def _unit_axis(tensor: Tensor) -> int | None:
 
 
 def _nesting(tensor: Tensor) -> Dims:
-    """The axes from the innermost on, as far as their order matters: at rank 3 the outer two may swap."""
+    """Returns the axes from the innermost on, as far as their order matters: at rank 3 the outer two may swap."""
     axes = tuple(sorted(_spans(tensor), key=tensor.stride.__getitem__))
     return axes[:1] if len(tensor.dim) == 3 else axes
 
 
 def is_plain_matrix(tensor: Tensor) -> bool:
-    """Whether a matmul's operand has contiguous rows or columns, and repeats no element."""
+    """Returns whether a matmul's operand has contiguous rows or columns, and repeats no element."""
     return 1 in tensor.stride[-2:] and all(tensor.stride[axis] for axis in _spans(tensor))
 
 
@@ -165,32 +189,28 @@ def _is_aligned(tensor: Tensor, elements: int) -> bool:
     return elements * BITS[type_of(tensor)] % (8 * DEFAULT_ALIGNMENT) == 0
 
 
-def is_index(tensor: Tensor) -> bool:
-    return tensor.data_type in INDEX_TYPES
-
-
 def _laid_out(tensor: Tensor, stride: Dims) -> bool:
     return tensor.is_virtual or same_layout(tensor.dim, tensor.stride, stride)
 
 
-def _doubts_of_anchor(node: Node) -> Iterator[str]:
+def _unchecked_root(node: Node) -> Iterator[str]:
     """cuDNN's checks pass more layouts than its kernels are known to read."""
     stored = [tensor for tensor in with_offsets(_stored(node)) if element_count(tensor) > 1]
-    operands = [tensor for tensor in stored if tensor.reordering_type == "NONE" and not is_index(tensor)]
-    if not all(is_packed(tensor) for tensor in stored if is_index(tensor) and len(_spans(tensor)) == 1):
+    operands = [tensor for tensor in stored if tensor.reordering_type == "NONE" and tensor.data_type not in INDEX_TYPES]
+    if not all(is_packed(tensor) for tensor in stored if tensor.data_type in INDEX_TYPES and len(_spans(tensor)) == 1):
         yield "offsets or lengths with gaps between them"
     if len(set(node.inputs.values())) < len(node.inputs):
         yield "a fused result on several ports of one node"
     if any(tensor.alignment < DEFAULT_ALIGNMENT for tensor in operands):
         yield "an operand that is not aligned to 16 bytes"
     if isinstance(node.op, Attention):
-        yield from _doubts_of_attention(node)
-    elif node.tag == "MATMUL":
+        yield from _unchecked_attention(node.op, node)
+    elif _is_matmul(node):
         if len(node["C"].dim) != 3:
             yield f"a matmul of rank {len(node['C'].dim)}"
         if not all(is_plain_matrix(tensor) for tensor in operands):
             yield "a matrix with neither rows nor columns contiguous"
-    elif "X" in node and ("SCALE" in node or "EPSILON" in node or "INV_VARIANCE" in node):
+    elif node.op.is_normalization and X in node:
         order = axis_order(node["X"].stride)
         if not all(len(t.dim) == len(order) and _laid_out(t, packed(t.dim, order)) for t in operands):
             yield "a norm whose operands are not all packed in one order"
@@ -198,40 +218,33 @@ def _doubts_of_anchor(node: Node) -> Iterator[str]:
         yield "an operand with no axis of stride 1"
 
 
-def _doubts_of_attention(node: Node) -> Iterator[str]:
-    if "Descale_Q" not in node and len({tensor.data_type for _, tensor in connected(node, Role.DATA)}) > 1:
+def _unchecked_attention(op: Attention, node: Node) -> Iterator[str]:
+    if not op.is_fp8 and len({tensor.data_type for _, tensor in connected(node, Role.DATA)}) > 1:
         yield "attention on operands of several types"
-    for port, tensor in (node.inputs | node.outputs).items():
-        if is_factor(port, tensor) and tensor.data_type != "FLOAT":
+    for port, tensor in connected(node):
+        if port.role is Role.SCALE and tensor.data_type != "FLOAT":
             yield f"{port} of type {tensor.data_type}"
-        if not (tensor.is_virtual or suits_attention(node, port, tensor)):
+        if not (tensor.is_virtual or suits_attention(port, tensor)):
             yield f"{port} with stride {list(tensor.stride)}"
 
 
-def is_factor(port: str, tensor: Tensor) -> bool:
-    """Whether a tensor is one of the single numbers that go with FP8 attention."""
-    return port.startswith(("Descale", "Scale", "Amax")) and element_count(tensor) == 1
-
-
-def suits_attention(node: Node, port: str, tensor: Tensor) -> bool:
-    """Whether a tensor is laid out as attention's kernels expect on this port."""
-    if port in dict(connected(node, Role.DATA)) or port == "Bias":
+def suits_attention(port: Port, tensor: Tensor) -> bool:
+    """Returns whether a tensor is laid out as attention's kernels expect on this port."""
+    if port.role is Role.DATA or port == BIAS:
         rows = [tensor.stride[axis] for axis in _spans(tensor) if axis != 3 and (axis or not tensor.ragged_offset)]
         return tensor.stride[3] == 1 and all(_is_aligned(tensor, step) for step in rows)
-    if tensor.ragged_offset or tensor.reordering_type != "NONE" or port.startswith("Page_table"):
+    if tensor.ragged_offset or tensor.reordering_type != "NONE" or port.role is Role.PAGE_TABLE:
         return True
-    return is_packed(tensor) if port == "Stats" else same_layout(tensor.dim, tensor.stride, row_major(tensor.dim))
+    return is_packed(tensor) if port == STATS else same_layout(tensor.dim, tensor.stride, row_major(tensor.dim))
 
 
-def _doubts_of_operands(node: Node, fused: bool) -> Iterator[str]:
-    compute_type = dict(node.op)["compute_data_type"]
-    if compute_type not in (None, "FLOAT", "BOOLEAN"):
-        yield f"computing in {compute_type}"
-    for tensor in (*node.inputs.values(), *node.outputs.values()):
+def _unchecked_operands(node: Node, fused: bool) -> Iterator[str]:
+    if isinstance(node.op, Computing) and node.op.compute_data_type not in (None, "FLOAT", "BOOLEAN"):
+        yield f"computing in {node.op.compute_data_type}"
+    for tensor in tensors_of(node):
         data_type = type_of(tensor)
-        if not (
-            data_type in _FLOATS or (data_type in BOOLEANS and tensor.is_virtual) or (fused and data_type in _QUANTIZED)
-        ):
+        is_mask = data_type in BOOLEANS and tensor.is_virtual
+        if not (data_type in _FLOATS or is_mask or (fused and data_type in _QUANTIZED)):
             yield f"an operand of type {data_type}"
         if tensor.ragged_offset or tensor.reordering_type != "NONE":
             yield "a ragged or reordered operand"
@@ -240,58 +253,51 @@ def _doubts_of_operands(node: Node, fused: bool) -> Iterator[str]:
             yield "an operand whose rows are not aligned to 16 bytes"
 
 
-def _fused_spans(full: Tensor, anchors: list[Node]) -> set[tuple[int, ...]]:
-    """What an operand may span beside a matmul or a convolution: columns, channels or, with no batch, rows."""
+def _fused_spans(full: Tensor, roots: list[Node]) -> set[tuple[int, ...]]:
+    """Returns what an operand may span beside a matmul or a convolution: columns, channels or, with no batch, rows."""
     last = len(full.dim) - 1
-    if all(node.tag == "MATMUL" for node in anchors):
+    if all(map(_is_matmul, roots)):
         return {(last,), (last - 1,)} if max(full.dim[:-2], default=1) == 1 else {(last,)}
-    return {(1,)} if any(isinstance(node.op, Convolution) for node in anchors) else set()
+    return {(1,)} if any(isinstance(node.op, Convolution) for node in roots) else set()
 
 
-def _is_checked_alone(full: Tensor, part: Tensor) -> bool:
-    """Whether a broadcast of `part`, or a reduction to it, is one of those seen to be right with no anchor."""
+def _is_checked_alone(full: Tensor, smaller: Tensor) -> bool:
+    """Returns whether a broadcast of `smaller`, or a reduction to it, has been seen to be right with no root op."""
     if len(full.dim) == 3 and 1 not in full.dim:
         layout, spans, inner = row_major, _ROW_MAJOR_SPANS, full.dim[2]
     elif len(full.dim) == 4 and 1 not in full.dim:
         layout, spans, inner = channels_last, _CHANNELS_LAST_SPANS, full.dim[1]
     else:
         return False
-    as_checked = _laid_out(full, layout(full.dim)) and _laid_out(part, layout(part.dim))
-    return as_checked and inner % 8 == 0 and (_spans(part) in spans or element_count(part) == 1)
+    as_checked = _laid_out(full, layout(full.dim)) and _laid_out(smaller, layout(smaller.dim))
+    return as_checked and inner % 8 == 0 and (_spans(smaller) in spans or element_count(smaller) == 1)
 
 
-def _has_scalar(node: Node) -> bool:
-    return any(element_count(tensor) == 1 for tensor in node.inputs.values())
-
-
-def _doubts_of_pointwise(node: Node, anchors: list[Node]) -> Iterator[str]:
-    op, result = node.op, node["OUT_0"]
-    assert isinstance(op, Pointwise)
-    parameters = op.parameters()
+def _unchecked_pointwise(op: ops.Pointwise, node: Node, roots: list[Node]) -> Iterator[str]:
+    result, parameters = node["OUT_0"], op.parameters()
+    has_scalar = any(element_count(tensor) == 1 for tensor in node.inputs.values())
     if parameters.keys() & {"elu_alpha", "softplus_beta"}:
         yield f"{op.mode} with a parameter"
     if parameters.get("relu_lower_clip_slope") and len(parameters) > 1:
         yield "a RELU with both a slope and a clip"
-    if not anchors and len(result.dim) != 3 and _has_scalar(node) and not _laid_out(result, channels_last(result.dim)):
+    if not roots and len(result.dim) != 3 and has_scalar and not _laid_out(result, channels_last(result.dim)):
         yield "a scalar operand beside tensors that are not channels-last"
-    if op.mode == "GEN_INDEX" and (anchors or len(result.dim) != 3 or op.axis != 1):
+    if op.mode == "GEN_INDEX" and (roots or len(result.dim) != 3 or op.axis != 1):
         yield "this GEN_INDEX"
     for tensor in node.inputs.values():
         if tensor.dim == result.dim or element_count(tensor) == 1:
             continue
-        is_checked = _spans(tensor) in _fused_spans(result, anchors) if anchors else _is_checked_alone(result, tensor)
+        is_checked = _spans(tensor) in _fused_spans(result, roots) if roots else _is_checked_alone(result, tensor)
         if not (is_checked and is_packed(tensor)):
             yield f"a broadcast of {list(tensor.dim)} to {list(result.dim)}"
 
 
-def _doubts_of_reduction(node: Node, anchors: list[Node], alone: bool) -> Iterator[str]:
-    op, source, result = node.op, node["X"], node["Y"]
-    assert isinstance(op, Reduction)
-    if anchors:
-        after_product = all(anchor.tag == "MATMUL" and anchor["C"].dim == source.dim for anchor in anchors)
-        is_checked = (
-            after_product and max(source.dim[:-2], default=1) == 1 and len(_spans(result)) < len(_spans(source))
-        )
+def _unchecked_reduction(op: ops.Reduction, node: Node, roots: list[Node], alone: bool) -> Iterator[str]:
+    source, result = node["X"], node["Y"]
+    if roots:
+        after_product = all(_is_matmul(root) and root["C"].dim == source.dim for root in roots)
+        is_unbatched = max(source.dim[:-2], default=1) == 1
+        is_checked = after_product and is_unbatched and len(_spans(result)) < len(_spans(source))
     else:
         is_checked = alone and len(source.dim) == 4 and _is_checked_alone(source, result)
     if not (is_checked and op.mode in _REDUCTIONS and result.data_type == "FLOAT" and is_packed(result)):

@@ -1,92 +1,73 @@
 """Rewrites a graph into one with the same results, made only of what cuDNN or a generated kernel runs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from graphjson._backends.cudnn.codegen.support import ELEMENT_TYPES, compute_type
-from graphjson._backends.cudnn.codegen.views import View, place_views
-from graphjson._backends.cudnn.compiler.decompositions import EXPANSIONS
-from graphjson._backends.cudnn.compiler.emitter import AxisChange, Editor, real_scalar
-from graphjson._ir import DataType, Dims, Graph, Node, Tensor, present, type_of
+from graphjson._backends.cudnn.compiler.decompositions import DECOMPOSITIONS, why_not_decomposed
+from graphjson._backends.cudnn.compiler.emitter import Emitter, real_scalar
+from graphjson._ir import DataType, Dims, Graph, Node, Rewriter, Tensor, present, type_of
 from graphjson._ir.dtypes import INTEGERS
-from graphjson._ir.graph import uids
 from graphjson._ir.op import Computing
 from graphjson._ir.scalars import Embedded
-from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
-from graphjson._ops.norm import DBIAS, DSCALE, BackwardNorm
-from graphjson._ops.pointwise import Pointwise
+from graphjson._ops.convolution import INDEX
+from graphjson._ops.layout import Reshape
+from graphjson._ops.norm import DBIAS, DSCALE, SCALE, BackwardNorm
 from graphjson._runtime.rounding import embedded, store
 
-_LAYOUT_KINDS = (Slice, Transpose, Reshape, Concatenate)
 
-
-@dataclass(frozen=True, slots=True)
-class Rewritten:
-    graph: Graph
-    #: For each node of `graph`, the node of the original that it stands for.
-    origins: dict[Node, Node]
-    #: The tensors that lie in another's memory. The nodes that produce them have nothing to do.
-    views: dict[Tensor, View]
-    axis_changes: list[AxisChange]
-
-
-def rewrite(resolved: Graph) -> Rewritten:
-    """The result is resolved too, and shares no tensor with its source. Inputs and outputs keep their uids."""
-    graph, _ = resolved.clone()
+def working_copy(resolved: Graph) -> Rewriter:
+    """Returns a rewriter over a copy of the nodes, whose origins are the originals. Tensors keep their uids."""
+    graph = Graph(resolved.clone()[0].nodes, resolved.context)
     for tensor in graph.tensors:
         if tensor.scalar is not None and tensor.scalar.value is None:
             tensor.scalar = None  # the document lost the value, so the caller supplies it
-    _drop_unread_indices(graph)
-    edit = Editor()
-    for edit.origin, node in zip(resolved.nodes, graph.nodes, strict=True):
-        _rewrite_node(edit, node)
-    origins, views = place_views(edit.origins)
-    rewritten = Graph(origins, graph.context)
-    for tensor, uid in uids([*rewritten.tensors, *graph.tensors]).items():
-        tensor.uid = uid
-    return Rewritten(rewritten, origins, views, edit.axis_changes)
+    rewriter = Rewriter(graph)
+    rewriter.origins.update(zip(graph.nodes, resolved.nodes, strict=True))
+    return rewriter
 
 
-def _drop_unread_indices(graph: Graph) -> None:
-    """The encoding of a max pool's Index is not specified, so the pool can be generated only without it."""
-    read = {tensor for node in graph.nodes for tensor in node.inputs.values()}
-    for node in graph.nodes:
-        if (index := node.outputs.get("Index")) and index.is_virtual and index not in read:
-            del node.outputs["Index"]
-            node.op = node.op.with_attributes(generate_index=False)
+def decompose(rewriter: Rewriter) -> list[str]:
+    """Rewrites the graph, and returns a sentence for each operand that gained or lost axes."""
+    axis_changes = []
+    for node in list(rewriter.graph.nodes):
+        op = node.op
+        compute = compute_type(op) if isinstance(op, Computing) else "FLOAT"
+        emit = Emitter(rewriter, node, "DOUBLE" if compute == "DOUBLE" else "FLOAT")
+        # The encoding of a max pool's Index is not specified, so the pool can be generated only without it.
+        if (index := node.outputs.get(INDEX)) and index.is_virtual and not rewriter.uses.is_used(index):
+            rewriter.set_port(node, INDEX, None)
+        _normalize_operands(emit, node, compute)
+        if type(op) in DECOMPOSITIONS and not why_not_decomposed(node):
+            DECOMPOSITIONS[type(op)](emit, op, node)
+            rewriter.erase(node)
+        elif isinstance(op, BackwardNorm) and SCALE in node and op.scale_dim(node) != node[SCALE].dim:
+            _reshape_scale(emit, node, op.scale_dim(node))
+        axis_changes += emit.axis_changes
+    return axis_changes
 
 
-def _rewrite_node(edit: Editor, node: Node) -> None:
-    op = node.op
-    compute = compute_type(op) if isinstance(op, Computing) else "FLOAT"
-    edit.precision = "DOUBLE" if compute == "DOUBLE" else "FLOAT"
-    for port, tensor in node.inputs.items():
-        if isinstance(op, Pointwise):
-            tensor = edit.at_rank(tensor, len(node["OUT_0"].dim))
-        if tensor.scalar and tensor.data_type in ELEMENT_TYPES and not isinstance(op, _LAYOUT_KINDS):
+def _normalize_operands(emit: Emitter, node: Node, compute: DataType) -> None:
+    """Gives an elementwise node operands of its result's rank, and any node scalars that cuDNN compiles."""
+    for port, tensor in list(node.inputs.items()):
+        if node.op.is_elementwise:
+            tensor = emit.at_rank(tensor, len(node["OUT_0"].dim))
+        if tensor.scalar and tensor.data_type in ELEMENT_TYPES and not node.op.is_data_movement:
             # A pointwise node converts its operands anyway; elsewhere, a whole number must stay one.
-            wanted = compute if isinstance(op, Pointwise) else type_of(tensor)
-            tensor = _recast(tensor, wanted, edit.precision)
-        node.inputs[port] = tensor
-    if expand := EXPANSIONS.get(type(op)):
-        expand(edit, op, node)
-    elif isinstance(op, BackwardNorm) and "SCALE" in node and op.scale_dim(node) != node["SCALE"].dim:
-        _reshape_scale(edit, node, op.scale_dim(node))
-    else:
-        edit.keep(node)
+            tensor = _recast(tensor, compute if node.op.is_elementwise else type_of(tensor), emit.precision)
+        if tensor is not node[port]:
+            emit.rewriter.set_port(node, port, tensor)
 
 
-def _reshape_scale(edit: Editor, node: Node, dim: Dims) -> None:
-    """Keeps a backward norm, with SCALE and its gradients in this shape."""
-    node.inputs["SCALE"] = edit.reshape(node["SCALE"], edit.temporary(node["SCALE"].data_type, dim))
-    gradients = present(node, DSCALE, DBIAS)
-    node.outputs |= {port: edit.temporary(gradient.data_type, dim) for port, gradient in gradients}
-    edit.keep(node)
-    for port, gradient in gradients:
-        edit.reshape(node[port], gradient)
+def _reshape_scale(emit: Emitter, node: Node, dim: Dims) -> None:
+    """Gives a backward norm its SCALE, and the gradients of SCALE and BIAS, in this shape."""
+    emit.rewriter.set_port(node, SCALE, emit.reshape(node[SCALE], dim))
+    for port, gradient in present(node, DBIAS, DSCALE):
+        emit.rewriter.set_port(node, port, emit.temporary(gradient.data_type, dim))
+        emit.rewriter.insert_after(node, Node(Reshape(reshape_mode="LOGICAL"), {"X": node[port]}, {"Y": gradient}))
 
 
 def _recast(tensor: Tensor, wanted: DataType, precision: DataType) -> Tensor:
-    """A run-time scalar that holds the value as `wanted` would, in a type that cuDNN compiles.
+    """Returns a run-time scalar that holds the value as `wanted` would, in a type that cuDNN compiles.
 
     cuDNN fails on a DOUBLE among floats, and its older releases on any compile-time constant.
     """

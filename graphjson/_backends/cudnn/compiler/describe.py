@@ -8,7 +8,7 @@ _MOST_NAMED = 12
 
 
 def describe(program: Program, identity: Identity) -> list[str]:
-    """A line on the whole, and one for each step."""
+    """Returns a line on the whole, and one for each step."""
     count = len(program.steps)
     lines = [f"{count} step{'' if count == 1 else 's'}, {program.workspace_size:,} bytes of workspace"]
     if program.why_split:
@@ -20,7 +20,7 @@ def describe(program: Program, identity: Identity) -> list[str]:
         runs_on = f"cuDNN engine {step.plan.engine}" if isinstance(step, CudnnStep) else "generated kernel"
         lines.append(f"  {number}. {runs_on}: {', '.join(names)} ({step.why})")
     if program.why_split:
-        from graphjson._backends.cudnn.compiler.decompose import rewrite
+        from graphjson._backends.cudnn.compiler.decompose import decompose, working_copy
 
-        lines += [f"  in {title(change.node)}, {change}" for change in rewrite(identity.graph).axis_changes]
+        lines += [f"  {change}" for change in decompose(working_copy(identity.graph))]
     return lines

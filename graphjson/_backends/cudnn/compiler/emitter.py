@@ -1,10 +1,10 @@
-"""Adds nodes to a graph that is being rewritten, and remembers where each came from."""
+"""Gives decompositions a short way to write the nodes that replace one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from graphjson._diagnostics import listing
-from graphjson._ir import DataType, Dims, Node, Op, Tensor, label
+from graphjson._ir import DataType, Dims, Node, Op, Rewriter, Tensor, label, title
+from graphjson._ir.op import infer_outputs
 from graphjson._ir.scalars import Embedded, Float32
 from graphjson._ir.strides import row_major
 from graphjson._ops.layout import Concatenate, Reshape, Slice
@@ -13,44 +13,22 @@ from graphjson._ops.reduction import Reduction, ReductionMode
 from graphjson._runtime.rounding import store
 
 
-@dataclass(frozen=True, slots=True)
-class AxisChange:
-    """Axes of extent 1 that an operand of `node` gained or lost."""
+class Emitter:
+    """Inserts nodes before `node`, and computes them in `precision`."""
 
-    node: Node
-    tensor: Tensor
-    #: Positions in the new shape.
-    added: tuple[int, ...]
-    #: Positions in the old shape.
-    dropped: tuple[int, ...]
-
-    def __str__(self) -> str:
-        verb, axes = ("gains", self.added) if self.added else ("loses", self.dropped)
-        return f"{label(self.tensor)} {verb} {'axes' if len(axes) > 1 else 'axis'} {listing(axes)}"
-
-
-class Editor:
-    """New nodes stand for `origin`, and compute in `precision`."""
-
-    origin: Node
-    precision: DataType
-
-    def __init__(self) -> None:
-        #: The new nodes in order, each with the node that it stands for.
-        self.origins: dict[Node, Node] = {}
-        self.axis_changes: list[AxisChange] = []
-
-    def keep(self, node: Node) -> None:
-        self.origins[node] = self.origin
+    def __init__(self, rewriter: Rewriter, node: Node, precision: DataType) -> None:
+        self.rewriter, self.node, self.precision = rewriter, node, precision
+        #: A sentence for each operand that gained or lost axes of extent 1.
+        self.axis_changes: list[str] = []
 
     def add(self, op: Op, inputs: Mapping[str, Tensor], result: Tensor | None = None) -> Tensor:
-        """A node with one output, whose empty shape and strides are inferred."""
+        """Adds a node with one output, and infers that output's shape and strides if they are empty."""
         (port,), result = op.outputs.required, result or self.temporary()
-        node = Node(op, dict(inputs), {port: result}, self.origin.name)
+        node = Node(op, dict(inputs), {port: result}, self.node.name)
         if not result.stride:
-            inferred = next(found[port] for checks in (op, *op.traits) if (found := checks.infer(node)))
+            inferred = infer_outputs(node)[port]
             result.dim, result.stride = inferred.dim, inferred.stride(inferred.dim)
-        self.keep(node)
+        self.rewriter.insert_before(self.node, node)
         return result
 
     def temporary(self, data_type: DataType | None = None, dim: Dims = ()) -> Tensor:
@@ -66,27 +44,28 @@ class Editor:
         return self.add(Reduction(mode=mode, compute_data_type=self.precision), {"X": source}, into)
 
     def take(self, tensor: Tensor, ranges: Mapping[int, range]) -> Tensor:
-        """A slice with these ranges on some axes, and all of the others."""
+        """Slices some axes by these ranges, and keeps the others whole."""
         taken = [ranges.get(axis, range(extent)) for axis, extent in enumerate(tensor.dim)]
         op = Slice(slices=tuple((r[0], r[-1] + 1) for r in taken), slice_strides=tuple(r.step for r in taken))
         return self.add(op, {"X": tensor}, self.temporary(tensor.data_type))
 
-    def join(self, parts: Sequence[Tensor], axis: int, into: Tensor | None = None) -> Tensor:
-        return self.add(Concatenate(axis=axis), {str(index): part for index, part in enumerate(parts)}, into)
+    def join(self, pieces: Sequence[Tensor], axis: int, into: Tensor | None = None) -> Tensor:
+        return self.add(Concatenate(axis=axis), {str(index): piece for index, piece in enumerate(pieces)}, into)
 
     def at_rank(self, tensor: Tensor, rank: int) -> Tensor:
-        """The tensor with leading axes of extent 1 added or dropped."""
+        """Adds or drops leading axes of extent 1."""
         surplus = len(tensor.dim) - rank
         if not surplus:
             return tensor
-        self.axis_changes.append(AxisChange(self.origin, tensor, tuple(range(-surplus)), tuple(range(surplus))))
+        change = f"{'loses' if surplus > 0 else 'gains'} {'axes' if abs(surplus) > 1 else 'axis'}"
+        self.axis_changes.append(f"in {title(self.node)}, {label(tensor)} {change} {listing(range(abs(surplus)))}")
         dim = ((1,) * rank + tensor.dim)[-rank:]
         if tensor.scalar is not None:
             return Tensor(dim, dim, tensor.data_type, tensor.name, is_pass_by_value=True, scalar=tensor.scalar)
-        return self.reshape(tensor, self.temporary(tensor.data_type, dim))
+        return self.reshape(tensor, dim)
 
-    def reshape(self, source: Tensor, into: Tensor) -> Tensor:
-        return self.add(Reshape(reshape_mode="LOGICAL"), {"X": source}, into)
+    def reshape(self, source: Tensor, dim: Dims) -> Tensor:
+        return self.add(Reshape(reshape_mode="LOGICAL"), {"X": source}, self.temporary(source.data_type, dim))
 
     def _number(self, value: float, rank: int) -> Tensor:
         scalar = real_scalar(value, self.precision)

@@ -1,4 +1,4 @@
-"""What a stored program is tied to: a graph's fingerprint, and the canonical order of its nodes and tensors."""
+"""Ties a stored program to a graph's fingerprint, and to the canonical order of its nodes and tensors."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class Identity:
 
 
 def identify(graph: Graph) -> Identity:
-    """The graph must be resolved."""
+    """Identifies a resolved graph."""
     form, bound = canonical(graph), {*inputs_of(graph), *graph.outputs}
     operands = [tensor for tensor in form.tensors if tensor in bound]
     ragged = [tensor for tensor in form.tensors if tensor.ragged_offset and tensor.is_virtual]

@@ -1,4 +1,4 @@
-"""Lays the tensors between steps out in one workspace, reusing the room of those no longer needed."""
+"""Lays the tensors between steps out in one workspace, reusing the memory of those no longer needed."""
 
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
@@ -21,7 +21,7 @@ def aligned(size: int) -> int:
 
 
 def lay_out(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
-    """Each buffer's offset, and the size of the whole. A buffer takes the lowest gap that holds it."""
+    """Returns each buffer's offset, and the size of the whole. A buffer takes the lowest gap that holds it."""
     offsets: dict[Key, int] = {}
     live: list[tuple[int, int, int]] = []
     total = 0

@@ -1,20 +1,22 @@
 """Compiles a resolved graph into a program for a target. It needs no GPU."""
 
 import functools
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from graphjson._backends.cudnn.codegen import Kernel, View, base_of, kernels
 from graphjson._backends.cudnn.codegen.nvrtc import compile_kernel
-from graphjson._backends.cudnn.compiler.decompose import rewrite
+from graphjson._backends.cudnn.codegen.views import place_views
+from graphjson._backends.cudnn.compiler.decompose import decompose, working_copy
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
-from graphjson._backends.cudnn.compiler.partition import Fused, Split, split
+from graphjson._backends.cudnn.compiler.partition import Fused, Partition, Partitioner
 from graphjson._backends.cudnn.compiler.program import CudnnStep, KernelStep, Place, Program, RaggedScratch, Step
-from graphjson._backends.cudnn.compiler.subgraphs import cut
-from graphjson._backends.cudnn.compiler.support_query import Oracle
-from graphjson._backends.cudnn.compiler.unsplit import crashes_as_written, plan_as_written
-from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built, require_health
+from graphjson._backends.cudnn.compiler.subgraphs import extract
+from graphjson._backends.cudnn.compiler.support_query import SupportQuery, crashes_as_written, plan_as_written
+from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
@@ -24,37 +26,22 @@ from graphjson._ir.strides import span
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.rounding import embedded
 from graphjson._runtime.storage import obstacle, to_memory
+from graphjson._serde.writer import serialize
 
 
-def compile_program(identity: Identity, target: Target, may_split: bool = True) -> Program:
-    """Raises RunError, naming each node that cannot run."""
-    graph = identity.graph
-    refuse(obstacles(graph))
-    themselves = {node: node for node in graph.nodes}
-    if not may_split:
-        refuse(crashes_as_written(graph))
-        whole = Fused(*plan_as_written(graph, target), "as written")
-        return _assemble(identity, target, Split([whole], origins=themselves), "")
-
-    # A program has one set of shapes, so the engines that serve only one need not be ruled out.
-    context = replace(graph.context, is_dynamic_shape_enabled=False, is_override_shape_enabled=False)
-    oracle, why_split = Oracle(target), f"a plan of cuDNN's holds from 1 to {MOST_NODES} nodes"
-    if 0 < len(graph.nodes) <= MOST_NODES:
-        part = cut(graph.nodes, context)
-        if isinstance(answer := oracle.plan(part), Built):
-            return _assemble(identity, target, Split([Fused(part, answer, "whole")], origins=themselves), "")
-        why_split = answer
-    rewritten = rewrite(graph)
-    rewritten.graph.context = context
-    stages = split(rewritten, oracle)
-    if stages.refusals:
-        require_health(target)
-    refuse(stages.refusals)
-    return _assemble(identity, target, stages, why_split)
+def compile_program(identity: Identity, target: Target, may_split: bool = True, dump: Path | None = None) -> Program:
+    """Runs the stages, and writes what each gives into the folder `dump`. Raises RunError for what cannot run."""
+    compilation = Compilation(identity, target)
+    for number, stage in enumerate(compilation.stages(may_split)):
+        if dump:
+            dump.mkdir(parents=True, exist_ok=True)
+            for suffix, text in compilation.snapshot():
+                (dump / f"{identity.fingerprint[-8:]}-{number}-{stage}{suffix}").write_text(text, encoding="utf-8")
+    return compilation.program
 
 
 def obstacles(graph: Graph) -> Iterator[Finding]:
-    """What no choice of parts would get around."""
+    """Yields what no partitioning would get around."""
     for tensor in (*graph.inputs, *graph.outputs):
         if reason := obstacle(graph, tensor):
             yield backends.NOT_ON_GPU.at(tensor, (), f"{label(tensor)}: {reason}", "Change its type or reordering.")
@@ -63,50 +50,104 @@ def obstacles(graph: Graph) -> Iterator[Finding]:
             yield report(backends.NOT_ON_GPU, node, "peer_stats", "peer_stats exchange data with other GPUs")
 
 
-def _operands(launch: Fused | Kernel) -> Iterable[Tensor]:
-    return launch.part.sources.values() if isinstance(launch, Fused) else launch.arguments
+class Compilation:
+    """Holds what the stages hand on to each other."""
 
+    program: Program
 
-def _launches(stages: Split) -> list[Fused | Kernel]:
-    """The stages with kernels in place of the glue. Going backward tells each run what later ones read."""
-    launches: list[Fused | Kernel] = []
-    needed: set[Tensor] = set()
-    for stage in reversed(stages.stages):
-        latest = [stage] if isinstance(stage, Fused) else kernels(stage, needed, stages.views)[::-1]
-        needed.update(tensor for launch in latest for tensor in _operands(launch))
-        launches += latest
-    return launches[::-1]
+    def __init__(self, identity: Identity, target: Target) -> None:
+        self.identity, self.graph, self.query = identity, identity.graph, SupportQuery(target)
+        self.origins = {node: node for node in self.graph.nodes}
+        self.views: dict[Tensor, View] = {}
+        self.reasons: dict[Node, str] = {}
+        self.launches: list[Fused | Kernel] = []
 
+    def stages(self, may_split: bool = True) -> Iterator[str]:
+        """Runs the compiler's stages in order, and yields the name of each once it is done."""
+        refuse(obstacles(self.graph))
+        yield "input"
+        # A program has one set of shapes, so the engines that serve only one need not be ruled out.
+        context = replace(self.graph.context, is_dynamic_shape_enabled=False, is_override_shape_enabled=False)
+        whole = self._plan_whole(Graph(self.graph.nodes, context)) if may_split else self._plan_as_written()
+        if isinstance(whole, Fused):
+            partitions: list[Partition] = [whole]
+        else:
+            rewriter = working_copy(Graph(self.graph.nodes, context))
+            self.graph, self.origins = rewriter.graph, rewriter.origins
+            decompose(rewriter)
+            yield "decompose"
+            self.views = place_views(rewriter)
+            yield "place-views"
+            partitioner = Partitioner(rewriter, self.views, self.query)  # it legalizes what cuDNN refuses
+            partitions, self.reasons = partitioner.run(), partitioner.reasons
+            nodes = (node for each in partitions for node in (each.subgraph.nodes if isinstance(each, Fused) else each))
+            self.graph = Graph(dict.fromkeys(nodes), context)
+            yield "partition"
+        self._generate(partitions)
+        yield "generate"
+        self.program = self._assemble("" if isinstance(whole, Fused) else whole)  # plans memory, and calls NVRTC
 
-def _assemble(identity: Identity, target: Target, stages: Split, why_split: str) -> Program:
-    launches = _launches(stages)
-    places = _Places(identity, stages.views, launches)
-    positions = {node: position for position, node in enumerate(identity.nodes)}
-    cubin_of = functools.cache(compile_kernel)
+    def snapshot(self) -> Iterator[tuple[str, str]]:
+        """Yields the ends of file names with their text: the graph, and each step's subgraph or source."""
+        yield ".json", json.dumps(serialize(self.graph), indent=2)
+        for step, launch in enumerate(self.launches, 1):
+            if isinstance(launch, Fused):
+                yield f"-step{step}.json", json.dumps(serialize(launch.subgraph.graph), indent=2)
+            else:
+                yield f"-step{step}.cu", launch.source
 
-    def origins(nodes: Iterable[Node]) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(positions[stages.origins[node]] for node in nodes))
+    def _plan_as_written(self) -> Fused:
+        refuse(crashes_as_written(self.graph))
+        return Fused(*plan_as_written(self.graph, self.query.target), "as written")
 
-    def why_generated(nodes: tuple[Node, ...]) -> str:
-        refused = [stages.reasons[node] for node in nodes if node in stages.reasons]
-        rewritten = [f"{tag} is rewritten" for node in nodes if (tag := stages.origins[node].tag) != node.tag]
+    def _plan_whole(self, graph: Graph) -> Fused | str:
+        if not 0 < len(graph.nodes) <= MOST_NODES:
+            return f"a plan of cuDNN's holds from 1 to {MOST_NODES} nodes"
+        answer = self.query.plan(subgraph := extract(graph.nodes, graph.context))
+        return Fused(subgraph, answer, "whole") if isinstance(answer, Built) else answer
+
+    def _generate(self, partitions: list[Partition]) -> None:
+        """Turns each run of nodes into kernels. Going backward tells each run what later ones read."""
+        needed: set[Tensor] = set()
+        for partition in reversed(partitions):
+            latest = [partition] if isinstance(partition, Fused) else kernels(partition, needed, self.views)[::-1]
+            needed.update(tensor for launch in latest for tensor in _operands(launch))
+            self.launches += latest
+        self.launches.reverse()
+
+    def _assemble(self, why_split: str) -> Program:
+        slots = _Slots(self.identity, self.views, self.launches)
+        positions = {node: position for position, node in enumerate(self.identity.nodes)}
+        cubin_of = functools.cache(compile_kernel)
+
+        def origins(nodes: Iterable[Node]) -> tuple[int, ...]:
+            return tuple(dict.fromkeys(positions[self.origins[node]] for node in nodes))
+
+        steps: list[Step] = []
+        for launch in self.launches:
+            if isinstance(launch, Fused):
+                subgraph = launch.subgraph
+                operands = {uid: slots[tensor] for uid, tensor in subgraph.sources.items()}
+                why = "; ".join(filter(None, (launch.why, subgraph.note)))
+                steps.append(CudnnStep(origins(subgraph.nodes), why, launch.plan, operands, subgraph.graph))
+            else:
+                code = cubin_of(launch.source, self.query.target.sm_version), launch.entry, launch.grid, launch.block
+                arguments = tuple(slots[tensor] for tensor in launch.arguments)
+                steps.append(KernelStep(origins(launch.nodes), self._why_generated(launch.nodes), *code, arguments))
+        return Program(tuple(steps), why_split, slots.tensors_size, tuple(slots.constants), tuple(slots.ragged))
+
+    def _why_generated(self, nodes: tuple[Node, ...]) -> str:
+        refused = [self.reasons[node] for node in nodes if node in self.reasons]
+        rewritten = [f"{tag} is rewritten" for node in nodes if (tag := self.origins[node].tag) != node.tag]
         return (*refused, *rewritten, "there is no cuDNN part to fuse it onto")[0]
 
-    steps: list[Step] = []
-    for launch in launches:
-        if isinstance(launch, Fused):
-            operands = {uid: places[tensor] for uid, tensor in launch.part.sources.items()}
-            why = "; ".join(filter(None, (launch.why, launch.part.note)))
-            steps.append(CudnnStep(origins(launch.part.nodes), why, launch.plan, operands, launch.part.graph))
-        else:
-            code = cubin_of(launch.source, target.sm_version), launch.entry, launch.grid, launch.block
-            arguments = tuple(places[tensor] for tensor in launch.arguments)
-            steps.append(KernelStep(origins(launch.nodes), why_generated(launch.nodes), *code, arguments))
-    return Program(tuple(steps), why_split, places.tensors_size, tuple(places.constants), tuple(places.ragged))
+
+def _operands(launch: Fused | Kernel) -> Iterable[Tensor]:
+    return launch.subgraph.sources.values() if isinstance(launch, Fused) else launch.arguments
 
 
-class _Places:
-    """Gives each operand of the launches a place."""
+class _Slots:
+    """Gives each operand of the launches a buffer slot."""
 
     def __init__(self, identity: Identity, views: Mapping[Tensor, View], launches: list[Fused | Kernel]) -> None:
         self._identity, self._views = identity, views
@@ -121,9 +162,8 @@ class _Places:
                 tensor = base_of(operand, views)
                 if tensor.is_virtual and tensor.ragged_offset is None:
                     first = lifetimes[tensor].first if tensor in lifetimes else step
-                    lifetimes[tensor] = Lifetime(
-                        first, step, byte_size(type_of(tensor), span(tensor.dim, tensor.stride))
-                    )
+                    size = byte_size(type_of(tensor), span(tensor.dim, tensor.stride))
+                    lifetimes[tensor] = Lifetime(first, step, size)
                 elif tensor not in self._places:
                     self._places[tensor] = self._outside_workspace(tensor)
         offsets, self.tensors_size = lay_out(lifetimes)

@@ -1,4 +1,4 @@
-"""What compiling gives: steps that run in order on one stream, over the caller's tensors and one workspace.
+"""A compiled program is a list of steps that run in order on one stream, over the caller's tensors and one workspace.
 
 A program names tensors and nodes by their canonical positions, so it serves every graph with its fingerprint.
 """
@@ -12,7 +12,7 @@ from graphjson._ir import Graph
 
 
 class Place(NamedTuple):
-    """Where an operand is: `offset` bytes into the buffer at `position` in its `area`."""
+    """A buffer slot, which lies `offset` bytes into the buffer at `position` in its `area`."""
 
     area: Literal["caller", "workspace", "ragged", "constant"]
     position: int
@@ -26,7 +26,7 @@ class CudnnStep:
     plan: Built
     #: By the uids that the plan knows them by.
     operands: dict[int, Place]
-    #: The part that was built, for tuning. A step that was read from a file has none.
+    #: The subgraph that was built, for tuning. A step that was read from a file has none.
     graph: Graph | None = None
 
 

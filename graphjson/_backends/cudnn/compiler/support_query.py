@@ -1,48 +1,121 @@
-"""The splitter's questions to cuDNN. Parts that are alike, as the layers of a model are, are built once."""
+"""Asks cuDNN for plans: for the allowlisted subgraphs of the partitioner, or for a whole document as it is written."""
 
-from graphjson._backends.cudnn.compiler.allowlist import distrust
-from graphjson._backends.cudnn.compiler.subgraphs import Part
-from graphjson._backends.cudnn.frontend.engines import Built, Refusal, ask, build
-from graphjson._backends.cudnn.frontend.lowering import Inexpressible
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import combinations
+
+from graphjson._backends.cudnn.compiler.allowlist import why_not_allowlisted
+from graphjson._backends.cudnn.compiler.subgraphs import Subgraph, extract
+from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built, Refusal, ask, build, require_health
+from graphjson._backends.cudnn.frontend.libraries import frontend, versions
+from graphjson._backends.cudnn.frontend.reasons import Inexpressible, lifting_version
 from graphjson._backends.cudnn.frontend.targets import Target
+from graphjson._diagnostics import Finding
+from graphjson._diagnostics.rules import backends
+from graphjson._ir import Graph, Node, Uses, has, operand, present, report, title
+from graphjson._ops.attention import ForwardAttention
+from graphjson._ops.attention.ports import CUMULATIVE_LENGTHS, DO, K, Q, V
+from graphjson._runtime.errors import RunError
 from graphjson._serde.writer import serialize
 
 
-class Oracle:
-    """Each method gives the reason against a part as a string."""
+class SupportQuery:
+    """Applies the allowlist and then asks cuDNN. Subgraphs that are alike, as a model's layers are, are built once."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.questions = 0
+        #: How often cuDNN has been asked.
+        self.count = 0
         self._plans: dict[str, Built | str] = {}
 
-    def objection(self, part: Part) -> str | None:
-        """Quick, since nothing is compiled; a part that passes may still fail to build."""
-        answer = distrust(part.graph) or self._answer(part, must_build=False)
-        return answer if isinstance(answer, str) else None
+    def why_unsupported(self, subgraph: Subgraph, allowlist: bool = True) -> str | None:
+        """Gives the reason against a subgraph, or None. Nothing is compiled, so one that passes may fail to build."""
+        if allowlist and (reason := why_not_allowlisted(subgraph.graph)):
+            return reason
+        self.count += 1
+        try:
+            ask(subgraph.graph, self.target)
+        except Refusal as refusal:
+            return _worded(refusal)
+        return None
 
-    def plan(self, part: Part) -> Built | str:
-        if doubt := distrust(part.graph):
-            return doubt
-        key = repr(serialize(part.graph))
+    def plan(self, subgraph: Subgraph) -> Built | str:
+        """Returns the subgraph's plan, or the reason why it has none."""
+        if reason := why_not_allowlisted(subgraph.graph):
+            return reason
+        key = repr(serialize(subgraph.graph))
         if key not in self._plans:
-            self._plans[key] = self._answer(part, must_build=True) or ""
+            self._plans[key] = self._build(subgraph)
         return self._plans[key]
 
-    def _answer(self, part: Part, must_build: bool) -> Built | str | None:
-        self.questions += 1
+    def _build(self, subgraph: Subgraph) -> Built | str:
+        self.count += 1
         try:
-            lowered = ask(part.graph, self.target)
-            return _with_every_operand(build(lowered), part) if must_build else None
+            plan = build(ask(subgraph.graph, self.target))
         except Refusal as refusal:
-            return f"cuDNN refuses it: {refusal}"
-        except Inexpressible as error:
-            return str(error)
+            return _worded(refusal)
+        if dropped := subgraph.sources.keys() - plan.variant_pack:  # such a plan would compute something else
+            ports = (port for node in subgraph.graph.nodes for port, t in node.inputs.items() if t.uid in dropped)
+            return f"cuDNN's plan never reads {next(ports, 'the offsets of a ragged operand')}"
+        return plan
 
 
-def _with_every_operand(plan: Built, part: Part) -> Built | str:
-    """The plan, unless it would never see one of the part's operands, and so would compute something else."""
-    if dropped := part.sources.keys() - plan.variant_pack:
-        ports = (port for node in part.graph.nodes for port, t in node.inputs.items() if t.uid in dropped)
-        return f"cuDNN's plan never reads {next(ports, 'the offsets of a ragged operand')}"
-    return plan
+def _worded(refusal: Refusal) -> str:
+    return str(refusal) if isinstance(refusal, Inexpressible) else f"cuDNN refuses it: {refusal}"
+
+
+def plan_as_written(graph: Graph, target: Target) -> tuple[Subgraph, Built]:
+    """Builds the graph, known bugs and all. Raises RunError with CUDNN_REFUSES, or NOT_ON_GPU if it cannot ask."""
+    subgraph = extract(graph.nodes, graph.context, as_written=True)
+    try:
+        return subgraph, build(ask(subgraph.graph, target))
+    except Inexpressible as error:
+        raise RunError([report(backends.NOT_ON_GPU, graph.nodes[error.index], error.key, str(error))]) from None
+    except Refusal as refusal:
+        require_health(target)
+        raise RunError([_refused(graph, target, str(refusal))]) from None
+
+
+def crashes_as_written(graph: Graph) -> Iterator[Finding]:
+    """Composite attention transposes K in place, and backward V too, which reaches every port that holds the tensor."""
+    for node in graph.nodes:
+        is_unified = isinstance(node.op, ForwardAttention) and node.op.implementation == "UNIFIED"
+        if node.op.is_attention and not is_unified:
+            for (first, tensor), (second, other) in combinations(present(node, K, V, Q, DO), 2):
+                if tensor is other and (first is K or (first is V and node.op.is_backward)):
+                    message = f"{operand(node, first)} is also its {second}, which cuDNN crashes on or refuses"
+                    help = "Let graphjson split the graph, or give each port a tensor of its own."
+                    yield report(backends.CUDNN_CRASHES, node, first, message, help)
+                    break
+
+
+def _refused(graph: Graph, target: Target, reason: str) -> Finding:
+    culprit = _first_too_many(graph, target)
+    what = "the graph"
+    if culprit:
+        what = title(culprit) if culprit is graph.nodes[0] else f"{title(culprit)} after the nodes before it"
+    version = lifting_version(reason)
+    if culprit and has(culprit, *CUMULATIVE_LENGTHS) and frontend().backend_version() < 92400:
+        version = "9.24"  # the frontend's refusal does not say so
+    return backends.CUDNN_REFUSES.at(
+        culprit,
+        ("tag",) if culprit else ("nodes",),
+        f"cuDNN {versions()['cuDNN']} refuses {what} on {target.name}: {reason}",
+        f"cuDNN {version} lifts this limit." if version else None,
+    )
+
+
+def _first_too_many(graph: Graph, target: Target) -> Node | None:
+    """Returns a node such that cuDNN takes the nodes before it, but not those and it."""
+
+    def is_refused(last: int) -> bool:
+        nodes, later = graph.nodes[: last + 1], Uses(graph.nodes[last + 1 :])
+        stored = {tensor for node in nodes for tensor in node.outputs.values() if later.readers(tensor)}
+        try:
+            ask(extract(nodes, graph.context, stored, as_written=True).graph, target)
+        except Refusal:
+            return True
+        return False
+
+    candidates = range(min(len(graph.nodes) - 1, MOST_NODES))
+    return graph.nodes[bisect_left(candidates, True, key=is_refused)] if graph.nodes else None

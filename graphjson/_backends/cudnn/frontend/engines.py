@@ -1,4 +1,4 @@
-"""Asks cuDNN whether it takes a part, and has it build the plan."""
+"""Asks cuDNN whether it supports a subgraph, and has it build the plan."""
 
 import contextlib
 import functools
@@ -8,17 +8,15 @@ from typing import Any
 
 from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause
 from graphjson._backends.cudnn.frontend.lowering import lower
+from graphjson._backends.cudnn.frontend.reasons import Refusal as Refusal
 from graphjson._backends.cudnn.frontend.reasons import condense
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._ir import Graph, Node, Tensor
+from graphjson._ops.attention import ForwardAttention
 from graphjson._ops.matmul import Matmul
 
 #: cuDNN's limit for one plan.
 MOST_NODES = 250
-
-
-class Refusal(Exception):
-    """cuDNN, or its frontend, has no plan for a graph. The message is its reason, condensed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +49,7 @@ def _refusals() -> Iterator[None]:
 
 
 def ask(graph: Graph, target: Target) -> Any:
-    """The frontend's graph with cuDNN's candidate engines listed. This takes milliseconds; building takes a second."""
+    """Returns the frontend's graph with its candidate engines listed. This takes milliseconds; a build, a second."""
     if len(graph.nodes) > MOST_NODES:
         # The frontend would take minutes over a large graph before it came to say so.
         raise Refusal(f"a plan holds at most {MOST_NODES} nodes")
@@ -59,7 +57,7 @@ def ask(graph: Graph, target: Target) -> Any:
         return _ask(graph, target, any_implementation=False)
     except Refusal:
         # Attention's `implementation` is what suited the writer's cuDNN, which may not be this one.
-        if not any("implementation" in dict(node.op) for node in graph.nodes):
+        if not any(isinstance(node.op, ForwardAttention) for node in graph.nodes):
             raise
     return _ask(graph, target, any_implementation=True)
 
@@ -75,7 +73,7 @@ def _ask(graph: Graph, target: Target, any_implementation: bool) -> Any:
 
 
 def build(lowered: Any, candidate: int | None = None) -> Built:
-    """The plan of this candidate, or else of the first that compiles, from what `ask` returned."""
+    """Compiles this candidate of a graph from `ask`, or else the first candidate that compiles."""
     refusal = Refusal("no engine takes it")
     for index in range(lowered.get_execution_plan_count()) if candidate is None else [candidate]:
         try:
@@ -100,7 +98,7 @@ def restore(serialized: bytes, engine: str, target: Target) -> Built:
 
 @functools.cache
 def require_health(target: Target) -> None:
-    """A broken installation refuses everything, in the words that a sound one has for an unsupported graph."""
+    """Raises InstallationError if cuDNN refuses everything, which a broken one does in the words of a true refusal."""
     a, b, c = (Tensor((1, 16, 16), (256, 16, 1), "HALF", uid=uid) for uid in (1, 2, 3))
     product = Node(Matmul(compute_data_type="FLOAT"), {"A": a, "B": b}, {"C": c})
     try:

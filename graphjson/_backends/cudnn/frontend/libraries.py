@@ -28,7 +28,7 @@ class CudaError(RuntimeError):
 
 @functools.cache
 def frontend() -> Any:
-    """cudnn-frontend's compiled bindings.
+    """Returns cudnn-frontend's compiled bindings.
 
     They are what `cudnn.pygraph` lowers to. Using them directly needs no device, and leaves out the Python layer's
     own engines, so that every verdict and every result is cuDNN's.
@@ -56,23 +56,23 @@ def frontend() -> Any:
 
 
 def _complete_loaded_cudnn() -> ctypes.CDLL | None:
-    """The cuDNN that PyTorch or JAX has loaded, with all of its parts, if LD_LIBRARY_PATH leads to another.
+    """Loads the rest of the cuDNN that PyTorch or JAX has loaded, and returns it, if LD_LIBRARY_PATH leads to another.
 
-    The frontend, and cuDNN itself when it needs a further part, look there first, and two versions do not mix.
+    The frontend, and cuDNN itself when it needs a sublibrary, look there first, and two versions do not mix.
     """
     loaded = _mapped_folders(_CUDNN)
     if len(loaded) != 1 or not _cudnns_on_path() - loaded:
         return None
     (folder,) = loaded
-    # The other parts link to these two, so these go first.
-    parts = [*folder.glob("libcudnn_graph.so.9"), *folder.glob("libcudnn_ops.so.9"), *folder.glob("libcudnn_*.so.9")]
-    for part in parts:
-        ctypes.CDLL(str(part))
+    # The other sublibraries link to the first two.
+    for pattern in ("libcudnn_graph.so.9", "libcudnn_ops.so.9", "libcudnn_*.so.9"):
+        for library in folder.glob(pattern):
+            ctypes.CDLL(str(library))
     return ctypes.CDLL(str(folder / _CUDNN))
 
 
 def _mapped_folders(prefix: str) -> set[Path]:
-    """The folders from which this process has loaded libraries whose names start so."""
+    """Returns the folders from which this process has loaded libraries with this prefix."""
     maps = Path("/proc/self/maps")
     paths = (Path(line.split(maxsplit=5)[-1]) for line in maps.read_text().splitlines()) if maps.exists() else ()
     return {path.parent for path in paths if path.name.startswith(prefix)}
@@ -91,7 +91,7 @@ def _driver() -> ctypes.CDLL | None:
 
 
 def cudnn_folders() -> list[str]:
-    """The folders from which this process has loaded the parts of cuDNN that do its work. There should be one."""
+    """Returns the folders from which this process has loaded cuDNN's sublibraries. There should be one."""
     return sorted(map(str, _mapped_folders("libcudnn_")))
 
 
@@ -120,7 +120,7 @@ def _old_driver() -> str | None:
 
 
 def likely_cause() -> str:
-    """Why NVIDIA's libraries fail in this process, as far as can be seen, and what to do about it."""
+    """Says why NVIDIA's libraries fail in this process, as far as can be seen, and what to do about it."""
     if cudnn_folders() and len(folders := sorted({*cudnn_folders(), *map(str, _cudnns_on_path())})) > 1:
         return (
             f"parts of cuDNN come from both {' and '.join(folders)}; "
@@ -130,7 +130,7 @@ def likely_cause() -> str:
 
 
 def versions() -> dict[str, str]:
-    """The versions of the libraries that a compiled plan depends on."""
+    """Returns the versions of the libraries that a compiled plan depends on."""
     bindings = frontend()
     import cudnn
 
@@ -138,7 +138,7 @@ def versions() -> dict[str, str]:
 
 
 def missing_installation() -> str | None:
-    """Why cuDNN cannot compile here, or None if it can. Compiling needs no GPU."""
+    """Says why cuDNN cannot compile here, or returns None if it can. Compiling needs no GPU."""
     try:
         frontend()
     except InstallationError as error:
@@ -148,7 +148,7 @@ def missing_installation() -> str | None:
 
 @functools.cache
 def missing_device() -> str | None:
-    """Why the driver offers no GPU that we can use, or None. This needs no package, so it is quick on a laptop."""
+    """Says why the driver offers no usable GPU, or returns None. This needs no package, so it is quick."""
     if (driver := _driver()) is None:
         return "there is no NVIDIA driver"
     if status := driver.cuInit(0):
@@ -157,5 +157,5 @@ def missing_device() -> str | None:
 
 
 def missing_gpu() -> str | None:
-    """Why kernels cannot be launched here, or None if they can."""
+    """Says why kernels cannot be launched here, or returns None if they can."""
     return missing_device() or missing_installation()

@@ -1,54 +1,56 @@
-"""For each node kind, the call on cudnn-frontend's builder that makes it."""
+"""Gives, for each node kind, the call on cudnn-frontend's builder that makes it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
-from graphjson._backends.cudnn.frontend.libraries import frontend
-from graphjson._ir import Node, Tensor
+from graphjson import ops
+from graphjson._backends.cudnn.frontend.coverage import handled
+from graphjson._ir import Node, Op, Tensor, present
 from graphjson._ir.node import numbered
+from graphjson._ops.attention.ports import DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV, STATS
+from graphjson._ops.batchnorm import MOMENTUM
+from graphjson._ops.norm import DBIAS
+from graphjson._ops.rng import OFFSET, SEED
 
 Arguments = dict[str, Any]
-Lowered = Callable[[Tensor], Any]
+Lower = Callable[[Tensor], Any]
 
 
-@dataclass(frozen=True)
 class Call:
-    """One of the builder's methods. In `arguments`, `key=keyword` passes a port or an attribute; a bare key is
-    passed in lower case. `results` names the output ports in the order in which the method returns them.
+    """Describes one of the builder's methods. Lists of ports and attributes are separated by spaces.
+
+    A misspelt name raises NameError. A node that sets a port or an attribute which no list names is refused.
+
+    Args:
+        arguments: `key=keyword` passes a port or an attribute, and a bare key is passed in lower case.
+        results: The output ports, in the order in which the method returns them.
+        derive: Returns the arguments that take more than a renaming.
+        indirect: What reaches the frontend through `derive`, through its JSON reader, or from the environment.
+        free: What the frontend may print differently, since it repeats the tensors or does not change the result.
+        readable: Whether the JSON reader rebuilds the kind correctly. It takes a few things that the builder does not.
     """
 
-    method: str | Callable[[Any], str]
-    arguments: str
-    results: str
-    #: Arguments that take more than a renaming.
-    derived: Callable[[Node, Lowered], Arguments] = field(default=lambda node, lowered: {})
+    def __init__(
+        self, kind: type[Op], method: str, arguments: str, results: str,
+        derive: Callable[[Any, Node, Lower], Arguments] = lambda *_: {},
+        indirect: str = "", free: str = "", readable: bool = False,
+    ) -> None:  # fmt: skip
+        pairs = (entry.partition("=") for entry in arguments.split())
+        self.keywords = {key: keyword or key.lower() for key, _, keyword in pairs}
+        self.kind, self.method, self.results, self.derive = kind, method, results.split(), derive
+        self.free, self.readable = free.split(), readable
+        self.handles = handled(kind, " ".join([*self.keywords, results, indirect, free]))
 
-    def keywords(self) -> dict[str, str]:
-        pairs = (entry.partition("=") for entry in self.arguments.split())
-        return {key: keyword or key.lower() for key, _, keyword in pairs}
 
-
-#: The builder's enumeration for each argument that takes one.
-ENUMERATIONS = {
-    "compute_data_type": "data_type",
-    "convolution_mode": "convolution_mode",
-    "diagonal_alignment": "diagonal_alignment",
-    "implementation": "attention_implementation",
-    "norm_forward_phase": "norm_forward_phase",
-    "reshape_mode": "reshape_mode",
-}
-
-#: Kinds that the frontend's Python API cannot make, and why.
-UNREACHABLE = {
+#: The kinds that the frontend's Python API cannot make, and why.
+UNREACHABLE: dict[type[Op], str] = {
     **dict.fromkeys(
-        ("BN_FINALIZE", "DBN_WEIGHT", "MATMUL_FP8", "RESAMPLE", "RNG"),
+        (ops.BatchNormFinalize, ops.BatchNormWeightBackward, ops.MatmulFp8, ops.Resample, ops.Rng),
         "cudnn-frontend's Python API cannot build this kind of node",
     ),
-    "CUSTOM_REDUCTION": "its reducer is a callback, which the document does not hold",
+    ops.CustomReduction: "its reducer is a callback, which the document does not hold",
 }
 
-_TYPE = "compute_data_type"
 _POINTWISE_KEYWORDS = {
     "relu_lower_clip": "lower_clip",
     "relu_upper_clip": "upper_clip",
@@ -58,142 +60,143 @@ _POINTWISE_KEYWORDS = {
 }
 
 
-def _pointwise_method(op: Any) -> str:
-    return str(op.mode).removesuffix("_FWD").replace("_BWD", "_BACKWARD").lower()
-
-
-def _pointwise(node: Node, _: Lowered) -> Arguments:
-    op: Any = node.op
+def _pointwise(op: ops.Pointwise, *_: object) -> Arguments:
     return {_POINTWISE_KEYWORDS[name]: value for name, value in op.parameters().items() if name in _POINTWISE_KEYWORDS}
 
 
-def _mode(enumeration: str) -> Callable[[Node, Lowered], Arguments]:
-    return lambda node, _: {"mode": getattr(getattr(frontend(), enumeration), dict(node.op)["mode"] or "NONE")}
-
-
-def _slices(node: Node, _: Lowered) -> Arguments:
-    op: Any = node.op
+def _slices(op: ops.Slice, *_: object) -> Arguments:
     return {"slices": [slice(taken.start, taken.stop, taken.step) for taken in op.ranges()]}
 
 
-def _peers(node: Node, lowered: Lowered) -> Arguments:
-    return {"peer_stats": [lowered(tensor) for tensor in node.peer_stats]}
+def _inputs(_: Op, node: Node, lower: Lower) -> Arguments:
+    return {"inputs": [lower(tensor) for tensor in numbered(node.inputs)]}
 
 
-def _batchnorm(node: Node, lowered: Lowered) -> Arguments:
-    absent = () if "MOMENTUM" in node else ("in_running_mean", "in_running_var", "momentum")
-    return _peers(node, lowered) | dict.fromkeys(absent)
+def _batchnorm(op: Op, node: Node, lower: Lower) -> Arguments:
+    absent = () if op.is_backward or MOMENTUM in node else ("in_running_mean", "in_running_var", "momentum")
+    return {"peer_stats": [lower(tensor) for tensor in node.peer_stats]} | dict.fromkeys(absent)
 
 
-def _dropout(node: Node, lowered: Lowered) -> Arguments:
-    probability = dict(node.op)["dropout_probability"]
-    if probability is not None and "Seed" in node:
-        return {"dropout": (probability, lowered(node["Seed"]), lowered(node["Offset"]))}
-    ports = [port for port in ("Dropout_mask", "Dropout_scale", "Dropout_scale_inv") if port in node]
-    return {"dropout": tuple(lowered(node[port]) for port in ports)} if ports else {}
+def _attention(op: Any, node: Node, lower: Lower) -> Arguments:
+    arguments: Arguments = {} if op.is_backward else {"generate_stats": STATS in node}
+    if op.is_mx and not op.is_backward:
+        return arguments
+    if op.dropout_probability is not None and SEED in node:
+        arguments["dropout"] = (op.dropout_probability, lower(node[SEED]), lower(node[OFFSET]))
+    elif mask := present(node, DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV):
+        arguments["dropout"] = tuple(lower(tensor) for _, tensor in mask)
+    return arguments
 
 
-def _forward_attention(node: Node, lowered: Lowered) -> Arguments:
-    dropout = {} if node.tag == "SDPA_MXFP8_FWD" else _dropout(node, lowered)
-    return dropout | {"generate_stats": "Stats" in node}
-
-
+_TYPE = "compute_data_type"
 _CONVOLUTION = f"pre_padding post_padding stride dilation math_mode=convolution_mode {_TYPE}"
 _NORM = f"forward_phase=norm_forward_phase X=input SCALE BIAS EPSILON {_TYPE}"
-_NORM_BACKWARD = f"DY=grad X=input SCALE MEAN INV_VARIANCE {_TYPE}"
+_RMS_BACKWARD = f"DY=grad X=input SCALE INV_VARIANCE {_TYPE}"
+_NORM_BACKWARD = f"{_RMS_BACKWARD} MEAN"
 _NORMALIZED = "Y MEAN INV_VARIANCE"
 _GRADIENTS = "DX DSCALE DBIAS"
 _ROTATION = f"FREQS output_scale rope_dim {_TYPE}"
+_EXPERTS = "Token FirstTokenOffset=first_token_offset"
 
 _ATTENTION = (
     "Q K V attn_scale_value=attn_scale Attn_scale padding_mask=use_padding_mask SEQ_LEN_Q SEQ_LEN_KV SINK_TOKEN "
-    f"diagonal_alignment max_total_seq_len_q max_total_seq_len_kv {_TYPE}"
+    "diagonal_alignment max_total_seq_len_q max_total_seq_len_kv"
 )
 _FORWARD = (
     f"{_ATTENTION} CU_SEQ_LEN_Q CU_SEQ_LEN_KV implementation unfuse_fma max_seq_len_kv=paged_attention_max_seq_len_kv "
-    "Page_table_K=paged_attention_k_table Page_table_V=paged_attention_v_table"
+    f"Page_table_K=paged_attention_k_table Page_table_V=paged_attention_v_table {_TYPE}"
 )
 _BACKWARD = f"{_ATTENTION} dO=dO Stats DSINK_TOKEN=dSink_token is_deterministic_algorithm=use_deterministic_algorithm"
 _BAND = "left_bound=diagonal_band_left_bound right_bound=diagonal_band_right_bound"
-_BOUNDS = "left_bound right_bound"
 _SCORES = "Bias alibi_mask=use_alibi_mask RNG_DUMP"
 _SOFTMAX = "Max=score_max Sum_exp=score_sum_exp stats_use_log2"
 _DESCALES = "Descale_Q Descale_K Descale_V"
+_FP8_BACKWARD = f"{_BACKWARD} left_bound right_bound {_DESCALES} Descale_dO=descale_dO {_TYPE}"
 _AMAX_OF_GRADIENTS = "dQ dK dV Amax_dQ Amax_dK Amax_dV"
+_DROPOUT = "dropout_probability Seed Offset Dropout_mask Dropout_scale"
+_IMPLIED = "is_mxfp8 rescale_threshold"
+_CHOSEN = "generate_stats implementation"
 
-CALLS: Mapping[str, Call] = {
-    "POINTWISE": Call(_pointwise_method, _TYPE, "OUT_0", _pointwise),
-    "REDUCTION": Call("reduction", f"X=input Group_offset {_TYPE}", "Y", _mode("reduction_mode")),
-    "MATMUL": Call("matmul", f"A=A B=B padding_value=padding {_TYPE}", "C"),
-    "CONV_FPROP": Call("conv_fprop", f"X=image W=weight {_CONVOLUTION}", "Y"),
-    "CONV_DGRAD": Call("conv_dgrad", f"DY=loss W=filter {_CONVOLUTION}", "DX"),
-    "CONV_WGRAD": Call("conv_wgrad", f"X=image DY=loss {_CONVOLUTION}", "DW"),
-    "RESHAPE": Call("reshape", "X=input reshape_mode", "Y"),
-    "TRANSPOSE": Call("transpose", f"X=input permutation {_TYPE}", "Y"),
-    "SLICE": Call("slice", f"X=input {_TYPE}", "Y", _slices),
-    "CONCATENATE": Call(
-        "concatenate",
-        "axis in_place_index",
-        "Y",
-        lambda node, lowered: {"inputs": [lowered(tensor) for tensor in numbered(node.inputs)]},
+CALLS: dict[type[Op], Call] = {call.kind: call for call in (
+    # The mode names the method, which takes its operands by position.
+    Call(
+        ops.Pointwise, "", _TYPE, "OUT_0", _pointwise,
+        f"IN_0 IN_1 IN_2 mode elu_alpha softplus_beta {' '.join(_POINTWISE_KEYWORDS)}", readable=True,
     ),
-    "ROPE": Call("rope", f"INPUT {_ROTATION}", "OUTPUT"),
-    "ROPE_BWD": Call("rope_backward", f"DY=dY {_ROTATION}", "DX"),
-    "BLOCK_SCALE_QUANTIZE": Call("block_scale_quantize", f"X=input block_size axis {_TYPE}", "Y scale"),
-    "BLOCK_SCALE_DEQUANTIZE": Call(
-        "block_scale_dequantize", f"X=input scale=descale block_size is_negative_scale {_TYPE}", "Y"
+    Call(
+        ops.Reduction, "reduction", f"X=input Group_offset mode {_TYPE}", "Y",
+        indirect="is_deterministic", readable=True,
     ),
-    "MOE_GROUPED_MATMUL": Call(
-        "moe_grouped_matmul",
-        "Token Weight FirstTokenOffset=first_token_offset TokenIndex=token_index TokenKs=token_ks "
-        "TopKScores=top_k_scores top_k",
-        "Output",
-        _mode("moe_grouped_matmul_mode"),
+    Call(
+        ops.Matmul, "matmul", f"A=A B=B padding_value=padding {_TYPE}", "C",
+        indirect="M_override N_override K_override", readable=True,
     ),
-    "MOE_GROUPED_MATMUL_BWD": Call(
-        "moe_grouped_matmul_bwd", "DOutput Token FirstTokenOffset=first_token_offset", "DWeight"
+    Call(ops.ConvFprop, "conv_fprop", f"X=image W=weight {_CONVOLUTION}", "Y", readable=True),
+    Call(ops.ConvDgrad, "conv_dgrad", f"DY=loss W=filter {_CONVOLUTION}", "DX", readable=True),
+    Call(ops.ConvWgrad, "conv_wgrad", f"X=image DY=loss {_CONVOLUTION}", "DW", readable=True),
+    Call(ops.Reshape, "reshape", "X=input reshape_mode", "Y", free=f"dim stride {_TYPE}"),
+    Call(ops.Transpose, "transpose", f"X=input permutation {_TYPE}", "Y", readable=True),
+    Call(ops.Slice, "slice", f"X=input {_TYPE}", "Y", _slices, "slices", "slice_strides", readable=True),
+    Call(ops.Concatenate, "concatenate", "axis in_place_index", "Y", _inputs),
+    Call(ops.Rope, "rope", f"INPUT {_ROTATION}", "OUTPUT"),
+    Call(ops.RopeBackward, "rope_backward", f"DY=dY {_ROTATION}", "DX"),
+    Call(ops.BlockScaleQuantize, "block_scale_quantize", f"X=input block_size axis {_TYPE}", "Y scale"),
+    Call(
+        ops.BlockScaleDequantize, "block_scale_dequantize",
+        f"X=input scale=descale block_size is_negative_scale {_TYPE}", "Y",
     ),
-    "LAYER_NORM": Call("layernorm", _NORM, _NORMALIZED),
-    "ADA_LAYER_NORM": Call("adalayernorm", _NORM, _NORMALIZED),
-    "INSTANCE_NORM": Call("instancenorm", _NORM, _NORMALIZED),
-    "RMS_NORM": Call("rmsnorm", _NORM, "Y INV_VARIANCE"),
-    "LAYER_NORM_BPROP": Call("layernorm_backward", _NORM_BACKWARD, _GRADIENTS),
-    "ADA_LAYER_NORM_BPROP": Call("adalayernorm_backward", _NORM_BACKWARD, _GRADIENTS),
-    "INSTANCE_NORM_BPROP": Call("instancenorm_backward", _NORM_BACKWARD, _GRADIENTS),
-    "RMS_NORM_BPROP": Call(
-        "rmsnorm_backward", _NORM_BACKWARD, _GRADIENTS, lambda node, _: {"has_dbias": "DBIAS" in node}
+    Call(
+        ops.MoeGroupedMatmul, "moe_grouped_matmul",
+        f"{_EXPERTS} Weight TokenIndex=token_index TokenKs=token_ks TopKScores=top_k_scores top_k mode", "Output",
     ),
-    "BATCHNORM": Call(
-        "batchnorm",
-        "X=input SCALE BIAS EPSILON PREV_RUNNING_MEAN=in_running_mean PREV_RUNNING_VAR=in_running_var "
-        f"MOMENTUM {_TYPE}",
-        f"{_NORMALIZED} NEXT_RUNNING_MEAN NEXT_RUNNING_VAR",
-        _batchnorm,
+    Call(ops.MoeGroupedMatmulBackward, "moe_grouped_matmul_bwd", f"{_EXPERTS} DOutput", "DWeight"),
+    Call(ops.LayerNorm, "layernorm", _NORM, _NORMALIZED),
+    Call(ops.AdaLayerNorm, "adalayernorm", _NORM, _NORMALIZED),
+    Call(ops.InstanceNorm, "instancenorm", _NORM, _NORMALIZED),
+    Call(ops.RmsNorm, "rmsnorm", _NORM, "Y INV_VARIANCE"),
+    Call(ops.LayerNormBackward, "layernorm_backward", _NORM_BACKWARD, _GRADIENTS),
+    Call(ops.AdaLayerNormBackward, "adalayernorm_backward", _NORM_BACKWARD, _GRADIENTS),
+    Call(ops.InstanceNormBackward, "instancenorm_backward", _NORM_BACKWARD, _GRADIENTS),
+    Call(
+        ops.RmsNormBackward, "rmsnorm_backward", _RMS_BACKWARD, _GRADIENTS,
+        lambda _, node, __: {"has_dbias": DBIAS in node},
     ),
-    "BATCHNORM_INFERENCE": Call("batchnorm_inference", f"X=input MEAN INV_VARIANCE SCALE BIAS {_TYPE}", "Y"),
-    "DBN": Call("batchnorm_backward", _NORM_BACKWARD, _GRADIENTS, _peers),
-    "GENSTATS": Call("genstats", f"X=input {_TYPE}", "SUM SQ_SUM"),
-    "SDPA": Call("sdpa", f"{_FORWARD} {_BAND} {_SCORES} {_SOFTMAX} Block_mask", "O Stats", _forward_attention),
-    "SDPA_FP8_FWD": Call(
-        "sdpa_fp8",
-        f"{_FORWARD} {_BOUNDS} {_SCORES} {_SOFTMAX} {_DESCALES} Descale_S Scale_S Scale_O",
-        "O Stats Amax_S Amax_O",
-        _forward_attention,
+    Call(
+        ops.BatchNorm, "batchnorm",
+        f"X=input SCALE BIAS EPSILON MOMENTUM {_TYPE} "
+        "PREV_RUNNING_MEAN=in_running_mean PREV_RUNNING_VAR=in_running_var",
+        f"{_NORMALIZED} NEXT_RUNNING_MEAN NEXT_RUNNING_VAR", _batchnorm,
     ),
-    "SDPA_MXFP8_FWD": Call("sdpa_mxfp8", f"{_FORWARD} {_BAND} {_DESCALES}", "O Stats Amax_O", _forward_attention),
-    "SDPA_BWD": Call("sdpa_backward", f"{_BACKWARD} O {_BAND} {_SCORES} dBias=dBias", "dQ dK dV", _dropout),
-    "SDPA_FP8_BWD": Call(
-        "sdpa_fp8_backward",
-        f"{_BACKWARD} O {_BOUNDS} {_DESCALES} Descale_O Descale_dO=descale_dO Descale_S Descale_dP=descale_dP "
+    Call(ops.BatchNormInference, "batchnorm_inference", f"X=input MEAN INV_VARIANCE SCALE BIAS {_TYPE}", "Y"),
+    Call(ops.BatchNormBackward, "batchnorm_backward", _NORM_BACKWARD, _GRADIENTS, _batchnorm),
+    Call(ops.GenStats, "genstats", f"X=input {_TYPE}", "SUM SQ_SUM"),
+    Call(
+        ops.Sdpa, "sdpa", f"{_FORWARD} {_BAND} {_SCORES} {_SOFTMAX} Block_mask", "O Stats",
+        _attention, f"{_DROPOUT} {_IMPLIED}", _CHOSEN,
+    ),
+    Call(
+        ops.SdpaFp8, "sdpa_fp8",
+        f"{_FORWARD} left_bound right_bound {_SCORES} {_SOFTMAX} {_DESCALES} Descale_S Scale_S Scale_O",
+        "O Stats Amax_S Amax_O", _attention, f"{_DROPOUT} {_IMPLIED}", f"{_CHOSEN} mma_core_mode",
+    ),
+    Call(
+        ops.SdpaMxfp8, "sdpa_mxfp8", f"{_FORWARD} {_BAND} {_DESCALES}", "O Stats Amax_O",
+        _attention, _IMPLIED, f"{_CHOSEN} mma_core_mode",
+    ),
+    Call(
+        ops.SdpaBackward, "sdpa_backward", f"{_BACKWARD} O {_BAND} {_SCORES} dBias=dBias", "dQ dK dV",
+        _attention, f"{_DROPOUT} Dropout_scale_inv",
+    ),
+    Call(
+        ops.SdpaFp8Backward, "sdpa_fp8_backward",
+        f"{_FP8_BACKWARD} O Descale_O Descale_S Descale_dP=descale_dP "
         "Scale_S Scale_dQ=scale_dQ Scale_dK=scale_dK Scale_dV=scale_dV Scale_dP=scale_dP",
-        f"{_AMAX_OF_GRADIENTS} Amax_dP",
-        _dropout,
+        f"{_AMAX_OF_GRADIENTS} Amax_dP", _attention, f"{_DROPOUT} Dropout_scale_inv {_IMPLIED}",
     ),
-    "SDPA_MXFP8_BWD": Call(
-        "sdpa_mxfp8_backward",
-        f"{_BACKWARD} O=o_f16 {_BOUNDS} {_DESCALES} Q_T=q_T K_T=k_T dO_T=dO_T dO_f16=dO_f16 Descale_Q_T=descale_q_T "
-        "Descale_K_T=descale_k_T Descale_dO=descale_dO Descale_dO_T=descale_dO_T",
-        _AMAX_OF_GRADIENTS,
-        _dropout,
+    Call(
+        ops.SdpaMxfp8Backward, "sdpa_mxfp8_backward",
+        f"{_FP8_BACKWARD} O=o_f16 Q_T=q_T K_T=k_T dO_T=dO_T dO_f16=dO_f16 "
+        "Descale_Q_T=descale_q_T Descale_K_T=descale_k_T Descale_dO_T=descale_dO_T",
+        _AMAX_OF_GRADIENTS, _attention, f"{_DROPOUT} Dropout_scale_inv {_IMPLIED}",
     ),
-}
+)}  # fmt: skip

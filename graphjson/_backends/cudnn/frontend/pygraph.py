@@ -1,22 +1,20 @@
-"""Graphs to and from a live `cudnn.pygraph`."""
+"""Converts graphs to and from a live `cudnn.pygraph`. Only this module uses the private names of that class."""
 
 import copy
 import json
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from graphjson._analysis.differences import Difference, differences
 from graphjson._backends.cudnn.frontend import lowering
 from graphjson._backends.cudnn.frontend.libraries import frontend
-from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
+from graphjson._backends.cudnn.frontend.op_table import UNREACHABLE
 from graphjson._builder.graph import Graph
 from graphjson._diagnostics import GraphError, quote
 from graphjson._diagnostics.rules import legacy
 from graphjson._ir import Node, Tensor, report
 from graphjson._ir import graph as _graph
-from graphjson._ir.scalars import Constant
 from graphjson._passes.normalize import normalize
 from graphjson._serde.document import read
 from graphjson._serde.writer import serialize
@@ -27,10 +25,15 @@ _ANY_ARCHITECTURE = 90
 
 
 def from_pygraph(pygraph: Any) -> Graph:
-    """The graph that a `cudnn.pygraph` holds, at any stage and whether or not cuDNN accepts it. It stays as it is.
+    """Returns the graph that a `cudnn.pygraph` holds, at any stage and whether or not cuDNN accepts it.
 
-    Warns (UserWarning) of each callback, such as `score_mod`, since the graph that comes back computes without it.
-    Raises GraphError if it uses something that only the frontend's Python engines know.
+    It warns (UserWarning) of each callback, such as `score_mod`, since the returned graph computes without it.
+
+    Args:
+        pygraph: The frontend's graph, which is not changed.
+
+    Raises:
+        GraphError: It uses something that only the frontend's Python engines know.
     """
     if not hasattr(pygraph, "build_operation_graph"):
         raise TypeError(f"expected a cudnn.pygraph, not {type(pygraph).__name__}")
@@ -52,7 +55,7 @@ def from_pygraph(pygraph: Any) -> Graph:
 
 
 def _lowered_twin(pygraph: Any) -> Any:
-    """Lowering fills in a pygraph, freezes it and needs a GPU; a copy spares the original all three."""
+    """Lowers a copy of the pygraph, since lowering would fill in the original, freeze it and need a GPU."""
     if node := pygraph._unlowerable_node():
         message = f"{node.node_type.name} {quote(node.name)} uses what only the frontend's Python engines know"
         raise GraphError([legacy.NO_COUNTERPART.at(None, (), f"{message}, so it has no graph JSON").diagnostic()])
@@ -82,23 +85,27 @@ def _lowered_twin(pygraph: Any) -> Any:
 
 
 def to_pygraph(graph: Graph, **options: Any) -> Any:
-    """A new `cudnn.pygraph` with the graph's nodes, uids and names, ready for `build`.
+    """Returns a new `cudnn.pygraph` with the graph's nodes, uids and names, ready for `build`.
 
-    `options`, such as `handle` or `device_property`, go to its constructor. Raises GraphError if the graph is
-    invalid, or holds something that the frontend's Python API cannot say: nothing is ever dropped or split.
+    Args:
+        graph: The graph to convert.
+        options: Arguments for the pygraph's constructor, such as `handle` or `device_property`.
+
+    Raises:
+        GraphError: The graph is invalid, or the frontend's Python API cannot express it. Nothing is dropped or split.
     """
     checked = check(graph)
     wanted = require_runnable(checked)
-    if unreachable := [node for node in wanted.nodes if node.tag in UNREACHABLE]:
-        raise GraphError(
-            checked.place(report(legacy.NO_COUNTERPART, n, "tag", UNREACHABLE[n.tag]) for n in unreachable)
-        )
-    maker = _Maker(options)
-    pygraph = _Builder(wanted, maker, any_implementation=False).lowered  # type: ignore[arg-type]
+    if unreachable := {node: reason for node in wanted.nodes if (reason := UNREACHABLE.get(type(node.op)))}:
+        raise GraphError(checked.place(report(legacy.NO_COUNTERPART, n, "tag", why) for n, why in unreachable.items()))
+    frontend()  # loads the libraries, or says what is missing
+    import cudnn
+
+    pygraph = _Builder(wanted, lambda **context: cudnn.pygraph(**context | options)).lowered
     lost = _lost(wanted, pygraph)
-    if lost and all(node.tag in lowering.READABLE and "Group_offset" not in node for node in wanted.nodes):
-        with suppress(RuntimeError):  # the frontend's reader can say a few things that its builder cannot
-            pygraph = maker.new_graph()
+    if lost and lowering.is_readable(wanted):
+        with suppress(RuntimeError):  # the frontend's reader takes a few things that its builder does not
+            pygraph = cudnn.pygraph(**options)
             pygraph._ensure_lowered()  # or deserializing forgets some of the options
             pygraph.deserialize(json.dumps(serialize(wanted)))
             lost = _lost(wanted, pygraph)
@@ -112,47 +119,16 @@ def _lost(wanted: _graph.Graph, pygraph: Any) -> list[Difference]:
     return differences(wanted, check(from_pygraph(pygraph)).analysis.resolved)
 
 
-@dataclass(frozen=True)
-class _Maker:
-    """Takes the place of a compiler's target, and makes the public kind of graph."""
-
-    options: dict[str, Any]
-
-    def new_graph(self, **context: Any) -> Any:
-        frontend()  # loads the libraries, or says what is missing
-        import cudnn
-
-        return cudnn.pygraph(**context | self.options)
-
-
 class _Builder(lowering.Builder):
     """The Python layer has the compiled one's calls for nodes, but tensors of its own."""
 
-    def _tensor(self, tensor: Tensor) -> Any:
-        if tensor not in self._tensors:
-            if tensor.scalar is None:
-                made = self.lowered.tensor(tensor.dim, is_pass_by_value=tensor.is_pass_by_value)
-            else:
-                kinds = frontend().scalar_type
-                kind = kinds.COMPILE_TIME_CONST if isinstance(tensor.scalar, Constant) else kinds.RUNTIME_PARAM
-                made = self.lowered.tensor_scalar(tensor.scalar.value, kind)
-            self._describe(made, tensor)
-        return self._tensors[tensor]
+    def _new_tensor(self, tensor: Tensor) -> Any:
+        return self.lowered.tensor(tensor.dim, is_pass_by_value=tensor.is_pass_by_value)
 
-    def _describe(self, made: Any, tensor: Tensor) -> None:
-        self._tensors[tensor] = made
-        if tensor.uid is not None:
-            made.set_uid(tensor.uid)
-        made.set_name(tensor.name or made.name).set_dim(tensor.dim).set_stride(tensor.stride)
-        made.set_is_virtual(tensor.is_virtual).set_data_type(getattr(frontend().data_type, str(tensor.data_type), None))
-        if tensor.reordering_type != "NONE":
-            made.set_reordering_type(getattr(frontend().tensor_reordering, tensor.reordering_type))
-        made.set_ragged_offset_multiplier(tensor.ragged_offset_multiplier)
+    def _set_storage(self, made: Any, tensor: Tensor) -> None:
+        made.set_data_type(getattr(frontend().data_type, str(tensor.data_type), None))
 
     def _add(self, node: Node) -> None:
-        for port in CALLS[node.tag].results.split():
-            if port.startswith("Amax"):  # the builder always makes these, and a virtual one is not computed
-                node.outputs.setdefault(port, Tensor((1, 1, 1, 1), (1, 1, 1, 1), "FLOAT", is_virtual=True))
         super()._add(node)
         made = self.lowered.nodes[-1]
         made.name = node.name or made.name

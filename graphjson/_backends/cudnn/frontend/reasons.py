@@ -1,4 +1,4 @@
-"""Condenses cuDNN's refusals, which give a call stack for each engine that it tried, into a line."""
+"""Says why a subgraph gets no plan. cuDNN gives a call stack for each engine that it tried, which becomes a line."""
 
 import re
 
@@ -27,6 +27,18 @@ _GLOSSES = {
 }
 
 
+class Refusal(Exception):
+    """A subgraph gets no plan. Unless a subclass says otherwise, the message is cuDNN's own reason."""
+
+
+class Inexpressible(Refusal):
+    """The frontend's Python API cannot set the port or the attribute `key` of the node at `index`."""
+
+    def __init__(self, index: int, key: str, reason: str) -> None:
+        super().__init__(reason)
+        self.index, self.key = index, key
+
+
 def _readable(reason: str) -> str:
     for sign, gloss in _GLOSSES.items():
         if sign in reason:
@@ -36,7 +48,7 @@ def _readable(reason: str) -> str:
 
 
 def _rank(reason: str) -> int:
-    """Sentences say more than C++ conditions, and those more than an engine that is meant for another GPU."""
+    """Ranks sentences before C++ conditions, and those before the reasons of engines meant for another GPU."""
     return 2 if _OTHER_GPU.search(reason) else 1 if _CONDITION.search(reason) else 0
 
 
@@ -51,6 +63,6 @@ def condense(message: str) -> str:
 
 
 def lifting_version(reason: str) -> str | None:
-    """The version of cuDNN that a refusal asks for, if it names one."""
+    """Returns the version of cuDNN that a refusal asks for, if it names one."""
     match = _LIFTING_VERSION.search(reason)
     return match[1] if match else None

@@ -1,4 +1,4 @@
-"""The GPU that plans are compiled for: one in this machine, or one that a device profile describes."""
+"""Describes the GPU that plans are compiled for: one in this machine, or one that a device profile describes."""
 
 import json
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class Target:
 
 
 def load_target(target: str) -> Target:
-    """The target with this name, or in the file at this path."""
+    """Loads the shipped target with this name, or the one in the file at this path."""
     advice = f"give {listing(list(_SHIPPED), 'or')}, or a file from `graphjson doctor --save-profile`"
     try:
         text = _SHIPPED.get(target.lower(), Path(target)).read_bytes()

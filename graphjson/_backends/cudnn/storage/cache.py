@@ -1,4 +1,4 @@
-"""Compiled programs on disk. Entries are written whole or not at all, so processes may share the folder."""
+"""Keeps compiled programs on disk. Entries are written whole or not at all, so processes may share the folder."""
 
 import contextlib
 import hashlib
@@ -21,7 +21,7 @@ class Cache:
 
     @classmethod
     def of_user(cls) -> "Cache | None":
-        """None if it is turned off, or there is no home to put it in."""
+        """Returns the user's cache, or None if it is turned off or there is no home to put it in."""
         megabytes = os.environ.get(SIZE_VARIABLE) or str(_DEFAULT_MEGABYTES)
         root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
         is_on = megabytes.isdecimal() and int(megabytes) and root.is_absolute()
@@ -53,8 +53,8 @@ class Cache:
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))
-        kept = 0
+        total = 0
         for _, size, path in sorted(entries, reverse=True):
-            kept += size
-            if kept > self.limit:
+            total += size
+            if total > self.limit:
                 path.unlink(missing_ok=True)

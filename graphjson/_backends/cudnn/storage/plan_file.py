@@ -1,4 +1,4 @@
-"""A program as bytes, for plan files and the cache: JSON, in gzip for the sake of its checksum."""
+"""Encodes a program as bytes, for plan files and the cache: JSON, in gzip for the sake of its checksum."""
 
 import gzip
 import json
@@ -23,12 +23,12 @@ FORMAT_VERSION = 1
 
 
 def stamp(identity: Identity, target: Target) -> dict[str, str]:
-    """All that must be as it was when a program was compiled."""
+    """Returns all that must be as it was when a program was compiled."""
     return {"fingerprint": identity.fingerprint, "device": str(target), **versions()}
 
 
 def encode(program: Program, identity: Identity, target: Target) -> bytes:
-    """Steps that are alike share their code."""
+    """Returns the file's bytes. Steps that are alike share their code."""
     positions: dict[bytes, int] = {}
 
     def entry(step: Step) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class PlanFile:
 
     @classmethod
     def read(cls, name: str, data: bytes) -> "PlanFile":
-        """The file, whichever graph it was compiled from."""
+        """Reads the file, whichever graph it was compiled from."""
         try:
             content = json.loads(gzip.decompress(data))
         except (OSError, EOFError, zlib.error, ValueError, RecursionError):
@@ -93,7 +93,7 @@ class PlanFile:
         return file
 
     def describe(self) -> list[str]:
-        """The target, the versions and the steps. The file holds no graph, so nodes have no names here."""
+        """Lists the target, the versions and the steps. The file holds no graph, so nodes have no names here."""
         content = self.content
         try:
             lines = [

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from graphjson._backends.cudnn.compiler.program import Program
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.plan_file import PlanFile, encode, stamp
+from graphjson._ops.attention import ForwardAttention
 from graphjson._runtime.errors import RunError
 from graphjson._version import __version__
 
@@ -23,17 +25,21 @@ def obtain(
     may_split: bool = True,
     tune: Callable[[Program], Program] | None = None,
 ) -> Program:
-    """A tuned program takes the place of the untuned one in the cache."""
-    key = _key(identity, target, may_split) if cache else ""
+    """Returns the program. A tuned one takes the place of the untuned one in the cache."""
+    key, dump = _key(identity, target, may_split) if cache else "", os.environ.get("GRAPHJSON_DUMP")
+    cached = None
     if data := cache and cache.read(key):
         with contextlib.suppress(RunError):
             program = PlanFile.parse("the cached plan", data, identity).load(identity, target)
-            if program.is_tuned or not tune:
-                return program
+            cached = program if program.is_tuned or not tune else None
+    if cached and not dump:
+        return cached
 
     from graphjson._backends.cudnn.compiler.pipeline import compile_program  # a hit does not pay for importing it
 
-    program = compile_program(identity, target, may_split)
+    program = compile_program(identity, target, may_split, Path(dump) if dump else None)
+    if cached:
+        return cached  # dumping must not change what runs
     if tune:
         program = tune(program)
     if cache:
@@ -44,12 +50,12 @@ def obtain(
 
 def _key(identity: Identity, target: Target, may_split: bool) -> str:
     # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
-    implementations = [dict(node.op).get("implementation") for node in identity.nodes]
-    return repr((__version__, _own_source(), stamp(identity, target), target.provenance, may_split, implementations))
+    implementations = [node.op.implementation for node in identity.nodes if isinstance(node.op, ForwardAttention)]
+    return repr((__version__, own_source(), stamp(identity, target), target.provenance, may_split, implementations))
 
 
 @functools.cache
-def _own_source() -> str:
-    """A digest of the whole package, since two checkouts with one version may generate other kernels."""
+def own_source() -> str:
+    """Returns a digest of the whole package, since two checkouts with one version may generate other kernels."""
     sources = sorted(path for path in Path(graphjson.__file__).parent.rglob("*") if path.suffix in (".py", ".cuh"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
