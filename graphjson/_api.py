@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 from graphjson._builder.graph import Graph
 from graphjson._diagnostics import Diagnostic, GraphError
+from graphjson._ir.graph import reachable
 from graphjson._ir.links import duplicate_uids, offset_cycles
 from graphjson._serde.document import FROM_PYGRAPH, Document, OffsetType, is_pygraph, read, read_file, read_value
-from graphjson._serde.writer import table, write
+from graphjson._serde.json_text import render
+from graphjson._serde.writer import serialize
 from graphjson._support.files import StrPath, write_atomically
 from graphjson._support.gc import collector_paused
 from graphjson._verify import check
@@ -50,10 +52,10 @@ def dumps(graph: Graph) -> str:
     if is_pygraph(graph):
         raise TypeError(f"expected a Graph, not a cudnn.pygraph. {FROM_PYGRAPH}")
     with collector_paused():
-        tensors, uid_of = table(graph)
-        if broken := [*duplicate_uids(uid_of), *offset_cycles(uid_of)]:
+        tensors = reachable(graph, peer_stats=True)
+        if broken := [*duplicate_uids(tensors), *offset_cycles(tensors)]:
             raise GraphError(Document(graph).diagnostics(broken))
-        return write(graph, tensors, uid_of)
+        return render(serialize(graph))
 
 
 def dump(graph: Graph, path: StrPath) -> None:

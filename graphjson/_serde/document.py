@@ -14,7 +14,7 @@ from graphjson._diagnostics import Diagnostic, Finding, GraphError, JsonPath, an
 from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ir import Graph
 from graphjson._serde import json_text, writer
-from graphjson._serde.errors import shown
+from graphjson._serde.entries import shown
 from graphjson._serde.file_kinds import HEAD_BYTES, file_kind
 from graphjson._serde.models import VERSION
 from graphjson._serde.reader import Reader

@@ -1,14 +1,19 @@
-"""Between bytes and JSON values: strict parsing within stated limits, and the one layout that graphjson writes."""
+"""Parses JSON strictly and within stated limits, and renders it in the one layout that graphjson writes."""
 
 import json
+import math
+import operator
 import re
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from pydantic_core import from_json, to_json
+from jiter import from_json
+from pydantic_core import to_json
 
-from graphjson._diagnostics import Finding, Rule
+from graphjson._diagnostics import Finding, JsonPath, Rule, quote
 from graphjson._diagnostics.rules import structure
-from graphjson._serde.losses import lost_in_parsing
+from graphjson._ir.scalars import Float32
 
 MAX_BYTES = 512 * 2**20
 #: The parser's own limit.
@@ -17,7 +22,7 @@ IF_LOG = "If this is a log, `graphjson extract` takes the graphs from it."
 
 _CHUNK = 2**24
 _PARSER_MESSAGE = re.compile(r"(.*) at line (\d+) column (\d+)", re.DOTALL)
-#: What people leave in a document, by the text at which the parser stops.
+#: Common mistakes, by the text at which the parser stops.
 _NOT_JSON = (
     (("<<<<<<<", "=======", ">>>>>>>"), "a merge conflict marker", "Resolve the conflict."),
     (("//", "/*", "#"), "a comment", "Remove it; a node's or tensor's name can hold a remark."),
@@ -30,7 +35,7 @@ _BRACKET_AFTER_NUMBER = re.compile(r"\n(?<=\d\n) *\]")
 
 
 class UnreadableText(Exception):
-    """Input that gives no JSON value. `offset` counts characters into the text."""
+    """The input gives no JSON value. `offset` counts characters into the text."""
 
     def __init__(self, rule: Rule, message: str, help: str | None = None, offset: int = 0) -> None:
         self.finding = rule.at(None, (), message, help)
@@ -38,7 +43,7 @@ class UnreadableText(Exception):
 
 
 def read_limited(stream: BinaryIO) -> bytes:
-    """The stream's bytes, or enough of them to show that it is past the limit."""
+    """Reads the stream's bytes, or enough of them to show that it is past the limit."""
     chunks, size = [], 0
     while size <= MAX_BYTES and (chunk := stream.read(_CHUNK)):
         chunks.append(chunk)
@@ -60,19 +65,37 @@ def decode(data: bytes) -> str:
 
 
 def parse(text: str) -> tuple[Any, list[Finding]]:
-    """The JSON value, and findings for what it cannot hold: repeated keys, and numbers beyond a double."""
+    """Returns the JSON value, and findings for what it cannot hold: repeated keys, and numbers beyond a double."""
     try:
-        value = from_json(text, allow_inf_nan=False, cache_strings="keys")
-    except (ValueError, TypeError) as error:
-        raise _syntax_error(text, str(error)) from None
-    return value, lost_in_parsing(text, value)
+        value = from_json(text.encode(), allow_inf_nan=False, cache_mode="keys", catch_duplicate_keys=True)
+        if b"Infinity" not in to_json(value):  # jiter reads 1e999 as inf
+            return value, []
+    except ValueError:
+        try:
+            value = from_json(text.encode(), allow_inf_nan=False)
+        except ValueError as error:
+            raise _syntax_error(text, str(error)) from None
+    return value, list(_find_losses(json.loads(text, object_pairs_hook=tuple), ()))
+
+
+def _find_losses(value: object, path: JsonPath) -> Iterator[Finding]:
+    """Locates every repeated key and infinite number in a value whose objects are tuples of pairs."""
+    if isinstance(value, tuple):
+        for key, times in Counter(key for key, _ in value).items():
+            if times > 1:
+                yield structure.DUPLICATE_KEY.at(None, (*path, key), f"the key {quote(key)} appears {times} times")
+    if isinstance(value, tuple | list):
+        for step, member in dict(value).items() if isinstance(value, tuple) else enumerate(value):
+            yield from _find_losses(member, (*path, step))
+    elif isinstance(value, float) and not math.isfinite(value):
+        yield structure.WRONG_VALUE.at(None, path, "the number is too large for a double")
 
 
 def _syntax_error(text: str, report: str) -> UnreadableText:
-    parts = _PARSER_MESSAGE.fullmatch(report)
-    if parts is None:
+    match = _PARSER_MESSAGE.fullmatch(report)
+    if match is None:
         return UnreadableText(structure.SYNTAX, "the text is not valid Unicode")
-    cause, line_number, byte_column = parts[1], int(parts[2]), int(parts[3])
+    cause, line_number, byte_column = match[1], int(match[2]), int(match[3])
     start = 0
     for _ in range(line_number - 1):
         start = text.index("\n", start) + 1
@@ -83,7 +106,8 @@ def _syntax_error(text: str, report: str) -> UnreadableText:
     if not text.strip():
         return UnreadableText(structure.SYNTAX, "the file is empty", "Write the document again.")
     if cause.startswith("EOF"):
-        return UnreadableText(structure.SYNTAX, f"the document is truncated ({cause})", "Copy all of it.", offset)
+        help = "Copy or write the whole document again, up to its closing brace."
+        return UnreadableText(structure.SYNTAX, f"the document is truncated ({cause})", help, offset)
     for marks, problem, help in _NOT_JSON:
         if text.startswith(marks, offset):
             return UnreadableText(structure.SYNTAX, f"{problem} is not JSON", help, offset)
@@ -92,12 +116,15 @@ def _syntax_error(text: str, report: str) -> UnreadableText:
 
 
 def with_sorted_keys(value: Any) -> Any:
+    """Returns a deep copy as a document holds it: keys are sorted, tuples are lists, and a Float32 is its digits."""
     if isinstance(value, dict):
         return {key: with_sorted_keys(value[key]) for key in sorted(value)}
-    return [with_sorted_keys(member) for member in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, (list, tuple)):
+        return [with_sorted_keys(member) for member in value]
+    return value.digits if isinstance(value, Float32) else value
 
 
 def render(value: object) -> str:
-    """JSON laid out as cudnn-frontend prints it: indented by four, with arrays of numbers on one line."""
-    indented = to_json(value, indent=4).decode()
+    """Lays JSON out as cudnn-frontend prints it: indented by four, with arrays of numbers on one line."""
+    indented = to_json(value, indent=4, fallback=operator.index).decode()  # a caller may put NumPy's integers in `dim`
     return _BRACKET_AFTER_NUMBER.sub("]", _NUMBER_ON_ITS_LINE.sub("", indented)) + "\n"

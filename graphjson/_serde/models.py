@@ -4,8 +4,9 @@ They are TypedDicts, which keep absent apart from null and validate faster than 
 its declaration in `_ops`, on first use.
 """
 
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, reduce
+from operator import or_
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import ConfigDict, Discriminator, Field, TypeAdapter, with_config
@@ -15,7 +16,10 @@ from graphjson._ir import DataType, Op, Ports
 from graphjson._ir.attributes import HexFloat, Int, Ints, Number
 from graphjson._ir.dtypes import BITS, INT32_MAX, Reordering
 from graphjson._ir.scalars import SCALAR_TYPES
-from graphjson._ops import KINDS
+from graphjson._ir.tensor import DEFAULT_ALIGNMENT
+
+#: A JSON object of a document.
+Entry = dict[str, Any]
 
 VERSION = "2.0"
 #: The keys that every frontend writes.
@@ -28,9 +32,12 @@ PLAN_KEYS = (
     "fe_workspace_size", "behavior_notes", "tensors_to_dump", "aligned_operands", "ragged_aligned_operands",
     "runtime_scalar_uids",
 )  # fmt: skip
+#: The fields of a tensor that are written only if they differ from these defaults.
+TENSOR_DEFAULTS = {"name": "", "ragged_offset_multiplier": 1, "alignment": DEFAULT_ALIGNMENT}
 
 _STRICT = ConfigDict(strict=True, extra="forbid")
 Int32 = Annotated[int, Field(ge=-INT32_MAX - 1, le=INT32_MAX)]
+_EMBEDDED_VALUES = {"INT64": Int, "INT32": Int32, "DOUBLE": Number | None}
 
 
 def _described(annotation: Any, description: str | None, *, optional: bool = False) -> Any:
@@ -44,36 +51,25 @@ def _model(name: str, description: str | None, keys: Mapping[str, Any]) -> Any:
     return with_config(_STRICT)(model)
 
 
-def _tagged(key: str, models: list[Any]) -> Any:
-    union = models[0]
-    for model in models[1:]:
-        union |= model
-    return Annotated[union, Discriminator(key)]
+def _tagged(key: str, models: Iterable[Any]) -> Any:
+    return Annotated[reduce(or_, models), Discriminator(key)]
 
 
-_EMBEDDED_VALUES = {"INT64": Int, "INT32": Int32, "DOUBLE": Number | None}
-EmbeddedEntry = _tagged(
-    "index",
-    [
-        _model(
-            f"Embedded{name}",
-            f"A run-time scalar stored as {name}.",
-            {"index": Literal[index], "value": _EMBEDDED_VALUES.get(name, HexFloat)},
-        )
-        for index, name in enumerate(SCALAR_TYPES)
-    ],
-)
-ConstantEntry = _tagged(
-    "type",
-    [
-        _model(
-            f"Constant{name}",
-            f"A compile-time {name}, as the hex digits of its bits.",
-            {"type": Literal[name], "raw": Annotated[str, Field(pattern=f"^[0-9A-Fa-f]{{{n}}}$", max_length=n)]},
-        )
-        for name, n in ((name, BITS[name] // 4) for name in SCALAR_TYPES)
-    ],
-)
+def _embedded_model(name: str, index: int) -> Any:
+    keys = {"index": Literal[index], "value": _EMBEDDED_VALUES.get(name, HexFloat)}
+    return _model(f"Embedded{name}", f"A run-time scalar stored as {name}.", keys)
+
+
+def _constant_model(name: str, digits: int) -> Any:
+    keys = {
+        "type": Literal[name],
+        "raw": Annotated[str, Field(pattern=f"^[0-9A-Fa-f]{{{digits}}}$", max_length=digits)],
+    }
+    return _model(f"Constant{name}", f"A compile-time {name}, as the hex digits of its bits.", keys)
+
+
+EmbeddedEntry = _tagged("index", (_embedded_model(name, index) for index, name in enumerate(SCALAR_TYPES)))
+ConstantEntry = _tagged("type", (_constant_model(name, BITS[name] // 4) for name in SCALAR_TYPES))
 
 TensorEntry = _model(
     "Tensor",
@@ -115,7 +111,7 @@ ContextEntry = _model(
     },
 )
 
-#: The parts that are objects or arrays are validated one by one, so that a fault in one does not hide the others.
+#: The context, the nodes and the tensors are validated one by one, so that an error in one does not hide the others.
 DocumentEntry = _model(
     "Document",
     "An operation graph as NVIDIA's cudnn-frontend writes it: a tensor table keyed by uid, and nodes that refer to it.",
@@ -136,7 +132,7 @@ DocumentEntry = _model(
 )
 
 _NumberedPorts = Annotated[dict[Annotated[str, Field(pattern="^(0|[1-9][0-9]*)$")], Int], Field(min_length=1)]
-#: What is known of a node whose tag is not.
+#: The keys that a node of any kind has.
 OpaqueEntry = with_config(ConfigDict(strict=True))(
     TypedDict("OpaqueEntry", {"tag": str, "name": str, "inputs": dict[str, Int], "outputs": dict[str, Int]})  # type: ignore[operator]
 )
@@ -165,11 +161,5 @@ def node_model(kind: type[Op]) -> Any:
 
 @cache
 def validator(model: Any) -> Callable[[Any], Any]:
-    """A function that gives a validated copy of a JSON value, or raises ValidationError."""
+    """Returns a function that gives a validated copy of a JSON value, or raises ValidationError."""
     return TypeAdapter(model).validator.validate_python
-
-
-@cache
-def node_validator(tag: str) -> Callable[[Any], Any]:
-    """Raises KeyError for an unknown tag."""
-    return validator(node_model(KINDS[tag]))

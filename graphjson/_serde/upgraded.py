@@ -5,11 +5,12 @@ from dataclasses import replace
 from graphjson._ir import Graph
 from graphjson._ir.tensor import ExtraFields
 from graphjson._passes.normalize import normalize
-from graphjson._serde.writer import table, write
+from graphjson._serde.json_text import render
+from graphjson._serde.writer import serialize
 
 
 def upgraded(graph: Graph) -> bytes:
-    """The graph that its author made, with the keys that the newest frontend needs. Nothing is inferred."""
+    """Returns the document of the normalized graph, with every key that the newest frontend needs."""
     graph, copies = graph.clone()
     normalize(graph)
     for tensor in copies.values():
@@ -17,11 +18,11 @@ def upgraded(graph: Graph) -> bytes:
     for node in graph.nodes:
         node._extra = _only_unknown(node._extra)
     graph.context = replace(graph.context, _extra=_only_unknown(graph.context._extra))
-    if kept := graph._envelope.extra:
-        schema = {key: value for key, value in kept.redundant.items() if key == "$schema"}
-        graph._envelope = replace(graph._envelope, extra=replace(kept, redundant=schema))
-    return write(graph, *table(graph)).encode()
+    if extra := graph._envelope.extra:
+        schema = {key: value for key, value in extra.redundant.items() if key == "$schema"}
+        graph._envelope = replace(graph._envelope, extra=replace(extra, redundant=schema))
+    return render(serialize(graph)).encode()
 
 
-def _only_unknown(kept: ExtraFields | None) -> ExtraFields | None:
-    return ExtraFields(unknown=kept.unknown) if kept and kept.unknown else None
+def _only_unknown(extra: ExtraFields | None) -> ExtraFields | None:
+    return ExtraFields(unknown=extra.unknown) if extra and extra.unknown else None

@@ -4,11 +4,10 @@ from typing import Any
 
 from graphjson._diagnostics import listing
 from graphjson._diagnostics.rules import legacy
-from graphjson._serde.entries import Entry
 from graphjson._serde.json_text import UnreadableText
 from graphjson._serde.legacy import ubjson
 from graphjson._serde.legacy.draft import Draft, linked, objects, ports
-from graphjson._serde.models import PLAN_KEYS
+from graphjson._serde.models import PLAN_KEYS, Entry
 
 _MOST_LISTED = 8
 

@@ -9,7 +9,7 @@ from itertools import count
 
 from graphjson._diagnostics import Finding, JsonPath
 from graphjson._ir import Tensor, label
-from graphjson._serde.entries import Entry
+from graphjson._serde.models import Entry
 
 SIDES = ("inputs", "outputs")
 

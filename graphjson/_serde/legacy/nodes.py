@@ -5,8 +5,8 @@ import re
 from graphjson._diagnostics import listing
 from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ops import KINDS
-from graphjson._serde.entries import Entry
 from graphjson._serde.legacy.draft import SIDES, Draft, linked, name_of, ports, rank_four, shown
+from graphjson._serde.models import Entry
 
 #: Attributes that some frontend from 1.5 on does not write, since it has no way to set them otherwise.
 _LATER_ATTRIBUTES = frozenset({

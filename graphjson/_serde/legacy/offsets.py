@@ -4,8 +4,8 @@ from graphjson._diagnostics import JsonPath, listing, quote
 from graphjson._diagnostics.rules import legacy
 from graphjson._ir.dtypes import INT32_MAX
 from graphjson._ops import KINDS
-from graphjson._serde.entries import Entry
 from graphjson._serde.legacy.draft import Draft, free_uids, linked, name_of, rank_four, shown
+from graphjson._serde.models import Entry
 
 _MOST_LISTED = 4
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from graphjson._diagnostics import JsonPath, abridged, closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ir.scalars import SCALAR_TYPES
-from graphjson._serde.entries import Entry
 from graphjson._serde.legacy.draft import SIDES, Draft, free_uids, name_of, objects, ports, shown
+from graphjson._serde.models import Entry
 
 #: The types of `pass_by_value.index` up to frontend 1.7.
 _EARLIEST_SCALAR_TYPES = {0: "INT32", 1: "HALF", 2: "FLOAT", 3: "BFLOAT16"}

@@ -4,12 +4,11 @@ import marshal
 from typing import Any
 
 from graphjson._diagnostics.rules import structure
-from graphjson._serde.entries import Entry
 from graphjson._serde.legacy.draft import Draft
 from graphjson._serde.legacy.nodes import upgrade_nodes
 from graphjson._serde.legacy.offsets import add_offsets, warn_of_untraced_offsets
 from graphjson._serde.legacy.table import upgrade_table
-from graphjson._serde.models import VERSION
+from graphjson._serde.models import VERSION, Entry
 
 
 def upgrade(value: Entry, offset_type: str | None, *, is_older: bool) -> Draft:
