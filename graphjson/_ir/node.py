@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Findings = Iterable[Finding]
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(slots=True, init=False, eq=False, repr=False)
 class Node:
     """An operation and the tensors on its ports. Nodes compare by identity.
 
@@ -36,6 +36,18 @@ class Node:
     name: str = ""
     peer_stats: tuple[Tensor, ...] = ()
     _extra: ExtraFields | None = None
+
+    def __init__(
+        self, op: "Op", inputs: dict[str, Tensor], outputs: dict[str, Tensor], name: str = "",
+        peer_stats: tuple[Tensor, ...] = (), _extra: ExtraFields | None = None,
+    ) -> None:  # fmt: skip
+        assign = object.__setattr__  # nothing watches a new node yet, and the hook below is slow
+        assign(self, "op", op)
+        assign(self, "inputs", WatchedDict(inputs))
+        assign(self, "outputs", WatchedDict(outputs))
+        assign(self, "name", name)
+        assign(self, "peer_stats", peer_stats)
+        assign(self, "_extra", _extra)
 
     def __setattr__(self, key: str, value: Any) -> None:
         if key in ("inputs", "outputs"):
@@ -82,9 +94,10 @@ def present(node: Node, *ports: Port) -> list[tuple[Port, Tensor]]:
 
 def connected(node: Node, *roles: Role) -> list[tuple[Port, Tensor]]:
     """Returns the node's declared ports with their tensors: those that have one of the roles, or else all."""
-    declared = node.op.port
-    found = ((declared(name), tensor) for side in (node.inputs, node.outputs) for name, tensor in side.items())
-    return [(port, tensor) for port, tensor in found if port and (not roles or port.role in roles)]
+    declared, tensors = node.op.port, (*node.inputs.items(), *node.outputs.items())
+    return [
+        (port, tensor) for name, tensor in tensors if (port := declared(name)) and (not roles or port.role in roles)
+    ]
 
 
 def numbered(ports: Mapping[str, Tensor]) -> list[Tensor]:

@@ -182,4 +182,7 @@ def make_op(kind: type[O], attributes: Mapping[str, object], spelling: Callable[
 
 def infer_outputs(node: Node) -> dict[str, Inferred]:
     """Infers the outputs of a node whose inputs have passed its checks, from its traits and then from its op."""
-    return {port: found for trait in (*node.op.traits, node.op) for port, found in trait.infer(node).items()}
+    inferred: dict[str, Inferred] = {}
+    for trait in (*node.op.traits, node.op):
+        inferred.update(trait.infer(node))
+    return inferred

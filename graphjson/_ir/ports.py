@@ -110,7 +110,6 @@ class Ports:
     def __init__(self, *required: Port, optional: tuple[Port, ...] = (), numbered: Port | None = None) -> None:
         self.required, self.optional, self.numbered = required, optional, numbered
         self.names = tuple(port.name for port in self)
-        self.scalars = tuple(port for port in self if port.scalar)
         self._least, self._most = frozenset(self.names[: len(required)]), frozenset(self.names)
 
     def __iter__(self) -> Iterator[Port]:

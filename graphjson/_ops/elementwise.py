@@ -24,18 +24,19 @@ class Elementwise(Trait):
 
     def check_ports(self, node: Node) -> Findings:
         name, arity = self.signature(node.op)
+        if tuple(node.inputs) == node.op.inputs.names[:arity]:
+            return ()
         ports = list(node.op.inputs)
         return [*require(node, ports[:arity], name), *exclude(node, ports[arity:], name)]
 
     def check(self, node: Node) -> Findings:
-        dim = _result_dim(node)
-        if any(tensor.dim != dim for tensor in node.inputs.values()):
+        if len(node.inputs) > 1 and len({tensor.dim for tensor in node.inputs.values()}) > 1:
             if mismatch := _check_broadcast(node):
                 yield mismatch
                 return
-            yield from _check_ranks(node, dim)
+            yield from _check_ranks(node, _result_dim(node))
         if lead := _ragged_port(node):
-            yield from _check_ragged_operands(node, lead, dim)
+            yield from _check_ragged_operands(node, lead, _result_dim(node))
 
     def infer(self, node: Node) -> Mapping[str, Inferred]:
         (port,), dim = node.outputs, _result_dim(node)
@@ -87,7 +88,11 @@ def _check_ranks(node: Node, dim: Dims) -> Findings:
 
 
 def _ragged_port(node: Node) -> str | None:
-    return min((port for port, tensor in node.inputs.items() if tensor.ragged_offset), default=None)
+    first = None
+    for port, tensor in node.inputs.items():
+        if tensor.ragged_offset and (first is None or port < first):
+            first = port
+    return first
 
 
 def _storage(node: Node, port: str) -> str:

@@ -1,6 +1,7 @@
 """Validates a document's entries one by one, and restates Pydantic's errors in the document's terms."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -16,6 +17,7 @@ from graphjson._ir import Tensor, label
 from graphjson._ir.graph import NEWEST_FRONTEND
 from graphjson._ir.scalars import Float32
 from graphjson._ops import KINDS
+from graphjson._serde.json_text import TOO_LARGE
 from graphjson._serde.models import Entry, OpaqueEntry, TensorEntry, node_model, validator
 
 _SIDES = ("inputs", "outputs")
@@ -178,6 +180,8 @@ def _known_keys(model: Any, container: JsonPath) -> tuple[str, ...]:
 
 def _wrong_value(details: ErrorDetails, path: JsonPath, owner: str) -> Finding:
     value, key, context = details["input"], _key_of(path), details.get("ctx", {})
+    if isinstance(value, float) and math.isinf(value):
+        return structure.WRONG_VALUE.at(None, path, TOO_LARGE)
     if details["type"] == "literal_error" and isinstance(value, str):
         return _unknown_name(path, value, re.findall("'([^']+)'", context["expected"]))
     expected, help = _EXPECTED.get(details["type"], "a pair").format_map(context), None

@@ -14,10 +14,12 @@ from pydantic_core import to_json
 from graphjson._diagnostics import Finding, JsonPath, Rule, quote
 from graphjson._diagnostics.rules import structure
 from graphjson._ir.scalars import Float32
+from graphjson._serde.models import is_fully_modelled
 
 MAX_BYTES = 512 * 2**20
 #: The parser's own limit.
 MAX_DEPTH = 200
+TOO_LARGE = "the number is too large for a double"
 IF_LOG = "If this is a log, `graphjson extract` takes the graphs from it."
 
 _CHUNK = 2**24
@@ -68,7 +70,8 @@ def parse(text: str) -> tuple[Any, list[Finding]]:
     """Returns the JSON value, and findings for what it cannot hold: repeated keys, and numbers beyond a double."""
     try:
         value = from_json(text.encode(), allow_inf_nan=False, cache_mode="keys", catch_duplicate_keys=True)
-        if b"Infinity" not in to_json(value):  # jiter reads 1e999 as inf
+        # jiter reads 1e999 as inf. The models refuse that, but they do not see every value of every document.
+        if is_fully_modelled(value) or b"Infinity" not in to_json(value):
             return value, []
     except ValueError:
         try:
@@ -88,7 +91,7 @@ def _find_losses(value: object, path: JsonPath) -> Iterator[Finding]:
         for step, member in dict(value).items() if isinstance(value, tuple) else enumerate(value):
             yield from _find_losses(member, (*path, step))
     elif isinstance(value, float) and not math.isfinite(value):
-        yield structure.WRONG_VALUE.at(None, path, "the number is too large for a double")
+        yield structure.WRONG_VALUE.at(None, path, TOO_LARGE)
 
 
 def _syntax_error(text: str, report: str) -> UnreadableText:

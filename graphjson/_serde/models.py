@@ -15,6 +15,7 @@ from typing_extensions import TypedDict
 from graphjson._ir import DataType, Op, Ports
 from graphjson._ir.attributes import HexFloat, Int, Ints, Number
 from graphjson._ir.dtypes import BITS, INT32_MAX, Reordering
+from graphjson._ir.graph import NEWEST_FRONTEND
 from graphjson._ir.scalars import SCALAR_TYPES
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 
@@ -61,10 +62,8 @@ def _embedded_model(name: str, index: int) -> Any:
 
 
 def _constant_model(name: str, digits: int) -> Any:
-    keys = {
-        "type": Literal[name],
-        "raw": Annotated[str, Field(pattern=f"^[0-9A-Fa-f]{{{digits}}}$", max_length=digits)],
-    }
+    raw = Annotated[str, Field(pattern=f"^[0-9A-Fa-f]{{{digits}}}$", max_length=digits)]
+    keys = {"type": Literal[name], "raw": raw}
     return _model(f"Constant{name}", f"A compile-time {name}, as the hex digits of its bits.", keys)
 
 
@@ -136,6 +135,13 @@ _NumberedPorts = Annotated[dict[Annotated[str, Field(pattern="^(0|[1-9][0-9]*)$"
 OpaqueEntry = with_config(ConfigDict(strict=True))(
     TypedDict("OpaqueEntry", {"tag": str, "name": str, "inputs": dict[str, Int], "outputs": dict[str, Int]})  # type: ignore[operator]
 )
+
+
+def is_fully_modelled(document: object) -> bool:
+    """Returns whether the document is one of which the reader validates every value, and sets none aside."""
+    if not isinstance(document, dict) or document.keys() != ENVELOPE_KEYS or document["json_version"] != VERSION:
+        return False
+    return document["cudnn_frontend_version"] in range(NEWEST_FRONTEND + 1)
 
 
 def _ports_model(name: str, ports: Ports) -> Any:

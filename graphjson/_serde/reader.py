@@ -55,17 +55,20 @@ class Reader:
             return None
         entry, unknown = valid
         peers = self._table.read_peers(entry.pop("peer_stats"), index) if "peer_stats" in entry else ()
+        inputs, outputs, by_uid = entry.pop("inputs"), entry.pop("outputs"), self._table.by_uid
         try:
-            inputs = {port: self._table.by_uid[uid] for port, uid in entry.pop("inputs").items()}
-            outputs = {port: self._table.by_uid[uid] for port, uid in entry.pop("outputs").items()}
+            for ports in (inputs, outputs):
+                for port, uid in ports.items():
+                    ports[port] = by_uid[uid]
         except KeyError:
             self._report_dangling_ports(written, index)
             return None
         name, tag = entry.pop("name"), entry.pop("tag")
         if tag is None:
             return Node(Opaque(written_tag=written["tag"]), inputs, outputs, name, peers, ExtraFields({}, unknown))
-        op = _default_op(KINDS[tag]).model_copy(update=entry)
-        absent = op.optional_keys.difference(entry, op.omitted_when_unset)
+        kind = KINDS[tag]
+        op = _default_op(kind).model_copy(update=entry)
+        absent = kind.optional_keys.difference(entry, kind.omitted_when_unset)
         return Node(op, inputs, outputs, name, peers, _extra({}, unknown, absent))
 
     def _report_dangling_ports(self, written: Entry, index: int) -> None:

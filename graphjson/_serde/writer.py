@@ -79,9 +79,8 @@ def _tensor(tensor: Tensor, uid_of: Mapping[Tensor, int]) -> Entry:
         if (value := getattr(tensor, key)) != default:
             entry[key] = value
     if isinstance(scalar, Embedded):
-        entry["pass_by_value"] = with_sorted_keys(
-            {"index": SCALAR_TYPES.index(scalar.data_type), "value": scalar.value}
-        )
+        index = SCALAR_TYPES.index(scalar.data_type)
+        entry["pass_by_value"] = {"index": index, "value": with_sorted_keys(scalar.value)}
     elif isinstance(scalar, Constant):
         entry["has_compile_time_constant"] = True
         entry["compile_time_constant_value"] = {"raw": scalar.raw, "type": scalar.data_type}

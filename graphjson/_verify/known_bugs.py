@@ -28,13 +28,17 @@ def _vector_against_batch(node: Node) -> str | None:
     dim = node["OUT_0"].dim
     if len(dim) != 3 or 1 in dim:
         return None
-    return next((port for port, tensor in node.inputs.items() if len(tensor.dim) - tensor.dim.count(1) == 1), None)
+    for port, tensor in node.inputs.items():
+        if len(tensor.dim) - tensor.dim.count(1) == 1:
+            return port
+    return None
 
 
 def _no_unit_stride(node: Node) -> str | None:
-    dim = node["OUT_0"].dim
-    for port, tensor in (node.inputs | node.outputs).items():
-        if not tensor.is_virtual and tensor.dim == dim and max(dim) > 1 and min(tensor.stride) > 1:
+    for port, tensor in (*node.inputs.items(), *node.outputs.items()):
+        if 1 in tensor.stride or tensor.is_virtual:
+            continue
+        if tensor.dim == node["OUT_0"].dim and max(tensor.dim) > 1 and 0 not in tensor.stride:
             return port
     return None
 

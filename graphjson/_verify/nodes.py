@@ -11,7 +11,7 @@ from graphjson._ir.op import Trait, infer_outputs
 from graphjson._ops import Opaque
 from graphjson._ops.attention import Attention
 from graphjson._verify.attention import check_attention
-from graphjson._verify.ports import PortContents, PortNames
+from graphjson._verify.ports import traits_of
 from graphjson._verify.ragged import check_ragged
 from graphjson._verify.tensors import check_declared, check_filled
 
@@ -21,9 +21,9 @@ _Check = Callable[[Node], Findings]
 @cache
 def _checks(kind: type[Op], stage: str) -> list[_Check]:
     """Lists the checks of one stage: those that the ports imply, those of the kind's traits, and its own."""
-    traits, own = (PortNames(), *kind.traits, PortContents()), getattr(kind, stage)
-    checks = [getattr(trait, stage) for trait in traits if getattr(type(trait), stage) is not getattr(Trait, stage)]
-    return [*checks, lambda node: own(node.op, node)]
+    inherited, own = getattr(Trait, stage), getattr(kind, stage)
+    checks = [getattr(trait, stage) for trait in traits_of(kind) if getattr(type(trait), stage) is not inherited]
+    return checks if own is inherited else [*checks, lambda node: own(node.op, node)]
 
 
 class Verifier:

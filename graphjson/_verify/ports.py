@@ -4,19 +4,18 @@ from itertools import count
 
 from graphjson._diagnostics import closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import ragged, shapes, structure
-from graphjson._ir import Findings, Node, connected, element_count, operand, report, shaped
+from graphjson._ir import Findings, Node, element_count, operand, present, report, shaped
 from graphjson._ir.node import require
-from graphjson._ir.op import Trait
+from graphjson._ir.op import Op, Trait
+from graphjson._ops.traits import OnPorts
 
 
 class PortNames(Trait):
     """The node has the required ports, no unknown ones, and ragged tensors only where they have a meaning."""
 
     def check_ports(self, node: Node) -> Findings:
-        for side, ports, declared in (
-            ("inputs", node.inputs, node.op.inputs),
-            ("outputs", node.outputs, node.op.outputs),
-        ):
+        op = node.op
+        for side, ports, declared in (("inputs", node.inputs, op.inputs), ("outputs", node.outputs, op.outputs)):
             if declared.admit(ports):
                 continue
             if declared.numbered:
@@ -31,26 +30,39 @@ class PortNames(Trait):
                 yield from require(node, declared.required, "its kind")
 
     def check(self, node: Node) -> Findings:
-        for name, tensor in (node.inputs | node.outputs).items():
+        for name, tensor in (*node.inputs.items(), *node.outputs.items()):
             if tensor.ragged_offset is not None and not ((port := node.op.port(name)) and port.ragged):
                 message = f"{operand(node, name)} is ragged, which has no meaning on this port of {node.tag}"
                 return [report(ragged.NO_RAGGED_MEANING, node, name, message)]
         return ()
 
 
-class PortContents(Trait):
-    """Scalar ports hold one element, and each port has one of its declared types."""
+class ScalarPorts(OnPorts):
+    """Each of the ports holds one element."""
 
     def check(self, node: Node) -> Findings:
-        for port in node.op.inputs.scalars:
-            if port in node.inputs and element_count(node[port]) != 1:
+        for port, tensor in present(node, *self.ports):
+            if element_count(tensor) != 1:
                 yield report(shapes.OPERAND_SHAPES, node, port, f"{shaped(node, port)}, but must be one element")
 
+
+class TypedPorts(OnPorts):
+    """Each of the ports has one of its declared types."""
+
     def check_outputs(self, node: Node) -> Findings:
-        wrong = [port for port, tensor in connected(node) if port.types and tensor.data_type not in port.types]
-        wrong.sort(key=(*node.op.inputs, *node.op.outputs).index)
+        wrong = [port for port, tensor in present(node, *self.ports) if tensor.data_type not in port.types]
         for port in wrong:
             if port.types == wrong[0].types:  # the others often follow from the same mistake
                 wanted = listing(sorted(port.types), "or")
                 message = f"{operand(node, port)} is {node[port].data_type}, but must be {wanted}"
                 yield report(shapes.OPERAND_TYPE, node, port, message)
+
+
+def traits_of(kind: type[Op]) -> list[Trait]:
+    """Returns the kind's own traits, among those that its port declarations imply."""
+    traits: list[Trait] = [PortNames(), *kind.traits]
+    if scalars := [port for port in kind.inputs if port.scalar]:
+        traits.append(ScalarPorts(*scalars))
+    if typed := [port for port in (*kind.inputs, *kind.outputs) if port.types]:
+        traits.append(TypedPorts(*typed))
+    return traits

@@ -8,21 +8,26 @@ from graphjson._ir import Tensor, element_count, label, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS, INT32_MAX, INT64_MAX, INTEGERS, byte_size
 from graphjson._ir.strides import MAX_RANK, nested_span, overlaps, span
 
-_INTEGERS_ONLY = frozenset({int})
-
 
 def check_declared(tensor: Tensor) -> Finding | None:
     """Checks what the document declares. `dim`, `stride` and the type may still be empty."""
     dim, stride = tensor.dim, tensor.stride
     if tensor.data_type is not None and tensor.data_type not in BITS:
         return structure.UNKNOWN_NAME.at(tensor, ("data_type",), f"unknown data_type {quote(str(tensor.data_type))}")
-    if (rank := max(len(dim), len(stride))) > MAX_RANK:
+    if len(dim) > MAX_RANK or len(stride) > MAX_RANK:
+        rank = max(len(dim), len(stride))
         message = f"{label(tensor)} has rank {rank}, above the limit of {MAX_RANK}"
         return tensors.RANK.at(tensor, ("dim" if len(dim) == rank else "stride",), message)
-    if not _INTEGERS_ONLY.issuperset(map(type, dim + stride)):
-        return structure.WRONG_VALUE.at(tensor, (), f"{_layout(tensor)}, but both must hold Python integers")
+    is_positive = True
+    for value in dim + stride:
+        if type(value) is not int:
+            return structure.WRONG_VALUE.at(tensor, (), f"{_layout(tensor)}, but both must hold Python integers")
+        if value < 1:
+            is_positive = False
     if dim and stride and len(dim) != len(stride):
         return tensors.RANK.at(tensor, ("stride",), f"{label(tensor)} has {len(dim)} extents but {len(stride)} strides")
+    if is_positive:
+        return None
     if dim and (least := min(dim)) < 1:
         return tensors.EXTENT.at(tensor, ("dim", dim.index(least)), f"{label(tensor)} has the extent {least}")
     if stride and (least := min(stride)) < 0:
