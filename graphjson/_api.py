@@ -20,7 +20,7 @@ def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:
 
     Args:
         path: The file.
-        offset_type: The type of the ragged offsets that an older format did not record.
+        offset_type: The type of the ragged offsets that a legacy format did not record.
 
     Returns:
         The graph. It may still be invalid, which `validate` tells.

@@ -1,1 +1,1 @@
-"""What a graph means, apart from how it was written: its canonical form, and the differences between two."""
+"""Analyses what a graph means, however it was written: its canonical form, and the differences between two."""

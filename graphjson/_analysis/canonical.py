@@ -1,12 +1,9 @@
-"""The canonical form of a graph, and its hash."""
+"""Computes the canonical form of a graph, and its fingerprint."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 from graphjson._analysis import meaning
-from graphjson._analysis.meaning import Part
 from graphjson._analysis.ordering import canonical_order
 from graphjson._ir import Graph, Node, Tensor
 from graphjson._ir.graph import reachable
@@ -17,52 +14,31 @@ _SCHEME = "graphjson fingerprint 1"
 _REVERSED = {"inputs": "readers", "outputs": "writer", "peer_stats": "peers", "offsets": "ragged"}
 
 
-@dataclass(frozen=True)
-class Canonical:
-    """`fingerprint` is the hash of the graph written out in the order of `parts`.
-
-    So where two fingerprints are equal, the parts at one position play the same role. It is no order of execution.
-    """
+class Canonical(NamedTuple):
+    """Where two fingerprints are equal, the nodes or tensors at one position correspond. It is no execution order."""
 
     fingerprint: str
-    parts: list[Part]
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        return [part for part in self.parts if isinstance(part, Node)]
-
-    @cached_property
-    def tensors(self) -> list[Tensor]:
-        return [part for part in self.parts if isinstance(part, Tensor)]
+    nodes: list[Node]
+    tensors: list[Tensor]
 
 
 class Skeleton:
-    """A graph as numbered vertices, one for each node and each tensor, with labels that hold all of their meaning."""
+    """Numbers a graph's nodes and tensors as vertices, each with a label that holds all of its meaning."""
 
     def __init__(self, resolved: Graph) -> None:
         self.graph = resolved
-        self.parts: list[Part] = [*resolved.nodes, *reachable(resolved, peer_stats=True)]
-        self.labels = list(self._labels())
-        index = {part: vertex for vertex, part in enumerate(self.parts)}
+        self.items: list[meaning.Item] = [*resolved.nodes, *reachable(resolved, peer_stats=True)]
+        self.labels = [_label(meaning.of_item(item, resolved.context)) for item in self.items]
+        index = {item: vertex for vertex, item in enumerate(self.items)}
         #: For each vertex, the side, the port and the other end of the links that leave it, and of all of its links.
-        self.leaving = [sorted([(side, port, index[t]) for side, port, t in meaning.links(p)]) for p in self.parts]
+        self.leaving = [sorted([(side, port, index[t]) for side, port, t in meaning.links(i)]) for i in self.items]
         self.links = [list(links) for links in self.leaving]
         for vertex, links in enumerate(self.leaving):
             for side, port, other in links:
                 self.links[other].append((_REVERSED[side], port, vertex))
 
-    def _labels(self) -> Iterator[str]:
-        context = self.graph.context
-        by_attributes: dict[tuple[int, int], str] = {}
-        for part in self.parts:
-            if isinstance(part, Tensor):
-                yield _label(meaning.of_tensor(part, context))
-                continue
-            if (key := (id(part.op), id(part._extra))) not in by_attributes:
-                by_attributes[key] = _label(meaning.of_node(part, context))
-            yield by_attributes[key]
-
     def canonical(self) -> Canonical:
+        """Puts the vertices in canonical order, and hashes the graph written out in that order."""
         ports = sorted({(side, port) for links in self.links for side, port, _ in links})
         kinds = {port: kind for kind, port in enumerate(ports)}
         order = canonical_order(self.labels, [[(kinds[s, p], other) for s, p, other in links] for links in self.links])
@@ -71,7 +47,9 @@ class Skeleton:
         for vertex in order:
             links = [(side, port, position[other]) for side, port, other in self.leaving[vertex]]
             digest.update(f"\n{self.labels[vertex]}{links!a}".encode())
-        return Canonical(digest.hexdigest(), [self.parts[vertex] for vertex in order])
+        items = [self.items[vertex] for vertex in order]
+        nodes = [item for item in items if isinstance(item, Node)]
+        return Canonical(digest.hexdigest(), nodes, [item for item in items if isinstance(item, Tensor)])
 
 
 def canonical(resolved: Graph) -> Canonical:

@@ -1,12 +1,12 @@
-"""What differs between two graphs, in the words of their documents."""
+"""Lists the differences between two graphs, in the terms of their documents."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphjson._analysis import meaning
 from graphjson._analysis.canonical import Skeleton
-from graphjson._analysis.meaning import Part, Properties
-from graphjson._analysis.pairing import pair_parts
+from graphjson._analysis.meaning import Item, Properties
+from graphjson._analysis.pairing import Pairing
 from graphjson._diagnostics import quote
 from graphjson._ir import Graph, Node, Tensor, label
 from graphjson._support.gc import collector_paused
@@ -16,7 +16,7 @@ _OFFSETS_OF = "the offsets of "
 
 @dataclass(frozen=True)
 class Difference:
-    """`port` is where the tensor lies, if it is about one. `name` is empty if a link, or a whole node, has changed."""
+    """Holds one change. `port` locates its tensor, if any; `name` is empty if a link or a whole node changed."""
 
     owner: str
     port: str
@@ -35,16 +35,16 @@ class Difference:
 
 
 def differences(first: Graph, second: Graph) -> list[Difference]:
-    """From one resolved graph to another; none if they mean the same."""
+    """Returns the changes from one resolved graph to another. There are none if the two mean the same."""
     with collector_paused():
-        skeletons = Skeleton(first), Skeleton(second)
-        if len({skeleton.canonical().fingerprint for skeleton in skeletons}) == 1:
+        old, new = Skeleton(first), Skeleton(second)
+        if old.canonical().fingerprint == new.canonical().fingerprint:
             return []
-        return list(_compare(_Places(first), _Places(second), pair_parts(*skeletons)))
+        return list(_compare(_Names(first), _Names(second), Pairing(old, new).pairs))
 
 
-class _Places:
-    """How to point a reader at the parts of a graph, which need have no names."""
+class _Names:
+    """Names a graph's nodes and tensors for a reader, even if they have no names of their own."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -60,13 +60,17 @@ class _Places:
                 self.homes[offsets] = node, port
 
     def tensor(self, tensor: Tensor | None, node: Node, port: str) -> str | None:
-        """A tensor as seen from a port: its shape if it is new there, and else where it comes from."""
+        """Describes the tensor on a port: by its shape if it first appears there, and else by where it does."""
         if tensor is None:
             return None
         home, home_port = self.homes[tensor]
         if (home, home_port) == (node, port):
             return f"{label(tensor)}, {tensor.data_type} {list(tensor.dim)}"
         return f"{label(tensor)}, which is {home_port}" + ("" if home is node else f" of {self.titles[home]}")
+
+    def offsets(self, tensor: Tensor) -> str | None:
+        node, port = self.homes[tensor]
+        return self.tensor(tensor.ragged_offset, node, _offsets_of(port, tensor))
 
 
 def _title(node: Node, index: int) -> str:
@@ -77,39 +81,32 @@ def _offsets_of(port: str, tensor: Tensor) -> str:
     return _OFFSETS_OF + (label(tensor) if port.startswith(_OFFSETS_OF) else port)
 
 
-def _compare(old: _Places, new: _Places, pairs: dict[Part, Part]) -> Iterator[Difference]:
+def _compare(old: _Names, new: _Names, pairs: dict[Item, Item]) -> Iterator[Difference]:
     yield from _changes("context", "", meaning.of_graph(old.graph), meaning.of_graph(new.graph))
     tensors_at: dict[Node, list[tuple[str, Tensor]]] = {node: [] for node in old.graph.nodes}
     for tensor, (node, port) in old.homes.items():
         tensors_at[node].append((port, tensor))
-    old_context, new_context = old.graph.context, new.graph.context
+
+    def changed(owner: str, port: str, item: Item) -> Iterator[Difference]:
+        before, after = meaning.of_item(item, old.graph.context), meaning.of_item(pairs[item], new.graph.context)
+        return _changes(owner, port, before, after)
 
     for node, owner in old.titles.items():
         if isinstance(twin := pairs.get(node), Node):
-            yield from _changes(owner, "", meaning.of_node(node, old_context), meaning.of_node(twin, new_context))
-            before, after = ({link[:2]: link[2] for link in meaning.links(part)} for part in (node, twin))
-            for key in before | after:
-                if key not in before or key not in after or pairs.get(before[key]) is not after[key]:
-                    port = key[1]
-                    yield Difference(
-                        owner, port, "", old.tensor(before.get(key), node, port), new.tensor(after.get(key), twin, port)
-                    )
+            yield from changed(owner, "", node)
+            before, after = ({link[:2]: link[2] for link in meaning.links(item)} for item in (node, twin))
+            for side, port in before | after:
+                was, now = before.get((side, port)), after.get((side, port))
+                if was is None or now is None or pairs.get(was) is not now:
+                    yield Difference(owner, port, "", old.tensor(was, node, port), new.tensor(now, twin, port))
         else:
             yield Difference(owner, "", "", meaning.kind(node), None)
         for port, tensor in tensors_at[node]:
             if not isinstance(other := pairs.get(tensor), Tensor):
                 continue
-            yield from _changes(
-                owner, port, meaning.of_tensor(tensor, old_context), meaning.of_tensor(other, new_context)
-            )
-            offsets, other_offsets = tensor.ragged_offset, other.ragged_offset
-            if (offsets and pairs.get(offsets, offsets)) is not other_offsets:
-                home, home_port = new.homes[other]
-                yield Difference(
-                    owner, port, "ragged_offset",
-                    old.tensor(offsets, node, _offsets_of(port, tensor)),
-                    new.tensor(other_offsets, home, _offsets_of(home_port, other)),
-                )  # fmt: skip
+            yield from changed(owner, port, tensor)
+            if ((offsets := tensor.ragged_offset) and pairs.get(offsets, offsets)) is not other.ragged_offset:
+                yield Difference(owner, port, "ragged_offset", old.offsets(tensor), new.offsets(other))
     paired = set(pairs.values())
     for node, owner in new.titles.items():
         if node not in paired:

@@ -1,4 +1,4 @@
-"""The properties of a tensor, a node and a context that bear on results, as text that is readable and exact.
+"""Describes the properties of a tensor, a node and a context that affect results, as exact and readable text.
 
 Whatever is left out here is invisible to `fingerprint` and to `diff`. None stands for a property that is not set.
 """
@@ -13,18 +13,16 @@ from graphjson._ir import Context, Graph, Node, Tensor
 from graphjson._ir.scalars import Constant, Float32, Scalar
 from graphjson._ir.tensor import ExtraFields
 from graphjson._ops import Opaque
-from graphjson._ops.layout import Concatenate, Reshape, Slice
-from graphjson._ops.pointwise import Pointwise
-from graphjson._ops.rng import Rng
+from graphjson._ops.layout import Concatenate
 
-Part = Node | Tensor
+Item = Node | Tensor
 Properties = dict[str, str | None]
 
 _SHORT_NAMES = {"attn_scale_value": "attn_scale"}
 
 
 def text(value: object) -> str | None:
-    """An attribute's value. Floats that differ in any bit differ in their text."""
+    """Formats an attribute's value. Floats that differ in any bit differ in their text."""
     if isinstance(value, Float32):
         return _shortest(value)
     if isinstance(value, tuple):
@@ -44,7 +42,7 @@ def _shortest(value: Float32) -> str:
 
 
 def scalar_text(scalar: Scalar) -> str:
-    """`FLOAT 0.125`, or `constant INT32 -2`."""
+    """Formats a scalar, as in `FLOAT 0.125` or `constant INT32 -2`."""
     value: object = scalar.value
     if isinstance(scalar, Constant):
         if math.isnan(scalar.value):
@@ -56,9 +54,9 @@ def scalar_text(scalar: Scalar) -> str:
     return f"{'constant ' * isinstance(scalar, Constant)}{scalar.data_type} {text(value)}"
 
 
-def unknown(kept: ExtraFields | None) -> Properties:
-    """Keys from a newer frontend may mean anything, so they all count."""
-    return {key: json.dumps(kept.unknown[key], sort_keys=True) for key in sorted(kept.unknown)} if kept else {}
+def unknown(extra: ExtraFields | None) -> Properties:
+    """Returns the keys from a newer frontend. They may mean anything, so they all count."""
+    return {key: json.dumps(extra.unknown[key], sort_keys=True) for key in sorted(extra.unknown)} if extra else {}
 
 
 def of_tensor(tensor: Tensor, context: Context) -> Properties:
@@ -81,56 +79,45 @@ def of_tensor(tensor: Tensor, context: Context) -> Properties:
 
 
 def of_node(node: Node, context: Context) -> Properties:
-    op = node.op
-    attributes: dict[str, object] = dict(op)
-    if isinstance(op, Pointwise):
-        attributes = {"mode": op.mode, **op.parameters(), "compute_data_type": op.compute_data_type}
-    elif isinstance(op, Slice):
-        attributes["slice_strides"] = op.steps()
-    elif isinstance(op, Reshape | Rng):
-        del attributes["dim"], attributes["stride"]  # they only fill in Y
-    for name, null_means in (("reshape_mode", "VIEW_ONLY"), ("generate_stats", False)):
-        if name in attributes:
-            attributes[name] = attributes[name] or null_means
-    for name in ("padding_value", "bernoulli_probability"):
-        if isinstance(number := attributes.get(name), int):
-            attributes[name] = float(number)  # JSON may write 0.0 as 0
+    op, attributes = node.op, node.op.effective_attributes()
     if not isinstance(op, Concatenate):
         attributes["compute_data_type"] = attributes.get("compute_data_type") or context.compute_data_type
     if op.is_attention or isinstance(op, Opaque):
         attributes["intermediate_data_type"] = context.intermediate_data_type  # of the tensors within the node
-    attributes.pop("implementation", None)
-    attributes.pop("written_tag", None)
     stated = {_SHORT_NAMES.get(name, name): text(value) for name, value in attributes.items()}
     return {"tag": node.tag, **stated, **unknown(node._extra)}
 
 
+def of_item(item: Item, context: Context) -> Properties:
+    return of_node(item, context) if isinstance(item, Node) else of_tensor(item, context)
+
+
 def of_graph(graph: Graph) -> Properties:
-    """The context's types are not here: they count through the tensors and nodes that take them."""
+    """Returns the graph-wide settings. The context's types count only through what takes them."""
     names = ("sm_count", "is_dynamic_shape_enabled", "is_override_shape_enabled")
     settings = {name: text(getattr(graph.context, name)) for name in names}
     envelope = {f"/{key}": value for key, value in unknown(graph._envelope.extra).items()}
     return settings | unknown(graph.context._extra) | envelope
 
 
-def links(part: Part) -> Iterator[tuple[str, str, Tensor]]:
-    """The side, the port and the tensor of each link that leaves a node or a ragged tensor."""
-    if isinstance(part, Node):
-        for side, ports in (("inputs", part.inputs), ("outputs", part.outputs)):
+def links(item: Item) -> Iterator[tuple[str, str, Tensor]]:
+    """Yields the side, the port and the tensor of each link that leaves a node or a ragged tensor."""
+    if isinstance(item, Node):
+        for side, ports in (("inputs", item.inputs), ("outputs", item.outputs)):
             for port, tensor in ports.items():
                 yield side, port, tensor
-        for index, peer in enumerate(part.peer_stats):
+        for index, peer in enumerate(item.peer_stats):
             yield "peer_stats", f"peer_stats[{index}]", peer
-    elif part.ragged_offset is not None:
-        yield "offsets", "ragged_offset", part.ragged_offset
+    elif item.ragged_offset is not None:
+        yield "offsets", "ragged_offset", item.ragged_offset
 
 
 def in_port_order(node: Node) -> list[tuple[str, str, Tensor]]:
-    """The node's links as its kind declares them: inputs first, and numbered ports by number."""
+    """Returns the node's links as its kind declares them: inputs first, and numbered ports by number."""
     rank = {port: index for index, port in enumerate(node.op.inputs.names + node.op.outputs.names)}
     return sorted(links(node), key=lambda link: (link[0] == "outputs", rank.get(link[1], 0), len(link[1]), link[1]))
 
 
 def kind(node: Node) -> str:
-    """`MATMUL`, or `POINTWISE ADD`."""
-    return " ".join(filter(None, (node.tag, vars(node.op).get("mode"))))
+    """Names the node's kind and mode, as in `MATMUL` or `POINTWISE ADD`."""
+    return " ".join(filter(None, (node.tag, node.op.mode_name())))

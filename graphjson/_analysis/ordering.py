@@ -1,9 +1,9 @@
-"""An order of a labelled graph's vertices that does not depend on how they were numbered.
+"""Orders a labelled graph's vertices in a way that does not depend on how they were numbered.
 
-Colour refinement tells apart all but the symmetric vertices, in O(m log n). Those that stay tied fall into pieces,
-which are ordered one by one and then sorted. Within a piece, each way to break a tie is tried while a fixed budget
-lasts, and after that the first is taken. So only a large piece that looks symmetric to refinement, and is not, can
-come out in an order that depends on the numbering.
+Colour refinement tells apart all but the symmetric vertices, in O(m log n). Those that stay tied fall into connected
+components, which are ordered one by one and then sorted. Within one, each way to break a tie is tried while a fixed
+budget lasts, and after that the first is taken. So only a large component that looks symmetric to refinement, and is
+not, can come out in an order that depends on the numbering.
 """
 
 from collections import defaultdict
@@ -12,14 +12,14 @@ from typing import Any
 
 #: For each vertex, the kind of each of its links and the vertex at the other end. Both ends list a link.
 Links = Sequence[Sequence[tuple[int, int]]]
-#: A piece written out in some order: each vertex's colour and links.
+#: A component written out in some order: each vertex's colour and links.
 _Listing = list[tuple[int, list[tuple[int, int]]]]
 
 _SEARCH_BUDGET = 2**15
 
 
 class _Partition:
-    """Vertices in cells of one colour each. Colours are given out in an order that the numbering cannot affect."""
+    """Groups vertices into cells of one colour. The vertices' numbering cannot affect which colour a cell gets."""
 
     def __init__(self, labels: Sequence[Any], links: Links) -> None:
         ranks = {label: rank for rank, label in enumerate(sorted(set(labels)))}
@@ -32,7 +32,7 @@ class _Partition:
         self._refine()
 
     def break_ties(self) -> list[int]:
-        """Single out any vertex of the first tied cell until none is left; gives the vertices by colour."""
+        """Singles out any vertex of the first tied cell until none is left, and returns the vertices by colour."""
         for colour, _ in enumerate(self.cells):  # the list grows meanwhile
             while len(self.cells[colour]) > 1:
                 self._add({self.cells[colour].pop()})
@@ -45,7 +45,7 @@ class _Partition:
         self.cells.append(cell)
 
     def _refine(self) -> None:
-        """Let each new cell split the others by how their vertices link to it."""
+        """Lets each new cell split the others by how their vertices link to it."""
         cells, colours = self.cells, self.colours
         while self._refined < len(cells):
             kinds: dict[int, list[int]] = defaultdict(list)
@@ -58,43 +58,43 @@ class _Partition:
             for other, found in kinds.items():
                 touched.setdefault(colours[other], {}).setdefault(tuple(sorted(found)), set()).add(other)
             for colour, groups in sorted(touched.items()):
-                parts = [groups[signature] for signature in sorted(groups)]
-                cells[colour].difference_update(*parts)
-                # The largest part keeps the colour and need not split the others again, which bounds the work.
-                cells[colour], *smaller = sorted([cells[colour], *parts], key=len, reverse=True)
-                for part in filter(None, smaller):
-                    self._add(part)
+                splits = [groups[signature] for signature in sorted(groups)]
+                cells[colour].difference_update(*splits)
+                # The largest group keeps the colour and need not split the others again, which bounds the work.
+                cells[colour], *smaller = sorted([cells[colour], *splits], key=len, reverse=True)
+                for split in filter(None, smaller):
+                    self._add(split)
 
 
 def canonical_order(labels: Sequence[Any], links: Links, tries: int | None = None) -> list[int]:
-    """The vertices in order. `labels` can be sorted; `tries` is how many orders each piece may compare."""
+    """Returns the vertices in order. `labels` can be sorted; `tries` is how many orders each component may compare."""
     if tries is None:
         tries = _SEARCH_BUDGET // max(len(labels), 1)
     partition = _Partition(labels, links)
     order = [vertex for cell in partition.cells if len(cell) == 1 for vertex in cell]
-    pieces = []
-    for piece in _pieces({vertex for cell in partition.cells if len(cell) > 1 for vertex in cell}, links):
-        index = {vertex: position for position, vertex in enumerate(piece)}
-        colours = [partition.colours[vertex] for vertex in piece]
-        inner = [[(kind, index[other]) for kind, other in links[vertex] if other in index] for vertex in piece]
+    components = []
+    for component in _components({vertex for cell in partition.cells if len(cell) > 1 for vertex in cell}, links):
+        index = {vertex: position for position, vertex in enumerate(component)}
+        colours = [partition.colours[vertex] for vertex in component]
+        inner = [[(kind, index[other]) for kind, other in links[vertex] if other in index] for vertex in component]
         listing, best = min((_listing(option, colours, inner), option) for option in _options(colours, inner, tries))
-        pieces.append((listing, [piece[position] for position in best]))
-    return order + [vertex for _, piece in sorted(pieces) for vertex in piece]
+        components.append((listing, [component[position] for position in best]))
+    return order + [vertex for _, component in sorted(components) for vertex in component]
 
 
-def _pieces(tied: set[int], links: Links) -> Iterator[list[int]]:
-    """The connected components of the tied vertices."""
+def _components(tied: set[int], links: Links) -> Iterator[list[int]]:
+    """Yields the connected components of the tied vertices."""
     while tied:
-        piece = [tied.pop()]
-        for vertex in piece:  # the list grows meanwhile
+        component = [tied.pop()]
+        for vertex in component:  # the list grows meanwhile
             reached = tied.intersection([other for _, other in links[vertex]])
             tied -= reached
-            piece += reached
-        yield piece
+            component += reached
+        yield component
 
 
 def _options(colours: list[int], links: Links, tries: int) -> Iterator[list[int]]:
-    """The orders of one piece that are worth comparing. Each level of the search divides `tries`, so it is shallow."""
+    """Yields a component's orders that are worth comparing. Each level divides `tries`, so the search is shallow."""
     cells: dict[int, list[int]] = defaultdict(list)
     for vertex, colour in enumerate(colours):
         cells[colour].append(vertex)

@@ -1,28 +1,23 @@
-"""Which part of one graph stands for which part of another that differs from it.
+"""Pairs the nodes and tensors of two graphs that differ.
 
 Any pairing gives a true list of differences; a good one gives a short list. Nodes whose surroundings are alike and
-unique pair first, and pairs then spread along the links, to parts that are alike before those that are only of a kind.
+unique pair first. Pairs then spread along the links, to neighbours that are alike before those that only share a tag.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from graphjson._analysis.canonical import Skeleton
-from graphjson._analysis.meaning import Part
+from graphjson._analysis.meaning import Item
 from graphjson._ir import Node
 
 _RADIUS = 4
-#: Gives a vertex its key; the first argument is 0 or 1, for its graph.
-_Key = Callable[[int, int], Hashable]
-
-
-def pair_parts(first: Skeleton, second: Skeleton) -> dict[Part, Part]:
-    pairs = _Pairing(first, second).pairs
-    return {first.parts[vertex]: second.parts[other] for vertex, other in pairs.items()}
+#: For each of the two graphs, the key of each vertex. Only vertices with equal keys may pair.
+_Keys = Sequence[Sequence[Hashable]]
 
 
 def _surroundings(skeleton: Skeleton) -> list[list[int]]:
-    """For each distance, from the largest down to 0, a hash of all that lies so near to each vertex."""
+    """Hashes each vertex's neighbourhood, for each radius from the largest down to 0."""
     levels = [list(map(hash, skeleton.labels))]
     for _ in range(_RADIUS):
         near = levels[0]
@@ -31,24 +26,24 @@ def _surroundings(skeleton: Skeleton) -> list[list[int]]:
     return levels
 
 
-class _Pairing:
+class Pairing:
     def __init__(self, first: Skeleton, second: Skeleton) -> None:
         self._graphs = first, second
         self._taken: tuple[set[int], set[int]] = set(), set()
-        self.pairs: dict[int, int] = {}
-        #: Pairs that have yet to spread to the neighbours that are alike, and to those that are of a kind.
+        self.pairs: dict[Item, Item] = {}
+        #: Pairs that have yet to spread to the neighbours that are alike, and to those that share a tag.
         self._fresh: deque[tuple[int, int]] = deque()
         self._stale: deque[tuple[int, int]] = deque()
 
-        levels = zip(_surroundings(first), _surroundings(second), strict=True)
-        self._alike: list[_Key] = [_looked_up(level) for level in levels]
+        self._alike: list[_Keys] = list(zip(_surroundings(first), _surroundings(second), strict=True))
+        self._tags = [[item.tag if isinstance(item, Node) else None for item in graph.items] for graph in self._graphs]
         nodes = range(len(first.graph.nodes)), range(len(second.graph.nodes))
         for key in self._alike:
             for left, right in self._groups(nodes, key):
                 if len(left) == len(right) == 1:
                     self._pair(*left, *right)
             self._spread(loosely=False)
-        for key in (*self._alike, self._kind):
+        for key in (*self._alike, self._tags):
             self._spread(loosely=True)
             for left, right in self._groups(nodes, key):
                 for vertex, other in zip(self._free(0, left), self._free(1, right), strict=False):
@@ -56,23 +51,19 @@ class _Pairing:
                     self._spread(loosely=False)
         self._spread(loosely=True)
 
-    def _kind(self, graph: int, vertex: int) -> str | None:
-        part = self._graphs[graph].parts[vertex]
-        return part.tag if isinstance(part, Node) else None
-
     def _free(self, graph: int, vertices: Iterable[int]) -> Iterator[int]:
         return (vertex for vertex in vertices if vertex not in self._taken[graph])
 
-    def _groups(self, vertices: Iterable[Iterable[int]], key: _Key) -> Iterable[tuple[list[int], list[int]]]:
-        """The free vertices of both graphs, by key."""
+    def _groups(self, vertices: Iterable[Iterable[int]], key: _Keys) -> Iterable[tuple[list[int], list[int]]]:
+        """Groups the unpaired vertices of both graphs by key."""
         groups: dict[Hashable, tuple[list[int], list[int]]] = {}
         for graph, members in enumerate(vertices):
             for vertex in self._free(graph, members):
-                groups.setdefault(key(graph, vertex), ([], []))[graph].append(vertex)
+                groups.setdefault(key[graph][vertex], ([], []))[graph].append(vertex)
         return groups.values()
 
     def _pair(self, vertex: int, other: int) -> None:
-        self.pairs[vertex] = other
+        self.pairs[self._graphs[0].items[vertex]] = self._graphs[1].items[other]
         self._taken[0].add(vertex)
         self._taken[1].add(other)
         self._fresh.append((vertex, other))
@@ -90,11 +81,7 @@ class _Pairing:
                         by_port.setdefault((side, port), ([], []))[graph].append(other)
             # A producer, or the tensor on a port, is surer than one reader among many.
             for neighbours in sorted(by_port.values(), key=lambda sides: len(sides[0])):
-                for key in self._alike if is_fresh else (self._kind,):
+                for key in self._alike if is_fresh else (self._tags,):
                     for left, right in self._groups(neighbours, key):
                         for vertex, other in zip(left, right, strict=False):
                             self._pair(vertex, other)
-
-
-def _looked_up(keys: tuple[list[int], list[int]]) -> _Key:
-    return lambda graph, vertex: keys[graph][vertex]

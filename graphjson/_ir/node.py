@@ -94,10 +94,8 @@ def present(node: Node, *ports: Port) -> list[tuple[Port, Tensor]]:
 
 def connected(node: Node, *roles: Role) -> list[tuple[Port, Tensor]]:
     """Returns the node's declared ports with their tensors: those that have one of the roles, or else all."""
-    declared, tensors = node.op.port, (*node.inputs.items(), *node.outputs.items())
-    return [
-        (port, tensor) for name, tensor in tensors if (port := declared(name)) and (not roles or port.role in roles)
-    ]
+    declared, sides = node.op.port, (*node.inputs.items(), *node.outputs.items())
+    return [(port, tensor) for name, tensor in sides if (port := declared(name)) and (not roles or port.role in roles)]
 
 
 def numbered(ports: Mapping[str, Tensor]) -> list[Tensor]:

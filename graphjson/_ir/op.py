@@ -124,6 +124,14 @@ class Op(Trait, BaseModel):
         """Returns whether the op has a compute type, and leaves it to the context."""
         return vars(self).get("compute_data_type", "") is None
 
+    def mode_name(self) -> str | None:
+        """Returns the mode, for a kind that has several, such as "ADD"."""
+        return vars(self).get("mode")
+
+    def effective_attributes(self) -> dict[str, object]:
+        """Returns the attributes that decide the results, each in one spellin, in the order that fingerprints hash."""
+        return dict(vars(self))
+
     def input_default(self, node: Node, port: str) -> Inferred | None:
         """Infers the shape of an input that cudnn-frontend lets a caller leave empty. Nothing is checked yet."""
         return None

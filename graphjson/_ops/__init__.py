@@ -38,6 +38,9 @@ class Opaque(Op):
     def tag(self) -> str:  # type: ignore[override]
         return self.written_tag
 
+    def effective_attributes(self) -> dict[str, object]:
+        return {}
+
 
 for _kind in (*KINDS.values(), Opaque):
     _kind.__module__ = "graphjson.ops"  # pickles must not name private modules

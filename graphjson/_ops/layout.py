@@ -71,6 +71,11 @@ class Reshape(View):
         "LOGICAL keeps the row-major order of the values; VIEW_ONLY reads X's memory through Y's strides.", "VIEW_ONLY"
     )
 
+    def effective_attributes(self) -> dict[str, object]:
+        attributes = vars(self) | {"reshape_mode": self.reshape_mode or "VIEW_ONLY"}
+        del attributes["dim"], attributes["stride"]  # they only fill in Y
+        return attributes
+
     def axes(self, node: Node) -> Mapping[str, Axes]:
         return {}
 
@@ -127,6 +132,9 @@ class Slice(View):
         "The half-open [start, limit] of each axis."
     )
     slice_strides: Ints = attribute("The step along each axis; missing entries are 1.", (1,))
+
+    def effective_attributes(self) -> dict[str, object]:
+        return vars(self) | {"slice_strides": self.steps()}
 
     def steps(self) -> Dims:
         """Returns the step along each axis, with the missing ones filled in."""

@@ -105,6 +105,10 @@ class Matmul(BatchedProduct):
 
     padding_value: Number | None = attribute("Fills C outside the overrides; null stands for inf or NaN.", 0.0)
 
+    def effective_attributes(self) -> dict[str, object]:
+        padding = self.padding_value
+        return vars(self) | {"padding_value": None if padding is None else float(padding)}  # JSON may write 0.0 as 0
+
     def check(self, node: Node) -> Findings:
         found = list(super().check(node))
         yield from found

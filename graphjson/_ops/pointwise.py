@@ -59,6 +59,9 @@ class Pointwise(Computing):
         prefix = "axis" if self.mode == "GEN_INDEX" else self.mode.split("_")[0].lower() + "_"
         return {name: value for name, value in self if name.startswith(prefix) and value is not None}
 
+    def effective_attributes(self) -> dict[str, object]:
+        return {"mode": self.mode, **self.parameters(), "compute_data_type": self.compute_data_type}
+
     def flops(self, node: Node) -> int:
         return element_count(node[OUT_0])
 

@@ -29,6 +29,13 @@ class Rng(Op):
     seed: Int | None = attribute("A fixed seed, in place of the Seed and Offset ports.", None)
     bernoulli_probability: Number | None = attribute("BERNOULLI: the probability of a 1.", None)
 
+    def effective_attributes(self) -> dict[str, object]:
+        attributes = dict(vars(self))
+        del attributes["dim"], attributes["stride"]  # they only fill in Y
+        if self.bernoulli_probability is not None:
+            attributes["bernoulli_probability"] = float(self.bernoulli_probability)  # JSON may write 1.0 as 1
+        return attributes
+
     def draws_random_numbers(self) -> bool:
         return True
 

@@ -1,1 +1,1 @@
-"""Graphs as JSON: the document models, the reader, the writer and the schema."""
+"""Reads and writes graphs as JSON. It holds the document models, the reader, the writer and the schema."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, cast, get_type_hints
+from typing import Any, get_type_hints
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -126,7 +126,8 @@ def _explain(error: ValidationError, model: Any, entry: object, root: JsonPath) 
     missing: dict[JsonPath, list[str]] = {}
     unknown: dict[JsonPath, list[str]] = {}
     for details in error.errors(include_url=False):
-        path = _path(entry, details)
+        path = existing_steps(entry, details["loc"], skip=True)  # some steps only name a union's branch
+        path += details["loc"][-1:] if details["type"] == "missing" else ()
         if details["type"] == "missing" and isinstance(path[-1], str):
             missing.setdefault(path[:-1], []).append(path[-1])
         elif details["type"] == "extra_forbidden" or details["loc"][-1:] == ("[key]",):
@@ -155,14 +156,16 @@ def _side(path: JsonPath) -> str:
     return str(path[-1]) if path and path[-1] in _SIDES else ""
 
 
-def _path(entry: Any, details: ErrorDetails) -> JsonPath:
-    """Returns the error's location, without the steps that name a union's branch."""
-    path: list[str | int] = []
-    for step in details["loc"]:
-        if (isinstance(entry, dict) and step in entry) or (isinstance(entry, list) and step in range(len(entry))):
-            entry = cast(Any, entry)[step]
-            path.append(step)
-    return (*path, details["loc"][-1]) if details["type"] == "missing" else tuple(path)
+def existing_steps(value: Any, path: JsonPath, *, skip: bool = False) -> JsonPath:
+    """Follows a path into a JSON value, and returns it up to the first missing step, or with `skip` without any."""
+    steps: list[str | int] = []
+    for step in path:
+        if step in (value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()):
+            value = value[step]
+            steps.append(step)
+        elif not skip:
+            break
+    return tuple(steps)
 
 
 def _key_of(path: JsonPath) -> str:

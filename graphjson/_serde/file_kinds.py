@@ -1,7 +1,8 @@
-"""Naming a file that is not what a command expects, from its first bytes. Nothing in it is ever unpickled."""
+"""Identifies a file that is not what a command expects, from its first bytes. Nothing in it is ever unpickled."""
 
 import re
 import zlib
+from contextlib import suppress
 from typing import NamedTuple
 
 #: Enough of a file to name it.
@@ -20,7 +21,6 @@ PLAN_FILE = FileKind(
 )
 NPZ = FileKind("a NumPy .npz archive", "Give it to --inputs, under a name that ends in .npz.")
 SAFETENSORS = FileKind("a safetensors file", "Give it to --inputs, under a name that does not end in .npz.")
-_GZIP = FileKind("compressed with gzip", "Decompress it first, with `gunzip`.")
 _TORCH = FileKind(
     "a file from torch.save",
     "graphjson never unpickles. Save tensors for --inputs with safetensors.torch.save_file({name: tensor}, path).",
@@ -46,18 +46,13 @@ _SIGNATURES = {
         "graphjson never unpickles. Save a graph with graphjson.dump, and arrays with numpy.savez or safetensors.",
     ),
     rb"\x89HDF": FileKind("an HDF5 file", "Save its arrays for --inputs with numpy.savez or safetensors."),
-    rb"\x1f\x8b": _GZIP,
+    rb"\x1f\x8b": FileKind("compressed with gzip", "Decompress it first, with `gunzip`."),
 }
 
 
 def file_kind(data: bytes) -> FileKind | None:
     head = data[:HEAD_BYTES]
-    kind = next((kind for signature, kind in _SIGNATURES.items() if re.match(signature, head, re.DOTALL)), None)
-    return PLAN_FILE if kind is _GZIP and _is_plan_file(head) else kind
-
-
-def _is_plan_file(head: bytes) -> bool:
-    try:
-        return b'"graphjson-plan"' in zlib.decompressobj(wbits=31).decompress(head, 64)
-    except zlib.error:
-        return False
+    with suppress(zlib.error):
+        if b'"graphjson-plan"' in zlib.decompressobj(wbits=31).decompress(head, 64):
+            return PLAN_FILE
+    return next((kind for signature, kind in _SIGNATURES.items() if re.match(signature, head, re.DOTALL)), None)

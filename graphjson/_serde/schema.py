@@ -1,4 +1,4 @@
-"""The JSON Schema of graph JSON 2.0, generated from the models."""
+"""Generates the JSON Schema of graph JSON 2.0 from the models."""
 
 import json
 from typing import Any
@@ -14,7 +14,7 @@ FILE_NAME = "graph-2.0.schema.json"
 
 
 def _dispatch(key: str, branches: dict[Any, JsonSchemaValue]) -> JsonSchemaValue:
-    """A union as if/then, which reports only the faults of the branch that was meant; oneOf reports every branch's."""
+    """Writes a union as if/then, which reports only the errors of the intended branch; oneOf reports them all."""
     return {
         "type": "object",
         "required": [key],

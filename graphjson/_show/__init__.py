@@ -1,1 +1,1 @@
-"""A graph for people: as a listing or as a picture. Nothing here needs the graph to be valid."""
+"""Shows a graph as a listing or as a picture. Nothing here needs the graph to be valid."""

@@ -1,4 +1,4 @@
-"""What a listing and a picture both say of tensors and nodes."""
+"""Describes tensors and nodes in the words that a listing and a picture share."""
 
 from math import prod
 
@@ -16,7 +16,7 @@ _IMAGE_LAYOUTS = {3: ("NCW", "NWC"), 4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
 
 
 class Facts:
-    """The roles and layouts of a graph's tensors, which depend on the nodes around them."""
+    """Names the roles and layouts of a graph's tensors, which depend on the nodes around them."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -44,7 +44,7 @@ class Facts:
         return "output" if tensor in self._outputs else "scalar" if tensor.is_pass_by_value else "input"
 
     def layout(self, tensor: Tensor) -> str:
-        """`BSHD`, `row-major, gaps` and the like; nothing for a plain vector."""
+        """Names the layout, as in `BSHD` or `row-major, gaps`. A plain vector gets no name."""
         if not is_laid_out(tensor):
             return ""
         dim, stride = tensor.dim, tensor.stride
@@ -56,13 +56,12 @@ class Facts:
         order = sorted(stepped, key=lambda axis: -stride[axis])
         name = _order_name(order, len(dim), self._usual.get(tensor)) if len(order) > 1 else ""
         stored = prod(dim[axis] for axis in stepped)
-        return ", ".join(
-            filter(None, (name, "broadcast" * (stored < prod(dim)), "gaps" * (span(dim, stride) > stored)))
-        )
+        marks = name, "broadcast" * (stored < prod(dim)), "gaps" * (span(dim, stride) > stored)
+        return ", ".join(filter(None, marks))
 
 
 def _order_name(order: list[int], rank: int, usual: tuple[str, str] | None) -> str:
-    """`order` has the axes that matter, outermost first; the others fit anywhere."""
+    """Names an order of axes. It lists those that matter, outermost first; the others fit anywhere."""
     if order == sorted(order):
         return usual[0] if usual else "row-major"
     for letters, other in [usual] if usual else (_IMAGE_LAYOUTS[4], _IMAGE_LAYOUTS[5], _ATTENTION_LAYOUTS):
@@ -80,7 +79,7 @@ def is_laid_out(tensor: Tensor) -> bool:
 
 
 def size_in_bytes(tensor: Tensor) -> int | None:
-    """Gaps included. For a ragged tensor, with every sequence at its longest."""
+    """Returns the size with its gaps, and for a ragged tensor with every sequence at its longest."""
     if tensor.data_type is None or not is_laid_out(tensor):
         return None
     dim, stride = tensor.dim, tensor.stride
@@ -90,7 +89,7 @@ def size_in_bytes(tensor: Tensor) -> int | None:
 
 
 def extras(tensor: Tensor) -> list[str]:
-    """Whatever is unusual about a tensor, apart from its offsets."""
+    """Lists the tensor's unusual properties, apart from its offsets."""
     found = {
         f"= {tensor.scalar and meaning.scalar_text(tensor.scalar)}": tensor.scalar is not None,
         f"multiplier {tensor.ragged_offset_multiplier}": tensor.ragged_offset_multiplier != 1,
@@ -101,9 +100,9 @@ def extras(tensor: Tensor) -> list[str]:
 
 
 def attributes(node: Node, graph: Graph) -> list[str]:
-    """Those that are not at their default, decoded. The mode goes with the tag."""
+    """Lists the attributes that are not at their defaults, except the mode, which is shown with the tag."""
     defaults = {name: meaning.text(default) for name, default in defaults_of(type(node.op)).items()}
-    defaults |= {"tag": node.tag, "mode": vars(node.op).get("mode")}
+    defaults |= {"tag": node.tag, "mode": node.op.mode_name()}
     defaults |= {key: getattr(graph.context, key) for key in ("compute_data_type", "intermediate_data_type")}
     properties = meaning.of_node(node, graph.context)
     return [f"{name} {value}" for name, value in properties.items() if value not in (None, defaults.get(name))]

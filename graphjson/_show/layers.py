@@ -1,4 +1,4 @@
-"""Placing boxes in columns, so that arrows run from left to right and seldom cross."""
+"""Places boxes in columns, so that arrows run from left to right and seldom cross."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class TooLarge(ValueError):
 
 @dataclass(eq=False)
 class Place:
-    """A box, or with no height, a point at which an arrow passes a column."""
+    """Locates a box or, with no height, a point at which an arrow passes a column."""
 
     width: float = 0
     height: float = 0
@@ -27,11 +27,12 @@ class Place:
 
 
 #: A place, and the distance from its top at which an arrow meets it.
-Anchor = tuple[Place, float]
+Endpoint = tuple[Place, float]
+Route = list[Endpoint]
 
 
-def arrange(boxes: list[Place], arrows: list[tuple[Anchor, Anchor]]) -> tuple[list[list[Place]], list[list[Anchor]]]:
-    """Set each box's column and y. Gives the columns, and the route of each arrow through them."""
+def arrange(boxes: list[Place], arrows: list[Route]) -> tuple[list[list[Place]], list[Route]]:
+    """Sets each box's column and y. Returns the columns, and the route of each arrow through them."""
     _assign_columns(boxes, [(tail, head) for (tail, _), (head, _) in arrows])
     if len(boxes) + sum(max(head.column - tail.column - 1, 0) for (tail, _), (head, _) in arrows) > MAX_PLACES:
         raise TooLarge
@@ -43,19 +44,19 @@ def arrange(boxes: list[Place], arrows: list[tuple[Anchor, Anchor]]) -> tuple[li
         for (left, at_left), (right, at_right) in pairwise(routes[-1]):
             left.ties[1].append((at_left, right, at_right))
             right.ties[0].append((at_right, left, at_left))
-    for place in (*boxes, *(bend for route in routes for bend, _ in route[1:-1])):
+    places = [*boxes, *(bend for route in routes for bend, _ in route[1:-1])]
+    for place in places:
         columns[place.column].append(place)
 
     for sweep in range(_SWEEPS):
         side = sweep % 2
         for column in columns[:: -1 if side else 1]:
-            _settle(column, side)
+            _align(column, side)
     for column in columns:
-        _settle(column, None)
-    top = min((place.y for column in columns for place in column), default=0)
-    for column in columns:
-        for place in column:
-            place.y -= top
+        _align(column, None)
+    top = min((place.y for place in places), default=0)
+    for place in places:
+        place.y -= top
     return columns, routes
 
 
@@ -80,21 +81,21 @@ def _assign_columns(boxes: list[Place], arrows: list[tuple[Place, Place]]) -> No
         box.column = max(box.column, min((head.column - 1 for head in heads[box]), default=0))
 
 
-def _settle(column: list[Place], side: int | None) -> None:
-    """Move the places as near as they fit to where their arrows on one side, or on both, would be level."""
+def _align(column: list[Place], side: int | None) -> None:
+    """Moves the places as near as they fit to where their arrows on one side, or on both, would be level."""
 
-    def wish(place: Place) -> float:
+    def ideal_y(place: Place) -> float:
         ties = (place.ties[side] if side is not None else []) or place.ties[0] + place.ties[1]
         return fmean(other.y + there - here for here, other, there in ties) if ties else place.y
 
-    wishes = {place: wish(place) for place in column}
+    ideal = {place: ideal_y(place) for place in column}
     if side is not None:
-        column.sort(key=lambda place: wishes[place] + place.height / 2)
+        column.sort(key=lambda place: ideal[place] + place.height / 2)
     offsets = list(accumulate((place.height + _GAP for place in column), initial=0.0))
-    # Neighbours that would overlap move as one stack, to the mean of their wishes.
+    # Neighbours that would overlap move as one stack, to the mean of their ideal positions.
     stacks: list[tuple[float, int]] = []
     for place, offset in zip(column, offsets, strict=False):
-        total, size = wishes[place] - offset, 1
+        total, size = ideal[place] - offset, 1
         while stacks and stacks[-1][0] / stacks[-1][1] > total / size:
             total, size = total + stacks[-1][0], size + stacks.pop()[1]
         stacks.append((total, size))

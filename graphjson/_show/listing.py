@@ -1,4 +1,4 @@
-"""A graph as text."""
+"""Lists a graph as text."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -40,10 +40,8 @@ def _context(graph: Graph) -> Iterator[str]:
 
 def _nodes(graph: Graph, is_valid: bool) -> Iterator[str]:
     for index, node in enumerate(graph.nodes):
-        count = node.op.flops(node) if is_valid else None
-        yield f"node {index}: {meaning.kind(node)}{f' {quote(node.name)}' if node.name else ''}" + (
-            f", {count:,} FLOPs" if count else ""
-        )
+        name, count = f" {quote(node.name)}" if node.name else "", node.op.flops(node) if is_valid else None
+        yield f"node {index}: {meaning.kind(node)}{name}" + (f", {count:,} FLOPs" if count else "")
         if stated := attributes(node, graph):
             yield f"    {', '.join(stated)}"
         ports = [(port, "→" if side == "outputs" else "←", label(t)) for side, port, t in meaning.in_port_order(node)]

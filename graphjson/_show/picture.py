@@ -1,4 +1,4 @@
-"""What a picture of a graph holds, and the two formats that other programs lay out."""
+"""Turns a graph into boxes and arrows, and writes those as DOT or Mermaid for other programs to lay out."""
 
 import re
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _MERMAID_SYNTAX = re.compile(r"[^\w ,.\[\]=×·-]|(?<![^\W_])_|_(?![^\W_])|^[\d\
 
 @dataclass(frozen=True, eq=False)
 class Box:
-    """A node or a tensor. `key` is an identifier that holds none of the user's text."""
+    """Stands for a node or a tensor. `key` is an identifier that holds none of the user's text."""
 
     key: str
     kind: str
@@ -34,7 +34,7 @@ class Box:
 
 
 class Arrow(NamedTuple):
-    """From a tensor to a node's port or back, or from offsets to the tensor that is ragged over them."""
+    """Leads from a tensor to a node's port or back, or from offsets to the tensor that is ragged over them."""
 
     tail: Box
     head: Box
@@ -55,10 +55,8 @@ class Picture:
         self.boxes = list(tensors.values())
         self.arrows: list[Arrow] = []
         for index, node in enumerate(graph.nodes):
-            box = _box(
-                f"n{index}", "node", [meaning.kind(node), node.name and quote(node.name), *attributes(node, graph)]
-            )
-            self.boxes.append(box)
+            lines = [meaning.kind(node), node.name and quote(node.name), *attributes(node, graph)]
+            self.boxes.append(box := _box(f"n{index}", "node", lines))
             for side, port, tensor in meaning.in_port_order(node):
                 ends = (box, tensors[tensor]) if side == "outputs" else (tensors[tensor], box)
                 self.arrows.append(Arrow(*ends, _fitted(port)))

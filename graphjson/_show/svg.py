@@ -1,11 +1,11 @@
-"""A picture as SVG. It needs no other program, and holds no script, link or style sheet."""
+"""Writes a picture as SVG. It needs no other program, and holds no script, link or style sheet."""
 
 from collections.abc import Iterator
 from html import escape
 from itertools import accumulate, pairwise
 from unicodedata import east_asian_width
 
-from graphjson._show.layers import Anchor, Place, arrange
+from graphjson._show.layers import Endpoint, Place, Route, arrange
 from graphjson._show.picture import COLOURS, RAGGED_COLOUR, Arrow, Box, Picture
 
 _FONT_SIZE, _CHARACTER, _LINE, _PORT_ROW = 12, 7.3, 15, 20
@@ -14,7 +14,7 @@ _INK, _FAINT_INK = "#18181b", "#52525b"
 
 
 def as_svg(picture: Picture) -> str:
-    """Raises layers.TooLarge."""
+    """Lays the picture out and draws it. Raises layers.TooLarge."""
     ports: dict[Box, tuple[list[str], list[str]]] = {box: ([], []) for box in picture.boxes}
     for arrow in picture.arrows:
         for side, box in enumerate((arrow.head, arrow.tail)):
@@ -23,11 +23,11 @@ def as_svg(picture: Picture) -> str:
     places = {box: _measured(box, *ports[box]) for box in picture.boxes}
     rows = {(box, side): iter(range(len(ports[box][side]))) for box in picture.boxes for side in (0, 1)}
 
-    def anchor(box: Box, side: int) -> Anchor:
+    def end(box: Box, side: int) -> Endpoint:
         place = places[box]
         return place, _port_y(box, next(rows[box, side])) if box.kind == "node" else place.height / 2
 
-    columns, routes = arrange(list(places.values()), [(anchor(a.tail, 1), anchor(a.head, 0)) for a in picture.arrows])
+    columns, routes = arrange(list(places.values()), [[end(a.tail, 1), end(a.head, 0)] for a in picture.arrows])
     widths = [max((place.width for place in column), default=0) for column in columns]
     for place in places.values():
         place.width = widths[place.column]
@@ -95,15 +95,11 @@ def _box(box: Box, place: Place, x: float, inputs: list[str], outputs: list[str]
             yield _text(x + at, y + _port_y(box, row) + _FONT_SIZE / 3, name, f'fill="{_INK}" text-anchor="{align}"')
 
 
-def _arrow(arrow: Arrow, route: list[Anchor], lefts: list[float]) -> str:
+def _arrow(arrow: Arrow, route: Route, lefts: list[float]) -> str:
     steps: list[str] = []
     for (tail, at_tail), (head, at_head) in pairwise(route):
-        x, y, next_x, next_y = (
-            lefts[tail.column + 1] - _COLUMN_GAP,
-            tail.y + at_tail,
-            lefts[head.column],
-            head.y + at_head,
-        )
+        x, y = lefts[tail.column + 1] - _COLUMN_GAP, tail.y + at_tail
+        next_x, next_y = lefts[head.column], head.y + at_head
         steps.append(f"{'L' if steps else 'M'}{x:.0f} {y:.0f}")
         bend = _COLUMN_GAP * 0.6
         steps.append(f"C{x + bend:.0f} {y:.0f} {next_x - bend:.0f} {next_y:.0f} {next_x:.0f} {next_y:.0f}")

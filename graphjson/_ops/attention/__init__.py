@@ -234,6 +234,9 @@ class ForwardAttention(Attention):
     is_mxfp8: bool = attribute("Repeats what the tag says.", False)
     rescale_threshold: HexFloat | None = attribute("The writer's CUDNN_RESCALE_THRESHOLD.", None)
 
+    def effective_attributes(self) -> dict[str, object]:
+        return vars(self) | {"generate_stats": bool(self.generate_stats), "implementation": None}
+
     def _key_length(self, node: Node) -> int:
         if not (tables := page_tables(node)):
             return super()._key_length(node)

@@ -1,4 +1,4 @@
-"""The graph in a plan blob. The compiled plan beside it is dropped unread, and nothing in it is ever loaded."""
+"""Reads the graph in a plan blob. The compiled plan beside it is dropped unread, and nothing in it is ever loaded."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ from graphjson._diagnostics import listing
 from graphjson._diagnostics.rules import legacy
 from graphjson._serde.json_text import UnreadableText
 from graphjson._serde.legacy import ubjson
-from graphjson._serde.legacy.draft import Draft, linked, objects, ports
+from graphjson._serde.legacy.draft import Draft, linked, ports
 from graphjson._serde.models import PLAN_KEYS, Entry
 
 _MOST_LISTED = 8
 
 
 def decode(data: bytes) -> Entry:
-    """Raises UnreadableText."""
+    """Returns the blob's JSON value, or raises UnreadableText."""
     if not data.startswith(b"{"):
         message = "this is a CUDNN_FE_PYPLAN container, which holds native code and no graph; it is not opened"
         raise UnreadableText(legacy.UNREADABLE_PLAN, message)
@@ -28,7 +28,7 @@ def decode(data: bytes) -> Entry:
 
 
 def drop_plan(draft: Draft) -> None:
-    """Take the plan's keys out, after learning from them what the graph's own keys do not say."""
+    """Removes the plan's keys, after learning from them what the graph's own keys do not say."""
     plan = {key: draft.value.pop(key) for key in list(draft.value) if key in PLAN_KEYS or key.endswith("_by_values")}
     table, nodes = draft.table(), [node for _, node in draft.entries("nodes")]
 
@@ -39,7 +39,7 @@ def drop_plan(draft: Draft) -> None:
         if node.get("tag") == "SLICE" and (uid := linked(node).get("Y")) in read and uid in aliases and uid in table:
             table[uid]["is_virtual"] = True
 
-    known = table.keys() | aliases | _uids([p.get("uid") for n in nodes for _, p in objects(n.get("peer_stats"))])
+    known = table.keys() | aliases | _uids([peer.get("uid") for peer in draft.peers()])
     for key in plan:
         if key == "workspace_modifications" or key.endswith("_by_values"):
             known |= _uids(plan[key])
@@ -54,7 +54,7 @@ def _pairs(array: object) -> list[list[Any]]:
 
 
 def _uids(members: object) -> set[int]:
-    """The uids in an array, or the keys of a map, which is written as an object or as an array of pairs."""
+    """Returns the uids in an array, or the keys of a map, which is written as an object or as an array of pairs."""
     if isinstance(members, dict):
         return {int(key) for key in members if key.removeprefix("-").isdecimal() and len(key) <= 20}
     keys = [*members, *(key for key, _ in _pairs(members))] if isinstance(members, list) else []

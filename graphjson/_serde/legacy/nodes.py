@@ -1,4 +1,4 @@
-"""The tags, attributes and ports that nodes had before cudnn-frontend 1.25."""
+"""Upgrades the tags, attributes and ports that nodes had before cudnn-frontend 1.25."""
 
 import re
 
@@ -60,7 +60,7 @@ def _attention_tag(node: Entry, table: dict[int, Entry]) -> str:
 
 
 def _upgrade_masks(draft: Draft, index: int, node: Entry) -> None:
-    """Where a node has both the flags and a right bound, the frontend went by the bound."""
+    """Turns causal flags and windows into bounds. Where a node has both, the frontend went by the bound."""
     corners = [corner for flag, corner in _CAUSAL_FLAGS.items() if isinstance(node.get(flag), bool) and node.pop(flag)]
     if corners and node.get("right_bound") is None:
         node["right_bound"], node["diagonal_alignment"] = 0, corners[0]
@@ -72,7 +72,7 @@ def _upgrade_masks(draft: Draft, index: int, node: Entry) -> None:
 
 
 def _repair_ports(draft: Draft, attention: list[tuple[int, Entry]], table: dict[int, Entry]) -> None:
-    """Of the ports that were written as Q, O or dQ, one kept the name, and the others' tensors have no port."""
+    """Restores ports that the frontend wrote as Q, O or dQ. One tensor got that name, and the others no port."""
     used = [uid for _, node in draft.entries("nodes") for uid in linked(node).values()]
     used += [uid for entry in table.values() if type(uid := entry.get("ragged_offset_uid")) is int]
     spare = [table[uid] for uid in sorted(table.keys() - used) if rank_four(table[uid], "dim")]
@@ -100,7 +100,7 @@ def _repair_ports(draft: Draft, attention: list[tuple[int, Entry]], table: dict[
 
 
 def _extra_role(entry: Entry, found_on: str, is_backward: bool) -> str | None:
-    """The port of a tensor that cannot be Q, O or dQ, or "?". Only names tell apart the ports of one shape."""
+    """Returns the port of a tensor that cannot be Q, O or dQ, or "?". Only names tell ports of one shape apart."""
     dim, name = rank_four(entry, "dim"), name_of(entry).lower()
     if entry.get("data_type") == "UINT8":
         return "Block_mask"

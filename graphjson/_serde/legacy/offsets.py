@@ -1,4 +1,4 @@
-"""Entries for the ragged offsets that a document left out."""
+"""Adds entries for the ragged offsets that a document left out."""
 
 from graphjson._diagnostics import JsonPath, listing, quote
 from graphjson._diagnostics.rules import legacy
@@ -7,11 +7,12 @@ from graphjson._ops import KINDS
 from graphjson._serde.legacy.draft import Draft, free_uids, linked, name_of, rank_four, shown
 from graphjson._serde.models import Entry
 
+_IN_DEVICE_MEMORY = {"is_virtual": False, "is_pass_by_value": False, "pass_by_value": None, "reordering_type": "NONE"}
 _MOST_LISTED = 4
 
 
 def add_offsets(draft: Draft, offset_type: str | None) -> None:
-    """With no type, the entries stand in for the real ones so that the rest can be checked, and there is an error."""
+    """Adds the missing entries. With no type that is an error, and they only let the rest be checked."""
     table, fresh = draft.table(), free_uids(draft)
     users: dict[int, list[tuple[int, Entry]]] = {}
     nested = {}
@@ -27,7 +28,9 @@ def add_offsets(draft: Draft, offset_type: str | None) -> None:
         index, first = group[0]
         draft.origins[len(draft.value["tensors"])] = draft.origins.get(index, ("tensors", index))
         batch = next((dim[0] for _, entry in group if (dim := rank_four(entry, "dim"))), None)
-        draft.value["tensors"].append(_offsets_entry(uid, name_of(first, "ragged_offset_name"), batch, offset_type))
+        name, dim = name_of(first, "ragged_offset_name"), [] if batch is None else [batch + 1, 1, 1, 1]
+        offsets = {"uid": uid, "data_type": (offset_type or "int64").upper(), "dim": dim, "stride": [1, 1, 1, 1]}
+        draft.value["tensors"].append(offsets | _IN_DEVICE_MEMORY | ({"name": name} if name else {}))
     if not users or offset_type:
         return
     if nested:
@@ -47,22 +50,8 @@ def _offsets_of(entry: Entry) -> str:
     return quote(name) if name else f"of {shown(entry)}"
 
 
-def _offsets_entry(uid: int, name: str, batch: int | None, offset_type: str | None) -> Entry:
-    return {
-        "uid": uid,
-        **({"name": name} if name else {}),
-        "data_type": (offset_type or "int64").upper(),
-        "dim": [] if batch is None else [batch + 1, 1, 1, 1],
-        "stride": [1, 1, 1, 1],
-        "is_virtual": False,
-        "is_pass_by_value": False,
-        "pass_by_value": None,
-        "reordering_type": "NONE",
-    }
-
-
 def warn_of_untraced_offsets(draft: Draft) -> None:
-    """For a writer that recorded no offsets at all: packed sequences need a padding mask, and tokens outermost."""
+    """Warns of attention that looks packed, with a padding mask and tokens outermost, but has no offsets."""
     table = draft.table()
     for index, node in draft.entries("nodes"):
         kind = KINDS.get(name_of(node, "tag"))

@@ -1,4 +1,4 @@
-"""From the tensor table of format 1.0, which is keyed by name or by uid, to that of 2.0."""
+"""Converts the tensor table of format 1.0, which is keyed by name or by uid, to that of 2.0."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,11 +6,12 @@ from typing import NamedTuple
 from graphjson._diagnostics import JsonPath, abridged, closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ir.scalars import SCALAR_TYPES
-from graphjson._serde.legacy.draft import SIDES, Draft, free_uids, name_of, objects, ports, shown
+from graphjson._serde.legacy.draft import SIDES, Draft, free_uids, name_of, ports, shown
 from graphjson._serde.models import Entry
 
 #: The types of `pass_by_value.index` up to frontend 1.7.
 _EARLIEST_SCALAR_TYPES = {0: "INT32", 1: "HALF", 2: "FLOAT", 3: "BFLOAT16"}
+_LEFT_OVER = (("name", ""), ("ragged_offset_name", ""), ("uid_assigned", True), ("uid_assigned", False))
 _MOST_LISTED = 4
 
 
@@ -29,12 +30,12 @@ class _Use(NamedTuple):
 
 
 def upgrade_table(draft: Draft, *, is_unversioned: bool) -> None:
-    """Make the table an array in which each tensor has a uid, and let the ports refer to those."""
+    """Makes the table an array in which each tensor has a uid, and lets the ports refer to those."""
     keyed: Entry = draft.value["tensors"]
     draft.value["tensors"] = list(keyed.values())
     draft.origins = {index: ("tensors", key) for index, key in enumerate(keyed)}
     entries = [entry for _, entry in draft.entries("tensors")]
-    peers = [peer for _, node in draft.entries("nodes") for _, peer in objects(node.get("peer_stats"))]
+    peers = draft.peers()
     for key, entry in keyed.items():
         if not isinstance(entry, dict):
             draft.give_up(structure.WRONG_VALUE.at(None, ("tensors", key), "a tensor must be an object"))
@@ -56,12 +57,7 @@ def upgrade_table(draft: Draft, *, is_unversioned: bool) -> None:
     _link_offsets(draft, [*unassigned, *(entry for entry in entries if entry["uid"] == 0)], fresh)
     for entry in entries + peers:
         _renumber_scalar(draft, entry, is_unversioned)
-        for key, left_over in (
-            ("name", ""),
-            ("ragged_offset_name", ""),
-            ("uid_assigned", True),
-            ("uid_assigned", False),
-        ):
+        for key, left_over in _LEFT_OVER:
             if entry.get(key) == left_over:
                 del entry[key]
 
@@ -115,7 +111,7 @@ def _check_merging(draft: Draft, key: str, uses: list[_Use], *, has_uid: bool) -
 
 
 def _link_offsets(draft: Draft, without_uid: list[Entry], fresh: Iterator[int]) -> None:
-    """Offsets with no uid are written as uid 0 and go by name. Those with no entry get a uid here, and one later."""
+    """Links the offsets that are written as uid 0, by name. Those with no entry get one in `add_offsets`."""
     uid_by_name = {name_of(entry): entry["uid"] for entry in without_uid}
     users: dict[str, list[tuple[int, Entry]]] = {}
     for index, entry in draft.entries("tensors"):

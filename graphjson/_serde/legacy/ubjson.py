@@ -1,4 +1,4 @@
-"""A reader of Universal Binary JSON, in time and memory that the input's size bounds."""
+"""Reads Universal Binary JSON, in time and memory that the input's size bounds."""
 
 import math
 import struct
@@ -12,7 +12,7 @@ _CONSTANTS = {"Z": None, "T": True, "F": False}
 
 
 def decode(data: bytes) -> Any:
-    """Raises ValueError, which names the cause. Infinities and NaN become None, as the frontend writes them in JSON."""
+    """Returns the value, with None for infinities and NaN as in the frontend's JSON. Raises ValueError."""
     decoder = _Decoder(data)
     value = decoder.value(decoder.marker(), 0)
     if decoder.offset < len(data):
@@ -36,7 +36,7 @@ class _Decoder:
         self.offset += found
         return found
 
-    def _fault(self, what: str) -> ValueError:
+    def _error(self, what: str) -> ValueError:
         return ValueError(f"it has {what} before byte {self.offset}")
 
     def marker(self) -> str:
@@ -48,7 +48,7 @@ class _Decoder:
         marker = self.marker()
         length: int = self.value(marker, 0) if marker in "iUIlL" else -1
         if length < 0:
-            raise self._fault("an invalid length")
+            raise self._error("an invalid length")
         return length
 
     def _text(self) -> str:
@@ -64,26 +64,26 @@ class _Decoder:
             return self._text() if marker == "S" else chr(self._take(1)[0])
         if marker == "H":  # digits; the frontend needs it only for a gid past 2^63
             if not (digits := self._text()).isdecimal() or len(digits) > 20:
-                raise self._fault("an invalid number")
+                raise self._error("an invalid number")
             return int(digits)
         if marker not in "[{":
-            raise self._fault(f"the unknown marker {marker!a}")
+            raise self._error(f"the unknown marker {marker!a}")
         if depth >= MAX_DEPTH:
-            raise self._fault(f"nesting deeper than the limit of {MAX_DEPTH}")
+            raise self._error(f"nesting deeper than the limit of {MAX_DEPTH}")
         if marker == "[":
             return [self.value(typed or self.marker(), depth + 1) for typed in self._members(b"]")]
         members = {}
         for typed in self._members(b"}"):
             if (key := self._text()) in members:
-                raise self._fault("a repeated key")
+                raise self._error("a repeated key")
             members[key] = self.value(typed or self.marker(), depth + 1)
         return members
 
     def _members(self, end: bytes) -> Iterator[str | None]:
-        """For each member of a container, the marker that they all share, if there is one."""
+        """Yields for each member of a container the marker that they all share, if there is one."""
         typed = self.marker() if self._skips(b"$") else None
         if typed in _CONSTANTS:
-            raise self._fault("a container of values that take no bytes")
+            raise self._error("a container of values that take no bytes")
         if self._skips(b"#"):
             yield from (typed for _ in range(self._length()))
         else:
