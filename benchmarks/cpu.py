@@ -1,27 +1,25 @@
-"""Reading, checking and writing documents, beside cudnn-frontend in the same run. Needs no GPU."""
+"""Times reading, checking and writing documents, beside cudnn-frontend in the same run. It needs no GPU."""
 
 import gc
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
+from itertools import cycle, islice
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import graphjson
-from benchmarks.documents import ATTENTION, chain
+from benchmarks.documents import ATTENTION, chain, long_log, real_graphs
 
 _LEAST_ROUNDS, _LEAST_SECONDS = 7, 5
-#: Small documents are timed in batches of about this many nodes, which the clock can resolve.
-_NODES_PER_BATCH = 1_000
-_SMALL_FILES = 1_000
+_FILES, _LOG_MEGABYTES, _NODES = 1_000, 20, 100_000
 _Job = Callable[[], object]
 
 _IMPORT_FRONTEND = """
@@ -31,10 +29,12 @@ import cudnn
 """
 _FRONTEND_SCRIPT = f"""{_IMPORT_FRONTEND}
 import sys
-graph = cudnn._pybind_module.backend_graph(sm_version=90)
-graph.deserialize(open(sys.argv[1]).read())
-graph.validate()
+for path in sys.argv[1:]:
+    graph = cudnn._pybind_module.backend_graph(sm_version=90)
+    graph.deserialize(open(path).read())
+    graph.validate()
 """
+_OURS, _THEIRS = (sys.executable, "-m", "graphjson"), (sys.executable, "-c", _FRONTEND_SCRIPT)
 
 
 class Row(NamedTuple):
@@ -58,7 +58,7 @@ def _figure(value: float) -> str:
 
 
 def _milliseconds(job: _Job, calls: int) -> float:
-    """Of one call. Freeing what the job returns is not timed."""
+    """Returns the time of one call. Freeing what the job returns is not timed."""
     gc.collect()
     start = perf_counter()
     results = [job() for _ in range(calls)]
@@ -66,7 +66,7 @@ def _milliseconds(job: _Job, calls: int) -> float:
 
 
 def median_round(one_round: Callable[[], tuple[float, float]]) -> tuple[float, float]:
-    """The two times of the round whose ratio is the median.
+    """Returns the two times of the round whose ratio is the median.
 
     A shared machine changes speed within seconds, so only times that were taken back to back are compared.
     """
@@ -74,11 +74,15 @@ def median_round(one_round: Callable[[], tuple[float, float]]) -> tuple[float, f
     rounds, deadline = [one_round()], perf_counter() + _LEAST_SECONDS
     while len(rounds) < _LEAST_ROUNDS or perf_counter() < deadline:
         rounds += one_round(), one_round()  # an odd number of rounds has a middle one
+    return _median_ratio(rounds)
+
+
+def _median_ratio(rounds: list[tuple[float, float]]) -> tuple[float, float]:
     return sorted(rounds, key=lambda times: times[0] / times[1])[len(rounds) // 2]
 
 
 def interleaved(ours: _Job, beside: _Job, *, calls: int = 1, repeats: int = 1) -> tuple[float, float]:
-    """The milliseconds of one call of each job. A much shorter `beside` is averaged over `repeats`."""
+    """Returns the milliseconds of one call of each job. A much shorter `beside` is averaged over `repeats`."""
     return median_round(
         lambda: (_milliseconds(ours, calls), mean(_milliseconds(beside, calls) for _ in range(repeats)))
     )
@@ -86,7 +90,7 @@ def interleaved(ours: _Job, beside: _Job, *, calls: int = 1, repeats: int = 1) -
 
 def _ours(text: str) -> graphjson.Graph:
     graph = graphjson.loads(text)
-    assert not graphjson.validate(graph)
+    assert all(finding.severity != "error" for finding in graphjson.validate(graph))
     return graph
 
 
@@ -97,75 +101,76 @@ def _theirs(text: str) -> Any:
     return graph
 
 
-def _read_and_write(name: str, text: str, nodes: int, targets: tuple[float | None, float | None]) -> tuple[Row, Row]:
-    calls = max(1, _NODES_PER_BATCH // nodes)
-    reading = interleaved(lambda: _ours(text), lambda: _theirs(text), calls=calls)
-    ours, theirs = _ours(text), _theirs(text)
-    writing = interleaved(lambda: graphjson.dumps(ours), lambda: repr(theirs), calls=calls)
-    return (
-        Row(f"`loads` and every check, {name}", *reading, "ms", targets[0]),
-        Row(f"`dumps`, {name}", *writing, "ms", targets[1]),
-    )
+def _frontend_accepts(text: str) -> bool:
+    try:
+        repr(_theirs(text))
+    except Exception:  # it raises several unrelated types
+        return False
+    return True
 
 
-def _build(nodes: int) -> graphjson.Graph:
-    graph = graphjson.Graph()
-    value = graph.tensor([2, 4, 16], "x")
-    for _ in range(nodes // 2):
-        value = graph.relu(value + graph.tensor([2, 4, 16]))
-    graph.output(value)
-    return graph
+def _run(folder: Path, *command: str | Path) -> bytes:
+    """Runs a command that must succeed. Both sides keep bytecode in `folder`, as an installed package has it."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    return subprocess.run(command, check=True, capture_output=True, env=environment).stdout
 
 
-def _growth(work: str, job: Callable[[Any], object], large_and_small: Iterable[object]) -> Row:
-    large, small = interleaved(*(partial(job, argument) for argument in large_and_small), repeats=10)
-    return Row(f"Growth of {work}: 100,000 nodes beside 10,000", large, small, "ms", 12)
-
-
-def _peak_memory(*command: str | Path) -> float:
-    """Runs a command that must succeed, and gives its peak memory in MB."""
+def _peak_memory(folder: Path, *command: str | Path) -> float:
+    """Returns a command's peak memory in MB."""
     # A child starts from its parent's peak, so a small launcher stands between this process and the measured one.
     launcher = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
     report = "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-    done = subprocess.run([sys.executable, "-c", launcher + report, *command], check=True, capture_output=True)
-    return int(done.stdout.split()[-1]) * 1024 / 1e6
+    return int(_run(folder, sys.executable, "-c", launcher + report, *command).split()[-1]) * 1024 / 1e6
 
 
-def _processes(folder: Path, largest: str) -> Iterator[Row]:
-    ours, theirs = (sys.executable, "-m", "graphjson", "validate"), (sys.executable, "-c", _FRONTEND_SCRIPT)
-    large, many = folder / "large.json", folder / "many"
-    large.write_text(largest)
-    many.mkdir()
-    for index in range(_SMALL_FILES):
-        shutil.copy(ATTENTION, many / f"{index}.json")
-    yield Row("Peak memory, 100,000 nodes", _peak_memory(*ours, large), _peak_memory(*theirs, large), "MB", 1)
+def _in_process(texts: list[str]) -> Iterator[Row]:
+    def per_graph(work: str, ours: _Job, theirs: _Job) -> Row:
+        first, second = (total / len(texts) for total in interleaved(ours, theirs))
+        return Row(f"{work}, mean of {len(texts)} real graphs", first, second, "ms", None)
 
-    one, peer, all_files = (
-        partial(subprocess.run, command, check=True, capture_output=True)
-        for command in [(*ours, ATTENTION), (*theirs, ATTENTION), (*ours, many)]
-    )
-    yield Row("The whole process, one small file", *interleaved(one, peer), "ms", 3.5)
-    yield Row(f"{_SMALL_FILES:,} small files in one call, beside one file", *interleaved(all_files, one), "ms", 4)
+    yield per_graph("`loads` and `validate`", lambda: list(map(_ours, texts)), lambda: list(map(_theirs, texts)))
+    ours, theirs = list(map(_ours, texts)), list(map(_theirs, texts))
+    yield per_graph("`dumps`", lambda: list(map(graphjson.dumps, ours)), lambda: list(map(repr, theirs)))
 
 
-def rows() -> Iterator[Row]:
+def _whole_processes(folder: Path, texts: list[str]) -> Iterator[Row]:
+    files = [folder / f"{index}.json" for index in range(_FILES)]
+    for path, text in zip(files, islice(cycle(texts), _FILES), strict=True):
+        path.write_text(text)
+    for work, paths, target in (("one file", [ATTENTION], 1.25), (f"{_FILES:,} files", files, None)):
+        ours, theirs = partial(_run, folder, *_OURS, "validate", *paths), partial(_run, folder, *_THEIRS, *paths)
+        yield Row(f"The whole process, {work}", *interleaved(ours, theirs), "ms", target)
+
+
+def _extract(folder: Path) -> str:
+    log = folder / "long.log"
+    megabytes = log.write_bytes(long_log(_LOG_MEGABYTES)) / 1e6
+    jobs = [partial(_run, folder, *_OURS, "extract", log, "-o", folder / f"extracted{n}") for n in range(3)]
+    speed = megabytes * 1000 / median(_milliseconds(job, 1) for job in jobs)
+    return f"| `extract`, a log of {megabytes:.0f} MB | {_figure(speed)} MB/s | | | none |"
+
+
+def _long_chain(folder: Path) -> Iterator[Row]:
+    large, small, path = chain(_NODES), chain(_NODES // 10), folder / "chain.json"
+    jobs = partial(_ours, large), partial(_theirs, large), lambda: [_ours(small) for _ in range(10)]
+    rounds = [[_milliseconds(job, 1) for job in jobs] for _ in range(3)]
+    yield Row(f"`loads` and `validate`, {_NODES:,} nodes", *_median_ratio([(a, b) for a, b, _ in rounds]), "ms", 1.5)
+    growth = _median_ratio([(a, c) for a, _, c in rounds])
+    yield Row(f"The same, beside ten times {_NODES // 10:,} nodes", *growth, "ms", 1.2)
+    path.write_text(large)
+    peaks = _peak_memory(folder, *_OURS, "validate", path), _peak_memory(folder, *_THEIRS, path)
+    yield Row(f"Peak memory, {_NODES:,} nodes", *peaks, "MB", 1)
+
+
+def rows() -> Iterator[Row | str]:
     exec(_IMPORT_FRONTEND, {})
-    chains = {nodes: chain(nodes) for nodes in (1_000, 10_000, 100_000)}
-    pairs = [_read_and_write("ragged attention", ATTENTION.read_text(), 10, (1, 1))]
-    pairs += [_read_and_write(f"{nodes:,} nodes", text, nodes, (0.75, 0.5)) for nodes, text in chains.items()]
-    pairs += [
-        _read_and_write(f"{nodes:,} nodes left to inference", chain(nodes, inferred=False), nodes, (0.75, 0.5))
-        for nodes in chains
-    ]
-    pairs.append(_read_and_write("10,000 nodes, no two alike", chain(10_000, all_different=True), 10_000, (None, None)))
-    for column in zip(*pairs, strict=True):
-        yield from column
-    sizes = (100_000, 10_000)
-    yield _growth("`loads` and every check", _ours, [chains[nodes] for nodes in sizes])
-    yield _growth("`dumps`", graphjson.dumps, [_ours(chains[nodes]) for nodes in sizes])
-    yield _growth("the builder", _build, sizes)
-    with tempfile.TemporaryDirectory() as folder:
-        yield from _processes(Path(folder), chains[100_000])
+    texts = list(filter(_frontend_accepts, real_graphs()))
+    yield from _in_process(texts)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        yield from _whole_processes(folder, texts)
+        yield _extract(folder)
+        yield from _long_chain(folder)
 
 
 def _processor() -> str:
@@ -174,7 +179,7 @@ def _processor() -> str:
 
 
 def main() -> None:
-    packages = ", ".join(f"{name} {version(name)}" for name in ("pydantic", "nvidia-cudnn-frontend"))
+    packages = ", ".join(f"{name} {version(name)}" for name in ("pydantic", "jiter", "nvidia-cudnn-frontend"))
     print(f"{_processor()}, {os.cpu_count()} cores; Python {platform.python_version()}, {packages}\n")
     print("| Work | graphjson | Beside | Ratio | Target |\n|---|---|---|---|---|")
     for row in rows():

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import graphjson
-from graphjson._ir.scalars import Float32
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 ATTENTION = FIXTURES / "graphs/sdpa_ragged_shared_offset.json"
@@ -13,23 +12,25 @@ ATTENTION = FIXTURES / "graphs/sdpa_ragged_shared_offset.json"
 _MODES = ("ADD", "RELU_FWD", "MUL", "TANH_FWD")
 
 
-def chain(length: int, *, inferred: bool = True, all_different: bool = False) -> str:
-    """Pointwise nodes in a row, every other one with a second operand of its own.
+def real_graphs() -> list[str]:
+    return [path.read_text() for path in sorted(FIXTURES.glob("graphs/*.json"))]
 
-    Unless `inferred`, the types and the shapes of the results are left empty, as before the frontend's `validate`.
-    Real graphs repeat their layers, and graphjson checks equal nodes once. With `all_different` no two are equal.
-    """
+
+def long_log(megabytes: int) -> bytes:
+    """Repeats the recorded logs of cudnn-frontend, JAX and PyTorch up to at least the given size."""
+    logs = b"".join(path.read_bytes() for path in sorted(FIXTURES.glob("logs/*.log")))
+    return logs * (1 + megabytes * 10**6 // len(logs))
+
+
+def chain(length: int) -> str:
+    """Returns a document of pointwise nodes in a row, every other one with a second operand of its own."""
     document = json.loads((FIXTURES / "graphs/pointwise_add.json").read_text())
     node, tensor = document["nodes"][0], document["tensors"][0]
-    virtual: dict[str, Any] = {"is_virtual": True}
-    if not inferred:
-        node["compute_data_type"] = tensor["data_type"] = None
-        virtual |= {"dim": [], "stride": []}
     nodes: list[dict[str, Any]] = []
     tensors = [tensor | {"uid": 1, "name": "x"}]
 
     def new_tensor(name: str, *, is_virtual: bool) -> int:
-        tensors.append(tensor | {"uid": len(tensors) + 1, "name": name} | (virtual if is_virtual else {}))
+        tensors.append(tensor | {"uid": len(tensors) + 1, "name": name, "is_virtual": is_virtual})
         return len(tensors)
 
     for index in range(length):
@@ -37,7 +38,6 @@ def chain(length: int, *, inferred: bool = True, all_different: bool = False) ->
         if index % 2 == 0:
             inputs["IN_1"] = new_tensor(f"operand{index}", is_virtual=False)
         outputs = {"OUT_0": new_tensor(f"{index}::OUT_0", is_virtual=index < length - 1)}
-        clip = Float32.of(index).digits if all_different else None
         links = {"name": str(index), "inputs": inputs, "outputs": outputs}
-        nodes.append(node | links | {"mode": _MODES[index % len(_MODES)], "relu_upper_clip": clip})
+        nodes.append(node | links | {"mode": _MODES[index % len(_MODES)]})
     return graphjson.dumps(graphjson.loads(json.dumps(document | {"nodes": nodes, "tensors": tensors})))

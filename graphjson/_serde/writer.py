@@ -76,7 +76,7 @@ def _tensor(tensor: Tensor, uid_of: Mapping[Tensor, int]) -> Entry:
         "uid": uid_of[tensor],
     }
     for key, default in TENSOR_DEFAULTS.items():
-        if (value := getattr(tensor, key)) != default:
+        if (value := getattr(tensor, key)) not in (default, None):
             entry[key] = value
     if isinstance(scalar, Embedded):
         index = SCALAR_TYPES.index(scalar.data_type)

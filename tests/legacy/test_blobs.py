@@ -98,9 +98,17 @@ def test_counted_and_typed_containers():
     assert ubjson.decode(data) == {"a": [256, -2], "b": ["x", None, 42]}
 
 
-def test_no_damage_raises(tmp_path):
-    rng = random.Random(0)
+def test_a_damaged_blob_is_refused_with_a_finding_or_read_as_a_graph(tmp_path):
+    rng, refused = random.Random(0), 0
     for _ in range(200):
         data = bytearray(PLAN.read_bytes())
         data[rng.randrange(len(data))] = rng.choice(b"\0\xffiUSZT[]{}#$H")
-        assert all(finding.message for finding in findings(data, tmp_path))
+        reported = {(finding.code, finding.pointer) for finding in findings(data, tmp_path)}
+        try:
+            graph = graphjson.loads(bytes(data))
+        except graphjson.GraphError as error:
+            refused += 1
+            assert set() < {(finding.code, finding.pointer) for finding in error.diagnostics} <= reported
+        else:
+            assert [node.tag for node in graph.nodes] == ["CONV_FPROP", "POINTWISE", "POINTWISE"]
+    assert 0 < refused < 200

@@ -268,17 +268,26 @@ def places(value):
 
 
 @pytest.mark.parametrize("path", FORMAT_1, ids=fixture_id)
-def test_no_damage_raises(path):
+def test_a_damaged_document_is_refused_with_a_finding_or_upgraded_to_one_that_loads(path):
     rng, original = random.Random(path.stem), document(fixture_id(path))
     for _ in range(40):
         doc = copy.deepcopy(original) | {"cudnn_frontend_version": rng.choice([10700, 11800, 12600])}
         for container, key in rng.sample(list(places(doc)), 2):
             container[key] = rng.choice([None, True, -1, 0, 1.5, 2**70, "", "q", [], [[]], {}, {"a": 1}])
         doc["tensors"] = doc["tensors"] if rng.random() < 0.98 else 5
-        assert all(finding.message for finding in graphjson.validate(doc))
+        reported = {(finding.code, finding.pointer) for finding in graphjson.validate(doc)}
+        try:
+            upgraded = graphjson.dumps(graphjson.loads(json.dumps(doc), offset_type="int32"))
+        except graphjson.GraphError:
+            with pytest.raises(graphjson.GraphError) as refusal:
+                graphjson.loads(json.dumps(doc))
+            assert set() < {(finding.code, finding.pointer) for finding in refusal.value.diagnostics} <= reported
+        else:
+            assert json.loads(upgraded)["json_version"] == "2.0"
+            assert graphjson.dumps(graphjson.loads(upgraded)) == upgraded
 
 
-def test_a_current_document_does_not_load_the_older_readers():
+def test_a_current_document_does_not_load_the_legacy_readers():
     script = "import sys, graphjson; graphjson.validate(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script, path_of("sdpa")], capture_output=True, text=True).stdout
     assert "graphjson._verify" in loaded and "_serde.legacy" not in loaded

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import graphjson
-from graphjson._serde.json_text import MAX_BYTES, MAX_DEPTH
+from graphjson._serde.json_text import MAX_BYTES, MAX_DEPTH, TOO_LARGE
 from tests.support import document, found, path_of
 
 SAVED_AS = {
@@ -62,11 +62,29 @@ def test_a_file_past_the_size_limit_is_refused_unread(tmp_path):
     assert found(path) == [("GJ103", "")]
 
 
-@pytest.mark.parametrize("name", ["o", "\\u003a"], ids=["plain", "an escaped colon makes up for the lost one"])
-def test_a_repeated_key_is_found_at_its_last_use(name, tmp_path):
+@pytest.mark.parametrize(
+    ("before", "after", "pointer"),
+    [
+        ('"gid": ', '"gid": 1e999, "x": ', "/gid"),
+        ('"uid": 3', '"uid": -1e999', "/tensors/2/uid"),
+        ('"gid": ', '"behavior_notes": [1e999], "gid": ', "/behavior_notes/0"),
+        ('"cudnn_frontend_version": 13501', '"cudnn_frontend_version": 13600, "new": 1e999', "/new"),
+    ],
+)
+def test_a_number_beyond_a_double_is_an_error_wherever_it_is(before, after, pointer):
+    with pytest.raises(graphjson.GraphError) as error:
+        graphjson.loads(path_of("sdpa").read_text().replace(before, after))
+    assert [(d.pointer, d.message) for d in error.value.diagnostics] == [(pointer, TOO_LARGE)]
+
+
+def test_a_syntax_error_after_a_repeated_key_is_the_one_reported():
+    with pytest.raises(graphjson.GraphError, match="truncated"):
+        graphjson.loads('{"nodes": [], "nodes": [')
+
+
+def test_a_repeated_key_is_found_at_its_last_use(tmp_path):
     path = tmp_path / "graph.json"
-    text = path_of("sdpa").read_text().replace('"name": "o"', f'"name": "{name}"')
-    path.write_text(text.replace('"Q": 3,', '"Q": 3,\n"\\u0051": 2,'))
+    path.write_text(path_of("sdpa").read_text().replace('"Q": 3,', '"Q": 3,\n"\\u0051": 2,'))
     (finding,) = graphjson.validate(path)
     assert (finding.code, finding.pointer, finding.column) == ("GJ102", "/nodes/0/inputs/Q", 1)
 
