@@ -145,7 +145,8 @@ def _whole_processes(folder: Path, texts: list[str]) -> Iterator[Row]:
 def _extract(folder: Path) -> str:
     log = folder / "long.log"
     megabytes = log.write_bytes(long_log(_LOG_MEGABYTES)) / 1e6
-    jobs = [partial(_run, folder, *_OURS, "extract", log, "-o", folder / f"extracted{n}") for n in range(3)]
+    extract = partial(_run, folder, *_OURS, "extract", log, "--offset-type", "int32", "-o")
+    jobs = [partial(extract, folder / f"extracted{index}") for index in range(3)]
     speed = megabytes * 1000 / median(_milliseconds(job, 1) for job in jobs)
     return f"| `extract`, a log of {megabytes:.0f} MB | {_figure(speed)} MB/s | | | none |"
 

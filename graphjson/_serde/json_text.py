@@ -99,9 +99,7 @@ def _syntax_error(text: str, report: str) -> UnreadableText:
     if match is None:
         return UnreadableText(structure.SYNTAX, "the text is not valid Unicode")
     cause, line_number, byte_column = match[1], int(match[2]), int(match[3])
-    start = 0
-    for _ in range(line_number - 1):
-        start = text.index("\n", start) + 1
+    start = len(text) - len(text.split("\n", line_number - 1)[-1])
     before = text[start : start + byte_column].encode()[: max(byte_column - 1, 0)]
     offset = start + len(before.decode(errors="ignore"))
     if cause.startswith("recursion limit"):

@@ -1,17 +1,20 @@
 """Deserializes a JSON value in format 2.0 into a linked graph."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from graphjson._diagnostics.rules import structure
-from graphjson._ir import Context, Graph, Node, Op, Tensor
+from graphjson._diagnostics import JsonPath, quote
+from graphjson._diagnostics.rules import ragged, structure
+from graphjson._ir import Context, Graph, Node, Op, Tensor, label
 from graphjson._ir.graph import Envelope, reachable
+from graphjson._ir.links import duplicate_uid, offset_cycles
 from graphjson._ir.op import defaults_of
+from graphjson._ir.scalars import SCALAR_TYPES, Constant, Embedded
 from graphjson._ir.tensor import ExtraFields
 from graphjson._ops import KINDS, Opaque
 from graphjson._serde.entries import EntryValidator, owner_of
-from graphjson._serde.models import ENVELOPE_KEYS, ContextEntry, DocumentEntry, Entry
-from graphjson._serde.tensor_table import TensorTable
+from graphjson._serde.models import ENVELOPE_KEYS, TENSOR_DEFAULTS, ContextEntry, DocumentEntry, Entry, TensorEntry
 
 _CONTEXT_KEYS = frozenset(ContextEntry.__annotations__) - {"name"}
 
@@ -33,7 +36,7 @@ class Reader:
         envelope = self._validator.validate(DocumentEntry, document, ())
         if not isinstance(document.get("tensors"), list):
             return
-        self._table = TensorTable(document["tensors"], graph, self._validator)
+        self._table = _TensorTable(document["tensors"], graph, self._validator)
         self.tensors = self._table.in_order
         if envelope:
             graph._envelope = _envelope(*envelope, uids=list(self._table.by_uid))
@@ -96,3 +99,120 @@ def _envelope(entry: Entry, unknown: Entry, uids: list[int]) -> Envelope:
         table_order=() if uids == sorted(uids) else tuple(uids),
         extra=_extra(redundant, unknown, ENVELOPE_KEYS.difference(entry)),
     )
+
+
+class _TensorTable:
+    """Holds a document's tensors by uid, except the invalid ones and those that are ragged over one."""
+
+    def __init__(self, written: list[Any], owner: Graph, validator: EntryValidator) -> None:
+        self.by_uid: dict[int, Tensor] = {}
+        #: The tensor made of each entry, or None.
+        self.in_order: list[Tensor | None] = []
+        #: The uids that have a finding already. None stands for an entry with no readable uid.
+        self._invalid: set[int | None] = set()
+        self._owner, self._findings = owner, validator.findings
+        self._peers: dict[int, tuple[Entry, Tensor]] = {}
+
+        ragged_entries = []
+        for index, entry in enumerate(written):
+            valid = validator.validate(TensorEntry, entry, path := ("tensors", index))
+            self.in_order.append(tensor := valid and self._tensor(*valid, path))
+            if tensor is None:
+                uid = entry.get("uid") if isinstance(entry, dict) else None
+                self._invalid.add(uid if type(uid) is int else None)
+            elif (first := self.by_uid.setdefault(entry["uid"], tensor)) is not tensor:
+                self._findings.append(duplicate_uid(first, tensor))
+                self._invalid.add(tensor.uid)
+            elif "ragged_offset_uid" in entry:
+                ragged_entries.append((tensor, entry))
+        self._link_offsets(ragged_entries)
+        self._drop_invalid(ragged_entries)
+
+    def mark_missing(self, uid: int) -> bool:
+        """Records a uid that is not in the table, and returns whether no earlier finding accounts for that."""
+        is_first = self._invalid.isdisjoint((uid, None))
+        self._invalid.add(uid)
+        return is_first
+
+    def _tensor(self, entry: Entry, unknown: Entry, path: JsonPath) -> Tensor | None:
+        tensor = Tensor(
+            entry["dim"], entry["stride"], entry["data_type"], "", entry["uid"], entry["is_virtual"],
+            entry["is_pass_by_value"], entry["reordering_type"], _owner=self._owner,
+        )  # fmt: skip
+        redundant = {"uid_assigned": entry["uid_assigned"]} if "uid_assigned" in entry else {}
+        for key, default in TENSOR_DEFAULTS.items():
+            if key in entry:
+                setattr(tensor, key, entry[key])
+                if entry[key] == default:
+                    redundant[key] = default
+        embedded, constant = entry["pass_by_value"], entry.get("compile_time_constant_value")
+        if entry.get("has_compile_time_constant", False) != bool(constant) or (constant and embedded):
+            message = "a constant has has_compile_time_constant true, its value, and a null pass_by_value"
+            self._findings.append(structure.WRONG_VALUE.at(None, path, f"{label(tensor)}: {message}"))
+            return None
+        if embedded:
+            tensor.scalar = Embedded(SCALAR_TYPES[embedded["index"]], embedded["value"])
+        if constant:
+            tensor.scalar = Constant(constant["type"], constant["raw"])
+        elif "has_compile_time_constant" in entry:
+            redundant["has_compile_time_constant"] = False
+        if "ragged_offset_name" in entry and "ragged_offset_uid" not in entry:
+            redundant["ragged_offset_name"] = entry["ragged_offset_name"]
+            message = f"{label(tensor)} has a ragged_offset_name but no ragged_offset_uid, so it is dense"
+            self._findings.append(ragged.OFFSETS_NAME.at(None, (*path, "ragged_offset_name"), message))
+        if redundant or unknown:
+            tensor._extra = ExtraFields(redundant, unknown)
+        return tensor
+
+    def _link_offsets(self, entries: list[tuple[Tensor, Entry]]) -> None:
+        for tensor, entry in entries:
+            uid, written_name = entry["ragged_offset_uid"], entry.get("ragged_offset_name")
+            offsets = tensor.ragged_offset = self.by_uid.get(uid)
+            if offsets is None:
+                if self.mark_missing(uid):
+                    missing = label(Tensor(uid=uid, name=written_name or ""))
+                    message = f"{label(tensor)} is ragged over {missing}, which is not in the tensor table"
+                    self._findings.append(ragged.OFFSETS_MISSING.at(tensor, ("ragged_offset_uid",), message))
+            elif written_name != (offsets.name or None):
+                self._record_offsets_name(tensor, offsets, written_name)
+        for cycle in offset_cycles([tensor for tensor, _ in entries]):
+            self._findings.append(cycle)
+            self._invalid.add(getattr(cycle.subject, "uid", None))
+
+    def _record_offsets_name(self, tensor: Tensor, offsets: Tensor, written: str | None) -> None:
+        extra = tensor._extra or ExtraFields()
+        if written is None:
+            tensor._extra = replace(extra, absent=frozenset({"ragged_offset_name"}))
+            return
+        tensor._extra = replace(extra, redundant={**extra.redundant, "ragged_offset_name": written})
+        if written != offsets.name and offsets is not tensor:
+            message = f"{label(tensor)} calls its offsets {quote(written)}, but they are {label(offsets)}"
+            self._findings.append(ragged.OFFSETS_NAME.at(tensor, ("ragged_offset_name",), message))
+
+    def _drop_invalid(self, ragged_entries: list[tuple[Tensor, Entry]]) -> None:
+        users: dict[int, list[int]] = {}
+        for _, entry in ragged_entries:
+            users.setdefault(entry["ragged_offset_uid"], []).append(entry["uid"])
+        pending = [uid for uid in self._invalid if uid is not None]
+        while pending:
+            uid = pending.pop()
+            self._invalid.add(uid)
+            self.by_uid.pop(uid, None)
+            pending += users.pop(uid, [])
+
+    def read_peers(self, entries: list[Entry], node: int) -> tuple[Tensor, ...]:
+        """Reads a node's `peer_stats`. They are not in the table: nodes that share one each hold its whole entry."""
+        peers = []
+        for index, entry in enumerate(entries):
+            path = ("nodes", node, "peer_stats", index)
+            seen_entry, first = self._peers.get(entry["uid"], (None, self.by_uid.get(entry["uid"])))
+            if (tensor := first if entry == seen_entry else self._tensor(entry, {}, path)) is None:
+                continue
+            if first not in (None, tensor):
+                self._findings.append(replace(duplicate_uid(first, tensor), subject=None, path=(*path, "uid")))
+            elif "ragged_offset_uid" in entry:
+                self._findings.append(ragged.NO_RAGGED_MEANING.at(None, path, f"peer_stats {label(tensor)} is ragged"))
+            else:
+                self._peers[entry["uid"]] = entry, tensor
+                peers.append(tensor)
+        return tuple(peers)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from graphjson._ir import Graph
+from graphjson._ir import Graph, Node, Tensor
 from graphjson._ir.tensor import ExtraFields
 from graphjson._passes.normalize import normalize
 from graphjson._serde.json_text import render
@@ -13,10 +13,9 @@ def upgraded(graph: Graph) -> bytes:
     """Returns the document of the normalized graph, with every key that the newest frontend needs."""
     graph, copies = graph.clone()
     normalize(graph)
-    for tensor in copies.values():
-        tensor._extra = _only_unknown(tensor._extra)
-    for node in graph.nodes:
-        node._extra = _only_unknown(node._extra)
+    items: list[Node | Tensor] = [*graph.nodes, *copies.values()]
+    for item in items:
+        item._extra = _only_unknown(item._extra)
     graph.context = replace(graph.context, _extra=_only_unknown(graph.context._extra))
     if extra := graph._envelope.extra:
         schema = {key: value for key, value in extra.redundant.items() if key == "$schema"}

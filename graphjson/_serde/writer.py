@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
 
 from graphjson._ir import Context, Graph, Node, Tensor
 from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND, reachable, uids
@@ -65,7 +64,7 @@ def _node(node: Node, uid_of: Mapping[Tensor, int]) -> Entry:
 
 def _tensor(tensor: Tensor, uid_of: Mapping[Tensor, int]) -> Entry:
     scalar, offsets, extra = tensor.scalar, tensor.ragged_offset, tensor._extra
-    entry: dict[str, Any] = {
+    entry: Entry = {
         "data_type": tensor.data_type or None,
         "dim": list(tensor.dim),
         "is_pass_by_value": bool(tensor.is_pass_by_value),

@@ -83,9 +83,8 @@ def size_in_bytes(tensor: Tensor) -> int | None:
     if tensor.data_type is None or not is_laid_out(tensor):
         return None
     dim, stride = tensor.dim, tensor.stride
-    if tensor.ragged_offset is not None:
-        return byte_size(tensor.data_type, dim[0] * span(dim[1:], stride[1:]))
-    return byte_size(tensor.data_type, span(dim, stride))
+    elements = dim[0] * span(dim[1:], stride[1:]) if tensor.ragged_offset else span(dim, stride)
+    return byte_size(tensor.data_type, elements)
 
 
 def extras(tensor: Tensor) -> list[str]:

@@ -10,6 +10,7 @@ from graphjson._show.picture import COLOURS, RAGGED_COLOUR, Arrow, Box, Picture
 
 _FONT_SIZE, _CHARACTER, _LINE, _PORT_ROW = 12, 7.3, 15, 20
 _PADDING, _MARGIN, _COLUMN_GAP = 8, 16, 64
+_BEND = _COLUMN_GAP * 0.6
 _INK, _FAINT_INK = "#18181b", "#52525b"
 
 
@@ -101,8 +102,7 @@ def _arrow(arrow: Arrow, route: Route, lefts: list[float]) -> str:
         x, y = lefts[tail.column + 1] - _COLUMN_GAP, tail.y + at_tail
         next_x, next_y = lefts[head.column], head.y + at_head
         steps.append(f"{'L' if steps else 'M'}{x:.0f} {y:.0f}")
-        bend = _COLUMN_GAP * 0.6
-        steps.append(f"C{x + bend:.0f} {y:.0f} {next_x - bend:.0f} {next_y:.0f} {next_x:.0f} {next_y:.0f}")
+        steps.append(f"C{x + _BEND:.0f} {y:.0f} {next_x - _BEND:.0f} {next_y:.0f} {next_x:.0f} {next_y:.0f}")
     return _path("".join(steps), is_ragged=arrow.is_ragged)
 
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from graphjson._analysis.ordering import canonical_order
+from graphjson._analysis.canonical import canonical_order
 
 
 def ring(size, start=0):

@@ -5,7 +5,7 @@ import struct
 import pytest
 
 import graphjson
-from graphjson._serde.legacy import ubjson
+from graphjson._serde.legacy.blobs import UbjsonReader
 from tests.analysis.edits import changes
 from tests.support import FIXTURES, cli, document, path_of
 
@@ -95,7 +95,9 @@ def test_a_blob_with_no_graph_is_refused_with_the_cause(data, cause, tmp_path):
 
 def test_counted_and_typed_containers():
     data = b"{#i\x02i\x01a[$I#i\x02\x01\x00\xff\xfei\x01b[NCxd\x7f\x80\x00\x00Hi\x0242]"
-    assert ubjson.decode(data) == {"a": [256, -2], "b": ["x", None, 42]}
+    reader = UbjsonReader(data)
+    assert reader.value(reader.marker(), 0) == {"a": [256, -2], "b": ["x", None, 42]}
+    assert reader.offset == len(data)
 
 
 def test_a_damaged_blob_is_refused_with_a_finding_or_read_as_a_graph(tmp_path):

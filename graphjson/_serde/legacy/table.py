@@ -84,10 +84,6 @@ def _uses(draft: Draft, keyed: Entry) -> dict[str, list[_Use]]:
     return uses
 
 
-def _listed(uses: list[_Use]) -> str:
-    return listing(abridged(uses, _MOST_LISTED))
-
-
 def _check_merging(draft: Draft, key: str, uses: list[_Use], *, has_uid: bool) -> None:
     if len(uses) == 1 or not any(use.is_by_name for use in uses):
         return
@@ -103,15 +99,17 @@ def _check_merging(draft: Draft, key: str, uses: list[_Use], *, has_uid: bool) -
     else:
         if len(readers) > 1:
             rule = legacy.SHARING_UNRECORDED if has_uid and key else legacy.MAY_HAVE_MERGED
-            message = f"{name} feeds {_listed(readers)}; two tensors of that name may have merged into one"
+            places = listing(abridged(readers, _MOST_LISTED))
+            message = f"{name} feeds {places}; two tensors of that name may have merged into one"
             draft.findings.append(rule.at(None, ("tensors", key), message))
         return
-    message = f"{evidence} {_listed(clash)}: several tensors merged into one entry, and only the last is left"
+    places = listing(abridged(clash, _MOST_LISTED))
+    message = f"{evidence} {places}: several tensors merged into one entry, and only the last is left"
     draft.give_up(legacy.MERGED_TENSORS.at(None, clash[1].path, message))
 
 
 def _link_offsets(draft: Draft, without_uid: list[Entry], fresh: Iterator[int]) -> None:
-    """Links the offsets that are written as uid 0, by name. Those with no entry get one in `add_offsets`."""
+    """Links the offsets that are written as uid 0, by name. Those with no entry get one in a later step."""
     uid_by_name = {name_of(entry): entry["uid"] for entry in without_uid}
     users: dict[str, list[tuple[int, Entry]]] = {}
     for index, entry in draft.entries("tensors"):
