@@ -94,7 +94,7 @@ class Graph:
     def _uses(self) -> Uses:
         """Returns the graph's own index. It is made again after any change to the nodes or their ports by hand."""
         if index := self._index:
-            if not index.is_stale and getattr(self.nodes, "watcher", None) is index:
+            if not index.is_stale and getattr(self.nodes, "watcher", None) is self._index:
                 return index
             index.is_stale = True
         if not isinstance(self.nodes, WatchedList):

@@ -180,8 +180,11 @@ def _explain_unreadable(document: Document, data: bytes, error: json_text.Unread
     if other := _other_file(data):
         document.findings, document.text = [other], ""
         return
+    from graphjson._serde.logs import Logged, scan
+
     finding = error.finding
-    if finding.rule is structure.SYNTAX and (line := _logged_graph(data)):
+    lines = (found.line for found in scan(io.BytesIO(data)) if isinstance(found, Logged) and found.is_whole)
+    if finding.rule is structure.SYNTAX and (line := next(lines, None)):
         advice = f"`graphjson extract` takes graphs out of a log or other text, and finds one on line {line}."
         is_general = finding.help in (structure.SYNTAX.help, json_text.IF_LOG) or not document.text
         finding = replace(finding, help=advice if is_general else f"{finding.help} {advice}")
@@ -193,13 +196,6 @@ def _explain_unreadable(document: Document, data: bytes, error: json_text.Unread
 def _other_file(data: bytes) -> Finding | None:
     kind = file_kind(data)
     return kind and structure.SYNTAX.at(None, (), f"this is {kind.name}, not a graph document", kind.help)
-
-
-def _logged_graph(data: bytes) -> int | None:
-    """Returns the line of the first whole graph that `extract` would find."""
-    from graphjson._serde.logs import Logged, scan
-
-    return next((found.line for found in scan(io.BytesIO(data)) if isinstance(found, Logged) and found.is_whole), None)
 
 
 def _upgraded_value(document: Document, offset_type: OffsetType | None) -> Entry | None:

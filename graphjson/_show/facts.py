@@ -19,7 +19,6 @@ class Facts:
     """Names the roles and layouts of a graph's tensors, which depend on the nodes around them."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
         self._outputs = set(graph.outputs)
         self._usual: dict[Tensor, tuple[str, str] | None] = {}
         for node in graph.nodes:

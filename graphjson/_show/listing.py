@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from graphjson._analysis import meaning
 from graphjson._diagnostics import listing, printable, quote
-from graphjson._ir import Graph, Tensor, label
+from graphjson._ir import Graph, Node, Tensor, label
 from graphjson._ir.graph import reachable
 from graphjson._show.facts import Facts, attributes, extras, size_in_bytes
 
@@ -12,13 +12,13 @@ _HEADINGS = ("uid", "name", "role", "type", "dim", "stride", "layout", "bytes", 
 
 
 def as_text(graph: Graph, *, is_valid: bool) -> str:
-    facts = Facts(graph)
+    facts, flops = Facts(graph), {node: node.op.flops(node) for node in graph.nodes if is_valid}
     tensors = sorted(reachable(graph, peer_stats=True), key=lambda tensor: tensor.uid or 0)
     sections = (
         _context(graph),
-        _nodes(graph, is_valid),
+        _nodes(graph, flops),
         table([_HEADINGS, *(_row(facts, tensor) for tensor in tensors)]),
-        _totals(facts, tensors) if is_valid else ["The graph is invalid, so it is filled in only in part."],
+        _totals(facts, tensors, flops) if is_valid else ["The graph is invalid, so it is filled in only in part."],
     )
     return "\n".join(filter(None, ("".join(f"{printable(line)}\n" for line in lines) for lines in sections)))
 
@@ -38,9 +38,9 @@ def _context(graph: Graph) -> Iterator[str]:
     yield f"graph{f' {quote(context.name)}' if context.name else ''}: {stated or 'no default types'}"
 
 
-def _nodes(graph: Graph, is_valid: bool) -> Iterator[str]:
+def _nodes(graph: Graph, flops: dict[Node, int | None]) -> Iterator[str]:
     for index, node in enumerate(graph.nodes):
-        name, count = f" {quote(node.name)}" if node.name else "", node.op.flops(node) if is_valid else None
+        name, count = f" {quote(node.name)}" if node.name else "", flops.get(node)
         yield f"node {index}: {meaning.kind(node)}{name}" + (f", {count:,} FLOPs" if count else "")
         if stated := attributes(node, graph):
             yield f"    {', '.join(stated)}"
@@ -62,12 +62,12 @@ def _row(facts: Facts, tensor: Tensor) -> tuple[str, ...]:
     )
 
 
-def _totals(facts: Facts, tensors: Iterable[Tensor]) -> Iterator[str]:
+def _totals(facts: Facts, tensors: Iterable[Tensor], flops: dict[Node, int | None]) -> Iterator[str]:
     sizes = dict.fromkeys(("input", "output", "virtual", "scalar"), 0)
     for tensor in tensors:
         sizes[facts.role(tensor)] += size_in_bytes(tensor) or 0
     yield f"bytes: {sizes['input']:,} in inputs, {sizes['output']:,} in outputs, {sizes['virtual']:,} virtual"
-    nodes = facts.graph.nodes
-    counts = [node.op.flops(node) for node in nodes]
-    uncounted = sorted({node.tag for node, count in zip(nodes, counts, strict=True) if count is None})
-    yield f"FLOPs: {sum(filter(None, counts)):,}" + (f", not counting {listing(uncounted)}" if uncounted else "")
+    uncounted = sorted({node.tag for node, count in flops.items() if count is None})
+    yield f"FLOPs: {sum(filter(None, flops.values())):,}" + (
+        f", not counting {listing(uncounted)}" if uncounted else ""
+    )

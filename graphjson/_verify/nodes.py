@@ -160,7 +160,7 @@ class Verifier:
             return False
         found = (
             check_declared(tensor)
-            or _check_has_shape(tensor)
+            or (None if tensor.dim and tensor.stride else _missing_shape(tensor))
             or (offsets and check_ragged(tensor, offsets))
             or check_filled(tensor, is_output=is_output)
         )
@@ -204,8 +204,6 @@ def _fill_input(node: Node, port: str) -> None:
         tensor.stride = tensor.stride or default.stride(tensor.dim)
 
 
-def _check_has_shape(tensor: Tensor) -> Finding | None:
-    if tensor.dim and tensor.stride:
-        return None
+def _missing_shape(tensor: Tensor) -> Finding:
     key = "stride" if tensor.dim else "dim"
     return tensors.MISSING_SHAPE.at(tensor, (key,), f"{label(tensor)} is an input, but its {key} is empty")

@@ -1,10 +1,11 @@
 """The checks that follow from a kind's port declarations alone."""
 
+from collections.abc import Collection
 from itertools import count
 
 from graphjson._diagnostics import closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import ragged, shapes, structure
-from graphjson._ir import Findings, Node, element_count, operand, present, report, shaped
+from graphjson._ir import Findings, Node, Ports, element_count, operand, present, report, shaped
 from graphjson._ir.node import require
 from graphjson._ir.op import Op, Trait
 from graphjson._ops.traits import OnPorts
@@ -15,19 +16,10 @@ class PortNames(Trait):
 
     def check_ports(self, node: Node) -> Findings:
         op = node.op
-        for side, ports, declared in (("inputs", node.inputs, op.inputs), ("outputs", node.outputs, op.outputs)):
-            if declared.admit(ports):
-                continue
-            if declared.numbered:
-                gap = next(n for n in count() if str(n) not in ports)
-                yield report(
-                    structure.MISSING_PORT, node, side, f"its {side} are numbered from 0, but {gap} is missing"
-                )
-            elif unknown := [port for port in ports if port not in declared.names]:
-                message = f"it has no port {quote(unknown[0])}{did_you_mean(closest(unknown[0], declared.names))}"
-                yield report(structure.UNKNOWN_PORT, node, unknown[0], message)
-            else:
-                yield from require(node, declared.required, "its kind")
+        if not op.inputs.admit(node.inputs):
+            yield from _explain_ports(node, "inputs", node.inputs, op.inputs)
+        if not op.outputs.admit(node.outputs):
+            yield from _explain_ports(node, "outputs", node.outputs, op.outputs)
 
     def check(self, node: Node) -> Findings:
         for name, tensor in (*node.inputs.items(), *node.outputs.items()):
@@ -35,6 +27,17 @@ class PortNames(Trait):
                 message = f"{operand(node, name)} is ragged, which has no meaning on this port of {node.tag}"
                 return [report(ragged.NO_RAGGED_MEANING, node, name, message)]
         return ()
+
+
+def _explain_ports(node: Node, side: str, ports: Collection[str], declared: Ports) -> Findings:
+    if declared.numbered:
+        gap = next(n for n in count() if str(n) not in ports)
+        yield report(structure.MISSING_PORT, node, side, f"its {side} are numbered from 0, but {gap} is missing")
+    elif unknown := [port for port in ports if port not in declared.names]:
+        message = f"it has no port {quote(unknown[0])}{did_you_mean(closest(unknown[0], declared.names))}"
+        yield report(structure.UNKNOWN_PORT, node, unknown[0], message)
+    else:
+        yield from require(node, declared.required, "its kind")
 
 
 class ScalarPorts(OnPorts):
