@@ -1,15 +1,13 @@
 """Deserializes a JSON value in format 2.0 into a linked graph."""
 
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from graphjson._diagnostics import JsonPath, quote
 from graphjson._diagnostics.rules import ragged, structure
-from graphjson._ir import Context, Graph, Node, Op, Tensor, label
+from graphjson._ir import Context, Graph, Node, Tensor, label
 from graphjson._ir.graph import Envelope, reachable
 from graphjson._ir.links import duplicate_uid, offset_cycles
-from graphjson._ir.op import defaults_of
 from graphjson._ir.scalars import SCALAR_TYPES, Constant, Embedded
 from graphjson._ir.tensor import ExtraFields
 from graphjson._ops import KINDS, Opaque
@@ -70,7 +68,7 @@ class Reader:
         if tag is None:
             return Node(Opaque(written_tag=written["tag"]), inputs, outputs, name, peers, ExtraFields({}, unknown))
         kind = KINDS[tag]
-        op = _default_op(kind).model_copy(update=entry)
+        op = kind.model_validate(entry)  # a second validation, but faster than `model_construct`
         absent = kind.optional_keys.difference(entry, kind.omitted_when_unset)
         return Node(op, inputs, outputs, name, peers, _extra({}, unknown, absent))
 
@@ -80,12 +78,6 @@ class Reader:
                 if uid not in self._table.by_uid and self._table.mark_missing(uid):
                     message = f"{owner_of(written, 'nodes')}: {port} is uid {uid}, which is not in the tensor table"
                     self.findings.append(structure.DANGLING_PORT.at(None, ("nodes", index, side, port), message))
-
-
-@cache
-def _default_op(kind: type[Op]) -> Op:
-    """Returns an op with no attribute set. Copying it is several times faster than `model_construct`."""
-    return kind.model_construct(set(), **defaults_of(kind))
 
 
 def _extra(redundant: Entry, unknown: Entry, absent: frozenset[str]) -> ExtraFields | None:
