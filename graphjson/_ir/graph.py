@@ -93,10 +93,11 @@ class Graph:
 
     def _uses(self) -> Uses:
         """Returns the graph's own index. It is made again after any change to the nodes or their ports by hand."""
-        if index := self._index:
-            if not index.is_stale and getattr(self.nodes, "watcher", None) is self._index:
-                return index
-            index.is_stale = True
+        if self._index:
+            is_watched = getattr(self.nodes, "watcher", None) is self._index
+            if is_watched and not self._index.is_stale:
+                return self._index
+            self._index.is_stale = True
         if not isinstance(self.nodes, WatchedList):
             self.nodes = WatchedList(self.nodes)
         index = self._index = self.nodes.watcher = Uses(self.nodes, self._declared)

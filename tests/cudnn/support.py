@@ -12,7 +12,7 @@ from graphjson._backends.cudnn.compiler.identity import identify
 from graphjson._backends.cudnn.compiler.program import CudnnStep
 from graphjson._backends.cudnn.frontend.libraries import frontend
 from graphjson._backends.cudnn.frontend.targets import load_target
-from graphjson._backends.cudnn.launch.arguments import Staging
+from graphjson._backends.cudnn.launch.arguments import CallLayout
 from graphjson._backends.cudnn.launch.operands import Operands
 from graphjson._runtime.binding import bind
 from graphjson._runtime.storage import POISON, from_memory, memory_size, to_memory
@@ -98,7 +98,7 @@ class HostProgram:
     def run(self, inputs, library=None):
         graph, program = self.identity.graph, self.program
         library = library or (self.kernels and HostLibrary(self.kernels))
-        staging = Staging(self.identity, program, inputs, {}, 0, bytes_at)
+        staging = CallLayout(self.identity, program, inputs, {}, 0, bytes_at)
         block, workspace = aligned_block(staging.total), aligned_block(program.tensors_size)
 
         def buffer(tensor):

@@ -16,7 +16,7 @@ from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
 from graphjson._backends.cudnn.compiler.program import KernelStep, Place, Program
 from graphjson._backends.cudnn.launch.arguments import (
     HostScalars,
-    Staging,
+    CallLayout,
     checked_size,
     index_inputs,
     padded_size,
@@ -44,7 +44,7 @@ def stage(name, **arrays):
     graph = resolved(name)
     borrowed = {named(graph)[key]: borrow(array, 0) for key, array in arrays.items()}
     on_host = {tensor: array for tensor, array in recorded_inputs(graph, name).items() if tensor not in borrowed}
-    return Staging(identify(graph), NO_STEPS, on_host, borrowed, 0, bytes_at)
+    return CallLayout(identify(graph), NO_STEPS, on_host, borrowed, 0, bytes_at)
 
 
 def test_a_borrowed_array_is_described_as_it_lies():

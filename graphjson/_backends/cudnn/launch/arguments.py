@@ -31,7 +31,7 @@ _MOST_SPARE_BYTES = 64 * 2**20
 _ReadBack = Callable[[int, int], Array]
 
 
-class Staging:
+class CallLayout:
     """The caller's GPU arrays are used in place. The other tensors, `ours`, share one block of `total` bytes.
 
     `read_back` returns the bytes at an address on the GPU, and is used for the index inputs. It is None while the

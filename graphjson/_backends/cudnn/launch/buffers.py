@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from graphjson._backends.cudnn.launch.arguments import Staging, view_of
+from graphjson._backends.cudnn.launch.arguments import CallLayout, view_of
 from graphjson._backends.cudnn.launch.device import Device, Event, is_capturing
 from graphjson._backends.cudnn.launch.dlpack import GpuArray
 from graphjson._backends.cudnn.launch.memory import Memory
@@ -21,7 +21,9 @@ class Buffers:
     `launched` is the event that follows each launch. Call the methods inside `with device`.
     """
 
-    def __init__(self, staging: Staging, device: Device, stream: Stream, launched: Event, poison: bool = False) -> None:
+    def __init__(
+        self, staging: CallLayout, device: Device, stream: Stream, launched: Event, poison: bool = False
+    ) -> None:
         self.staging, self.stream, self._device, self._launched = staging, stream.handle, device, launched
         self._memory, self._block, self._is_captured = None, 0, False
         if staging.total:

@@ -9,7 +9,7 @@ from graphjson._backends.cudnn.codegen.views import copying
 from graphjson._backends.cudnn.compiler.describe import describe
 from graphjson._backends.cudnn.compiler.identity import Identity, identify
 from graphjson._backends.cudnn.compiler.program import Program
-from graphjson._backends.cudnn.launch.arguments import HostScalars, Staging, is_raw
+from graphjson._backends.cudnn.launch.arguments import HostScalars, CallLayout, is_raw
 from graphjson._backends.cudnn.launch.autotune import Trials, tune
 from graphjson._backends.cudnn.launch.buffers import Buffers
 from graphjson._backends.cudnn.launch.device import Device, is_capturing, open_device
@@ -71,7 +71,7 @@ class CudnnSession(Session):
         stream = stream or Stream(self.device.stream, self.device)
         with self.device:
             read_back = None if is_capturing(stream.handle) else partial(self.device.download, stream=stream.handle)
-            staging = Staging(self.identity, self.program, on_host, borrowed, self.device.ordinal, read_back)
+            staging = CallLayout(self.identity, self.program, on_host, borrowed, self.device.ordinal, read_back)
             return Buffers(staging, self.device, stream, self.executable.done, poison)
 
     def execute(self, buffers: Buffers) -> Arrays:
