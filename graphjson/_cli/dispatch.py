@@ -11,6 +11,7 @@ from graphjson._cli.report import write_text
 from graphjson._cli.streams import drop_unwritten
 from graphjson._diagnostics import GraphError
 from graphjson._support.files import own_descriptor
+from graphjson._support.gc import collector_paused
 from graphjson._version import __version__
 
 _PIPE_CLOSED = 141
@@ -29,7 +30,8 @@ def _parse(summaries: Mapping[str, str], argv: Sequence[str]) -> argparse.Namesp
     for name, summary in summaries.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in argv[:1]:  # only the chosen command pays for its imports
-            module = importlib.import_module(f"graphjson._cli.{name}")
+            with collector_paused():
+                module = importlib.import_module(f"graphjson._cli.{name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main)
     return parser.parse_args(argv)

@@ -1,5 +1,7 @@
 """The entry point. It imports next to nothing until the process is ready for Ctrl-C."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -8,6 +10,8 @@ COMMANDS = {
     "validate": "Report every error in documents; needs no GPU.",
     "fmt": "Lay documents out for review, keeping their JSON value.",
     "run": "Execute a document on cuDNN or on the NumPy reference.",
+    "compare": "Hold outputs from anywhere to the reference, or to each other; needs no GPU.",
+    "support": "Say which GPUs and versions of cuDNN build documents; needs no GPU.",
     "compile": "Build a document's plans ahead of time.",
     "bench": "Time a document on the GPU.",
     "upgrade": "Write a legacy document, a built one or a plan blob as format 2.0.",
@@ -27,6 +31,7 @@ def main(argv: list[str] | None = None) -> int:
         from graphjson._cli.streams import replace_standard_streams
 
         replace_standard_streams()
+        atexit.register(gc.freeze)  # the collections at exit would scan every module, and take a tenth of a short run
     from graphjson._cli.dispatch import dispatch
 
     return dispatch(COMMANDS, sys.argv[1:] if argv is None else argv)
