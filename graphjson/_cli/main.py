@@ -31,10 +31,16 @@ def main(argv: list[str] | None = None) -> int:
         from graphjson._cli.streams import replace_standard_streams
 
         replace_standard_streams()
-        atexit.register(gc.freeze)  # the collections at exit would scan every module, and take a tenth of a short run
+        atexit.register(_skip_last_collections)
     from graphjson._cli.dispatch import dispatch
 
     return dispatch(COMMANDS, sys.argv[1:] if argv is None else argv)
+
+
+def _skip_last_collections() -> None:
+    """They scan every module, and take a tenth of a short run. cuDNN's binding reports leaks without them."""
+    if "cudnn" not in sys.modules:
+        gc.freeze()
 
 
 def _stop_at_signals() -> None:
