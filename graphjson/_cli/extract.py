@@ -8,12 +8,12 @@ from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 
-from graphjson._analysis.census import Census, Entry, Inputs
 from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
 from graphjson._cli.paths import STANDARD_INPUT
 from graphjson._cli.report import write_text
 from graphjson._cli.upgrade import add_offset_type
 from graphjson._diagnostics.rules import legacy
+from graphjson._logs.census import Census, Entry, Inputs
 from graphjson._serde.file_kinds import HEAD_BYTES, file_kind
 from graphjson._serde.logs import scan
 from graphjson._show.listing import table

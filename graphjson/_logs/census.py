@@ -10,11 +10,11 @@ from math import prod
 from typing import Any, NamedTuple
 
 from graphjson._analysis.canonical import canonical
-from graphjson._analysis.variants import Variants
 from graphjson._diagnostics import Diagnostic, Finding, any_error, quote
 from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ir import DataType, Dims, Graph, Tensor, type_of
 from graphjson._ir.dtypes import BITS, INDEX_TYPES
+from graphjson._logs.variants import Variants
 from graphjson._ops.pointwise import Pointwise
 from graphjson._serde.document import OffsetType, read
 from graphjson._serde.logs import MAX_DOCUMENT, Banner, Dump, Event, Execution, Logged
