@@ -87,3 +87,30 @@ NO_COUNTERPART = Rule(
     "that would lose one of them.",
     "Leave that feature out. `graphjson.compile` runs many graphs that no single pygraph can hold.",
 )
+UNTRANSLATABLE = Rule(
+    "GJ812",
+    "untranslatable",
+    "error",
+    "A graph in cuDNN's own log has an operation, a key or a value that graphjson cannot express in graph JSON. "
+    "Without it, the graph would compute something else, so it is not written.",
+    "If the program builds it with cudnn-frontend's graph API, add that log: set CUDNN_FRONTEND_LOG_INFO=1 and "
+    "CUDNN_FRONTEND_LOG_FILE.",
+)
+ATTENTION_UNDETERMINED = Rule(
+    "GJ813",
+    "attention-undetermined",
+    "error",
+    "cuDNN's own log holds attention without the values of its bounds and slopes, and often as dozens of operations. "
+    "Where that does not determine one SDPA node, the graph is listed and not written.",
+    "The frontend's log is needed too. Set CUDNN_FRONTEND_LOG_INFO=1 and CUDNN_FRONTEND_LOG_FILE, and give `extract` "
+    "both logs.",
+)
+CALLBACK_LOST = Rule(
+    "GJ814",
+    "callback-lost",
+    "error",
+    "cuDNN's own log shows that attention applies operations to its scores that the frontend's document lacks: those "
+    "of a `score_mod` callback. The document would run as plain attention, so it is not written.",
+    "Graph JSON cannot hold a callback. Report the problem with both logs, or express the callback as Bias, bounds or "
+    "a padding mask.",
+)
