@@ -1,76 +1,151 @@
 """graphjson extract"""
 
 import argparse
-import io
 import os
+import re
+import shlex
 import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 
-from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
+from graphjson._backends.cudnn.frontend.reasons import condense
+from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, UsageError, counted, describe, remark
 from graphjson._cli.paths import STANDARD_INPUT
 from graphjson._cli.report import write_text
 from graphjson._cli.upgrade import add_offset_type
+from graphjson._diagnostics import Diagnostic, abridged
 from graphjson._diagnostics.rules import legacy
-from graphjson._logs.census import Census, Entry, Inputs
-from graphjson._serde.file_kinds import HEAD_BYTES, file_kind
-from graphjson._serde.logs import scan
+from graphjson._logs.census import Census
+from graphjson._logs.dumps import Inputs
+from graphjson._logs.hints import Signs
+from graphjson._logs.results import Result, results
+from graphjson._logs.scanner import Scanner
+from graphjson._logs.text import chunks
+from graphjson._serde.document import OffsetType
+from graphjson._serde.file_kinds import GZIP, HEAD_BYTES, file_kind
 from graphjson._show.listing import table
 from graphjson._support.files import write_atomically
+from graphjson._support.progress import progress
 
-_HEADINGS = ("#", "graph", "line", "built", "validated", "what varies")
+_MOST_NAMED = 8
+_HOPPER = 90
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("log", metavar="LOG", help="any text with documents in it, or - for standard input")
+    parser.add_argument(
+        "logs",
+        nargs="+",
+        metavar="LOG",
+        help="a log of cuDNN or cudnn-frontend, other text with graphs in it, a folder of those, or - for standard "
+        "input; it may be compressed with gzip",
+    )
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder for the graphs")
     add_offset_type(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    folder, is_piped = Path(arguments.output), arguments.log == STANDARD_INPUT
-    log = "<stdin>" if is_piped else arguments.log
-    census = Census(
-        log,
-        arguments.offset_type,
-        write=lambda stem, data: _keep(folder, stem, ".json", data),
-        report=lambda diagnostics: write_text(diagnostics, sys.stderr),
-    )
-    with nullcontext(sys.stdin.buffer) if is_piped else Path(log).open("rb") as stream:
-        kind = file_kind(stream.peek(HEAD_BYTES)) if isinstance(stream, io.BufferedReader) else None
-        for event in scan(stream):
-            census.take(event)
-    entries = list(census.entries.values())
-    if not entries and not census.truncated:
-        if kind:
-            raise UsageError(f"{log} is {kind.name}, not a log. {kind.help}")
-        hint = "cudnn-frontend logs them if CUDNN_FRONTEND_LOG_INFO=1 and CUDNN_FRONTEND_LOG_FILE are both set"
-        raise UsageError(f"found no graph in {log}; {hint}")
+    folder = Path(arguments.output)
+    reader = _Reader(arguments.offset_type)
+    census = reader.census
+    paths = reader.read_all(arguments.logs, folder)
+    if not census.entries and not census.truncated:
+        if reader.is_unreadable:
+            return UNUSABLE
+        names = ", ".join(abridged(list(map(_name, arguments.logs)), _MOST_NAMED))
+        raise UsageError(reader.other_file or f"found no graph in {names}. {reader.explanation()}")
 
-    if entries:
-        print(*table([_HEADINGS, *(_row(entry, census.has_banners) for entry in entries)]), sep="\n", flush=True)
-    for entry in entries:
-        for age, inputs in enumerate(reversed(entry.executions)):
-            name = _keep(folder, f"{str(entry.file).removesuffix('.json')}.inputs", ".safetensors", _saved(inputs))
-            remark(
-                f"{folder / name}: the tensors dumped by {'an earlier' if age else 'the last'} call of #{entry.number}"
-            )
-    written = {entry.file for entry in entries if entry.file}
+    files = {
+        result: _store(folder, result.entry.stem, ".json", document) if document else None
+        for result, document in results(census, condense)
+    }
+    if files:
+        print(*_table(files, census.logs_with_verdicts, has_several_logs=len(paths) > 1), sep="\n", flush=True)
+    _store_dumps(files, folder)
+    _remark_on(files, census.stray_error)
+    written = set(filter(None, files.values()))
     if others := [path for path in folder.glob("*.json") if path.name not in written]:
         remark(f"{folder} also holds {counted(len(others), 'other .json file')}, left untouched")
-    outcomes = {
-        "not written": len(entries) - len(written),
-        "invalid": sum(bool(entry.file and entry.errors) for entry in entries),
-        "truncated": census.truncated,
+    counts = {
+        "not written": sum(not file for file in files.values()),
+        "invalid": sum(bool(file and result.entry.errors) for result, file in files.items()),
+        "truncated": census.truncated + reader.cut_short,
     }
-    faults = [f"; {number} {outcome}" for outcome, number in outcomes.items() if number]
-    remark(f"{counted(len(written), 'graph')} in {folder}{''.join(faults)}")
-    return FINDINGS if faults else CLEAN
+    problems = [f"; {number} {problem}" for problem, number in counts.items() if number]
+    remark(f"{counted(len(written), 'graph')} in {folder}{''.join(problems)}")
+    if written:
+        remark(f"next: {_next_command(files, folder)}")
+    return UNUSABLE if reader.is_unreadable else FINDINGS if problems else CLEAN
 
 
-def _keep(folder: Path, stem: str, suffix: str, data: bytes) -> str:
-    """Store the data under the first name that is free or holds it already, so that no file is ever replaced."""
+def _name(path: str) -> str:
+    return "<stdin>" if path == STANDARD_INPUT else path
+
+
+class _Reader:
+    """Reads logs into a census. One that cannot be read is reported, and does not stop the rest."""
+
+    def __init__(self, offset_type: OffsetType | None) -> None:
+        self.census, self._signs = Census(offset_type, self._show), Signs()
+        self._clear_progress: Callable[[], object] = lambda: None
+        self.is_unreadable = False
+        self.cut_short = 0
+        #: Names a file that was given as a log and is something else.
+        self.other_file = ""
+
+    def read_all(self, given: list[str], output: Path) -> list[str]:
+        by_target = {
+            path if path == STANDARD_INPUT else os.path.realpath(path): path for path in self._files(given, output)
+        }
+        paths = list(by_target.values())
+        is_sized = all(path != STANDARD_INPUT and Path(path).is_file() for path in paths)
+        with progress("reading", sum(Path(path).stat().st_size for path in paths) if is_sized else None, "B") as bar:
+            self._clear_progress = bar.clear
+            for path in paths:
+                try:
+                    self._read(path, bar.update, is_named=path in given)
+                except (EOFError, zlib.error, OSError) as error:
+                    if isinstance(error, OSError) and error.errno:
+                        self._report(error)
+                    else:
+                        remark(f"{_name(path)}: the compressed data is cut short or damaged; the rest was read")
+                        self.cut_short += 1
+        return paths
+
+    def explanation(self) -> str:
+        return " ".join(self._signs.explain(self.census.stray_error))
+
+    def _files(self, given: list[str], output: Path) -> Iterator[str]:
+        for path in given:
+            if path == STANDARD_INPUT or not Path(path).is_dir():
+                yield path
+                continue
+            for parent, folders, names in os.walk(path, onerror=self._report):
+                folders[:] = sorted(name for name in folders if Path(parent, name).resolve() != output.resolve())
+                yield from (str(file) for name in sorted(names) if (file := Path(parent, name)).is_file())
+
+    def _read(self, path: str, advance: Callable[[int], object], *, is_named: bool) -> None:
+        with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else Path(path).open("rb") as stream:
+            head = stream.read(HEAD_BYTES)
+            if is_named and (kind := file_kind(head)) and kind is not GZIP:
+                self.other_file = f"{_name(path)} is {kind.name}, not a log. {kind.help}"
+            Scanner(self.census, _name(path), self._signs).scan(chunks(stream, head, advance))
+
+    def _show(self, diagnostics: list[Diagnostic]) -> None:
+        if diagnostics:
+            self._clear_progress()
+            write_text(diagnostics, sys.stderr)
+
+    def _report(self, error: OSError) -> None:
+        remark(f"graphjson: {describe(error)}")
+        self.is_unreadable = True
+
+
+def _store(folder: Path, stem: str, suffix: str, data: bytes) -> str:
+    """Stores the data under the first name that is free or holds it already, so that no file is ever replaced."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = (folder / f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in count(1))
     path = next(path for path in paths if not os.path.lexists(path) or (path.is_file() and path.read_bytes() == data))
@@ -79,7 +154,15 @@ def _keep(folder: Path, stem: str, suffix: str, data: bytes) -> str:
     return path.name
 
 
-def _saved(inputs: Inputs) -> bytes:
+def _store_dumps(files: dict[Result, str | None], folder: Path) -> None:
+    for result, file in files.items():
+        for age, inputs in enumerate(reversed(result.entry.calls) if file else ()):
+            name = _store(folder, f"{str(file).removesuffix('.json')}.inputs", ".safetensors", _encoded(inputs))
+            call = "an earlier" if age else "the last"
+            remark(f"{folder / name}: the tensors dumped by {call} call of #{result.number}")
+
+
+def _encoded(inputs: Inputs) -> bytes:
     import numpy as np
 
     from graphjson._runtime.tensor_files import encode_tensors
@@ -88,14 +171,65 @@ def _saved(inputs: Inputs) -> bytes:
     return encode_tensors(arrays)
 
 
-def _row(entry: Entry, has_banners: bool) -> tuple[str, ...]:
-    needs_flag = entry.errors == [legacy.OFFSET_TYPE_UNKNOWN.code]
-    faults = "needs --offset-type" if needs_flag else f"invalid: {', '.join(entry.errors)}" if entry.errors else ""
-    return (
-        str(entry.number),
-        entry.file or "(not written)",
-        str(entry.line),
-        str(entry.times_built),
-        "yes" if entry.is_validated else "no" if has_banners else "not logged",
-        "; ".join(filter(None, (faults, entry.varies))),
-    )
+def _failed_first(files: dict[Result, str | None]) -> list[Result]:
+    return sorted(files, key=lambda result: not result.outcome.error)
+
+
+def _table(files: dict[Result, str | None], with_verdicts: set[str], *, has_several_logs: bool) -> list[str]:
+    rows = [("#", "graph", "line", "built", "validated", "outcome", "what varies")]
+    for result in _failed_first(files):
+        entry = result.entry
+        needs_flag = entry.errors == [legacy.OFFSET_TYPE_UNKNOWN.code]
+        problem = f"invalid: {', '.join(entry.errors)}" if entry.errors else ""
+        if needs_flag or (entry.outline and not files[result]):
+            problem = "needs --offset-type" if needs_flag else f"{', '.join(entry.errors)}: {entry.outline}"
+        has_verdict = entry.is_from_frontend and entry.log in with_verdicts
+        rows.append((
+            str(result.number),
+            files[result] or "(not written)",
+            f"{entry.log}:{entry.line}" if has_several_logs else str(entry.line),
+            str(max(entry.counts.values())),
+            "yes" if entry.is_validated else "no" if has_verdict else "not logged",
+            _outcome(result),
+            "; ".join(filter(None, (problem, result.varies))),
+        ))  # fmt: skip
+    # A frontend's log in which all went well has nothing to say here that is worth the width.
+    has_outcomes = any(r.outcome.error or r.outcome.sm_version or not r.entry.is_from_frontend for r in files)
+    return table(rows if has_outcomes else [(*row[:5], row[6]) for row in rows])
+
+
+def _outcome(result: Result) -> str:
+    outcome = result.outcome
+    what = "FAILED" if outcome.error else " ".join(filter(None, (outcome.stage, re.split("[ _]", outcome.engine)[0])))
+    where = [f"cuDNN {outcome.cudnn_version}"] * bool(outcome.cudnn_version)
+    where += [f"SM{outcome.sm_version}"] * bool(outcome.sm_version)
+    return ", ".join(filter(None, (what, *where))) or "not logged"
+
+
+def _remark_on(files: dict[Result, str | None], stray_error: str) -> None:
+    """States each failure and each note once, with the graphs that it is true of."""
+    numbers: defaultdict[str, list[str]] = defaultdict(list)
+    for result in _failed_first(files):
+        if result.outcome.error:
+            numbers[": ".join(filter(None, ("failed", result.outcome.error, result.reasons)))].append(
+                f"#{result.number}"
+            )
+    if stray_error and not numbers:
+        remark(f"an error that belongs to none of these graphs: {stray_error}")
+    for result, file in files.items():
+        for note in result.entry.notes if file else ():
+            numbers[f"note: {note}"].append(f"#{result.number}")
+    for text, graphs in numbers.items():
+        remark(f"{', '.join(abridged(graphs, _MOST_NAMED))} {text}")
+
+
+def _next_command(files: dict[Result, str | None], folder: Path) -> str:
+    """Suggests how to reproduce the first failure, or else how to check the first graph."""
+    written = [result for result in _failed_first(files) if files[result]]
+    result = min(written, key=lambda result: 0 if result.outcome.error else 1 if result.entry.errors else 2)
+    path, outcome = shlex.quote(str(folder / str(files[result]))), result.outcome
+    if result.entry.errors:
+        return f"graphjson validate {path}"
+    if outcome.error and not outcome.stage and outcome.sm_version == _HOPPER:
+        return f"graphjson compile {path} --target h100 --no-split -o {shlex.quote(str(folder / 'graph.plan'))}"
+    return f"graphjson run {path} --check{' --no-split' * bool(outcome.error)}"

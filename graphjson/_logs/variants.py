@@ -1,4 +1,4 @@
-"""What varies among similar graphs, which is why a framework builds one plan after another."""
+"""Says what varies among similar graphs, which is why a framework builds one plan after another."""
 
 from collections import deque
 
@@ -18,7 +18,7 @@ class Variants:
         self._recent: deque[tuple[str, Graph, set[str]]] = deque(maxlen=_MOST_REMEMBERED)
 
     def add(self, name: str, resolved: Graph) -> str:
-        """`from NAME: what changed`, or nothing if no graph is similar."""
+        """Returns `from NAME: what changed`, or nothing if no graph is similar."""
         labels, tags = set(Skeleton(resolved).labels), {node.tag for node in resolved.nodes}
         similar = [entry for entry in self._recent if {node.tag for node in entry[1].nodes} == tags]
         self._recent.appendleft((name, resolved, labels))
@@ -29,7 +29,7 @@ class Variants:
 
 
 def _summary(found: list[Difference]) -> str:
-    """Ports that changed alike are named together, and strides only where the extents stayed."""
+    """Names together the ports that changed alike, and mentions strides only where the extents stayed."""
     resized = {(difference.owner, difference.port) for difference in found if difference.name == "dim"}
     ports: dict[str, dict[str, None]] = {}
     for difference in found:

@@ -1,6 +1,5 @@
 """Reads a document from a file, text or a value, and locates findings in it."""
 
-import io
 import json
 import os
 import re
@@ -180,11 +179,10 @@ def _explain_unreadable(document: Document, data: bytes, error: json_text.Unread
     if other := _other_file(data):
         document.findings, document.text = [other], ""
         return
-    from graphjson._serde.logs import Logged, scan
+    from graphjson._serde.logs import first_graph_line
 
     finding = error.finding
-    lines = (found.line for found in scan(io.BytesIO(data)) if isinstance(found, Logged) and found.is_whole)
-    if finding.rule is structure.SYNTAX and (line := next(lines, None)):
+    if finding.rule is structure.SYNTAX and (line := first_graph_line(data)):
         advice = f"`graphjson extract` takes graphs out of a log or other text, and finds one on line {line}."
         is_general = finding.help in (structure.SYNTAX.help, json_text.IF_LOG) or not document.text
         finding = replace(finding, help=advice if is_general else f"{finding.help} {advice}")

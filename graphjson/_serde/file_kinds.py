@@ -20,6 +20,7 @@ PLAN_FILE = FileKind(
     "It holds compiled code, but no graph and no tensors. `graphjson show` lists it, and `run --plan` runs it.",
 )
 NPZ = FileKind("a NumPy .npz archive", "Give it to --inputs, under a name that ends in .npz.")
+GZIP = FileKind("compressed with gzip", "Decompress it first, with `gunzip`.")
 SAFETENSORS = FileKind("a safetensors file", "Give it to --inputs, under a name that does not end in .npz.")
 _TORCH = FileKind(
     "a file from torch.save",
@@ -46,7 +47,7 @@ _SIGNATURES = {
         "graphjson never unpickles. Save a graph with graphjson.dump, and arrays with numpy.savez or safetensors.",
     ),
     rb"\x89HDF": FileKind("an HDF5 file", "Save its arrays for --inputs with numpy.savez or safetensors."),
-    rb"\x1f\x8b": FileKind("compressed with gzip", "Decompress it first, with `gunzip`."),
+    rb"\x1f\x8b": GZIP,
 }
 
 

@@ -1,206 +1,273 @@
-"""Finding documents, verdicts and tensor dumps in a log, in memory that does not grow with it."""
+"""Finds the JSON of graphs within the lines of other text, whatever its prefix, indentation and key order."""
 
+import hashlib
 import io
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from functools import lru_cache
+from itertools import accumulate, takewhile
+from operator import eq
+from typing import Any, Literal, NamedTuple
 
-#: Characters in one logged document: some 50,000 nodes.
+#: The most characters in one logged document, which is some 50,000 nodes.
 MAX_DOCUMENT = 32 * 2**20
+LABEL = "[cudnn_frontend]"
 
-_CHUNK = 2**20
+Kind = Literal["document", "backend", "fragment"]
+
 _LONGEST_PREFIX = 256
-_MOST_SOURCES = 1024
-_LABEL = "[cudnn_frontend]"
+_LONGEST_CACHED = 2**16
+_MOST_BLOCKS = 256
+#: A block gives up after this many lines of other processes. One that has only its first line gives up sooner.
+_PATIENCE, _FIRST_PATIENCE = 4096, 64
 _OPENING = '{"context":{"compute_data_type"'
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_TIME = re.compile(r"\d+(?:[-:./T]\d+)+")
-_START = re.compile(r'\{\s*"context"\s*:')
-_QUOTED_START = re.compile(r'\{(?:\s|\\[nrt])*+\\"context\\"(?:[^"\\]|\\[^u]|\\u[0-9a-fA-F]{4})*+')
-_INDENTED_START = re.compile(r'"context": *\{\s*$')
+_FIRST_KEYS = (
+    r"(?:context|nodes|tensors|json_version|gid|graph_uid|cudnn_(?:backend|frontend)_version|\$schema"
+    r"|cudnnVersion|schemaVersion|operationGraph|engine)"
+)
+_START = re.compile(rf'\{{\s*"{_FIRST_KEYS}"\s*:')
+_QUOTED_START = re.compile(rf'\{{(?:\s|\\[nrt])*+\\"{_FIRST_KEYS}\\"(?:[^"\\]|\\[^u]|\\u[0-9a-fA-F]{{4}})*+')
+_BEFORE_FIRST_VALUE = re.compile(r'\{(?:\s*|"[\w$]*"?)')
+_ANY_START = re.compile(r'\{\s*"')
+_NEW_DOCUMENT = re.compile(r'\{"(?:context":\{|cudnnVersion":)')
+_GRAPH_WORDS = re.compile(r'"(?:(?:compute|intermediate|io)_data_type|cudnn_frontend_version|cudnnVersion|is_virtual)"')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
-_ONLY_JSON = re.compile(r"(?:[\s\[\]{}:,\d.eE+-]|true|false|null)*+")
-_EXECUTING = re.compile(r"Executing (?:(?:gid|graph_uid) +(\d{1,20}))?")
-_DUMP = re.compile(r"Tensor Dump ([Uu])id: +(-?\d{1,20}) Name: ?(.*?) Data: (.*)")
+#: The letters are those of true, false and null, which a wrapped line may split.
+_JSON_CHARACTERS = re.compile(r"[\s\[\]{}:,\d.eE+\-truefalsn]*+")
+_TIME = re.compile(r"\d+(?:[-:./T]\d+)+")
+_GID = re.compile(r'"(?:gid|graph_uid)":\s*(\d{1,20})')
+_DECODER = json.JSONDecoder()
 
 
-@dataclass(frozen=True)
-class Logged:
-    """A document, which may be cut short. `source` tells apart the processes that share a log."""
+class Json(NamedTuple):
+    """A frontend's document, an entry of cuDNN's own log, or a fragment of either."""
 
-    source: str
-    line: int
+    kind: Kind
     text: str
-    is_whole: bool
+    #: Equal for two texts that differ only in their gid.
+    digest: bytes = b""
+    gid: int | None = None
 
 
-@dataclass(frozen=True)
-class Banner:
-    """The frontend starts to validate a graph, or has found the last one valid."""
-
-    source: str
-    is_verdict: bool
-
-
-@dataclass(frozen=True)
-class Dump:
-    uid: int
-    name: str
-    data: str
-
-
-@dataclass
-class Execution:
-    """The tensors that were dumped for one call. Frontends before 1.26 do not say which graph it was."""
-
+class Logged(NamedTuple):
+    json: Json
+    #: Tells apart the processes that share a log.
     source: str
     line: int
-    gid: int | None
-    dumps: dict[int, Dump] = field(default_factory=dict)
-    is_launched: bool = False
+    #: Whether line breaks were taken out of its strings or numbers.
+    is_wrapped: bool = False
 
 
-Event = Logged | Banner | Execution
+def encoding_of(head: bytes) -> str:
+    """Returns the encoding of a log that starts with these bytes."""
+    # Log rotation and processes that share a file leave zero bytes, which are no sign of UTF-16 or UTF-32.
+    is_padded = not any(head[:4]) or (head.startswith(b"\0") and b"\0" not in head[:8].lstrip(b"\0")[:4])
+    return "utf-8" if is_padded else json.detect_encoding(head)
+
+
+def source_of(prefix: str) -> str:
+    """Returns the words in a line's prefix that say who wrote it, such as a rank or a container, without the time."""
+    prefix = prefix[:_LONGEST_PREFIX].partition(LABEL)[0]
+    return prefix and _TIME.sub("", prefix).strip()
+
+
+def first_graph_line(data: bytes) -> int | None:
+    """Returns the line of the first whole graph that `extract` would find."""
+    finder = Finder()
+    text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data), errors="replace", newline="\n")
+    for number, line in enumerate(text, 1):
+        if finder.blocks or "{" in line:
+            for logged in finder.read(number, line.rstrip("\r\n"))[0]:
+                if logged.json.kind != "fragment":
+                    return logged.line
+    return next((logged.line for logged in finder.finish() if logged.json.kind != "fragment"), None)
 
 
 @dataclass
 class _Block:
-    """An indented document that is still being read. Each of its lines has a prefix of this width."""
+    """JSON that goes on past the end of its first line."""
 
-    line: int
-    width: int
-    text: io.StringIO = field(default_factory=io.StringIO)
-    depth: int = 1
+    prefix: str
+    #: The width of the prefix of its other lines, once one was seen.
+    width: int | None = None
+    bodies: list[str] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    size: int = 0
+    depth: int = 0
+    is_in_string: bool = False
+    is_wrapped: bool = False
+    missed: int = 0
 
-
-def scan(stream: BinaryIO) -> Iterator[Event]:
-    scanner = _Scanner()
-    for number, line in _lines(stream):
-        if scanner.blocks or _matters(line):
-            yield from scanner.read(number, _COLOUR.sub("", line))
-    for source in [*scanner.blocks, *scanner.executions]:
-        yield from scanner.close(source)
-
-
-def _matters(line: str) -> bool:
-    return "context" in line or "VALIDAT" in line or "Executing " in line or "Tensor Dump" in line
-
-
-def _lines(stream: Any) -> Iterator[tuple[int, str]]:
-    """A very long line loses what comes before anything that matters, and is cut up after that."""
-    buffered = io.BufferedReader(stream)
-    head = buffered.peek(4)[:4]
-    # Processes that share a log file leave runs of zero bytes in it, which are no sign of UTF-32.
-    text = io.TextIOWrapper(buffered, json.detect_encoding(head) if any(head) else "utf-8", errors="replace")
-    number, kept = 1, ""
-    while piece := text.readline(_CHUNK):
-        kept += piece
-        if piece.endswith("\n"):
-            yield number, kept
-            number, kept = number + 1, ""
-        elif len(kept) >= _CHUNK and not _matters(kept):
-            kept = kept[-_LONGEST_PREFIX:]
-        elif len(kept) > MAX_DOCUMENT:
-            cut = max(kept.rfind(_OPENING), 0) or len(kept)
-            yield number, kept[:cut]
-            kept = kept[cut:]
-    yield number, kept
-
-
-def _source(prefix: str) -> str:
-    """What a line's prefix says of who wrote it: a rank or a container, but not the time."""
-    return _TIME.sub("", prefix[:_LONGEST_PREFIX].partition(_LABEL)[0]).strip()
-
-
-def _document(source: str, line: int, text: str) -> Iterator[Logged]:
-    """The document that `text` starts with, unless that is some other program's JSON."""
-    try:
-        value, end = json.JSONDecoder().raw_decode(text)
-    except (ValueError, RecursionError):
-        head = "".join(text[:_LONGEST_PREFIX].split())
-        if "_data_type" in head or _OPENING.startswith(head.partition(_LABEL)[0]):
-            yield Logged(source, line, text.rstrip(), is_whole=False)
-    else:
-        if "nodes" in value:
-            yield Logged(source, line, text[:end], is_whole=True)
-
-
-def _documents(source: str, line: int, text: str) -> Iterator[Logged]:
-    starts = [match.start() for match in _START.finditer(text)]
-    for start, end in zip(starts, [*starts[1:], len(text)], strict=False):
-        yield from _document(source, line, text[start:end])
-
-
-class _Scanner:
-    def __init__(self) -> None:
-        self.blocks: dict[str, _Block] = {}
-        self.executions: dict[str, Execution] = {}
-
-    def close(self, source: str) -> Iterator[Event]:
-        """Hand over whatever of this source is still open."""
-        if (execution := self.executions.pop(source, None)) and execution.dumps:
-            yield execution
-        if block := self.blocks.pop(source, None):
-            yield from _document(source, block.line, block.text.getvalue())
-
-    def read(self, number: int, line: str) -> Iterator[Event]:
-        for source in [source for source, block in self.blocks.items() if _source(line[: block.width]) == source]:
-            is_taken = self._continue(self.blocks[source], line)
-            if not is_taken or not self.blocks[source].depth:
-                yield from self.close(source)
-            if is_taken:
-                return
-        for opened in (self.blocks, self.executions):
-            if len(opened) > _MOST_SOURCES:
-                yield from self.close(next(iter(opened)))
-        if start := _START.search(line) or _QUOTED_START.search(line):
-            yield from self._read_documents(_source(line[: start.start()]), number, line)
-        elif start := _INDENTED_START.search(line):
-            prefix = line[: start.start()].rstrip()
-            yield from self.close(_source(prefix))
-            block = self.blocks[_source(prefix)] = _Block(number - 1, len(prefix), depth=2)
-            block.text.write("{\n" + line[len(prefix) :])
-        if "VALIDATING GRAPH" in line or "VALIDATED ALL OK" in line:
-            yield Banner(_source(line), is_verdict="VALIDATED ALL OK" in line)
-        elif _LABEL in line:
-            yield from self._read_execution(_source(line), number, line)
-
-    @staticmethod
-    def _continue(block: _Block, line: str) -> bool:
-        body = line[block.width :]
-        bare = _STRING.sub("", body)
-        if not _ONLY_JSON.fullmatch(bare) or '"context":' in body or block.text.tell() > MAX_DOCUMENT:
+    def add(self, number: int, body: str) -> bool:
+        """Appends a line, unless it holds something other than JSON before the outermost object ends."""
+        if not self.is_in_string:
+            body = body.lstrip().rjust(len(body))  # a web page indents with no-break spaces
+        bare, quote, _ = _STRING.sub("", '"' * self.is_in_string + body).partition('"')
+        end = match.end() if (match := _JSON_CHARACTERS.match(bare)) else 0
+        depth = self.depth + bare.count("{", 0, end) - bare.count("}", 0, end)
+        is_prose = self.is_in_string and '"' not in body and len(body) != len(self.bodies[-1])
+        if (end < len(bare) and depth > 0) or is_prose or self.size > MAX_DOCUMENT:
             return False
-        block.text.write(body)
-        block.depth += bare.count("{") - bare.count("}")
+        self.is_wrapped |= self.is_in_string
+        self.bodies.append(body)
+        self.numbers.append(number)
+        self.size, self.depth, self.is_in_string, self.missed = self.size + len(body), depth, bool(quote), 0
         return True
 
-    def _read_documents(self, source: str, number: int, line: str) -> Iterator[Event]:
-        yield from self.close(source)
-        yield from _documents(source, number, line)
-        # Structured logs, such as Docker's, hold each line as a JSON string.
-        for quoted in _QUOTED_START.finditer(line):
-            with suppress(json.JSONDecodeError):
-                yield from _documents(source, number, json.loads(f'"{quoted[0].rstrip()}"', strict=False))
+    def owns(self, line: str) -> bool:
+        return source_of(line[: len(self.prefix)]) == source_of(self.prefix)
 
-    def _read_execution(self, source: str, number: int, line: str) -> Iterator[Event]:
-        current = self.executions.get(source)
-        if dump := _DUMP.search(line):
-            # Only since the spelling "uid" do the dumps of a call follow the line that names its graph.
-            if current is None or (current.is_launched and dump[1] == "U"):
-                yield from self.close(source)
-                current = self.executions[source] = Execution(source, number, None)
-            current.dumps[int(dump[2])] = Dump(int(dump[2]), dump[3], dump[4])
-        elif executing := _EXECUTING.search(line):
-            if executing[1] is None:
-                if current:
-                    current.is_launched = True
-            elif current and current.gid is None and not current.is_launched:
-                current.gid = int(executing[1])
-            else:
-                yield from self.close(source)
-                self.executions[source] = Execution(source, number, int(executing[1]))
+    def adopt(self, number: int, line: str) -> bool:
+        """Appends the very next line even though it lacks the first line's prefix, which may have been a message."""
+        if self.width is not None or self.missed:
+            return False
+        # Digits are masked so that a timestamp counts as shared.
+        first, second = (_TIME.sub(lambda time: "0" * len(time[0]), text) for text in (self.prefix, line))
+        shared = sum(takewhile(bool, map(eq, first, second)))
+        expects_key = self.bodies[0].rstrip().endswith("{")
+        if (expects_key and not line[shared:].lstrip().startswith('"')) or not self.add(number, line[shared:]):
+            return False
+        self.prefix, self.width = line[:shared], shared
+        return True
+
+
+class Finder:
+    """Takes lines without their ends. It needs every line while it has `blocks`, and otherwise those with `{`."""
+
+    def __init__(self) -> None:
+        self.blocks: list[_Block] = []
+
+    def read(self, number: int, line: str) -> tuple[list[Logged], bool]:
+        """Returns the graphs that are complete with this line, and whether the line continued some JSON."""
+        found: list[Logged] = []
+        if self.blocks and self._continue(number, line, found):
+            return found, True
+        if "{" in line:
+            found += self._start(number, line)
+        return found, False
+
+    def finish(self) -> list[Logged]:
+        return [logged for block in self.blocks[:] for logged in self._close(block)]
+
+    def _continue(self, number: int, line: str, found: list[Logged]) -> bool:
+        may_continue = not _NEW_DOCUMENT.search(line)
+        for block in sorted(self.blocks, key=lambda block: (not block.owns(line), -len(block.prefix))):
+            is_own = block.owns(line)
+            if is_own and may_continue and block.add(number, line[len(block.prefix) :]):
+                block.width = len(block.prefix)
+            elif not (may_continue and block.adopt(number, line)):
+                block.missed += 1
+                patience = _FIRST_PATIENCE if block.width is None else _PATIENCE
+                if is_own or block.missed > patience or len(self.blocks) > _MOST_BLOCKS:
+                    found += self._close(block)
+                continue
+            if block.depth <= 0:
+                found += self._close(block)
+            return True
+        return False
+
+    def _start(self, number: int, line: str) -> list[Logged]:
+        graphs = list(_graphs(line))
+        source = source_of(line[: graphs[0][0]]) if graphs else ""
+        start = _unfinished(line, graphs)
+        if start is not None and (block := _Block(line[:start])).add(number, line[start:]) and block.depth > 0:
+            self.blocks.append(block)
+            graphs = [graph for graph in graphs if graph[0] < start]
+        found = [Logged(graph, source, number) for _, graph in graphs]
+        # Structured logs, such as Docker's, hold each line as a JSON string.
+        for quoted in _QUOTED_START.finditer(line) if "\\" in line else ():
+            with suppress(json.JSONDecodeError):
+                inner = json.loads(f'"{quoted[0].rstrip()}"', strict=False)
+                found += [Logged(graph, source_of(line[: quoted.start()]), number) for _, graph in _graphs(inner)]
+        return found
+
+    def _close(self, block: _Block) -> Iterator[Logged]:
+        self.blocks.remove(block)
+        # Where they can, line breaks stay, so that findings can name their lines.
+        separator = "" if block.is_wrapped else "\n"
+        graphs = list(_graphs(separator.join(block.bodies)))
+        is_evenly_cut = len({len(body) for body in block.bodies[1:-1]}) <= 1 and block.depth <= 0
+        if separator and is_evenly_cut and any(graph.kind == "fragment" for _, graph in graphs):
+            separator, graphs = "", list(_graphs("".join(block.bodies)))  # a break split a number or a keyword
+        starts = list(accumulate((len(body) + len(separator) for body in block.bodies[:-1]), initial=0))
+        for start, graph in graphs:
+            yield Logged(graph, source_of(block.prefix), block.numbers[bisect_right(starts, start) - 1], not separator)
+
+
+def _unfinished(line: str, graphs: list[tuple[int, Json]]) -> int | None:
+    """Returns where JSON starts that may be a graph and may go on in the next line."""
+    if graphs and graphs[-1][1].kind == "fragment":
+        return graphs[-1][0] if line.endswith(graphs[-1][1].text) else None
+    if not graphs and (match := _START.search(line)):
+        return match.start()
+    start = line.rfind("{")
+    return start if _BEFORE_FIRST_VALUE.fullmatch(line, start) else None
+
+
+def _graphs(text: str) -> Iterator[tuple[int, Json]]:
+    """Yields each graph or fragment with its start. Other programs' JSON is passed over, but searched for graphs."""
+    match = _ANY_START.search(text)
+    while match:
+        start = match.start()
+        graph, is_whole = _parse(text, start)
+        match = _START.search(text, start + (len(graph.text) if graph else 1))
+        if graph:
+            yield start, graph
+        elif not is_whole and _START.match(text, start):
+            piece = text[start : match.start() if match else len(text)]
+            head = "".join(piece[:_LONGEST_PREFIX].split()).partition(LABEL)[0]
+            if _GRAPH_WORDS.search(piece) or _OPENING.startswith(head):
+                yield start, Json("fragment", piece)
+
+
+def _parse(text: str, start: int) -> tuple[Json | None, bool]:
+    """Returns the graph at a position, if there is one, and whether the JSON there is whole."""
+    if len(text) - start > _LONGEST_CACHED:
+        try:
+            text = text[start : _DECODER.raw_decode(text, start)[1]]
+        except (ValueError, RecursionError):
+            return None, False
+        start = 0
+    # A frontend logs one graph again and again with only a new gid.
+    key, gid = text[start:], None
+    if match := _GID.match(key, max(key.find('"gid"'), key.find('"graph_uid"'), 0)):
+        key, gid = f"{key[: match.start(1)]}0{key[match.end(1) :]}", match[1]
+    kind, length, digest = (_classify if len(key) <= _LONGEST_CACHED else _classify.__wrapped__)(key)
+    if not kind:
+        return None, length > 0
+    if match and gid and match.start() < length:
+        return Json(kind, text[start : start + length + len(gid) - 1], digest, int(gid)), True
+    return Json(kind, text[start : start + length], digest), True
+
+
+@lru_cache(maxsize=256)
+def _classify(text: str) -> tuple[Kind | None, int, bytes]:
+    """Returns the kind of graph that the text starts with, the length of its JSON (0 if broken), and its digest."""
+    try:
+        value, length = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError):
+        return None, 0, b""
+    kind: Kind = "document"
+    identity = text[:length]
+    if "operationGraph" in value and "cudnnVersion" in value:
+        # cuDNN repeats a graph for each engine, and then with the name of the pattern that it matched.
+        graph = value["operationGraph"]
+        graph = graph | {"finalizeMode": None} if isinstance(graph, dict) else graph
+        kind, identity = "backend", json.dumps([value["cudnnVersion"], graph])
+    elif not _is_document(value):
+        return None, length, b""
+    return kind, length, hashlib.sha256(identity.encode(errors="replace")).digest()
+
+
+def _is_document(value: dict[str, Any]) -> bool:
+    nodes, context = value.get("nodes", 0), value.get("context")
+    if not isinstance(nodes, list | None):
+        return False
+    has_types = isinstance(context, dict) and any(key in context for key in ("compute_data_type", "io_data_type"))
+    has_tags = any(isinstance(node, dict) and {"tag", "inputs", "outputs"} <= node.keys() for node in nodes or ())
+    return has_types or "cudnn_frontend_version" in value or ("tensors" in value and has_tags)

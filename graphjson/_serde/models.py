@@ -27,6 +27,8 @@ VERSION = "2.0"
 ENVELOPE_KEYS = frozenset(
     {"json_version", "gid", "cudnn_frontend_version", "cudnn_backend_version", "context", "nodes", "tensors"}
 )
+#: The key under which `extract` records what a log says about the graph. cudnn-frontend ignores it.
+LOG_KEY = "graphjson_log"
 #: Keys that plan blobs add to a document, and that exporters leave behind.
 PLAN_KEYS = (
     "cudnn_backend_data", "variant_pack_uids", "pass_by_values", "workspace_modifications", "variant_pack_replacements",
@@ -116,6 +118,7 @@ DocumentEntry = _model(
     "An operation graph as NVIDIA's cudnn-frontend writes it: a tensor table keyed by uid, and nodes that refer to it.",
     {
         "$schema": _described(str, "Where an editor finds this schema.", optional=True),
+        LOG_KEY: _described(dict[str, Any], "What the log that the graph came from says about it.", optional=True),
         "json_version": _described(Literal["2.0"], "The version of the format."),
         "gid": _described(Annotated[int, Field(ge=0, lt=2**64)], "The writer's count of graphs; it has no meaning."),
         "cudnn_frontend_version": _described(Int, "The writer: major * 10000 + minor * 100 + patch.", optional=True),

@@ -6,6 +6,7 @@ from graphjson._ir import Graph, Node, Tensor
 from graphjson._ir.tensor import ExtraFields
 from graphjson._passes.normalize import normalize
 from graphjson._serde.json_text import render
+from graphjson._serde.models import LOG_KEY
 from graphjson._serde.writer import serialize
 
 
@@ -18,8 +19,8 @@ def upgraded(graph: Graph) -> bytes:
         item._extra = _only_unknown(item._extra)
     graph.context = replace(graph.context, _extra=_only_unknown(graph.context._extra))
     if extra := graph._envelope.extra:
-        schema = {key: value for key, value in extra.redundant.items() if key == "$schema"}
-        graph._envelope = replace(graph._envelope, extra=replace(extra, redundant=schema))
+        annotations = {key: value for key, value in extra.redundant.items() if key in ("$schema", LOG_KEY)}
+        graph._envelope = replace(graph._envelope, extra=replace(extra, redundant=annotations))
     return render(serialize(graph)).encode()
 
 

@@ -70,7 +70,7 @@ def test_a_file_that_is_no_document_is_named(others):
         *((("validate", SDPA, "--inputs"), name, 1) for name in ("pointer", "x.plan", "npz")),
         (("run", SDPA, "--plan"), "pointer", 1),
         (("validate", SDPA, "--schema"), "pointer", 2),
-        (("extract", "-o", "out"), "x.gz", 2),
+        (("extract", "-o", "out"), "x.plan", 2),
     ],
 )
 def test_the_other_inputs_name_it_too(arguments, name, status, others):

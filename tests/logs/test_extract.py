@@ -8,7 +8,6 @@ import pytest
 
 import graphjson
 from graphjson._runtime.tensor_files import read_tensors
-from graphjson._serde.logs import scan
 from tests.support import FIXTURES, cli, document, on_port, path_of
 
 PYTORCH, JAX = FIXTURES / "logs/pytorch-2.11.log", FIXTURES / "logs/jax-0.11.log"
@@ -221,12 +220,12 @@ def test_dumps_that_do_not_fit_are_not_written(gid, lengths, extract, tmp_path):
     assert status == 0 and err.count("GJ810") == 1 and len(list((tmp_path / "out").iterdir())) == 1
 
 
-def test_memory_does_not_grow_with_the_log(tmp_path):
+def test_memory_does_not_grow_with_the_log(extract, tmp_path):
+    extract(JAX.read_bytes())  # imports everything
     with (tmp_path / "log").open("wb") as log:
         log.writelines([b"x" * 2**20] * 40 + [JAX.read_bytes()] * 20)
     tracemalloc.start()
-    with (tmp_path / "log").open("rb") as log:
-        events = sum(1 for _ in scan(log))
+    status, out, _ = cli("extract", tmp_path / "log", "-o", tmp_path / "out")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert events == 20 * 6 and peak < 8 * 2**20
+    assert status == 0 and out.count("  20  ") == 2 and peak < 8 * 2**20
