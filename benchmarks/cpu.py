@@ -3,6 +3,7 @@
 import gc
 import os
 import platform
+import resource
 import subprocess
 import sys
 import tempfile
@@ -16,10 +17,11 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import graphjson
-from benchmarks.documents import ATTENTION, chain, long_log, real_graphs
+from benchmarks.documents import ATTENTION, chain, real_graphs, recorded_logs
 
 _LEAST_ROUNDS, _LEAST_SECONDS = 7, 5
-_FILES, _LOG_MEGABYTES, _NODES = 1_000, 20, 100_000
+_LOG_TARGET = 300
+_FILES, _LOG_MEGABYTES, _NODES = 1_000, 1_000, 100_000
 _Job = Callable[[], object]
 
 _IMPORT_FRONTEND = """
@@ -142,13 +144,24 @@ def _whole_processes(folder: Path, texts: list[str]) -> Iterator[Row]:
         yield Row(f"The whole process, {work}", *interleaved(ours, theirs), "ms", target)
 
 
-def _extract(folder: Path) -> str:
+def _cpu_seconds(*command: str | Path) -> float:
+    """Returns the CPU time of a command that may have findings."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    assert subprocess.run(command, capture_output=True).returncode in (0, 1)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def _extract(folder: Path) -> Iterator[str]:
     log = folder / "long.log"
-    megabytes = log.write_bytes(long_log(_LOG_MEGABYTES)) / 1e6
-    extract = partial(_run, folder, *_OURS, "extract", log, "--offset-type", "int32", "-o")
-    jobs = [partial(extract, folder / f"extracted{index}") for index in range(3)]
-    speed = megabytes * 1000 / median(_milliseconds(job, 1) for job in jobs)
-    return f"| `extract`, a log of {megabytes:.0f} MB | {_figure(speed)} MB/s | | | none |"
+    for name, text in recorded_logs().items():
+        with log.open("wb") as stream:
+            stream.writelines([text] * (_LOG_MEGABYTES * 10**6 // len(text)))
+        command = (*_OURS, "extract", log, "--offset-type", "int32", "-o", folder / "extracted")
+        speed = log.stat().st_size / 1e6 / median(_cpu_seconds(*command) for _ in range(3))
+        verdict = "met" if speed >= _LOG_TARGET else "**missed**"
+        yield f"| `extract`, {name} | {_figure(speed)} MB/s | | | {_LOG_TARGET} MB/s, {verdict} |"
+    log.unlink()
 
 
 def _long_chain(folder: Path) -> Iterator[Row]:
@@ -170,7 +183,7 @@ def rows() -> Iterator[Row | str]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         yield from _whole_processes(folder, texts)
-        yield _extract(folder)
+        yield from _extract(folder)
         yield from _long_chain(folder)
 
 

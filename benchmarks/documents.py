@@ -1,5 +1,6 @@
 """The documents that the CPU benchmark reads, laid out as cudnn-frontend prints them."""
 
+import gzip
 import json
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,13 @@ def real_graphs() -> list[str]:
     return [path.read_text() for path in sorted(FIXTURES.glob("graphs/*.json"))]
 
 
-def long_log(megabytes: int) -> bytes:
-    """Repeats the recorded logs of cudnn-frontend, JAX and PyTorch up to at least the given size."""
-    logs = b"".join(path.read_bytes() for path in sorted(FIXTURES.glob("logs/*.log")))
-    return logs * (1 + megabytes * 10**6 // len(logs))
+def recorded_logs() -> dict[str, bytes]:
+    """Returns the frontend's logs of JAX, PyTorch and a corpus graph, and cuDNN's own logs of two whole builds."""
+    frontend = b"".join(path.read_bytes() for path in sorted(FIXTURES.glob("logs/*.log")))
+    backend = b"".join(
+        gzip.decompress((FIXTURES / f"logs/backend/{name}.log.gz").read_bytes()) for name in ("built", "callback")
+    )
+    return {"the frontend's log": frontend, "cuDNN's own log": backend}
 
 
 def chain(length: int) -> str:
