@@ -62,7 +62,8 @@ class Scanner:
             if brace < position:
                 brace = chunk.find(b"{", position) % (size + 1)  # the size, if there is none
             target, read = keyword if keyword < brace else brace, self._read
-            if self._finder.blocks or self._convolutions.is_open or self._errors.explained:
+            is_following = self._finder.blocks or self._convolutions.is_open or self._errors.explained
+            if is_following:
                 target = position
             elif self._backend.open:
                 target = self._backend.next_needed(chunk, position, target)
@@ -78,7 +79,9 @@ class Scanner:
             if start > position:
                 self._line += int(np.count_nonzero(is_line_end[position:start]))
             line = chunk[start:end].decode(errors="replace").rstrip("\r\n")
-            if brace < end or "\r" in line:
+            if brace < end <= keyword and "\r" not in line and not (is_following or self._backend.open):
+                self._read_json(self._line, line, is_backend="engineConfig" in line[: brace - start])
+            elif brace < end or "\r" in line:
                 # A progress bar's carriage returns separate messages, but do not count as lines.
                 for message in line.split("\r"):
                     self._read(self._line, message)
@@ -95,15 +98,19 @@ class Scanner:
             self._errors.read(number, line)
         if self._convolutions.is_open or (not is_backend and not is_frontend and pytorch.KEYWORD in line):
             self._take_convolutions(self._convolutions.read(number, line))
-        if self._finder.blocks or "{" in line:
-            found, is_continued = self._finder.read(number, line)
-            self._take(found)
-            if is_continued or (found and line.endswith(found[-1].json.text)):
-                return
-            if not is_backend and "engineId" in line:
-                self._errors.read_engine(number, line, self._frontend.failing(line))
-        if not is_backend:
+        is_json = (bool(self._finder.blocks) or "{" in line) and self._read_json(number, line, is_backend=is_backend)
+        if not is_backend and not is_json:
             self._frontend.read(number, line)
+
+    def _read_json(self, number: int, line: str, *, is_backend: bool) -> bool:
+        """Returns whether the line ends in a graph's JSON, and so has no other message."""
+        found, is_continued = self._finder.read(number, line)
+        self._take(found)
+        if is_continued or (found and line.endswith(found[-1].json.text)):
+            return True
+        if not is_backend and "engineId" in line:
+            self._errors.read_engine(number, line, self._frontend.failing(line))
+        return False
 
     def _take(self, found: list[Logged]) -> None:
         for logged in found:

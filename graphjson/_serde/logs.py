@@ -235,7 +235,7 @@ def _parse(text: str, start: int) -> tuple[Json | None, bool]:
         start = 0
     # A frontend logs one graph again and again with only a new gid.
     key, gid = text[start:], None
-    if match := _GID.match(key, max(key.find('"gid"'), key.find('"graph_uid"'), 0)):
+    if match := _GID.match(key, _gid_position(key)):
         key, gid = f"{key[: match.start(1)]}0{key[match.end(1) :]}", match[1]
     kind, length, digest = (_classify if len(key) <= _LONGEST_CACHED else _classify.__wrapped__)(key)
     if not kind:
@@ -243,6 +243,11 @@ def _parse(text: str, start: int) -> tuple[Json | None, bool]:
     if match and gid and match.start() < length:
         return Json(kind, text[start : start + length + len(gid) - 1], digest, int(gid)), True
     return Json(kind, text[start : start + length], digest), True
+
+
+def _gid_position(text: str) -> int:
+    position = text.find('"graph_uid"')
+    return position if position >= 0 else max(text.find('"gid"'), 0)
 
 
 @lru_cache(maxsize=256)
