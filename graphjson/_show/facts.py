@@ -8,7 +8,7 @@ from graphjson._ir.dtypes import byte_size
 from graphjson._ir.op import defaults_of
 from graphjson._ir.strides import MAX_RANK, span
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
-from graphjson._ops.attention import token_axis
+from graphjson._ops.attention import Attention, token_axis
 
 #: The letters of a tensor's axes in logical order, and its other usual order.
 _ATTENTION_LAYOUTS = ("BHSD", "BSHD")
@@ -104,3 +104,26 @@ def attributes(node: Node, graph: Graph) -> list[str]:
     defaults |= {key: getattr(graph.context, key) for key in ("compute_data_type", "intermediate_data_type")}
     properties = meaning.of_node(node, graph.context)
     return [f"{name} {value}" for name, value in properties.items() if value not in (None, defaults.get(name))]
+
+
+def band_mask(op: Attention, node: Node) -> str | None:
+    """Spells out the keys that an attention node's bounds let a query see, if it has bounds."""
+    left, right = op.left_bound, op.right_bound
+    if left is None and right is None:
+        return None
+    sizes, is_top_left = op.sizes(node), op.diagonal_alignment == "TOP_LEFT"
+    varies = op.padding_mask and not is_top_left
+    shift = 0 if is_top_left or varies else sizes.key_length - sizes.query_length
+
+    def key(offset: int) -> str:
+        distance = f"{shift + offset:+}".replace("-", "\N{MINUS SIGN}") if shift + offset else ""
+        return ("i+d" if varies else "i") + distance
+
+    text = f"query i sees keys {0 if left is None else key(1 - left)} to {'the last' if right is None else key(right)}"
+    text += ", where d is the sequence's keys less its queries" * varies
+    # FlashAttention aligns its diagonal to the bottom right, and does not count it.
+    if left is not None and left > 0 and (not is_top_left or sizes.key_length == sizes.query_length):
+        after = -1 if right is None else right
+        text += f"; that is FlashAttention's window ({left - 1}, {after})"
+        text += f", and its ({left}, {after}) is left_bound {left + 1}"
+    return text

@@ -6,7 +6,8 @@ from graphjson._analysis import meaning
 from graphjson._diagnostics import listing, printable, quote
 from graphjson._ir import Graph, Node, Tensor, label
 from graphjson._ir.graph import reachable
-from graphjson._show.facts import Facts, attributes, extras, size_in_bytes
+from graphjson._ops.attention import Attention
+from graphjson._show.facts import Facts, attributes, band_mask, extras, size_in_bytes
 
 _HEADINGS = ("uid", "name", "role", "type", "dim", "stride", "layout", "bytes", "")
 
@@ -44,6 +45,8 @@ def _nodes(graph: Graph, flops: dict[Node, int | None]) -> Iterator[str]:
         yield f"node {index}: {meaning.kind(node)}{name}" + (f", {count:,} FLOPs" if count else "")
         if stated := attributes(node, graph):
             yield f"    {', '.join(stated)}"
+        if isinstance(node.op, Attention) and node in flops and (mask := band_mask(node.op, node)):
+            yield f"    mask: {mask}"
         ports = [(port, "→" if side == "outputs" else "←", label(t)) for side, port, t in meaning.in_port_order(node)]
         yield from (f"    {line}" for line in table(ports))
 

@@ -3,6 +3,7 @@ import json
 import re
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import graphjson
@@ -125,3 +126,26 @@ def test_a_picture_past_the_limit_is_refused(monkeypatch, tmp_path):
 def test_the_picture_in_the_docs_is_current():
     drawn = cli("show", path_of("sdpa_ragged_shared_offset"), "--format", "svg").out
     assert (ROOT / "docs/ragged-attention.svg").read_text(encoding="utf-8") == drawn
+
+
+@pytest.mark.parametrize(
+    ("attributes", "mask"),
+    [
+        ({"right_bound": 0}, "0 to i"),
+        ({"left_bound": 1, "right_bound": 2}, "i to i+2"),
+        ({"left_bound": 4, "right_bound": None}, "i\N{MINUS SIGN}3 to the last"),
+        (
+            {"left_bound": 4, "right_bound": 0, "diagonal_alignment": "BOTTOM_RIGHT"},
+            "i+5 to i+8; that is FlashAttention's window (3, 0), and its (4, 0) is left_bound 5",
+        ),
+    ],
+)
+def test_a_mask_is_spelled_out_as_the_reference_applies_it(show, attributes, mask):
+    g = graphjson.Graph(io_data_type="FLOAT")
+    q, k, v = (g.tensor([1, 1, length, 16], name=name) for name, length in zip("qkv", (8, 16, 16), strict=True))
+    g.output(g.sdpa(q, k, v, **attributes)[0], name="o")
+    assert f"    mask: query i sees keys {mask}\n" in show(json.loads(graphjson.dumps(g)))
+    inputs = {"q": np.zeros(q.dim), "k": np.zeros(k.dim), "v": np.eye(16).reshape(v.dim)}
+    seen = np.flatnonzero(graphjson.run(g, inputs, backend="reference")["o"][0, 0, 5])
+    ends = mask.partition(";")[0].replace("\N{MINUS SIGN}", "-").replace("the last", "15").split(" to ")
+    assert [seen[0], seen[-1]] == [5 + int(end[1:] or 0) if end[0] == "i" else int(end) for end in ends]
