@@ -73,10 +73,10 @@ def validate(graph: Graph | StrPath | Mapping[str, object]) -> list[Diagnostic]:
         OSError: The path cannot be read.
     """
     with collector_paused():
-        return check(_document(graph)).diagnostics()
+        return check(document_of(graph)).diagnostics()
 
 
-def _document(source: Graph | StrPath | Mapping[str, object]) -> Document:
+def document_of(source: Graph | StrPath | Mapping[str, object]) -> Document:
     if isinstance(source, Graph):
         return Document(source)
     return read_file(source, Graph()) if isinstance(source, str | os.PathLike) else read_value(source, Graph())

@@ -21,7 +21,7 @@ class ReferenceProvider(Provider):
 
     def start(self, graph: Graph, options: Options) -> Session:
         self.require_support(graph)
-        return _ReferenceSession(graph, self.missing_gpu, options)
+        return _ReferenceSession(graph, self.missing_gpu)
 
 
 @dataclass
@@ -29,7 +29,6 @@ class _ReferenceSession(Session):
     backend = "reference"
     graph: Graph
     missing_gpu: str | None
-    options: Options
 
     def __str__(self) -> str:
         return "the NumPy reference"
@@ -38,7 +37,7 @@ class _ReferenceSession(Session):
         return [f"backend: reference ({self.missing_gpu or 'as asked'})"]
 
     def run(self, inputs: Arrays, poison: bool = False) -> Arrays:
-        return execute(self.graph, inputs, watch=self.options.watch)
+        return execute(self.graph, inputs)
 
     def call(self, inputs: CallerArrays, outputs: CallerArrays, stream: object) -> tuple[Arrays, Arrays]:
         for tensor in (t for t, array in {**inputs, **outputs}.items() if gpu_of(array) is not None):

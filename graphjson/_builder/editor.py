@@ -93,7 +93,7 @@ class Editor(Rewriter):
 
     def verify(self, node: Node) -> None:
         """Fills in the node's outputs, or raises the validator's errors."""
-        verifier = Verifier(self.graph.context, self.graph._envelope.cudnn_backend_version)
+        verifier = Verifier(self.graph.context)
         self._raise_errors(verifier.verify(node))
         ragged = [tensor for tensor in node.outputs.values() if tensor.ragged_offset]
         if ragged:

@@ -19,7 +19,11 @@ from graphjson._support.files import write_atomically
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_document(parser)
-    parser.add_argument("--target", metavar="GPU", help="h100, h200 or a saved profile (default: this machine's GPU)")
+    parser.add_argument(
+        "--target",
+        metavar="GPU",
+        help="a card (a100), an architecture (sm90) or a saved profile (default: this machine's GPU)",
+    )
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the plan file, for `run --plan`")
     add_no_split(parser)
 

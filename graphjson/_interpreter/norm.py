@@ -37,9 +37,7 @@ def _is_centred(op: Op) -> bool:
 def moments(node: Node, source: Array) -> tuple[Array, Array]:
     """Returns the mean and the biased variance. An RMS norm takes the mean to be zero."""
     axes = _axes(node)
-    if not _is_centred(node.op):
-        return np.zeros(()), np.square(source).mean(axes, keepdims=True)
-    mean = source.mean(axes, keepdims=True)
+    mean = source.mean(axes, keepdims=True) if _is_centred(node.op) else np.zeros(())
     return mean, np.square(source - mean).mean(axes, keepdims=True)
 
 
@@ -53,17 +51,12 @@ def _statistics(x: Values, mean: Array, variance: Array, count: float) -> dict[s
 
 
 def _normalized(x: Values) -> Array:
-    return np.asarray((x["X"] - x[MEAN] if np.any(x.get(MEAN, 0)) else x["X"]) * x["INV_VARIANCE"])
+    return np.asarray((x["X"] - x.get(MEAN, 0)) * x["INV_VARIANCE"])
 
 
 @kernel(batchnorm.BatchNormInference, implements=_FORWARD)
 def scale_and_shift(op: Op, node: Node, x: Values) -> Values:
-    result = _normalized(x).astype(float, copy=False)
-    if SCALE in x:
-        result *= x[SCALE]
-    if BIAS in x:
-        result += x[BIAS]
-    return {"Y": result}
+    return {"Y": _normalized(x) * x.get(SCALE, 1) + x.get(BIAS, 0)}
 
 
 @kernel(

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,14 +29,16 @@ class Worker:
     The process dies with the thread that started it.
     """
 
-    def __init__(self, patience: float, memory: float = math.inf) -> None:
+    def __init__(self, patience: float, memory: float = math.inf, environment: Mapping[str, str] | None = None) -> None:
         self.patience = patience
         self.memory = memory
         self.cpu_seconds = math.inf
+        #: Variables to set in the process, besides those that it inherits.
+        self._environment = dict(environment or {})
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        process, pipe = self._running = self._running or _start()
+        process, pipe = self._running = self._running or _start(self._environment)
         try:
             pipe.send((function, arguments))
             self._wait(process, pipe)
@@ -87,7 +89,7 @@ def _usage(process: subprocess.Popen[bytes]) -> tuple[float, int]:
     return (user + system) / os.sysconf("SC_CLK_TCK"), resident * os.sysconf("SC_PAGE_SIZE")
 
 
-def _start() -> tuple[subprocess.Popen[bytes], Connection]:
+def _start(environment: dict[str, str]) -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = Pipe()
     command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
     # The worker inherits the mask, so a Ctrl-C while it starts prints no traceback.
@@ -99,7 +101,7 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what cuDNN prints must not mix with the results
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,15 +1,16 @@
 """Runs the stages of verification over a whole graph, in order."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from graphjson._diagnostics import Finding, any_error
-from graphjson._ir import Graph
+from graphjson._ir import Graph, Node
 from graphjson._ir.graph import copy_into, reachable, uids
 from graphjson._ir.links import duplicate_uids, offset_cycles
 from graphjson._passes.normalize import normalize, widen_index_vectors
 from graphjson._support.gc import collector_paused
 from graphjson._verify.dataflow import Dataflow
-from graphjson._verify.known_bugs import check_known_bugs
+from graphjson._verify.known_bugs import RULES, Version, check_known_bugs, stack_of
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.ragged import check_shared_offsets
 
@@ -23,6 +24,18 @@ class Analysis:
     #: The tensors and then the nodes of the graph that was given, and the copy of each in `resolved`.
     _originals: list[object]
     _copies: list[object]
+    #: The nodes of `resolved` that the table of known bugs can be applied to.
+    _verified: list[Node] = field(default_factory=list)
+
+    def known_bugs(self, cudnn: Version | None = None, sm: int | None = None) -> list[Finding]:
+        """Applies the table of known bugs for a GPU and a version, which by default is the document's."""
+        stack = stack_of(self.resolved)
+        if cudnn and cudnn != stack.cudnn:
+            stack = stack._replace(cudnn=cudnn, any_implementation=True)
+        return list(check_known_bugs(self._verified, stack._replace(sm=sm)))
+
+    def replace_known_bugs(self, findings: Iterable[Finding]) -> None:
+        self.findings[:] = [*(f for f in self.findings if f.rule not in RULES), *dict.fromkeys(findings)]
 
     def origins(self) -> dict[object, object]:
         """Maps each tensor and node of the resolved graph to its original."""
@@ -48,14 +61,16 @@ def analyse(graph: Graph, *, is_complete: bool = True) -> Analysis:
         flow = Dataflow(work.nodes, tensors, ragged, is_complete=is_complete)
         work.nodes[:] = flow.nodes
         findings += flow.findings
-        verifier = Verifier(work.context, work._envelope.cudnn_backend_version, flow.rejected)
+        verifier = Verifier(work.context, flow.rejected)
         for node in work.nodes:
             findings += verifier.verify(node)
         findings += verifier.verify_unused(work._declared)
         findings += check_shared_offsets(filter(verifier.is_verified, ragged))
         if is_complete and not any_error(findings):
             findings += flow.check_unused(work._declared)
-            if not verifier.skipped_any:
-                findings += check_known_bugs(work)
+        # Attention's entries look at one node alone, so they hold even if the rest of the graph is in doubt.
+        is_whole = is_complete and len(verifier.passed) == len(work.nodes) and not any_error(findings)
+        analysis._verified = [node for node in verifier.passed if is_whole or node.op.is_attention]
+        findings += analysis.known_bugs()
         work._declared, work._index = [], None
         return analysis

@@ -1,53 +1,26 @@
-"""Checks an attention node, whose shapes agree, against cuDNN's limits on every GPU and version, and on some."""
+"""Checks an attention node, whose shapes agree, against the limits that cuDNN has on every GPU and in every version."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from graphjson._diagnostics import Finding, any_error, listing
+from graphjson._diagnostics import Finding, any_error
 from graphjson._diagnostics.rules import attention, tensors
-from graphjson._ir import Context, Node, Role, connected, has, operand, present, report, type_of
-from graphjson._ir.dtypes import BITS, BOOLEANS, FP8
-from graphjson._ir.strides import row_major, same_layout
+from graphjson._ir import Context, Node, Role, operand, present, report, type_of
+from graphjson._ir.dtypes import BITS, BOOLEANS
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
-from graphjson._ops.attention import LARGEST_BATCH, Attention, page_tables, ports, token_axis
-from graphjson._ops.attention.ports import BIAS, DROPOUT_MASK, SINK, STATS, K, O, Q, V
+from graphjson._ops.attention import Attention, page_tables, ports, token_axis
+from graphjson._ops.attention.ports import BIAS, DROPOUT_MASK, SINK, STATS, K, V
+from graphjson._verify.advice import check_mask
+from graphjson._verify.facts import AttentionFacts
 from graphjson._verify.ragged import check_wrap
 
-Version = tuple[int, ...]
-
-_RELEASE = re.compile(r"([1-9]\d?)\.(\d{1,3})\.(\d{1,3})")
-_ASSUMED_BACKEND = (9, 19, 0)
 _CALLBACK = (
     "Set padding_mask. If the graph was built with a score_mod callback, the document does not record it, "
     "and cannot reproduce the graph."
 )
 
 
-class _Facts:
-    """Describes an attention node in the terms of the rules. Attributes that its kind lacks read as None."""
-
-    def __init__(self, op: Attention, node: Node) -> None:
-        self.node, self.op, self.sizes = node, op, op.sizes(node)
-        self.attribute: Any = vars(op).get
-        self.ports = dict(connected(node))
-        self.ragged = {port: tensor for port, tensor in self.ports.items() if tensor.ragged_offset is not None}
-        self.is_backward, self.is_fp8, self.is_mx = op.is_backward, op.is_fp8, op.is_mx
-        self.is_wide_forward = not (op.is_fp8 or op.is_backward)
-        self.is_wide_backward = op.is_backward and not op.is_fp8
-        self.is_ragged = any(port.role is Role.DATA if op.is_fp8 else port in (Q, K, V, O) for port in self.ragged)
-        self.is_paged = has(node, *ports.PAGE_TABLES)
-        self.is_unified = self.attribute("implementation") == "UNIFIED"
-        self.has_multiplier = any(tensor.ragged_offset_multiplier != 1 for tensor in self.ragged.values())
-        self.has_lengths = has(node, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV)
-        self.has_totals = has(node, *ports.CUMULATIVE_LENGTHS)
-        self.has_dropout = op.dropout_probability is not None or DROPOUT_MASK in node
-        self.has_bounds = op.left_bound is not None or op.right_bound is not None
-        self.is_bottom_right = op.diagonal_alignment == "BOTTOM_RIGHT" and op.right_bound is not None
-
-
-def check_attention(op: Attention, node: Node, context: Context, backend_version: str) -> Iterator[Finding]:
-    facts = _Facts(op, node)
+def check_attention(op: Attention, node: Node, context: Context) -> Iterator[Finding]:
+    facts = AttentionFacts(node)
     if context.intermediate_data_type is None:
         yield report(tensors.MISSING_TYPE, node, "tag", "attention needs the context's intermediate_data_type")
     # An odd head size also misaligns every row.
@@ -58,20 +31,17 @@ def check_attention(op: Attention, node: Node, context: Context, backend_version
     ]
     yield from found
     if not any_error(found):
-        numbers = _RELEASE.fullmatch(backend_version)
-        backend = tuple(map(int, numbers.groups())) if numbers else _ASSUMED_BACKEND
-        yield from _check_versions(facts, backend)
-        yield from _check_devices(facts)
         yield from _check_implementation(facts, context)
         yield from _check_pages(facts)
-        yield from _check_reported_bugs(facts, backend)
+        yield from _check_types(node)
+        yield from check_mask(op, node)
 
 
-def _conflict(facts: _Facts, where: str, message: str, help: str | None = None) -> Finding:
+def _conflict(facts: AttentionFacts, where: str, message: str, help: str | None = None) -> Finding:
     return report(attention.ATTENTION_OPTIONS, facts.node, where, message, help)
 
 
-def _check_options(facts: _Facts) -> Iterator[Finding]:
+def _check_options(facts: AttentionFacts) -> Iterator[Finding]:
     """The frontend checks 16-bit and FP8 nodes apart, and forward and backward ones, so few rules hold for all."""
     yield from _check_padding(facts)
     yield from _check_band(facts)
@@ -93,7 +63,7 @@ def _check_options(facts: _Facts) -> Iterator[Finding]:
         yield _conflict(facts, "mma_core_mode", "an FP8 mma_core_mode calls for the tag SDPA_FP8_FWD")
 
 
-def _check_padding(facts: _Facts) -> Iterator[Finding]:
+def _check_padding(facts: AttentionFacts) -> Iterator[Finding]:
     if not facts.op.padding_mask:
         ragged_needs_lengths = not facts.is_backward or (facts.is_wide_backward and facts.has_bounds)
         if facts.has_lengths or facts.has_totals:
@@ -109,7 +79,7 @@ def _check_padding(facts: _Facts) -> Iterator[Finding]:
             break
 
 
-def _check_band(facts: _Facts) -> Iterator[Finding]:
+def _check_band(facts: AttentionFacts) -> Iterator[Finding]:
     node, op, alibi = facts.node, facts.op, facts.attribute("alibi_mask")
     queries, keys = facts.sizes.query_length, facts.sizes.key_length
     fp8_backward = facts.is_fp8 and facts.is_backward
@@ -136,13 +106,13 @@ def _check_band(facts: _Facts) -> Iterator[Finding]:
         yield _conflict(facts, "left_bound", f"left_bound is {op.left_bound}, but must be positive")
 
 
-def _check_key_length(facts: _Facts) -> Iterator[Finding]:
+def _check_key_length(facts: AttentionFacts) -> Iterator[Finding]:
     node, where, keys = facts.node, "max_seq_len_kv", facts.sizes.key_length
     if (stated := facts.attribute(where)) is None:
         return
     if facts.is_fp8:
         # It sizes the scores, which UNIFIED spells out only for a mask or for the softmax's own ports.
-        is_used = not facts.is_unified or _modifies_scores(facts) or STATS in node
+        is_used = not facts.is_unified or facts.modifies_scores or STATS in node
         if stated != keys and is_used:
             message = f"{where} is {stated}, but {operand(node, 'K')} is not paged and has {keys} keys"
             yield _conflict(facts, where, message, f"Set {where} to {keys} or to null.")
@@ -152,7 +122,7 @@ def _check_key_length(facts: _Facts) -> Iterator[Finding]:
         yield _conflict(facts, where, f"{where} is {keys}, but Bias has {node['Bias'].dim[3]} columns")
 
 
-def _check_head_sizes(facts: _Facts) -> Iterator[Finding]:
+def _check_head_sizes(facts: AttentionFacts) -> Iterator[Finding]:
     multiple = 16 if facts.is_fp8 else 8
     for port, width in (("Q", facts.sizes.key_width), ("V", facts.sizes.value_width)):
         if width % multiple:
@@ -161,7 +131,7 @@ def _check_head_sizes(facts: _Facts) -> Iterator[Finding]:
             return
 
 
-def _check_rows(facts: _Facts) -> Iterator[Finding]:
+def _check_rows(facts: AttentionFacts) -> Iterator[Finding]:
     node = facts.node
     for port, tensor in facts.ports.items():
         if not (port.role is Role.DATA or port == BIAS or (port == STATS and facts.is_backward)):
@@ -181,83 +151,17 @@ def _check_rows(facts: _Facts) -> Iterator[Finding]:
                     break
 
 
-def _check_offset_range(facts: _Facts) -> Iterable[Finding]:
+def _check_offset_range(facts: AttentionFacts) -> Iterable[Finding]:
     found: dict[object, Finding] = {}
     for port, tensor in facts.ragged.items():
         totals = {ports.QUERIES: facts.op.max_total_seq_len_q, ports.KEYS: facts.op.max_total_seq_len_kv, None: None}
-        finding = check_wrap(tensor, totals[token_axis(port)])
+        finding = check_wrap(tensor, totals[token_axis(port)], token_axis(port) is ports.QUERIES)
         if finding and (finding.is_error or tensor.ragged_offset not in found):
             found[tensor.ragged_offset] = finding
     return found.values()
 
 
-def _modifies_scores(facts: _Facts) -> bool:
-    is_aligned = facts.op.diagonal_alignment == "BOTTOM_RIGHT"
-    is_masked = is_aligned or facts.has_bounds or facts.attribute("alibi_mask") or facts.attribute("unfuse_fma")
-    return is_masked or has(facts.node, BIAS, SINK, ports.MAX, ports.SUM_EXP)
-
-
-#: The cuDNN that brought each feature, newest first, and whether a node uses it.
-_FEATURES: tuple[tuple[Version, str, Callable[[_Facts], object]], ...] = (
-    ((9, 28), "UNIFIED with dropout and Stats", lambda f: f.is_unified and f.has_dropout and STATS in f.ports),
-    ((9, 27), "stats_use_log2", lambda f: f.attribute("stats_use_log2")),
-    ((9, 26), "a ragged backward with a sink", lambda f: f.is_backward and f.is_ragged and SINK in f.ports),
-    ((9, 25), "UNIFIED with FP8", lambda f: f.is_unified and f.is_fp8),
-    ((9, 25), "mixing SEQ_LEN and CU_SEQ_LEN", lambda f: f.has_totals and f.has_lengths),
-    ((9, 24), "CU_SEQ_LEN", lambda f: f.has_totals),
-    ((9, 24), "a ragged_offset_multiplier", lambda f: f.has_multiplier),
-    ((9, 22), "UNIFIED with dropout", lambda f: f.is_unified and f.has_dropout),
-    ((9, 21), "UNIFIED with more than a padding mask", lambda f: f.is_unified and _modifies_scores(f)),
-    ((9, 21), "MXFP8", lambda f: f.is_mx),
-    ((9, 15), "UNIFIED with padding", lambda f: f.is_unified and f.op.padding_mask),
-    ((9, 14), "Block_mask", lambda f: ports.BLOCK_MASK in f.ports),
-    ((9, 13, 1), "UNIFIED", lambda f: f.is_unified),
-    ((9, 13), "a sink", lambda f: SINK in f.ports),
-    ((9, 10, 2), "a ragged page table", lambda f: any(port in f.ragged for port in ports.PAGE_TABLES)),
-    ((9, 10), "a left_bound below 1", lambda f: f.op.left_bound is not None and f.op.left_bound < 1),
-    ((9, 7), "paging with ragged data", lambda f: f.is_paged and f.is_ragged),
-    ((9, 5), "paging", lambda f: f.is_paged),
-)
-
-
-def _dotted(version: Version) -> str:
-    return ".".join(map(str, version))
-
-
-def _check_versions(facts: _Facts, backend: Version) -> Iterator[Finding]:
-    lacking = []
-    for since, name, is_used in _FEATURES:
-        if backend >= since:
-            break
-        if is_used(facts):
-            lacking.append(f"{name} needs cuDNN {_dotted(since)}")
-    if backend == (9, 10, 0) or (backend == (9, 10, 1) and not facts.is_fp8):
-        lacking.append("cudnn-frontend needs cuDNN 9.10.2 in place of 9.10.0 and 9.10.1")
-    if lacking:
-        yield report(attention.NEEDS_NEWER_CUDNN, facts.node, "tag", f"{listing(lacking)}, not {_dotted(backend)}")
-
-
-def _check_devices(facts: _Facts) -> Iterator[Finding]:
-    node, widths = facts.node, facts.sizes[4:]
-    conditions = []
-    if facts.is_mx:
-        conditions.append("MXFP8 needs SM100 or later")
-    elif facts.is_fp8:
-        if facts.is_bottom_right or node["dQ" if facts.is_backward else "O"].data_type not in FP8:
-            conditions.append("FP8 with a BOTTOM_RIGHT bound or 16-bit results needs SM100 or later")
-        if facts.is_backward and (widths != (128, 128) or facts.is_ragged):
-            conditions.append("on SM90, FP8 backward needs a head size of 128 and dense data")
-        if not facts.is_backward and max(widths) > 256:
-            conditions.append("on SM90, FP8 needs a head size of at most 256")
-    elif facts.is_backward and max(widths) > 128:
-        conditions.append(
-            f"backward with head size {max(widths)} needs SM90 (up to 256) or SM10x (192/128, 256/256, or 257 to 512)"
-        )
-    if conditions:
-        yield report(attention.NEEDS_OTHER_GPU, node, "tag", "; ".join(conditions))
-
-
-def _check_implementation(facts: _Facts, context: Context) -> Iterator[Finding]:
+def _check_implementation(facts: AttentionFacts, context: Context) -> Iterator[Finding]:
     implementation = facts.attribute("implementation")
     if implementation == "COMPOSITE" and facts.op.needs_unified(facts.node):
         lacks = "Block_mask, CU_SEQ_LEN or ragged_offset_multiplier"
@@ -270,7 +174,7 @@ def _check_implementation(facts: _Facts, context: Context) -> Iterator[Finding]:
     yield report(attention.IMPLEMENTATION, facts.node, "implementation", f"{implementation} takes no {lacks}")
 
 
-def _check_pages(facts: _Facts) -> Iterator[Finding]:
+def _check_pages(facts: AttentionFacts) -> Iterator[Finding]:
     node, keys = facts.node, facts.sizes.key_length
     tables = page_tables(node)
     for pool, port in tables.items():
@@ -286,20 +190,7 @@ def _check_pages(facts: _Facts) -> Iterator[Finding]:
             return
 
 
-def _check_reported_bugs(facts: _Facts, backend: Version) -> Iterator[Finding]:
-    node = facts.node
-    if facts.sizes.batch > LARGEST_BATCH:
-        yield report(attention.BATCH_TOO_LARGE, node, "Q", f"the batch is {facts.sizes.batch}, above {LARGEST_BATCH}")
-    for port, stats in present(node, STATS):
-        is_packed = (
-            stats.ragged_offset or stats.is_virtual or same_layout(stats.dim, stats.stride, row_major(stats.dim))
-        )
-        if not is_packed and backend < (9, 26):
-            message = f"{operand(node, port)} has stride {list(stats.stride)}, which is wrong before cuDNN 9.26"
-            yield report(attention.STATS_LAYOUT, node, port, message)
-        elif ports.DSINK in node and Q in facts.ragged and port not in facts.ragged and backend < (9, 30):
-            message = f"{operand(node, port)} is dense while Q is ragged, so DSINK_TOKEN is wrong before cuDNN 9.30"
-            yield report(attention.STATS_LAYOUT, node, port, message, "Make Stats ragged.")
+def _check_types(node: Node) -> Iterator[Finding]:
     for port, tensor in present(node, K, V, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS):
         usual = node["Q"].data_type if port in (K, V) else "INT32"
         if tensor.data_type != usual:

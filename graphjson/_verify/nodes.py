@@ -6,10 +6,13 @@ from functools import cache
 
 from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import shapes, tensors
-from graphjson._ir import Context, Findings, Node, Op, Tensor, label, report, shaped
+from graphjson._ir import Context, Findings, Node, Op, Tensor, label, operand, report, shaped
 from graphjson._ir.op import Trait, infer_outputs
 from graphjson._ops import Opaque
 from graphjson._ops.attention import Attention
+from graphjson._ops.common import X
+from graphjson._ops.rope import Rotation
+from graphjson._verify.advice import InferredLayouts, check_frequencies
 from graphjson._verify.attention import check_attention
 from graphjson._verify.ports import traits_of
 from graphjson._verify.ragged import check_ragged
@@ -29,14 +32,15 @@ def _checks(kind: type[Op], stage: str) -> list[_Check]:
 class Verifier:
     """Checks a node only against tensors that have passed their own checks, so that one mistake gives one finding."""
 
-    def __init__(self, context: Context, backend_version: str, rejected: Iterable[Tensor] = ()) -> None:
+    def __init__(self, context: Context, rejected: Iterable[Tensor] = ()) -> None:
         self._context = context
-        self._backend_version = backend_version
+        self._layouts = InferredLayouts()
         #: Whether each tensor seen so far is filled in and free of errors.
         self._verified: dict[Tensor, bool] = dict.fromkeys(rejected, False)
         self._found: list[Finding] = []
         self._missing_defaults: set[str] = set()
-        self.skipped_any = False
+        #: The nodes that have passed every stage.
+        self.passed: list[Node] = []
 
     def is_verified(self, tensor: Tensor) -> bool:
         return self._verified.get(tensor, False)
@@ -44,9 +48,10 @@ class Verifier:
     def verify(self, node: Node) -> list[Finding]:
         """Checks a node whose producers have been verified, and fills in its tensors and its compute type."""
         self._found = []
-        if type(node.op) is Opaque or not self._passes_every_stage(node):
-            self.skipped_any = True
-            self._found = _merge_repeats(node, self._found)
+        if type(node.op) is not Opaque and self._passes_every_stage(node):
+            self.passed.append(node)
+        else:
+            self._found = _merge_repeats(node, _blame_outvoted(node, self._found))
             inherits = any(tensor.ragged_offset for tensor in node.inputs.values())
             for tensor in node.outputs.values():
                 if tensor.dim and tensor.stride and tensor.data_type and not inherits:
@@ -120,12 +125,14 @@ class Verifier:
                 tensor.ragged_offset = shape.ragged_offset
                 tensor.ragged_offset_multiplier = shape.ragged_offset_multiplier
                 tensor.stride = ()
-            tensor.dim = shape.dim
+            tensor.dim, had_strides = shape.dim, bool(tensor.stride)
             tensor.stride = tensor.stride or shape.stride(shape.dim)
             tensor.data_type = tensor.data_type or shape.data_type
             if tensor.data_type is None and getattr(self._context, _default_key(tensor)) is None:
                 tensor.data_type = shape.fallback_type
             passed &= self._verify_tensor(tensor, is_output=True)
+            if passed and not had_strides:
+                self._found += self._layouts.check(node, port)
         return passed
 
     def _verify_tensor(self, tensor: Tensor, *, is_output: bool = False) -> bool:
@@ -175,12 +182,26 @@ class Verifier:
                 self._missing_defaults.add("compute")
                 message = "it has no compute_data_type, and the context has none"
                 return [report(tensors.MISSING_TYPE, node, "compute_data_type", message)]
-        return check_attention(op, node, self._context, self._backend_version) if isinstance(op, Attention) else ()
+        if isinstance(op, Rotation):
+            return check_frequencies(op, node)
+        return check_attention(op, node, self._context) if isinstance(op, Attention) else ()
 
 
 def _default_key(tensor: Tensor) -> str:
     """Returns the key under which the context has the tensor's default type."""
     return "intermediate_data_type" if tensor.is_virtual else "io_data_type"
+
+
+def _blame_outvoted(node: Node, findings: list[Finding]) -> list[Finding]:
+    """Points the help at a norm's X, if that is what several operands of one shape all disagree with."""
+    blamed = [f for f in findings if f.rule is shapes.OPERAND_SHAPES and f.subject is node and f.path[0] == "inputs"]
+    ports = list(dict.fromkeys(str(finding.path[-1]) for finding in blamed))
+    if not node.op.is_normalization or X not in node or X in ports or len(ports) < 2:
+        return findings
+    if len({node[port].dim for port in ports}) > 1:
+        return findings
+    help = f"{listing(ports)} agree with each other, so check the dim of {operand(node, X)}."
+    return [replace(finding, help=help) if finding in blamed else finding for finding in findings]
 
 
 def _merge_repeats(node: Node, findings: list[Finding]) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from graphjson._diagnostics import Finding
+from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import ragged
 from graphjson._ir import Tensor, label
 from graphjson._ir.dtypes import INDEX_TYPES, INT32_MAX
@@ -54,7 +54,7 @@ def _tokens(tensor: Tensor) -> str:
     return f"{label(tensor)} (token stride {tensor.stride[2]}, multiplier {tensor.ragged_offset_multiplier})"
 
 
-def check_wrap(tensor: Tensor, total_tokens: int | None) -> Finding | None:
+def check_wrap(tensor: Tensor, total_tokens: int | None, holds_queries: bool) -> Finding | None:
     """Checks that the last INT32 offset does not wrap, at the declared total of tokens or with every sequence full."""
     tokens = tensor.dim[0] * tensor.dim[2] if total_tokens is None else total_tokens
     last = tokens * tensor.stride[2] // tensor.ragged_offset_multiplier
@@ -63,4 +63,9 @@ def check_wrap(tensor: Tensor, total_tokens: int | None) -> Finding | None:
         return None
     rule, verb = (ragged.OFFSETS_MAY_WRAP, "could") if total_tokens is None else (ragged.OFFSETS_WRAP, "must")
     message = f"{label(offsets)} is INT32, but {verb} reach {last} for {tokens} tokens of {label(tensor)}"
-    return rule.at(offsets, ("data_type",), message)
+    remedies = ["Use INT64 offsets"]
+    if tensor.ragged_offset_multiplier < tensor.stride[2] and tokens <= INT32_MAX:
+        remedies.append(f"count tokens and set `ragged_offset_multiplier` to {tensor.stride[2]}")
+    if total_tokens is None:
+        remedies += [f"set `max_total_seq_len_{'q' if holds_queries else 'kv'}`", "check real offsets with `--inputs`"]
+    return rule.at(offsets, ("data_type",), message, f"{listing(remedies, 'or')}.")

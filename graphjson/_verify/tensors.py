@@ -6,7 +6,7 @@ from graphjson._diagnostics import Finding, quote
 from graphjson._diagnostics.rules import ragged, shapes, structure, tensors
 from graphjson._ir import Tensor, element_count, label, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS, INT32_MAX, INT64_MAX, INTEGERS, byte_size
-from graphjson._ir.strides import MAX_RANK, nested_span, overlaps, span
+from graphjson._ir.strides import MAX_RANK, axis_order, nested_span, overlaps, packed, span
 
 
 def check_declared(tensor: Tensor) -> Finding | None:
@@ -95,8 +95,12 @@ def _check_addressing(tensor: Tensor, is_output: bool) -> Finding | None:
         return tensors.OVERLAP_UNDECIDED.at(tensor, ("stride",), f"{_layout(tensor)}, which may overlap")
     if not overlap:
         return None
-    rule, help = tensors.OUTPUT_OVERLAP if is_output else tensors.INPUT_OVERLAP, None
-    if len(dim) == 4 and stride[0] == stride[2]:
+    rule, order = tensors.OUTPUT_OVERLAP if is_output else tensors.INPUT_OVERLAP, axis_order(tensor.stride)
+    layout = " (channels-last)" * (len(order) > 3 and order[-1] == 1 and order[:-1] == sorted(order[:-1]))
+    help = f"Packed in the same order of axes{layout}, the strides would be {list(packed(tensor.dim, order))}."
+    if tensor.ragged_offset is not None:
+        help = rule.help
+    elif len(dim) == 4 and stride[0] == stride[2] > stride[3] == 1:
         help = "The batch stride is one token: if the sequences are packed, give the tensor ragged offsets."
     return rule.at(tensor, ("stride",), f"{_layout(tensor)}, so its elements overlap", help)
 

@@ -119,12 +119,12 @@ def test_no_worker_outlives_the_command(number, tmp_path):
 @pytest.mark.parametrize(("branches", "cause"), [(20, "seconds of processor time"), (40, "memory")])
 def test_a_document_that_exhausts_cudnn_is_one_finding_and_the_batch_goes_on(branches, cause, tmp_path):
     heavy, refused = parallel_branches(branches, tmp_path / "heavy.json"), path_of("rope_sdpa")
-    shorter = "from graphjson._backends.cudnn import probe; probe._PLAN_CPU_SECONDS = 10"
+    shorter = "from graphjson._backends.cudnn.support import probe; probe._PLAN_CPU_SECONDS = 10"
     environment = with_start_up_code(tmp_path, shorter)
 
     status, out, _ = command("validate", "--format", "json", "--target", "h100", heavy, SDPA, refused, env=environment)
 
-    first, second = json.loads(out)
+    first, second = (finding for finding in json.loads(out) if finding["severity"] == "error")
     assert (status, first["file"], first["code"], cause in first["message"]) == (1, str(heavy), "GJ702", True)
     assert (second["file"], second["code"]) == (str(refused), "GJ701")
 

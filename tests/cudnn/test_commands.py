@@ -13,7 +13,7 @@ import graphjson
 from graphjson import _interpreter as reference
 from graphjson._backends.cudnn.frontend.libraries import missing_gpu
 from graphjson._backends.cudnn.frontend.reasons import condense, lifting_version
-from graphjson._checking import check_run
+from graphjson._cli.run import _check
 from graphjson._runtime.tensor_files import read_tensors
 from graphjson._support.isolation import Crash, Worker
 from tests.cudnn.support import cudnn_is_before, recorded_inputs, recorded_outputs
@@ -88,12 +88,11 @@ def test_a_graph_too_large_for_memory_is_refused(tmp_path):
         ("sdpa_padding", 0, ["o: matches", "stats: matches", "NaN in the rows past the lengths reaches no output"]),
     ],
 )
-def test_the_check_judges_what_the_h100_gave(name, status, lines):
+def test_the_check_judges_what_the_h100_gave(capsys, name, status, lines):
     graph = resolved(name)
     inputs, outputs = recorded_inputs(graph, name), recorded_outputs(graph, name)
-    result = check_run(graph, inputs, outputs, lambda arrays: reference.execute(graph, arrays), sample=False)
-    assert result.matches is (status == 0)
-    printed = [line for line in str(result).splitlines() if not line.startswith(" ")]
+    assert _check(graph, inputs, outputs, lambda arrays: reference.execute(graph, arrays)) == status
+    printed = capsys.readouterr().out.strip().splitlines()
     assert [line[: len(start)] for line, start in zip(printed, lines, strict=True)] == lines
 
 
@@ -107,7 +106,6 @@ def test_random_outputs_are_remarked_on():
         ("--backend", "reference", "--check"),
         ("--backend", "reference", "--no-split"),
         ("--plan", "a.plan", "--tune"),
-        ("--sample",),
         ("--seed", "-1"),
         ("--inputs", "absent.npz"),
         ("--plan", "absent.plan"),
@@ -189,7 +187,7 @@ def test_attention_that_would_crash_cudnn_is_refused_as_written(tmp_path, name, 
 
 def verdicts(*arguments, target="h100"):
     result = cli("validate", "--target", target, "--format", "json", *arguments)
-    return result.status, [entry for entry in json.loads(result.out) if entry["code"].startswith("GJ7")]
+    return result.status, [entry for entry in json.loads(result.out) if entry["code"].startswith("GJ70")]
 
 
 @pytest.mark.cudnn
@@ -220,7 +218,7 @@ def test_the_version_that_lifts_a_refusal_is_named(name):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (None, "give h100 or h200"),
+        (None, "give t4, a100"),
         ("[]", "not a device profile"),
         ("{}", "it has no 'deviceName'"),
         ("{,}", "line 1 column 2"),

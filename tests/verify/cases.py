@@ -37,6 +37,15 @@ def envelope(**keys):
     return lambda doc: doc.update(keys)
 
 
+def nchw(doc):
+    for port in "XW":
+        on_port(doc, port)["stride"][3] = 1
+        extent(port, 1, on_port(doc, port)["dim"][1])(doc)
+
+
+RECENT = envelope(cudnn_backend_version="9.29.0")
+
+
 def context(**keys):
     return lambda doc: doc["context"].update(keys)
 
@@ -133,7 +142,7 @@ CASES = {
     "two scales": ("sdpa_scale_tensor", [node(attn_scale_value="3F800000")], "GJ119 /nodes/0/inputs/Attn_scale"),
     "two scales that differ": ("built/sdpa", [node(attn_scale_value="3F800000")], "GJ119 /nodes/0/inputs/Attn_scale"),
     "no output": ("pointwise_add", [tensor("OUT_0", is_virtual=True)], "GJ120 /nodes/0/outputs"),
-    "group offset as X": ("special/reduction_group_offset_collides", [tensor("Y", is_virtual=False)], "GJ121 /nodes/0/inputs/X"),
+    "group offset as X": ("special/reduction_group_offset_collides", [tensor("Y", is_virtual=False), RECENT], "GJ121 /nodes/0/inputs/X"),
     "scores as Token": ("special/moe_modes", [tensor("Output", is_virtual=False)], "GJ121 /nodes/0/inputs/Token"),
     "reversed nodes": (CONV, [reverse_nodes], "GJ122 /nodes/0/inputs/IN_0"),
     # Tensors
@@ -242,6 +251,11 @@ CASES = {
     "log2 on 9.19": ("sdpa_causal_stats", [node(stats_use_log2=True)], "GJ506 /nodes/0/tag"),
     "multiplier on 9.19": ("sdpa_ragged_multiplier", [envelope(cudnn_backend_version="9.19.0")], "GJ506 /nodes/0/tag"),
     "backward head size 256": ("sdpa_backward", [extent("Q K V O dO dQ dK dV", 3, 256)], "GJ507 /nodes/0/tag"),
+    "ragged before 9.18.1": ("sdpa_ragged_shared_offset", [envelope(cudnn_backend_version="9.17.0")], "GJ515 /nodes/0/tag"),
+    "window with no right bound": ("sdpa_sliding_window", [node(right_bound=None), RECENT], "GJ516 /nodes/0/left_bound"),
+    "causal decode": ("sdpa_composite", [extent("Q O Stats", 2, 1), node(right_bound=0)], "GJ517 /nodes/0/diagonal_alignment"),
+    "angles for each sequence": ("rope", [extent("FREQS", 0, 32), RECENT], "GJ310 /nodes/0/inputs/FREQS"),
+    "NCHW with an inferred result": ("conv_fprop", [nchw, tensor("Y", stride=[])], "GJ214 /tensors/2/stride"),
     "batch 65536": ("sdpa", [extent("Q K V O", 0, 65536)], "GJ508 /nodes/0/inputs/Q"),
     "token-major Stats": ("sdpa_backward", [tensor("Stats", stride=[64, 1, 2, 1])], "GJ509 /nodes/0/inputs/Stats"),
     "UNIFIED with a dropout mask": ("sdpa_dropout_mask", [node(implementation="UNIFIED"), envelope(cudnn_backend_version="9.29.0")], "GJ510 /nodes/0/implementation"),
@@ -266,7 +280,7 @@ LEGAL = {
     "interleaved without overlap": ("matmul_half", [tensor("C", stride=[33, 64, 2])]),
     "a type and strides of the user's choice": (CONV, [tensor("Y", data_type="BFLOAT16", stride=[32768, 1024, 32, 1])]),
     "a lone block size for the rows of B": ("block_scale_matmul", [node(0, block_size=[32]), node(1, block_size=[32])]),
-    "offsets that close the last group": ("moe_grouped_matmul_backward", [tensor("FirstTokenOffset", dim=[4, 1, 1])]),
+    "offsets that close the last group": ("moe_grouped_matmul_backward", [tensor("FirstTokenOffset", dim=[4, 1, 1]), RECENT]),
     "instance norm of rank 2": ("instancenorm_inference", [tensor("X Y", dim=[2, 16], stride=[16, 1]), tensor("SCALE BIAS", dim=[1, 16], stride=[16, 1])]),
     "padded block scales": ("block_scale_matmul", [node(block_size=[1, 64])]),
     "quantized along the rows, from a log": ("block_scale_quantize", [UNSTRIDED]),

@@ -109,9 +109,9 @@ CASES = {
     "right_bound is -1": ("sdpa", [node(right_bound=-1)], "GJ502"),
     "left_bound is 0": ("sdpa_backward", [node(left_bound=0)], "GJ502"),
     "but Bias has 1 columns": ("sdpa_paged", [node(max_seq_len_kv=48), connect("Bias", "Q", dim=[1] * 4, stride=[1] * 4)], "GJ502"),
-    "in place of 9.10.0": ("sdpa_composite", [envelope(cudnn_backend_version="9.10.0")], "GJ506"),
-    "FP8 backward needs a head size of 128": ("sdpa_fp8_backward", [extent(f"Q O dO dQ {KEY_SIDE}", 3, 64)], "GJ507"),
-    "a head size of at most 256": ("sdpa_fp8", [extent("Q K V O", 3, 512)], "GJ507"),
+    "known bugs in 9.10.0": ("sdpa_composite", [envelope(cudnn_backend_version="9.10.0")], "GJ506"),
+    "another head size than 128": ("sdpa_fp8_backward", [extent(f"Q O dO dQ {KEY_SIDE}", 3, 64)], "GJ507"),
+    "a head size above 256": ("sdpa_fp8", [extent("Q K V O", 3, 512)], "GJ507"),
     "COMPOSITE takes no Block_mask": ("sdpa_ragged_multiplier", [node(implementation="COMPOSITE")], "GJ510"),
     "its token stride is 0": (RAGGED, [lambda doc: doc["tensors"][0]["stride"].__setitem__(2, 0)], "GJ405"),
 }

@@ -13,6 +13,10 @@ WARNINGS = {
     "graphs/sdpa_ragged_nested_offsets": ["GJ705"],  # right only because its outer offsets are the identity
     "graphs/sdpa_mxfp8": ["GJ507"],  # an H100 cannot run it
     "graphs/sdpa_mxfp8_backward": ["GJ507"],
+    # These name 9.19, which refused them on the H100.
+    **{f"graphs/{name}": ["GJ506"] for name in ("layout_transpose", "moe_grouped_matmul_backward")},
+    **{f"graphs/{name}": ["GJ506"] for name in ("rope", "rope_backward", "rope_sdpa")},
+    "mistakes/base/slice_transpose": ["GJ506"],
     "graphs/select_logical_not": ["GJ120"],  # its recorder left a comparison unread
 }
 

@@ -20,6 +20,7 @@ from tests.verify.cases import (
     MATMUL,
     RAGGED,
     connect,
+    extent,
     node,
     offsets,
     ragged_over,
@@ -128,7 +129,7 @@ def test_a_sinks_gradient_needs_stats_ragged_as_the_queries_are():
     data = [g.tensor([2, 2, 8, 16], ragged_offset=offsets) for _ in range(5)]
     stats, sink, dsink = (g.tensor(dim, data_type="FLOAT") for dim in ([2, 2, 8, 1], [1, 2, 1, 1], [1, 2, 1, 1]))
     g.sdpa_backward(*data, stats, seq_len_q=lengths, seq_len_kv=lengths, sink_token=sink, dsink_token=dsink)
-    assert found(g) == [("GJ506", "/nodes/0/tag"), ("GJ509", "/nodes/0/inputs/Stats")]
+    assert sorted(found(g)) == [("GJ506", "/nodes/0/tag"), ("GJ509", "/nodes/0/inputs/Stats")]
 
 
 def test_fp8_backward_takes_a_given_dropout_mask_with_a_bottom_right_bound():
@@ -162,6 +163,6 @@ def test_swapped_dropout_ports_mean_the_graph_that_was_intended():
 
 
 def test_errors_with_one_cause_are_merged_and_name_every_port():
-    (finding,) = graphjson.validate(edited("sdpa_backward", [tensor("Q", dim=[2, 2, 16, 32])]))
-    assert finding.code == "GJ501"
-    assert all(port in finding.message for port in ("O ", "dO", "Stats"))
+    (finding,) = graphjson.validate(edited("batchnorm_inference", [extent("X Y", 1, 24)]))
+    assert finding.code == "GJ301"
+    assert all(port in finding.message for port in ("MEAN", "INV_VARIANCE", "SCALE", "BIAS"))

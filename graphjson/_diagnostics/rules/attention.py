@@ -45,8 +45,8 @@ NEEDS_NEWER_CUDNN = Rule(
     "GJ506",
     "needs-newer-cudnn",
     "warning",
-    "The node uses something that the cuDNN named in `cudnn_backend_version` lacks or refuses. Where the document "
-    "names none, 9.19 is assumed.",
+    "The node uses something that the cuDNN named by `--cudnn`, or else by `cudnn_backend_version`, lacks or refuses. "
+    "Where neither names one, attention is held to 9.19.",
     "Run it with the version named; `validate --target` asks the installed cuDNN.",
 )
 NEEDS_OTHER_GPU = Rule(
@@ -60,15 +60,17 @@ BATCH_TOO_LARGE = Rule(
     "GJ508",
     "batch-too-large",
     "warning",
-    "A batch above 65,535 passes all of cuDNN's checks, and has been reported to fail when the kernel is launched.",
+    "A batch or a number of heads above 65,535 passes all of cuDNN's checks, and has been reported to fail when "
+    "the kernel is launched.",
     "Split the batch.",
 )
 STATS_LAYOUT = Rule(
     "GJ509",
     "stats-layout",
     "warning",
-    "Before 9.26, cuDNN's backward attention gives wrong gradients unless dense `Stats` is packed as [b,h,s,1]. "
-    "Before 9.30, the sink's gradient is wrong where `Q` is ragged and `Stats` is not.",
+    "Before 9.26, cuDNN's backward attention gives wrong gradients unless dense `Stats` is packed as [b,h,s,1], and "
+    "before 9.12 forward attention writes it so whatever its strides. Before 9.30, the sink's gradient is wrong where "
+    "`Q` is ragged and `Stats` is not.",
     "Give `Stats` the strides [h*s, s, 1, 1].",
 )
 IMPLEMENTATION = Rule(
@@ -111,4 +113,28 @@ SWAPPED_DROPOUT = Rule(
     "the result is the same, and graphjson swaps them back. In backward attention the order matters, and this is an "
     "error.",
     "Pass the mask first and the scale second.",
+)
+LIMITED_ON_SOME_GPUS = Rule(
+    "GJ515",
+    "limited-on-some-gpus",
+    "note",
+    "On some GPUs, though not on SM90, the node needs a later cuDNN than the document names. The document does not "
+    "say which GPU is meant; with `--target`, this becomes GJ506 or goes away.",
+    "Check the condition against your GPU.",
+)
+OPEN_WINDOW = Rule(
+    "GJ516",
+    "open-window",
+    "note",
+    "A `left_bound` hides only earlier keys. It does not make the mask causal, so with no `right_bound` each query "
+    "sees every later key.",
+    "For a window that only looks back, set `right_bound` to 0.",
+)
+CAUSAL_DECODE = Rule(
+    "GJ517",
+    "causal-decode",
+    "warning",
+    "With TOP_LEFT alignment, query 0 lines up with key 0. A lone query that follows a cache of keys then attends "
+    "only to the oldest of them.",
+    "Set `diagonal_alignment` to BOTTOM_RIGHT, or leave the mask out.",
 )

@@ -35,8 +35,8 @@ KNOWN_BUG = Rule(
     "GJ705",
     "known-cudnn-fault",
     "warning",
-    "cuDNN accepts this pattern, and has been seen to return wrong numbers for it, or to crash, with no error. "
-    "`graphjson run` avoids it; a program that hands the graph to cuDNN itself does not.",
+    "This version of cuDNN is known, or has been reported, to return wrong numbers for this pattern or to fail on it. "
+    "`graphjson run` avoids the bugs that are sure to spoil a result; a program that calls cuDNN itself does not.",
     "Compare cuDNN with the reference on your GPU: `graphjson run --no-split --check`.",
 )
 PLAN_MISMATCH = Rule(
@@ -75,4 +75,12 @@ LAUNCH_FAILED = Rule(
     "error",
     "The driver or cuDNN reported a failure while the graph was loaded onto the GPU or ran there.",
     "Check the installation with `graphjson doctor`, and whether the graph runs with `--backend reference`.",
+)
+OTHER_CUDNN = Rule(
+    "GJ711",
+    "other-cudnn",
+    "note",
+    "The cuDNN that answered `--target` is not the one that the document, or `--cudnn`, names. Versions differ in what "
+    "they build and in their bugs.",
+    "Name the version with `--cudnn`, or compare several with `graphjson support`.",
 )

@@ -70,3 +70,11 @@ VIEW_PAST_END = Rule(
     "input.",
     "Correct the output's strides, or use the mode LOGICAL.",
 )
+FREQUENCIES_PER_SEQUENCE = Rule(
+    "GJ310",
+    "frequencies-per-sequence",
+    "warning",
+    "RoPE reads row s of FREQS for position s of every sequence. FREQS has exactly one row for each token of the "
+    "whole batch, which suggests that each sequence was meant to have positions of its own.",
+    "For positions of their own, put the sequences one after another on the token axis, with a batch of 1.",
+)

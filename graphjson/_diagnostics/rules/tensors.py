@@ -43,7 +43,7 @@ INPUT_OVERLAP = Rule(
     "warning",
     "Two elements of an input share an address, and not through a plain broadcast (a stride of 0). That is seldom "
     "meant: a batch stride of one token is what a packed batch looks like when its ragged offsets were forgotten.",
-    "Correct the strides, or give the tensor its ragged offsets.",
+    "Correct the strides.",
 )
 SCALAR_ENCODING = Rule(
     "GJ207",
@@ -98,4 +98,12 @@ OVERLAP_UNDECIDED = Rule(
     "The axes of the tensor interleave so intricately that a bounded search could not tell whether two elements "
     "share an address.",
     "Check the strides; in ordinary layouts each axis steps over the whole of the inner ones.",
+)
+INFERRED_LAYOUT = Rule(
+    "GJ214",
+    "inferred-layout",
+    "note",
+    "An output has no strides, and cudnn-frontend gives it a fixed layout, such as channels-last for a convolution, "
+    "whatever the inputs have. A program that reads it in the inputs' layout sees scrambled values.",
+    "Declare the output's strides.",
 )

@@ -33,7 +33,7 @@ from graphjson._ops.convolution import Convolution
 from graphjson._ops.matmul import OVERRIDES
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._ops.rope import Rotation
-from graphjson._verify.known_bugs import bugs_in
+from graphjson._verify.known_bugs import Stack, dotted, matches
 
 #: Kinds that cuDNN takes only, or mostly, together with a matmul, a convolution or a norm.
 _COMPANIONS = (ops.GenStats, ops.BatchNormInference, ops.BlockScaleQuantize, ops.BlockScaleDequantize)
@@ -47,12 +47,14 @@ _CHANNELS_LAST_SPANS: frozenset[Dims] = frozenset({(1,), (0, 2, 3)})
 
 #: cuDNN's graph builder takes about three times as long for each parallel branch: a second at 9, and a minute at 15.
 MOST_BRANCHES = 8
+_ANY_STACK = Stack()
 
 
-def why_not_allowlisted(graph: Graph) -> str | None:
+def why_not_allowlisted(graph: Graph, stack: Stack = _ANY_STACK) -> str | None:
     """Says why cuDNN should not get this resolved graph as one plan, or returns None if it may."""
-    for _, _, known in bugs_in(graph):
-        return f"cuDNN {known.effect}"
+    for match in matches(graph.nodes, stack):
+        if match.entry.is_avoided:
+            return str(match) + (f"; cuDNN {dotted(match.entry.fixed)} has the fix" if match.entry.fixed else "")
     uses = Uses(graph.nodes)
     if _parallel_branches(graph, uses) > MOST_BRANCHES:
         return f"cuDNN's graph builder takes exponential time on more than {MOST_BRANCHES} parallel branches"

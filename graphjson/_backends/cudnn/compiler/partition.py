@@ -181,7 +181,9 @@ class Partitioner:
         elif type(root.op) in DECOMPOSITIONS:
             message += f"; and {why_not_decomposed(root)}"
         alone = self._extract([*self._dequantizers(root), root])
-        if why_not_allowlisted(alone.graph) and not self._query.why_unsupported(alone, allowlist=False):
+        if why_not_allowlisted(alone.graph, self._query.target.stack) and not self._query.why_unsupported(
+            alone, allowlist=False
+        ):
             help = _NOT_ALLOWLISTED
         elif reference.refusals(Graph([origin])):
             help = _RUNS_NOWHERE

@@ -7,16 +7,17 @@ from itertools import combinations
 from graphjson._backends.cudnn.compiler.allowlist import why_not_allowlisted
 from graphjson._backends.cudnn.compiler.subgraphs import Subgraph, extract
 from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built, Refusal, ask, build, require_health
-from graphjson._backends.cudnn.frontend.libraries import frontend, versions
-from graphjson._backends.cudnn.frontend.reasons import Inexpressible, lifting_version
+from graphjson._backends.cudnn.frontend.libraries import versions
+from graphjson._backends.cudnn.frontend.reasons import ONLY_ON_A_GPU, Inexpressible, lifting_version
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
-from graphjson._ir import Graph, Node, Uses, has, operand, present, report, title
+from graphjson._ir import Graph, Node, Uses, operand, present, report, title
 from graphjson._ops.attention import ForwardAttention
-from graphjson._ops.attention.ports import CUMULATIVE_LENGTHS, DO, K, Q, V
+from graphjson._ops.attention.ports import DO, K, Q, V
 from graphjson._runtime.errors import RunError
 from graphjson._serde.writer import serialize
+from graphjson._verify.known_bugs import explain_refusal
 
 
 class SupportQuery:
@@ -30,7 +31,7 @@ class SupportQuery:
 
     def why_unsupported(self, subgraph: Subgraph, allowlist: bool = True) -> str | None:
         """Gives the reason against a subgraph, or None. Nothing is compiled, so one that passes may fail to build."""
-        if allowlist and (reason := why_not_allowlisted(subgraph.graph)):
+        if allowlist and (reason := why_not_allowlisted(subgraph.graph, self.target.stack)):
             return reason
         self.count += 1
         try:
@@ -41,7 +42,7 @@ class SupportQuery:
 
     def plan(self, subgraph: Subgraph) -> Built | str:
         """Returns the subgraph's plan, or the reason why it has none."""
-        if reason := why_not_allowlisted(subgraph.graph):
+        if reason := why_not_allowlisted(subgraph.graph, self.target.stack):
             return reason
         key = repr(serialize(subgraph.graph))
         if key not in self._plans:
@@ -60,12 +61,24 @@ class SupportQuery:
         return plan
 
 
+class Refused(RunError):
+    """cuDNN builds no plan for a graph as it is written. The attributes take its one finding apart."""
+
+    reason: str
+    #: The version that lifts the limit, if one is known.
+    needs: str | None
+    #: Whether the table of known limits gives the reason.
+    is_explained: bool
+    #: Whether an engine that might take the graph cannot be asked with a device profile.
+    needs_a_gpu: bool
+
+
 def _worded(refusal: Refusal) -> str:
     return str(refusal) if isinstance(refusal, Inexpressible) else f"cuDNN refuses it: {refusal}"
 
 
 def plan_as_written(graph: Graph, target: Target) -> tuple[Subgraph, Built]:
-    """Builds the graph, known bugs and all. Raises RunError with CUDNN_REFUSES, or NOT_ON_GPU if it cannot ask."""
+    """Builds the graph, known bugs and all. Raises Refused, or RunError with NOT_ON_GPU if it cannot ask."""
     subgraph = extract(graph.nodes, graph.context, as_written=True)
     try:
         return subgraph, build(ask(subgraph.graph, target))
@@ -73,7 +86,7 @@ def plan_as_written(graph: Graph, target: Target) -> tuple[Subgraph, Built]:
         raise RunError([report(backends.NOT_ON_GPU, graph.nodes[error.index], error.key, str(error))]) from None
     except Refusal as refusal:
         require_health(target)
-        raise RunError([_refused(graph, target, str(refusal))]) from None
+        raise _refused(graph, target, str(refusal)) from None
 
 
 def crashes_as_written(graph: Graph) -> Iterator[Finding]:
@@ -89,20 +102,22 @@ def crashes_as_written(graph: Graph) -> Iterator[Finding]:
                     break
 
 
-def _refused(graph: Graph, target: Target, reason: str) -> Finding:
-    culprit = _first_too_many(graph, target)
+def _refused(graph: Graph, target: Target, reason: str) -> Refused:
+    limit = explain_refusal(graph.nodes, target.stack, only_confirmed=True)
+    culprit = limit.node if limit else _first_too_many(graph, target)
     what = "the graph"
     if culprit:
-        what = title(culprit) if culprit is graph.nodes[0] else f"{title(culprit)} after the nodes before it"
-    version = lifting_version(reason)
-    if culprit and has(culprit, *CUMULATIVE_LENGTHS) and frontend().backend_version() < 92400:
-        version = "9.24"  # the frontend's refusal does not say so
-    return backends.CUDNN_REFUSES.at(
-        culprit,
-        ("tag",) if culprit else ("nodes",),
-        f"cuDNN {versions()['cuDNN']} refuses {what} on {target.name}: {reason}",
-        f"cuDNN {version} lifts this limit." if version else None,
-    )
+        what = title(culprit) if limit or culprit is graph.nodes[0] else f"{title(culprit)} after the nodes before it"
+    version, help = lifting_version(reason), "Change what the message names." if len(graph.nodes) == 1 else None
+    if limit:
+        reason, version, help = limit.reason, limit.needs, "Use such a GPU."
+    message = f"cuDNN {versions()['cuDNN']} refuses {what} on {target.name}: {reason}"
+    help = f"cuDNN {version} lifts this limit." if version else help
+    error = Refused([backends.CUDNN_REFUSES.at(culprit, ("tag",) if culprit else ("nodes",), message, help)])
+    error.reason, error.needs, error.is_explained = reason, version, bool(limit)
+    suits_cublas = all(node.op.is_contraction or node.op.is_elementwise for node in graph.nodes)
+    error.needs_a_gpu = suits_cublas and ONLY_ON_A_GPU in reason
+    return error
 
 
 def _first_too_many(graph: Graph, target: Target) -> Node | None:

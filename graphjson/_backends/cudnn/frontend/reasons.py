@@ -11,6 +11,8 @@ _WRAPPING = re.compile(r"^\[cudnn_frontend\] Error:|^detail::\S+ failed with mes
 _MOST_REASONS = 3
 _LONGEST_REASON = 160
 
+ONLY_ON_A_GPU = "the cuBLASLt engine can only be asked on a GPU"
+
 # What cuDNN's less telling messages mean.
 _GLOSSES = {
     "COMPILATION_FAILED": "its generated kernel does not compile",
@@ -19,7 +21,7 @@ _GLOSSES = {
     ),
     "finalize(reduction_descriptor": "no engine has this reduction mode",
     "No suitable implementation": "no implementation of attention takes this form",
-    "create_cublas_handle": "the cuBLASLt engine can only be asked on a GPU",
+    "create_cublas_handle": ONLY_ON_A_GPU,
     "is_NHWC": "the layout must be channels-last",
     "isNSpatialC_ordered_fullyPacked": "the layout must be packed and channels-last",
     "isColumnReduction": "only rows, columns or everything can be reduced",

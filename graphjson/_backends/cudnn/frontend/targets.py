@@ -3,13 +3,13 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from graphjson._backends.cudnn.frontend.gpus import ARCHITECTURES, CARDS, shipped_profile
 from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause
 from graphjson._diagnostics import listing
 from graphjson._serde.file_kinds import file_kind
-
-_SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("devices").glob("*.json"))}
+from graphjson._verify.known_bugs import Stack, parse_version
 
 
 class ProfileError(ValueError):
@@ -30,15 +30,27 @@ class Target:
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.sm_version}, {self.multiprocessors} multiprocessors)"
 
+    @property
+    def stack(self) -> Stack:
+        """This GPU with the cuDNN that is loaded."""
+        return Stack(parse_version(frontend().backend_version_string()), self.sm_version, any_implementation=True)
+
     def new_graph(self, **context: Any) -> Any:
         return frontend().backend_graph(**self.graph_arguments, **context)
 
 
-def load_target(target: str) -> Target:
-    """Loads the shipped target with this name, or the one in the file at this path."""
-    advice = f"give {listing(list(_SHIPPED), 'or')}, or a file from `graphjson doctor --save-profile`"
+class Profile(NamedTuple):
+    name: str
+    sm_version: int
+    multiprocessors: int
+    text: str
+
+
+def read_profile(target: str) -> Profile:
+    """Reads the shipped profile with this name, or the one in the file at this path. It needs no cuDNN."""
+    advice = f"give {listing([*CARDS, *ARCHITECTURES], 'or')}, or a file from `graphjson doctor --save-profile`"
     try:
-        text = _SHIPPED.get(target.lower(), Path(target)).read_bytes()
+        text = shipped_profile(target) or Path(target).read_bytes()
     except OSError as error:
         raise ProfileError(f"{target}: {error.strerror}; as a target, {advice}") from None
     if kind := file_kind(text):
@@ -50,13 +62,17 @@ def load_target(target: str) -> Target:
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ProfileError(f"{target} is not a device profile ({cause}); {advice}") from None
-    bindings = frontend()
+    return Profile(name, sm_version, multiprocessors, json.dumps(profile))
+
+
+def load_target(target: str) -> Target:
+    """Hands cuDNN the profile with this name or path."""
+    profile, bindings = read_profile(target), frontend()
     try:
-        properties = bindings.create_device_properties(json.dumps(profile))
+        properties = bindings.create_device_properties(profile.text)
     except RuntimeError as error:
         version = bindings.backend_version_string()
         if "SUBLIBRARY" in str(error):
             raise InstallationError(f"a part of cuDNN {version} does not load; {likely_cause()}") from None
         raise ProfileError(f"cuDNN {version} rejects {target} ({error}); save the profile with that version") from None
-    arguments = {"device_property": properties, "sm_version": sm_version}
-    return Target(name, sm_version, multiprocessors, json.dumps(profile), arguments)
+    return Target(*profile, {"device_property": properties, "sm_version": profile.sm_version})

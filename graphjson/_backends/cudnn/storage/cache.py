@@ -1,14 +1,28 @@
-"""Keeps compiled programs on disk. Entries are written whole or not at all, so processes may share the folder."""
+"""Keeps compiled programs and verdicts on disk. Entries are written whole, so processes may share the folder."""
 
 import contextlib
+import functools
 import hashlib
 import os
 from pathlib import Path
 
+import graphjson
 from graphjson._support.files import write_atomically
 
 SIZE_VARIABLE = "GRAPHJSON_CACHE_MB"
 _DEFAULT_MEGABYTES = 512
+
+
+def cache_home() -> Path | None:
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    return root / "graphjson" if root.is_absolute() else None
+
+
+@functools.cache
+def own_source() -> str:
+    """Returns a digest of the whole package, since two checkouts with one version may generate other kernels."""
+    sources = sorted(path for path in Path(graphjson.__file__).parent.rglob("*") if path.suffix in (".py", ".cuh"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 class Cache:
@@ -20,12 +34,11 @@ class Cache:
         self.limit = limit
 
     @classmethod
-    def of_user(cls) -> "Cache | None":
+    def of_user(cls, name: str = "plans") -> "Cache | None":
         """Returns the user's cache, or None if it is turned off or there is no home to put it in."""
         megabytes = os.environ.get(SIZE_VARIABLE) or str(_DEFAULT_MEGABYTES)
-        root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-        is_on = megabytes.isdecimal() and int(megabytes) and root.is_absolute()
-        return cls(root / "graphjson" / "plans", int(megabytes) * 2**20) if is_on else None
+        is_on, home = megabytes.isdecimal() and int(megabytes), cache_home()
+        return cls(home / name, int(megabytes) * 2**20) if is_on and home else None
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}.plan"
@@ -37,16 +50,18 @@ class Cache:
             os.utime(self._path(key))
         return data
 
-    def write(self, key: str, data: bytes) -> None:
+    def write(self, key: str, data: bytes, *, trim: bool = True) -> None:
+        """Stores an entry. A caller who stores many may trim once, after the last."""
         if len(data) > self.limit:
             return
         with contextlib.suppress(OSError):
             # The entries are GPU code, so they are the user's alone.
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(self._path(key), data)
-            self._trim()
+            if trim:
+                self.trim()
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         """Removes the entries that were used longest ago."""
         entries = []
         for path in self.folder.glob("*.plan"):

@@ -1,17 +1,14 @@
 """Gets a graph's program: from the cache if it is there, and otherwise from the compiler."""
 
 import contextlib
-import functools
-import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-import graphjson
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.program import Program
 from graphjson._backends.cudnn.frontend.targets import Target
-from graphjson._backends.cudnn.storage.cache import Cache
+from graphjson._backends.cudnn.storage.cache import Cache, own_source
 from graphjson._backends.cudnn.storage.plan_file import PlanFile, encode, stamp
 from graphjson._ops.attention import ForwardAttention
 from graphjson._runtime.errors import RunError
@@ -52,10 +49,3 @@ def _key(identity: Identity, target: Target, may_split: bool) -> str:
     # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
     implementations = [node.op.implementation for node in identity.nodes if isinstance(node.op, ForwardAttention)]
     return repr((__version__, own_source(), stamp(identity, target), target.provenance, may_split, implementations))
-
-
-@functools.cache
-def own_source() -> str:
-    """Returns a digest of the whole package, since two checkouts with one version may generate other kernels."""
-    sources = sorted(path for path in Path(graphjson.__file__).parent.rglob("*") if path.suffix in (".py", ".cuh"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

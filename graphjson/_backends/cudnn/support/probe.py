@@ -1,0 +1,167 @@
+"""Gets one cuDNN's answers on graphs, with no GPU: worker processes compile each for a device profile."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from graphjson._backends.cudnn.frontend.libraries import InstallationError
+from graphjson._backends.cudnn.frontend.targets import read_profile
+from graphjson._backends.cudnn.storage.cache import Cache, own_source
+from graphjson._backends.cudnn.support import worker as calls
+from graphjson._backends.cudnn.support.worker import Answer
+from graphjson._diagnostics import Finding
+from graphjson._diagnostics.rules import backends, catalogue
+from graphjson._ir import Graph
+from graphjson._serde.writer import serialize
+from graphjson._support.host import host_cores, host_memory
+from graphjson._support.isolation import Crash, Worker
+from graphjson._support.progress import progress
+
+#: For one plan. It is processor time, so that the verdict does not depend on how busy the machine is.
+_PLAN_CPU_SECONDS = 60
+_PATIENCE_SECONDS = 600
+_WORKER_BYTES = 4 * 2**30
+
+
+class Answers(NamedTuple):
+    cudnn: str
+    #: By graph, and then by target.
+    rows: list[list[Answer]]
+
+
+def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], folder: Path | None = None) -> Answers:
+    """Asks the cuDNN in `folder`, or else the usual one, about resolved graphs, unless the cache has the answer.
+
+    Raises:
+        InstallationError: cuDNN cannot be asked.
+        ProfileError: A target is unusable.
+    """
+    if sys.platform == "win32":
+        raise InstallationError("asking cuDNN needs Linux")
+    profiles = {target: read_profile(target).text for target in targets}
+    documents = [json.dumps(serialize(graph)) if graph.nodes else "" for graph in graphs]
+    workers = _workers(len(graphs) * len(targets), folder)
+    idle: SimpleQueue[Worker] = SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+    cache, threads = Cache.of_user("verdicts"), ThreadPoolExecutor(len(workers))
+
+    def key(question: tuple[str, str]) -> str:
+        settings = sorted((name, value) for name, value in os.environ.items() if name.startswith("CUDNN_"))
+        return repr((own_source(), libraries, settings, profiles[question[1]], question[0]))
+
+    def examine(question: tuple[str, str]) -> Answer:
+        worker = idle.get()
+        try:
+            answer, is_final = _examine(*question, worker)
+        finally:
+            idle.put(worker)
+        if cache and is_final:
+            cache.write(key(question), json.dumps(asdict(answer)).encode(), trim=False)
+        return answer
+
+    try:
+        libraries = _load(workers[0], folder)
+        for target in profiles:
+            workers[0].call(calls.check_target, target)
+        questions = dict.fromkeys((document, target) for document in documents for target in targets)
+        answers = {question: found for question in questions if (found := _cached(cache, key(question)))}
+        if missing := [question for question in questions if question not in answers]:
+            with progress(f"cuDNN {libraries['cuDNN']}", len(missing), "verdict") as bar:
+                for question, answer in zip(missing, threads.map(examine, missing), strict=True):
+                    answers[question] = answer
+                    bar.update()
+            with contextlib.suppress(OSError):
+                if cache:
+                    cache.trim()
+    except Crash as crash:
+        raise InstallationError(f"the process that loads cuDNN {crash}") from None
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.stop()
+    return Answers(libraries["cuDNN"], [[answers[document, target] for target in targets] for document in documents])
+
+
+def finding_of(answer: Answer, graph: Graph) -> Finding | None:
+    subject = None if answer.node is None else graph.nodes[answer.node]
+    return catalogue()[answer.code].at(subject, answer.path, answer.message, answer.help) if answer.code else None
+
+
+def _workers(questions: int, folder: Path | None) -> list[Worker]:
+    memory = host_memory() * 3 // 4
+    count = max(1, min(host_cores(), questions, memory // _WORKER_BYTES))
+    search_path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LD_LIBRARY_PATH"))))
+    environment = {"LD_LIBRARY_PATH": search_path} if folder else {}
+    return [Worker(_PATIENCE_SECONDS, min(_WORKER_BYTES, memory), environment) for _ in range(count)]
+
+
+def _load(worker: Worker, folder: Path | None) -> dict[str, str]:
+    """Returns the libraries' versions, once it is sure that the right cuDNN will answer."""
+    libraries, loaded = worker.call(calls.describe_libraries)
+    if folder and (strangers := set(loaded) - {str(library.resolve().parent) for library in folder.glob("libcudnn*")}):
+        raise InstallationError(f"the cuDNN in {folder} is incomplete: the loader took parts from {min(strangers)}")
+    return libraries
+
+
+def _cached(cache: Cache | None, key: str) -> Answer | None:
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        if data := cache and cache.read(key):
+            fields = json.loads(data)
+            return Answer(**fields | {"path": tuple(fields["path"])})
+    return None
+
+
+def _examine(document: str, target: str, worker: Worker) -> tuple[Answer, bool]:
+    """Returns the answer, and whether to cache it. A crash may be due to the machine, so it is tried again."""
+    if not document:
+        return Answer("unknown", reason="the graph has no nodes"), False
+    worker.cpu_seconds, is_final = _PLAN_CPU_SECONDS, True
+    try:
+        answer = worker.call(calls.as_written, document, target)
+        if answer.code == backends.CUDNN_REFUSES.code and not answer.is_explained and answer.node is not None:
+            answer = _with_nearby(answer, document, target, worker)
+        worker.cpu_seconds = math.inf  # a large graph may be split into many plans
+    except Crash as crash:
+        # The short limit stays, since compiling the graph for `run` may meet the same fate.
+        rule, reason = backends.CUDNN_CRASHES, f"the process in which cuDNN compiled the graph {crash}"
+        answer, is_final = Answer("unknown", reason=reason, code=rule.code, message=reason, help=rule.help), False
+    try:
+        run = worker.call(calls.as_run, document, target, answer.status == "builds")
+    except Crash as crash:
+        run, is_final = Answer("unknown", reason=f"the process that compiled it {crash}"), False
+    return _combined(answer, run), is_final
+
+
+def _with_nearby(answer: Answer, document: str, target: str, worker: Worker) -> Answer:
+    with contextlib.suppress(Crash):  # cuDNN's own reason then stands alone
+        if change := worker.call(calls.nearby, document, target, answer.node):
+            reason = f"{change}. cuDNN's own reason: {answer.reason}"
+            message = answer.message.removesuffix(answer.reason) + reason
+            return replace(answer, reason=reason, message=message, help="Make that change, if the model allows it.")
+    return answer
+
+
+def _combined(written: Answer, run: Answer) -> Answer:
+    """Adds to cuDNN's answer on the graph as written whether graphjson can run it."""
+    if written.status == "builds":
+        if not run.reason:
+            return written
+        rule = backends.COMPILED_BUT_NOT_RUN
+        message = f"cuDNN compiles the graph, but graphjson does not run it: {run.reason}"
+        return replace(written, reason=message, code=rule.code, message=message, help=rule.help)
+    if run.status == "split":
+        help = f"{written.help} graphjson can run it on this GPU; `graphjson compile` shows how."
+        return replace(written, status="split", engine=run.engine, workspace=run.workspace, help=help)
+    if run.status == "unknown":
+        return replace(written, help=f"{written.help} Whether graphjson can run it is not known: {run.reason}.")
+    news = "" if written.is_explained or run.reason.rpartition(": ")[2] in written.message else f": {run.reason}"
+    return replace(written, help=f"{written.help} graphjson cannot run it on this GPU either{news}.")

@@ -1,0 +1,65 @@
+"""Describes a verified node in the terms that the attention rules and the table of known bugs use."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from graphjson._ir import Node, Role, Uses, connected, has
+from graphjson._ops.attention import Attention, ports
+from graphjson._ops.attention.ports import DROPOUT_MASK, K, O, Q, V
+
+
+class GraphFacts:
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._nodes = nodes
+
+    @cached_property
+    def uses(self) -> Uses:
+        return Uses(self._nodes)
+
+    @cached_property
+    def is_unfused(self) -> bool:
+        """Whether the graph goes to cuDNN's engine for pointwise nodes and reductions alone."""
+        return all(node.op.converts_operands for node in self._nodes)
+
+
+class Facts:
+    def __init__(self, node: Node, graph: GraphFacts | None = None) -> None:
+        self.node, self.graph = node, graph or GraphFacts([node])
+        self.op: Any = node.op
+
+
+class AttentionFacts(Facts):
+    """Attributes that the node's kind lacks read as None through `attribute`."""
+
+    op: Attention
+
+    def __init__(self, node: Node, graph: GraphFacts | None = None) -> None:
+        super().__init__(node, graph)
+        op = self.op
+        self.sizes = sizes = op.sizes(node)
+        self.queries, self.keys = sizes.query_length, sizes.key_length
+        self.widths = sizes.key_width, sizes.value_width
+        self.attribute: Any = vars(op).get
+        self.ports = dict(connected(node))
+        self.ragged = {port: tensor for port, tensor in self.ports.items() if tensor.ragged_offset is not None}
+        self.is_backward, self.is_fp8, self.is_mx = op.is_backward, op.is_fp8, op.is_mx
+        self.is_wide_forward = not (op.is_fp8 or op.is_backward)
+        self.is_wide_backward = op.is_backward and not op.is_fp8
+        self.is_ragged = any(port.role is Role.DATA if op.is_fp8 else port in (Q, K, V, O) for port in self.ragged)
+        self.is_paged = has(node, *ports.PAGE_TABLES)
+        self.is_grouped = node[K].dim[1] != sizes.heads or node[V].dim[1] != sizes.heads
+        self.is_unified = self.attribute("implementation") == "UNIFIED"
+        self.has_multiplier = any(tensor.ragged_offset_multiplier != 1 for tensor in self.ragged.values())
+        self.has_lengths = has(node, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV)
+        self.has_totals = has(node, *ports.CUMULATIVE_LENGTHS)
+        self.has_dropout = op.dropout_probability is not None or DROPOUT_MASK in node
+        self.has_window = op.left_bound is not None
+        self.has_bounds = self.has_window or op.right_bound is not None
+        self.is_bottom_right = op.diagonal_alignment == "BOTTOM_RIGHT" and op.right_bound is not None
+
+    @property
+    def modifies_scores(self) -> bool:
+        is_aligned = self.op.diagonal_alignment == "BOTTOM_RIGHT"
+        is_masked = is_aligned or self.has_bounds or self.attribute("alibi_mask") or self.attribute("unfuse_fma")
+        return is_masked or has(self.node, ports.BIAS, ports.SINK, ports.MAX, ports.SUM_EXP)

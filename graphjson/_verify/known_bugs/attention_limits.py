@@ -1,0 +1,204 @@
+"""Lists the forms of attention that cuDNN refuses before some version, or on some GPUs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphjson._ir import Op
+from graphjson._ir.dtypes import FP8
+from graphjson._ops.attention import (
+    Attention,
+    BackwardAttention,
+    ForwardAttention,
+    Fp8BackwardAttention,
+    Sdpa,
+    SdpaBackward,
+    SdpaFp8,
+    SdpaFp8Backward,
+    SdpaMxfp8,
+    SdpaMxfp8Backward,
+)
+from graphjson._ops.attention.ports import BIAS, BLOCK_MASK, DBIAS, DQ, PAGE_TABLES, SINK, STATS, O
+from graphjson._verify.facts import AttentionFacts
+from graphjson._verify.known_bugs import record
+from graphjson._verify.known_bugs.record import (
+    BELOW_SM100,
+    SM8X,
+    SM8X_AND_SM12X,
+    SM10X,
+    SM90,
+    TRANSFORMER_ENGINE,
+    Gpus,
+    KnownBug,
+    Version,
+    header,
+)
+
+_SURFACE, _NODE, _FP8_NODE = map(header, ("sdpa_support_surface", "scaled_dot_product_flash_attention", "sdpa_fp8_bwd"))
+_TE = f"{TRANSFORMER_ENGINE}/blob/015d346d81da/transformer_engine/common/fused_attn/fused_attn.cpp"
+_JAX = "https://github.com/jax-ml/jax/blob/main/jax/_src/cudnn/fused_attention_stablehlo.py"
+_PER_TENSOR, _MX = (SdpaFp8, SdpaFp8Backward), (SdpaMxfp8, SdpaMxfp8Backward)
+_FP8, _WIDE = (*_PER_TENSOR, *_MX), (Sdpa, SdpaBackward)
+
+_NOT_SM10X = Gpus("GPUs before SM100, and SM12x", [*range(100), *range(120, 130)])
+
+Test = Callable[[AttentionFacts], object]
+
+
+def _always(_: AttentionFacts) -> bool:
+    return True
+
+
+def _needs(
+    version: Version, condition: str, applies: Test = _always,
+    kinds: type[Op] | tuple[type[Op], ...] = Attention, source: str = _SURFACE, **more: Any,
+) -> KnownBug:  # fmt: skip
+    return KnownBug(kinds, condition, applies, source, fixed=version, **more)
+
+
+def _unified_needs(version: Version, condition: str, applies: Test = _always, source: str = _SURFACE) -> KnownBug:
+    return _needs(version, condition, lambda f: f.is_unified and applies(f), Attention, source, is_of_unified=True)
+
+
+def _has_wide_results(facts: AttentionFacts) -> bool:
+    return facts.node[DQ if facts.is_backward else O].data_type not in FP8
+
+
+def _has_odd_lengths(facts: AttentionFacts) -> bool:
+    return bool(facts.queries % 64 or facts.keys % 64)
+
+
+def _lengths(facts: AttentionFacts) -> str:
+    return f"{facts.queries} and {facts.keys}"
+
+
+def _has_large_heads(facts: AttentionFacts) -> bool:
+    return max(facts.widths) > 128
+
+
+def _is_deterministic(facts: AttentionFacts) -> bool:
+    return bool(facts.attribute("is_deterministic_algorithm"))
+
+
+#: Newest first.
+BY_VERSION = (
+    _unified_needs((9, 28), "UNIFIED with dropout and Stats", lambda f: f.has_dropout and STATS in f.ports),
+    _needs((9, 27), "stats_use_log2", lambda f: f.attribute("stats_use_log2")),
+    _needs(
+        (9, 26), "a ragged backward with a sink", lambda f: f.is_ragged and SINK in f.ports, BackwardAttention, _NODE,
+    ),
+    _needs((9, 26), "Block_mask", lambda f: BLOCK_MASK in f.ports, gpus=SM10X),
+    _needs((9, 26), "FP8 with head size 256", lambda f: f.widths == (256, 256), (SdpaFp8, SdpaMxfp8), gpus=SM10X),
+    _unified_needs((9, 25), "UNIFIED with FP8", lambda f: f.is_fp8, _NODE),
+    _needs((9, 25), "mixing SEQ_LEN and CU_SEQ_LEN", lambda f: f.has_totals and f.has_lengths),
+    _needs((9, 24), "CU_SEQ_LEN", lambda f: f.has_totals, source=_NODE),
+    _needs((9, 24), "a ragged_offset_multiplier", lambda f: f.has_multiplier),
+    _needs((9, 23), "backward with head size 256", lambda f: f.widths == (256, 256), SdpaBackward, _NODE, gpus=SM10X),
+    _unified_needs((9, 22), "UNIFIED with dropout", lambda f: f.has_dropout),
+    _unified_needs((9, 21), "UNIFIED with more than a padding mask", lambda f: f.modifies_scores),
+    _needs((9, 21), "MXFP8", kinds=_MX, source=_NODE),
+    _needs((9, 19), "FP8 with head sizes 192 and 128", lambda f: f.widths == (192, 128), _FP8, gpus=SM10X),
+    _needs((9, 19), "a deterministic FP8 backward", _is_deterministic, Fp8BackwardAttention, _FP8_NODE, gpus=SM10X),
+    _needs((9, 18, 1), "ragged data", lambda f: f.is_ragged, _WIDE, gpus=SM8X),
+    _needs(
+        (9, 18, 1), "ragged data", lambda f: f.is_ragged, _WIDE, f"{TRANSFORMER_ENGINE}/pull/2693",
+        gpus=Gpus("SM12x", range(120, 130)), is_confirmed=False,
+    ),
+    _needs((9, 18), "a deterministic backward", _is_deterministic, SdpaBackward, _NODE, gpus=SM10X),
+    _needs(
+        (9, 18), "a sink with ragged data", lambda f: f.is_ragged and SINK in f.ports,
+        ForwardAttention, f"{TRANSFORMER_ENGINE}/pull/2568", is_confirmed=False,
+    ),
+    _unified_needs((9, 15), "UNIFIED with padding", lambda f: f.op.padding_mask, _NODE),
+    _needs((9, 14), "Block_mask", lambda f: BLOCK_MASK in f.ports, source=_NODE),
+    _unified_needs((9, 13, 1), "UNIFIED"),
+    _needs((9, 13), "a sink", lambda f: SINK in f.ports, source=_NODE),
+    _needs((9, 13), "FP8 with 16-bit results", _has_wide_results, _PER_TENSOR),
+    _needs(
+        (9, 11), "backward with head sizes 192 and 128", lambda f: f.widths == (192, 128),
+        SdpaBackward, _NODE, gpus=SM10X,
+    ),
+    _needs((9, 11), "attention", source=_JAX, gpus=Gpus("SM103", [103])),
+    _needs((9, 10, 2), "16-bit attention, which has known bugs in 9.10.0 and 9.10.1,", kinds=_WIDE, since=(9, 10)),
+    _needs((9, 10, 2), "a ragged page table", lambda f: any(port in f.ragged for port in PAGE_TABLES)),
+    _needs(
+        (9, 10, 2), "a left_bound with dropout, with Bias or with no right_bound",
+        lambda f: f.has_window and (f.op.right_bound is None or f.has_dropout or BIAS in f.ports), Sdpa,
+    ),
+    _needs((9, 10, 1), "FP8 attention, which has known bugs in 9.10.0,", kinds=_FP8, since=(9, 10)),
+    _needs((9, 10), "a left_bound below 1", lambda f: f.op.left_bound is not None and f.op.left_bound < 1),
+    _needs((9, 10), "one query with a right_bound", lambda f: f.queries == 1 and f.op.right_bound is not None, Sdpa),
+    _needs((9, 10), "paging with a head size above 128", lambda f: f.is_paged and _has_large_heads(f), Sdpa),
+    _needs((9, 10), "a head size above 128", _has_large_heads, Sdpa, gpus=SM8X),
+    _needs((9, 10), "a head size above 256", lambda f: max(f.widths) > 256, Sdpa, gpus=SM90),
+    _needs(
+        (9, 10), "one query with a head size above 128", lambda f: f.queries == 1 and _has_large_heads(f),
+        Sdpa, gpus=SM10X,
+    ),
+    _needs(
+        (9, 10), "a BOTTOM_RIGHT window over as many queries as keys",
+        lambda f: f.has_window and f.is_bottom_right and f.queries == f.keys, _WIDE, gpus=SM90,
+    ),
+    _needs((9, 9), "a head size above 128", _has_large_heads, Sdpa, gpus=SM10X),
+    _needs((9, 7), "paging with ragged data", lambda f: f.is_paged and f.is_ragged),
+    _needs((9, 7), "FP8 with a BOTTOM_RIGHT bound", lambda f: f.is_bottom_right, _FP8),
+    _needs((9, 7), "FP8 with padding_mask", lambda f: f.op.padding_mask, _FP8, _TE),
+    _needs((9, 7), "attention", source=_TE, gpus=record.BLACKWELL),
+    _needs(
+        (9, 6), "a BOTTOM_RIGHT bound with lengths that are not multiples of 64",
+        lambda f: f.is_bottom_right and _has_odd_lengths(f), detail=_lengths,
+    ),
+    _needs(
+        (9, 6), "a BOTTOM_RIGHT window over more keys than queries",
+        lambda f: f.has_window and f.is_bottom_right and f.queries != f.keys,
+    ),
+    _needs(
+        (9, 6), "a ragged backward with fewer key heads than query heads", lambda f: f.is_ragged and f.is_grouped,
+        SdpaBackward, _NODE,
+    ),
+    _needs((9, 5), "paging", lambda f: f.is_paged),
+    _needs(
+        (9, 5), "backward with a head size above 128", _has_large_heads, SdpaBackward, _TE,
+        detail=lambda f: str(max(f.widths)),
+    ),
+    _needs((9, 5), "dBias with padding_mask", lambda f: DBIAS in f.ports and f.op.padding_mask, SdpaBackward, _NODE),
+    _needs(
+        (9, 5), "dBias with lengths that are not multiples of 64", lambda f: DBIAS in f.ports and _has_odd_lengths(f),
+        SdpaBackward, _NODE, detail=_lengths,
+    ),
+    _needs(
+        (9, 5), "ragged data over INT64 offsets",
+        lambda f: any(t.ragged_offset and t.ragged_offset.data_type == "INT64" for t in f.ragged.values()), source=_TE,
+    ),
+    _needs((9, 3), "a BOTTOM_RIGHT bound", lambda f: f.is_bottom_right, source=_TE),
+    _needs((9, 2), "a left_bound", lambda f: f.has_window, source=_TE),
+    _needs((9, 1), "FP8 attention", kinds=_FP8),
+    _needs((9, 1), "ragged data", lambda f: f.is_ragged, source=_TE),
+    _needs((9, 1), "a head size above 128", _has_large_heads, Sdpa, _TE, gpus=SM90),
+)  # fmt: skip
+
+
+def _needs_gpu(
+    needed: str, refusing: Gpus, condition: str, applies: Test = _always,
+    kinds: type[Op] | tuple[type[Op], ...] = Attention, source: str = _SURFACE,
+) -> KnownBug:  # fmt: skip
+    return KnownBug(kinds, condition, applies, source, gpus=refusing, way_round=needed)
+
+
+BY_GPU = (
+    _needs_gpu("SM80 or later", record.BELOW_SM80, "attention"),
+    _needs_gpu("SM90 or later", record.BELOW_SM90, "FP8 attention", kinds=_PER_TENSOR),
+    _needs_gpu("SM100 or later, but not SM12x", _NOT_SM10X, "MXFP8", kinds=_MX),
+    _needs_gpu(
+        "SM100 or later", BELOW_SM100, "FP8 with a BOTTOM_RIGHT bound or 16-bit results",
+        lambda f: f.is_bottom_right or _has_wide_results(f), _PER_TENSOR,
+    ),
+    _needs_gpu(
+        "SM100 or later", SM90, "FP8 backward with ragged data or another head size than 128",
+        lambda f: f.widths != (128, 128) or f.is_ragged, SdpaFp8Backward, _FP8_NODE,
+    ),
+    _needs_gpu("SM100 or later", SM90, "FP8 with a head size above 256", lambda f: max(f.widths) > 256, SdpaFp8),
+    _needs_gpu(
+        "SM90 (up to 256) or SM10x (192/128, 256/256, or 257 to 512)", SM8X_AND_SM12X,
+        "backward with a head size above 128", _has_large_heads, SdpaBackward, _NODE,
+    ),
+)  # fmt: skip

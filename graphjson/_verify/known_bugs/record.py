@@ -1,0 +1,137 @@
+"""Defines an entry of the table of cuDNN's known bugs and limits, and the stack that an entry is held against."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from graphjson._diagnostics import Rule, listing
+from graphjson._diagnostics.rules import attention, backends
+from graphjson._ir import Op
+from graphjson._ir.graph import NEWEST_FRONTEND
+
+Version = tuple[int, ...]
+
+_VERSION = re.compile(r"([1-9]\d?)\.(\d{1,3})(?:\.(\d{1,3})(?:\.\d{1,4})?)?", re.ASCII)
+
+
+def parse_version(text: str) -> Version | None:
+    """Reads `9.15`, `9.15.1` or a wheel's `9.15.1.9` as three numbers. Returns None for anything else."""
+    match = _VERSION.fullmatch(text)
+    return tuple(map(int, match.groups("0"))) if match else None
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+class Stack(NamedTuple):
+    """A cuDNN version, a compute capability without its dot, and a frontend version. None is not known."""
+
+    cudnn: Version | None = None
+    sm: int | None = None
+    frontend: int = NEWEST_FRONTEND
+    #: Whether the frontend chooses attention's implementation again, as it does for another cuDNN than the writer's.
+    any_implementation: bool = False
+
+
+class Gpus(NamedTuple):
+    name: str
+    sms: Sequence[int]
+
+
+EVERY_GPU = Gpus("all", range(1000))
+BELOW_SM80, BELOW_SM90, BELOW_SM100 = (Gpus(f"GPUs before SM{sm}", range(sm)) for sm in (80, 90, 100))
+SM8X, SM90, SM10X = Gpus("SM8x", range(80, 90)), Gpus("SM90", [90]), Gpus("SM10x", range(100, 110))
+SM8X_AND_SM12X = Gpus("SM8x and SM12x", [*range(80, 90), *range(120, 130)])
+BLACKWELL = Gpus("SM100 and later", range(100, 1000))
+
+FRONTEND = "https://github.com/NVIDIA/cudnn-frontend"
+PYTORCH = "https://github.com/pytorch/pytorch"
+TRANSFORMER_ENGINE = "https://github.com/NVIDIA/TransformerEngine"
+#: The source of what was seen on a GPU for this project; `fixtures/README.md` describes the recordings.
+RECORDED = "recorded"
+
+
+def header(name: str) -> str:
+    """Cites a node's header, as it is in the wheel of cudnn-frontend 1.35.1."""
+    return f"cudnn_frontend/node/{name}.h"
+
+
+@dataclass(frozen=True)
+class KnownBug:
+    """Something that cuDNN gets wrong or, with no `effect`, a limit: something that it refuses.
+
+    Attributes:
+        kinds: The node kinds that it concerns.
+        condition: Describes the nodes. For a bug it follows "when", and for a limit it is a noun phrase.
+        applies: Tests a node, given as `Facts`. It is None where the values of the inputs decide.
+        source: Where this is stated.
+        effect: What happens, following "cuDNN".
+        where: The port or the attribute to point at, unless `applies` returns one.
+        since: The first version that has it.
+        fixed: The first version that no longer has it, if one is known.
+        last: Where no fix is named, the last minor version that the source speaks for.
+        frontend_fixed: The first cudnn-frontend that cures or avoids it, whatever the cuDNN.
+        seen_with: The versions on which it was seen, where the source gives no range.
+        way_round: What to do, other than upgrading. For a limit of some GPUs, the GPUs that it needs.
+        is_confirmed: Whether NVIDIA states it or a recording shows it, rather than only users or a framework.
+        is_avoided: Whether graphjson's compiler keeps such nodes from cuDNN.
+        is_of_unified: Whether only attention's UNIFIED implementation has it.
+        detail: Gives the node's own figures, for the message.
+        rule: The rule to report it under, where that is not the usual one.
+    """
+
+    kinds: type[Op] | tuple[type[Op], ...]
+    condition: str
+    applies: Callable[[Any], object] | None
+    source: str
+    effect: str = ""
+    where: str = "tag"
+    since: Version = ()
+    fixed: Version | None = None
+    last: Version | None = None
+    frontend_fixed: int | None = None
+    gpus: Gpus = EVERY_GPU
+    seen_with: tuple[str, ...] = ()
+    way_round: str = ""
+    is_confirmed: bool = True
+    is_avoided: bool = False
+    is_of_unified: bool = False
+    detail: Callable[[Any], str] | None = None
+    rule: Rule | None = None
+
+    @property
+    def reported_as(self) -> Rule:
+        limit = attention.NEEDS_NEWER_CUDNN if self.fixed else attention.NEEDS_OTHER_GPU
+        return self.rule or (backends.KNOWN_BUG if self.effect else limit)
+
+    def affects(self, stack: Stack, assumed: Version) -> bool:
+        cudnn, sm, frontend = stack.cudnn or assumed, stack.sm, stack.frontend
+        return (
+            self.since <= cudnn < (self.fixed or (100,))
+            and cudnn[:2] <= (self.last or cudnn)
+            and (self.frontend_fixed is None or frontend < self.frontend_fixed)
+            and (sm is None or sm in self.gpus.sms)
+            and not (self.is_of_unified and stack.any_implementation)
+        )
+
+    def versions(self) -> str:
+        """Words the affected versions, as in `from 9.11, before 9.13`."""
+        phrases = {
+            f"from {dotted(self.since)}": self.since,
+            f"before {dotted(self.fixed or ())}": self.fixed,
+            f"up to {dotted(self.last or ())}": self.last,
+            f"with cudnn-frontend before {self.frontend_release()}": self.frontend_fixed,
+            f"seen with {listing(self.seen_with or [''])}": self.seen_with,
+        }
+        return ", ".join(phrase for phrase, applies in phrases.items() if applies)
+
+    def frontend_release(self) -> str:
+        return dotted(divmod((self.frontend_fixed or 0) // 100, 100))
+
+    def advice(self) -> str:
+        upgrades = [f"cuDNN {dotted(self.fixed)}"] if self.fixed else []
+        upgrades += [f"cudnn-frontend {self.frontend_release()}"] if self.frontend_fixed else []
+        upgrade = f"Use {' or '.join(upgrades)} or later." if upgrades else ""
+        return " ".join(filter(None, (upgrade, self.way_round)))
