@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from graphjson._interpreter.kernels import Refusal, Values, kernel, product
+from graphjson._interpreter.kernels import ROWS, Refusal, Values, kernel, product
 from graphjson._ir import Node
 from graphjson._ops.convolution import INDEX, ConvDgrad, ConvFprop, Convolution, ConvWgrad, Resample
 from graphjson._runtime.rounding import Array
+from graphjson._runtime.tracking import tracked
 
 Index = tuple[Any, ...]
 _GEOMETRY = "pre_padding post_padding stride dilation math_mode"
@@ -28,7 +29,7 @@ def _taps(op: Convolution, node: Node) -> Iterator[tuple[Index, Index, Index]]:
                 place = weight[axis] - 1 - tap if op.math_mode == "CONVOLUTION" else tap
                 met = slice(first * step + shift, last * step + shift + 1, step)
                 per_axis[axis].append((met, place, slice(first, last + 1)))
-    for chosen in combinations(*per_axis):
+    for chosen in tracked(list(combinations(*per_axis)), node.tag, "tap"):
         image_slices, places, result_slices = zip(*chosen, strict=True)
         yield (..., *image_slices), (..., *places), (..., *result_slices)
 
@@ -46,15 +47,34 @@ def _filters(tap: Array, groups: int) -> Array:
 def _start(op: Convolution, node: Node, x: Values) -> tuple[Array, int]:
     """Returns a zeroed accumulator, and the number of groups."""
     (result,), (image, weight, _) = node.outputs.values(), op.operands
-    return np.zeros(result.dim, np.result_type(*x.values())), node[image].dim[1] // node[weight].dim[1]
+    return np.zeros(result.dim, np.result_type(*(x[port] for port in node.inputs))), node[image].dim[1] // node[
+        weight
+    ].dim[1]
 
 
 def _add(target: Array, term: Array) -> None:
     target += term.reshape(target.shape)
 
 
+def _at_pixels(op: Convolution, node: Node, x: Values) -> Values:
+    """Computes CONV_FPROP or CONV_DGRAD only at the pixels that are asked for, in all channels."""
+    (total, groups), ((port, mask),) = _start(op, node, x), x[ROWS].items()
+    wanted = np.broadcast_to(mask.any(1), total[:, 0].shape)
+    source, target = np.moveaxis(x[op.inputs.required[0]], 1, -1), np.moveaxis(total, 1, -1)
+    for image, tap, result in _taps(op, node):
+        read, written = (result, image) if op.operands[0] == port else (image, result)
+        filters = _filters(x["W"][tap], groups)
+        chosen = np.nonzero(wanted[written])
+        pixels = source[*read, :][chosen].reshape(-1, groups, source.shape[-1] // groups).swapaxes(0, 1)
+        term = product(pixels, filters if op.operands[0] == port else filters.mT)
+        target[*written, :][chosen] += term.swapaxes(0, 1).reshape(-1, target.shape[-1])
+    return {port: total}
+
+
 @kernel(ConvFprop, implements=f"X W Y {_GEOMETRY}")
 def forward(op: ConvFprop, node: Node, x: Values) -> Values:
+    if ROWS in x:
+        return _at_pixels(op, node, x)
     total, groups = _start(op, node, x)
     for image, tap, result in _taps(op, node):
         _add(total[result], product(_filters(x["W"][tap], groups), _by_group(x["X"][image], groups)))
@@ -63,6 +83,8 @@ def forward(op: ConvFprop, node: Node, x: Values) -> Values:
 
 @kernel(ConvDgrad, implements=f"DY W DX {_GEOMETRY}")
 def image_gradient(op: ConvDgrad, node: Node, x: Values) -> Values:
+    if ROWS in x:
+        return _at_pixels(op, node, x)
     total, groups = _start(op, node, x)
     for image, tap, result in _taps(op, node):
         _add(total[image], product(_filters(x["W"][tap], groups).mT, _by_group(x["DY"][result], groups)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -19,11 +19,40 @@ from graphjson._runtime.rounding import Array, generator, is_whole
 Function = Callable[..., Array]
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+#: Past this, erfc is below 1e-295.
+_ERFC_VANISHES = 26
 
 
-def _each(function: Callable[[float], float], x: Array) -> Array:
-    """Applies a function that `math` has and NumPy lacks."""
-    return np.fromiter(map(function, x.flat), float, x.size).reshape(x.shape)
+@cache
+def _erfc_series() -> Array:
+    """Fits a polynomial in t = (z - 4) / (z + 4) to erfc(z) * exp(z * z) * (z + 4), which is smooth."""
+
+    def smooth(t: Array) -> Array:
+        return np.array([math.erfc(z) * math.exp(z * z) * (z + 4) for z in 4 * (1 + t) / (1 - t)])
+
+    last = (_ERFC_VANISHES - 4) / (_ERFC_VANISHES + 4)
+    series = np.polynomial.Chebyshev.interpolate(smooth, 18, (-1, last)).convert(kind=np.polynomial.Polynomial)
+    return np.asarray(series.coef[::-1])
+
+
+def _erfc(x: Array) -> Array:
+    """NumPy lacks it, and calling `math.erfc` for each element is five times slower. It is good to 13 digits."""
+    z = np.minimum(np.abs(x), 2 * _ERFC_VANISHES)
+    divisor = z + 4
+    t = (z - 4) / divisor
+    total = np.zeros(t.shape)
+    for coefficient in _erfc_series():
+        total *= t
+        total += coefficient
+    total *= np.exp(-z * z) / divisor
+    # For a negative x this is 2 - total, with no branch for each element.
+    return np.asarray(np.copysign(total, x) + 2.0 * np.signbit(x))
+
+
+def _erf(x: Array) -> Array:
+    """Near 0, where 1 - erfc(x) would lose its digits, the Taylor series takes over."""
+    taylor = np.polyval([1 / 216, -1 / 42, 1 / 10, -1 / 3, 1], x * x) * x * (2 / math.sqrt(math.pi))
+    return np.where(np.abs(x) < 0.08, taylor, 1 - _erfc(x))
 
 
 def _sigmoid(x: Array) -> Array:
@@ -31,12 +60,12 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _normal_cdf(x: Array) -> Array:
-    return _each(math.erfc, x / -math.sqrt(2)) / 2
+    return _erfc(x / -math.sqrt(2)) / 2
 
 
 def _gelu_gate(x: Array) -> Array:
     """Returns (1 + tanh u) / 2, in a form that keeps its digits for a negative u."""
-    return _sigmoid(2 * _GELU_SLOPE * (x + _GELU_CUBIC * x**3.0))
+    return _sigmoid(2 * _GELU_SLOPE * (x + _GELU_CUBIC * x * x * x))
 
 
 def _gelu_tanh_slope(x: Array) -> Array:
@@ -81,7 +110,7 @@ _MODES: dict[str, Function] = {
     "SIN": np.sin,
     "COS": np.cos,
     "TAN": np.tan,
-    "ERF": partial(_each, math.erf),
+    "ERF": _erf,
     "ADD": np.add,
     "SUB": np.subtract,
     "MUL": np.multiply,

@@ -1,25 +1,26 @@
 """Runs a resolved graph node by node. Every tensor, virtual or not, is rounded to its own type."""
 
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from graphjson._diagnostics import Finding
-from graphjson._interpreter.kernels import KERNELS, Values, refused, unimplemented
-from graphjson._ir import DataType, Graph, Node, Tensor, Uses, connected, operand, tensors_of, type_of
-from graphjson._ir.dtypes import INTEGERS
+from graphjson._interpreter.calls import run_node
+from graphjson._interpreter.kernels import KERNELS, refused, unimplemented
+from graphjson._interpreter.rows import Demand, plan_rows, row_ports
+from graphjson._ir import Graph, Node, Tensor, Uses, connected, operand, tensors_of, type_of
 from graphjson._ir.graph import with_offsets
-from graphjson._ir.op import Computing
 from graphjson._ir.ports import INDEX_ROLES
 from graphjson._ops import KINDS
-from graphjson._ops.reduction import GROUP_OFFSET
-from graphjson._runtime.capacity import host_bytes, require_memory, working_bytes
+from graphjson._ops.attention import token_axis
+from graphjson._runtime.capacity import elements, host_bytes, require_memory, working_bytes
 from graphjson._runtime.errors import RunError, refuse
-from graphjson._runtime.ragged import packing
-from graphjson._runtime.rounding import Array, Arrays, embedded, numpy_type, store, unsupported_type, widen
+from graphjson._runtime.rounding import Arrays, embedded, unsupported_type
+from graphjson._runtime.tracking import tracked
 
-_COMPUTE_TYPES = INTEGERS | {"HALF", "BFLOAT16", "DOUBLE"}
+#: Is called after each node, with arrays that hold the node's operands and results.
+Watcher = Callable[[Node, Arrays], None]
 
 
 class Support(NamedTuple):
@@ -53,13 +54,13 @@ def _refusals(node: Node, uses: Uses, wanted: Collection[Tensor]) -> Iterator[Fi
             yield refused(node, where, reason)
 
 
-def execute(graph: Graph, inputs: Arrays, random: Arrays | None = None) -> Arrays:
+def execute(graph: Graph, inputs: Arrays, random: Arrays | None = None, watch: Watcher | None = None) -> Arrays:
     """Computes the graph's outputs from inputs that have passed `check_values`.
 
     `random` holds outputs of another run; a node that generates one of them takes it in place of its own stream.
     """
     refuse(refusals(graph))
-    results = evaluate(graph, inputs, graph.outputs, random)
+    results = evaluate_rows(graph, inputs, dict.fromkeys(graph.outputs), random, watch=watch).values
     return {tensor: np.require(results[tensor], requirements=["C", "W"]) for tensor in graph.outputs}
 
 
@@ -83,80 +84,53 @@ def with_derived(graph: Graph, arrays: Arrays) -> Arrays:
 
 def evaluate(graph: Graph, arrays: Arrays, wanted: Collection[Tensor], random: Arrays | None = None) -> Arrays:
     """Computes the wanted tensors in host form. Only the nodes that lead from the arrays to them are run."""
+    return evaluate_rows(graph, arrays, dict.fromkeys(wanted), random).values
+
+
+class Evaluation(NamedTuple):
+    values: Arrays
+    #: How far rounding may move each element, beyond the rounding of the result itself. A missing tensor has none.
+    bounds: Arrays
+    #: The rows that were computed, which may be more than were asked for.
+    rows: Demand
+
+
+def evaluate_rows(
+    graph: Graph,
+    arrays: Arrays,
+    wanted: Demand,
+    random: Arrays | None = None,
+    *,
+    with_bounds: bool = False,
+    watch: Watcher | None = None,
+) -> Evaluation:
+    """Computes some rows of the wanted tensors. Their other rows mean nothing."""
     nodes, random = _needed(graph, wanted, arrays), random or {}
-    uses, wanted = Uses(nodes), dict.fromkeys(wanted)
+    uses, (demand, selections) = Uses(nodes), plan_rows(nodes, wanted)
     refuse(reason for node in nodes for reason in _refusals(node, uses, wanted))
-    last_user = {tensor: node for node in nodes for tensor in with_offsets(tensors_of(node))}
+    last_user = {tensor: node for node in nodes for tensor in _touched(node)}
     live = {t: embedded(t) for t in (*last_user, *wanted) if t.scalar and t not in arrays} | arrays
     freed_after = {t: node for t, node in last_user.items() if t not in arrays and t not in wanted}
-    _require_memory(nodes, live, freed_after)
-    for node in nodes:
+    _require_memory(nodes, live, freed_after, with_bounds)
+    bounds: Arrays = {}
+    for node in tracked(nodes, "reference", "node"):
         if any(tensor.ragged_offset for tensor in node.outputs.values()):
-            _require_memory([node], live, {})  # its offsets may not have been known before
-        reused = {port: widen(random[tensor]) for port, tensor in node.outputs.items() if tensor in random}
+            _require_memory([node], live, {}, with_bounds)  # its offsets may not have been known before
         try:
             with np.errstate(all="ignore"):
-                live |= _run(graph, node, live, reused)
+                run_node(graph, node, live, random, selections.get(node), bounds if with_bounds else None)
         except MemoryError:
             raise RunError([refused(node, "tag", "it in the memory that is free")]) from None
-        for tensor in with_offsets(tensors_of(node)):
-            if freed_after.get(tensor) is node:
-                live.pop(tensor, None)
-    return {tensor: live[tensor] for tensor in wanted}
+        if watch:
+            watch(node, live)
+        for tensor in (tensor for tensor in _touched(node) if freed_after.get(tensor) is node):
+            live.pop(tensor, None)
+            bounds.pop(tensor, None)
+    return Evaluation({tensor: live[tensor] for tensor in wanted}, bounds, demand)
 
 
-def operands(node: Node, arrays: Arrays, compute_type: DataType | None = None) -> dict[str, Any]:
-    """Returns a kernel's operands, for those of the node's inputs that are among the arrays."""
-
-    def convert(port: str, array: Array) -> Array:
-        return widen(store(array, compute_type) if compute_type and port != GROUP_OFFSET else array)
-
-    return {
-        port: [convert(port, sequence) for sequence in packing(tensor, arrays).sequences(arrays[tensor])]
-        if tensor.ragged_offset
-        else convert(port, arrays[tensor])
-        for port, tensor in node.inputs.items()
-        if tensor in arrays
-    }
-
-
-def host_form(tensor: Tensor, result: Any, arrays: Arrays) -> Array:
-    """Rounds and packs a kernel's result. Gaps in a ragged buffer are zero."""
-    data_type = type_of(tensor)
-    if tensor.ragged_offset is None:
-        return np.broadcast_to(store(result, data_type), tensor.dim)
-    places = packing(tensor, arrays)
-    buffer = np.zeros(places.size, numpy_type(data_type))
-    for place, sequence in zip(
-        places.sequences(buffer, [sequence.shape[1] for sequence in result]), result, strict=True
-    ):
-        place[...] = store(sequence, data_type)
-    return buffer
-
-
-def _run(graph: Graph, node: Node, live: Arrays, reused: Values) -> Arrays:
-    compute, compute_type = KERNELS[type(node.op)].compute, _compute_type(graph, node)
-    assert compute is not None
-    results = compute(node.op, node, {**operands(node, live, compute_type), **reused})
-    computed = ((tensor, results[port]) for port, tensor in node.outputs.items() if port in results)
-    return {tensor: host_form(tensor, _narrowed(result, compute_type), live) for tensor, result in computed}
-
-
-def _compute_type(graph: Graph, node: Node) -> DataType | None:
-    """Returns the type that operands and results pass through, where that can change more than a rounding."""
-    if not (isinstance(node.op, Computing) and node.op.converts_operands):
-        return None
-    declared = node.op.compute_data_type or graph.context.compute_data_type
-    return declared if declared in _COMPUTE_TYPES and declared and not unsupported_type(declared) else "FLOAT"
-
-
-def _narrowed(result: Any, compute_type: DataType | None) -> Any:
-    if compute_type is None:
-        return result
-    if isinstance(result, list):
-        return [_narrowed(sequence, compute_type) for sequence in result]
-    wraps = compute_type in INTEGERS and result.dtype == np.int64
-    return result.astype(numpy_type(compute_type)) if wraps else store(result, compute_type)
+def _touched(node: Node) -> Collection[Tensor]:
+    return with_offsets(tensors_of(node))
 
 
 def _needed(graph: Graph, wanted: Collection[Tensor], known: Collection[Tensor]) -> list[Node]:
@@ -164,12 +138,25 @@ def _needed(graph: Graph, wanted: Collection[Tensor], known: Collection[Tensor])
     return [node for node in graph.nodes if node in nodes]
 
 
-def _require_memory(nodes: list[Node], live: Arrays, freed_after: dict[Tensor, Node]) -> None:
+def _require_memory(nodes: list[Node], live: Arrays, freed_after: dict[Tensor, Node], with_bounds: bool) -> None:
+    def size(tensor: Tensor) -> int:
+        return host_bytes(tensor, live) + (4 * elements(tensor, live) if with_bounds else 0)
+
     held = peak = 0
     for node in nodes:
-        held += sum(host_bytes(tensor, live) for tensor in node.outputs.values())
-        peak = max(peak, held + sum(working_bytes(tensor, live) for tensor in with_offsets(tensors_of(node))))
-        held -= sum(
-            host_bytes(tensor, live) for tensor in with_offsets(tensors_of(node)) if freed_after.get(tensor) is node
-        )
-    require_memory(peak, (tensor for node in nodes for tensor in with_offsets(tensors_of(node))), live)
+        held += sum(map(size, node.outputs.values()))
+        peak = max(peak, held + _working_bytes(node, live))
+        held -= sum(size(tensor) for tensor in _touched(node) if freed_after.get(tensor) is node)
+    require_memory(peak, (tensor for node in nodes for tensor in _touched(node)), live)
+
+
+def _working_bytes(node: Node, live: Arrays) -> int:
+    """Estimates what a kernel takes beside its operands and results. Most work on a head or a block at a time."""
+    cut = row_ports(node)
+    total = 0
+    for port, tensor in connected(node):
+        if token_axis(port) and node.op.is_attention:
+            total += working_bytes(tensor, live) // tensor.dim[1] + host_bytes(tensor, live) * (port in node.outputs)
+        elif port not in cut:
+            total += working_bytes(tensor, live)
+    return total

@@ -3,6 +3,8 @@
 A kernel takes the op, its node and its operands by port, and gives its results by port; results for ports that the
 node lacks are dropped. An operand is a read-only int64 or float64 array of shape `dim`. A ragged one is a list with a
 [heads, rows, width] array for each sequence. Strides, packing and rounding belong to the executor.
+Attention takes its operands in their stored types, and widens one head at a time. A kernel whose rows are independent
+(see `rows.py`) is called with a block of rows at a time.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,6 +21,9 @@ from graphjson._runtime.rounding import Array, is_whole
 Values = Mapping[str, Any]
 Compute = Callable[[Any, Node, Values], Values]
 C = TypeVar("C", bound=Compute)
+
+#: Where this key is among a kernel's operands, it maps output ports to masks, and only the masked rows are needed.
+ROWS = "wanted rows"
 
 
 class Refusal(NamedTuple):

@@ -37,7 +37,9 @@ def _is_centred(op: Op) -> bool:
 def moments(node: Node, source: Array) -> tuple[Array, Array]:
     """Returns the mean and the biased variance. An RMS norm takes the mean to be zero."""
     axes = _axes(node)
-    mean = source.mean(axes, keepdims=True) if _is_centred(node.op) else np.zeros(())
+    if not _is_centred(node.op):
+        return np.zeros(()), np.square(source).mean(axes, keepdims=True)
+    mean = source.mean(axes, keepdims=True)
     return mean, np.square(source - mean).mean(axes, keepdims=True)
 
 
@@ -51,12 +53,17 @@ def _statistics(x: Values, mean: Array, variance: Array, count: float) -> dict[s
 
 
 def _normalized(x: Values) -> Array:
-    return np.asarray((x["X"] - x.get(MEAN, 0)) * x["INV_VARIANCE"])
+    return np.asarray((x["X"] - x[MEAN] if np.any(x.get(MEAN, 0)) else x["X"]) * x["INV_VARIANCE"])
 
 
 @kernel(batchnorm.BatchNormInference, implements=_FORWARD)
 def scale_and_shift(op: Op, node: Node, x: Values) -> Values:
-    return {"Y": _normalized(x) * x.get(SCALE, 1) + x.get(BIAS, 0)}
+    result = _normalized(x).astype(float, copy=False)
+    if SCALE in x:
+        result *= x[SCALE]
+    if BIAS in x:
+        result += x[BIAS]
+    return {"Y": result}
 
 
 @kernel(

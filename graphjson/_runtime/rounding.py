@@ -1,5 +1,6 @@
 """NumPy types for cuDNN's, and the one rounding into them."""
 
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -49,6 +50,7 @@ def is_whole(array: Array) -> bool:
     return array.dtype.kind in "biu" or array.dtype == _TYPES["INT4"]
 
 
+@cache
 def limits(data_type: DataType) -> tuple[float, float]:
     """Returns the lowest and the highest finite value."""
     if data_type in BOOLEANS:
@@ -60,6 +62,18 @@ def limits(data_type: DataType) -> tuple[float, float]:
     return float(real.min), float(real.max)
 
 
+@cache
+def epsilon(data_type: DataType) -> float:
+    """Returns the largest distance between neighbouring values of a floating type, as a share of the smaller."""
+    return float(ml_dtypes.finfo(_TYPES[data_type]).eps)  # type: ignore[no-untyped-call]
+
+
+@cache
+def smallest(data_type: DataType) -> float:
+    """Returns the smallest positive value of a floating type."""
+    return float(ml_dtypes.finfo(_TYPES[data_type]).smallest_subnormal)  # type: ignore[no-untyped-call]
+
+
 def compact(array: Array) -> Array:
     """Returns a view without the repeats along the axes that are broadcast."""
     return array[(..., *(slice(None) if step else slice(1) for step in array.strides))]
@@ -67,7 +81,21 @@ def compact(array: Array) -> Array:
 
 def widen(array: Array) -> Array:
     """Returns the same values as int64 or float64, read-only. A broadcast array stays one."""
-    return np.broadcast_to(compact(array).astype(np.int64 if is_whole(array) else np.float64, copy=False), array.shape)
+    wide = np.int64 if is_whole(array) else np.float64
+    if 0 in array.strides:
+        return np.broadcast_to(compact(array).astype(wide, copy=False), array.shape)
+    widened = array.astype(wide, copy=False).view()
+    widened.flags.writeable = False
+    return widened
+
+
+def all_finite(array: Array) -> bool:
+    """Returns whether there is no NaN and no infinity. For 16-bit types, the bits tell ten times as fast."""
+    if is_whole(array):
+        return True
+    if array.itemsize == 2:
+        return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < np.array(np.inf, array.dtype).view(np.uint16))
+    return bool(np.isfinite(array).all())
 
 
 def store(values: ArrayLike, data_type: DataType) -> Array:
@@ -85,7 +113,16 @@ def store(values: ArrayLike, data_type: DataType) -> Array:
             array = np.where(array >= highest, highest, np.maximum(array, lowest).astype(np.int64))
         if data_type in INTEGERS or BITS[data_type] <= 8:
             array = np.clip(array, lowest, highest)
-        return np.asarray(array).astype(dtype)
+        return _to_bfloat16(array) if data_type == "BFLOAT16" and array.size > 64 else np.asarray(array).astype(dtype)
+
+
+def _to_bfloat16(array: Array) -> Array:
+    """Going through float32 is four times as fast. It rounds twice, which matters only where it lands on a tie."""
+    single = array.astype(np.float32)
+    rounded = single.astype(_TYPES["BFLOAT16"])
+    if (ties := single.view(np.uint32).astype(np.uint16) == 0x8000).any():
+        rounded[ties] = array[ties].astype(rounded.dtype)
+    return rounded
 
 
 def embedded(tensor: Tensor) -> Array:

@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from graphjson._interpreter import attention, execute
+from graphjson._interpreter import execute, tiles
 from graphjson._ir import Node, Tensor
 from graphjson._ops.attention import Sdpa, SdpaBackward
 from graphjson._values.random_inputs import random_inputs
@@ -73,7 +73,7 @@ def by_definition(attributes, x):
 
 @pytest.fixture(params=[2**21, 16], ids=["whole heads", "tiles"])
 def tiling(request, monkeypatch):
-    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", request.param)
+    monkeypatch.setattr(tiles, "_SCORES_AT_ONCE", request.param)
 
 
 @pytest.mark.parametrize("case", CASES)

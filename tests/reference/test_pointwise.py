@@ -174,3 +174,11 @@ def test_values_that_are_not_finite():
     assert apply("RELU_BWD", [nan], [-1.0]) == [0]
     assert apply("SOFTPLUS_FWD", [1e4, -1e4]) == [1e4, 0]
     assert apply("SIGMOID_FWD", [1e4, -1e4]) == [1, 0]
+
+
+def test_the_error_functions_keep_their_digits_in_the_tails():
+    x = np.concatenate([np.linspace(-36, 36, 2001), np.geomspace(1e-12, 1, 200)])
+    gelu = [value * math.erfc(value / -math.sqrt(2)) / 2 for value in x]
+
+    np.testing.assert_allclose(run(Pointwise(mode="ERF"), {"IN_0": x})["OUT_0"], list(map(math.erf, x)), rtol=1e-11)
+    np.testing.assert_allclose(run(Pointwise(mode="GELU_FWD"), {"IN_0": x})["OUT_0"], gelu, rtol=1e-11)

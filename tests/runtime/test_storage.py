@@ -117,3 +117,9 @@ def test_nested_offsets_and_multipliers_locate_the_sequences():
 
     assert [part.ravel().tolist() for part in places.sequences(np.arange(27))] == [[0, 1], [3, 4, 5, 6, 7, 8]]
     assert memory_size(NOTHING, held, arrays) == 54
+
+
+def test_a_large_array_rounds_to_bfloat16_as_its_elements_do():
+    near_ties = (1 + (2 * np.arange(64) + 1) * 2.0**-8) * np.array([[1 - 2.0**-40], [1], [1 + 2.0**-40]])
+
+    assert store(near_ties, "BFLOAT16").tolist() == [[store(x, "BFLOAT16").item() for x in row] for row in near_ties]
