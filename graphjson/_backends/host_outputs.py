@@ -1,25 +1,33 @@
-"""Writes results into the NumPy arrays that a caller gives as outputs."""
+"""Writes results into the host arrays that a caller gives as outputs."""
+
+from typing import Any
 
 import numpy as np
 
 from graphjson._backends.interface import CallerArrays, array_error
 from graphjson._interpreter import evaluate, with_derived
 from graphjson._ir import Graph, Tensor, type_of
+from graphjson._ir.dtypes import BITS
+from graphjson._runtime.host_arrays import as_numpy, is_torch
 from graphjson._runtime.ragged import offsets_of, strided, token_stride
 from graphjson._runtime.rounding import Array, Arrays, numpy_type
 from graphjson._values.undefined import defined
 
 
-def check_host_output(tensor: Tensor, array: object) -> None:
-    data_type = numpy_type(type_of(tensor))
+def host_output(tensor: Tensor, given: Any) -> Array:
+    """Returns a view of the caller's array to write an output into, or raises if it does not fit."""
+    data_type, array = numpy_type(type_of(tensor)), given
+    if is_torch(given) and BITS[type_of(tensor)] != 4:  # there is no view of packed values
+        array = as_numpy(given)
     if not (isinstance(array, np.ndarray) and array.flags.writeable and array.dtype == data_type):
-        raise array_error(tensor, f"needs a writable NumPy array of {data_type}, or a GPU array")
+        raise array_error(tensor, f"needs a writable NumPy array or PyTorch tensor of {data_type}, or a GPU array")
     if tensor.ragged_offset is None:
         if np.squeeze(array).shape != tuple(n for n in tensor.dim if n != 1):
             raise array_error(tensor, f"has dim {list(tensor.dim)}, but its array has shape {list(array.shape)}")
     elif array.ndim != 1 and array.shape[1:] != tensor.dim[1::2]:
         wanted = f"flat or [tokens, {tensor.dim[1]}, {tensor.dim[3]}]"
         raise array_error(tensor, f"is ragged, so its array is {wanted}, not of shape {list(array.shape)}")
+    return array
 
 
 def write_host_outputs(graph: Graph, results: CallerArrays, targets: CallerArrays, known: Arrays) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
+from graphjson._interpreter.executor import Watcher
 from graphjson._ir import Graph, Tensor, label
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.rounding import Arrays
@@ -24,7 +25,7 @@ CallerArrays = Mapping[Tensor, Any]
 
 
 class Options(NamedTuple):
-    """The arguments of `graphjson.compile`, and two for the command line. The reference ignores them."""
+    """The arguments of `graphjson.compile`, and a few for the command line."""
 
     device: int | None = None
     split: bool = True
@@ -34,6 +35,8 @@ class Options(NamedTuple):
     plan_file: "PlanFile | None" = None
     #: Receives a line for each engine that tuning tries.
     log: Callable[[str], None] = lambda line: None
+    #: The reference calls it after each node. It ignores all the other options, and cuDNN ignores this one.
+    watch: Watcher | None = None
 
 
 class Session(ABC):

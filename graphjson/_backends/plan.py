@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self, get_args, overload
 
-from graphjson._backends.host_outputs import check_host_output, write_host_outputs
+from graphjson._backends.host_outputs import host_output, write_host_outputs
 from graphjson._backends.interface import CallerArrays, Options, Provider, Session, array_error, gpu_of
 from graphjson._backends.reference import ReferenceProvider
 from graphjson._diagnostics import GraphError
@@ -63,9 +63,7 @@ class Plan:
             ValueError: The plan is closed.
         """
         with self._matched(inputs, outputs or {}) as (given, targets):
-            on_host = {tensor: array for tensor, array in targets.items() if gpu_of(array) is None}
-            for tensor, array in on_host.items():
-                check_host_output(tensor, array)
+            on_host = {tensor: host_output(tensor, array) for tensor, array in targets.items() if gpu_of(array) is None}
             results, index_inputs = self._session.call(given, targets, stream)
             write_host_outputs(self._graph, results, on_host, index_inputs)
         return {self._keys[tensor]: targets.get(tensor, result) for tensor, result in results.items()}
@@ -153,14 +151,20 @@ def compile(
         GraphError: The graph is invalid, or the backend cannot run it.
         RuntimeError: cuDNN was asked for, but it or the GPU is missing.
     """
+    checked = checked_graph(graph)
+    with locating_errors(checked):
+        return Plan(checked, select_provider(backend).start(checked.require(), Options(device, split, tune, cache)))
+
+
+def checked_graph(graph: Graph) -> Checked:
+    """Verifies a caller's graph, and raises unless it can be run."""
     if is_pygraph(graph):
         raise TypeError(f"expected a Graph, not a cudnn.pygraph. {FROM_PYGRAPH}")
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph, as graphjson.load returns, not {type(graph).__name__}")
     checked = check(graph)
-    resolved = require_runnable(checked)
-    with locating_errors(checked):
-        return Plan(checked, select_provider(backend).start(resolved, Options(device, split, tune, cache)))
+    require_runnable(checked)
+    return checked
 
 
 @overload

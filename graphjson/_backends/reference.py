@@ -21,7 +21,7 @@ class ReferenceProvider(Provider):
 
     def start(self, graph: Graph, options: Options) -> Session:
         self.require_support(graph)
-        return _ReferenceSession(graph, self.missing_gpu)
+        return _ReferenceSession(graph, self.missing_gpu, options)
 
 
 @dataclass
@@ -29,6 +29,7 @@ class _ReferenceSession(Session):
     backend = "reference"
     graph: Graph
     missing_gpu: str | None
+    options: Options
 
     def __str__(self) -> str:
         return "the NumPy reference"
@@ -37,7 +38,7 @@ class _ReferenceSession(Session):
         return [f"backend: reference ({self.missing_gpu or 'as asked'})"]
 
     def run(self, inputs: Arrays, poison: bool = False) -> Arrays:
-        return execute(self.graph, inputs)
+        return execute(self.graph, inputs, watch=self.options.watch)
 
     def call(self, inputs: CallerArrays, outputs: CallerArrays, stream: object) -> tuple[Arrays, Arrays]:
         for tensor in (t for t, array in {**inputs, **outputs}.items() if gpu_of(array) is not None):

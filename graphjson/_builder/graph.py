@@ -17,7 +17,7 @@ from graphjson._ir.dtypes import Reordering
 from graphjson._ir.layouts import Layout, strides
 from graphjson._ir.operators import Key
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
-from graphjson._verify import resolve
+from graphjson._verify import check, resolve
 
 if TYPE_CHECKING:
     from graphjson._builder.editor import Editor
@@ -238,6 +238,17 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         vars(self).update(state[1])
         if isinstance(envelope := state[1]["_envelope"], tuple):
             self._envelope = _graph.Envelope(*envelope)
+
+    def _repr_svg_(self) -> str | None:
+        """Draws the graph in a notebook. One that is empty, or too large to lay out, is shown as text."""
+        from graphjson._show.layers import TooLarge
+        from graphjson._show.picture import Picture
+        from graphjson._show.svg import as_svg
+
+        try:
+            return as_svg(Picture(check(self).analysis.resolved)) if self.nodes else None
+        except TooLarge:
+            return None
 
     def fingerprint(self) -> str:
         """Returns a hash of the graph's meaning as 64 hex digits. Raises GraphError if the graph is invalid.

@@ -1,4 +1,4 @@
-"""The arguments and error handling that `run`, `compile` and `bench` share."""
+"""The arguments and error handling that `run`, `compare`, `compile` and `bench` share."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ from graphjson._cli.paths import open_document
 from graphjson._cli.report import write_text
 from graphjson._diagnostics import GraphError
 from graphjson._diagnostics.rules import backends
+from graphjson._diagnostics.rules.ragged import OFFSETS_MAY_WRAP
 from graphjson._ir import Graph
 from graphjson._show.listing import table
 from graphjson._verify import Checked, check, require_runnable
@@ -30,12 +31,24 @@ def add_tune(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tune", action="store_true", help="time cuDNN's engines, and cache the fastest")
 
 
+def add_sample(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sample",
+        action="store_true",
+        help="check one row in 64 of attention, matmuls and convolutions, and all for NaN",
+    )
+
+
 @contextlib.contextmanager
-def runnable(path: str) -> Iterator[tuple[Graph, Checked]]:
-    """Prints a document's warnings and yields its resolved graph. A backend's failure becomes a user's error."""
+def runnable(path: str, *, has_values: bool = False) -> Iterator[tuple[Graph, Checked]]:
+    """Prints a document's warnings and yields its resolved graph. A backend's failure becomes a user's error.
+
+    With `has_values`, the command checks real offsets, and so the warning that they might wrap is left out.
+    """
     checked = check(open_document(path))
     graph = require_runnable(checked)
-    write_text(checked.diagnostics(), sys.stderr, checked.document.text)
+    warnings = [found for found in checked.diagnostics() if not has_values or found.code != OFFSETS_MAY_WRAP.code]
+    write_text(warnings, sys.stderr, checked.document.text)
     try:
         with locating_errors(checked):
             yield graph, checked

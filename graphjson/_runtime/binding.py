@@ -14,6 +14,7 @@ from graphjson._ir.dtypes import BITS
 from graphjson._ir.strides import overlaps
 from graphjson._runtime.capacity import require_span
 from graphjson._runtime.errors import RunError, refuse
+from graphjson._runtime.host_arrays import as_numpy
 from graphjson._runtime.rounding import Array, Arrays, compact, is_floating, is_whole, limits, store, unsupported_type
 from graphjson._runtime.storage import lay_out, survives
 
@@ -63,6 +64,24 @@ def bind_partly(graph: Graph, given: Mapping[K, ArrayLike]) -> tuple[Arrays, lis
     return arrays, findings
 
 
+def bind_output(tensor: Tensor, given: ArrayLike) -> Array:
+    """Returns an output in the shape of its host form. Its type stays, so that no wrong value is rounded away."""
+    return _shaped(tensor, _numbers(tensor, given))
+
+
+def names_any(key: Key, tensors: Iterable[Tensor]) -> bool:
+    return any(_written(key) in _aliases(tensor) for tensor in tensors)
+
+
+def _aliases(tensor: Tensor) -> set[Key | None]:
+    return {tensor.name or None, str(tensor.uid), tensor.uid}
+
+
+def _written(key: Key) -> str | int:
+    """A caller's tensor belongs to the graph that the resolved one is a copy of, so it goes by its uid or name."""
+    return (key.name if key.uid is None else key.uid) if isinstance(key, Tensor) else key
+
+
 def require_all(graph: Graph, bound: Iterable[Tensor]) -> None:
     supplied = set(bound)
     missing = [tensor for tensor in inputs_of(graph) if tensor not in supplied]
@@ -75,12 +94,11 @@ def _match(
     findings = []
     index: dict[Key | None, list[Tensor]] = defaultdict(list)
     for tensor in candidates:
-        for alias in {tensor.name or None, str(tensor.uid), tensor.uid}:
+        for alias in _aliases(tensor):
             index[alias].append(tensor)
     key_of: dict[Tensor, K] = {}
     for key in keys:
-        # A caller's tensor belongs to the graph that the resolved one is a copy of.
-        written: Key = (key.name if key.uid is None else key.uid) if isinstance(key, Tensor) else key
+        written = _written(key)
         shown = quote(written) if isinstance(written, str) else f"uid {written}"
         if not (found := index[written]):
             findings.append(_unknown(graph, written, shown, candidates, role))
@@ -111,13 +129,12 @@ def _value_error(tensor: Tensor, problem: str, help: str | None = None) -> RunEr
     return RunError([values.ARRAY_VALUES.at(tensor, ("data_type",), message, help)])
 
 
-def _converted(tensor: Tensor, given: ArrayLike) -> Array:
-    """Converts an array to the tensor's type. Only floats may be rounded, and only within range."""
+def _numbers(tensor: Tensor, given: ArrayLike) -> Array:
     data_type = type_of(tensor)
     if reason := unsupported_type(data_type):
         raise _value_error(tensor, reason)
     try:
-        array = np.asarray(given)
+        array = as_numpy(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise _value_error(tensor, f"what is given for it is not an array: {error}") from None
     if array.dtype.kind not in "biufV" or not np.can_cast(array.dtype, np.float64):
@@ -126,6 +143,12 @@ def _converted(tensor: Tensor, given: ArrayLike) -> Array:
         raise _value_error(
             tensor, f"its array is {array.dtype}, which could be values or raw bits", "Give it as floats."
         )
+    return array
+
+
+def _converted(tensor: Tensor, given: ArrayLike) -> Array:
+    """Converts an array to the tensor's type. Only floats may be rounded, and only within range."""
+    array, data_type = _numbers(tensor, given), type_of(tensor)
     distinct = compact(array)
     stored = store(distinct, data_type)
     if stored.dtype != distinct.dtype:

@@ -43,9 +43,8 @@ def poisoned_padding(graph: Graph, inputs: Arrays) -> Arrays:
     return padded
 
 
-def defined(graph: Graph, inputs: Arrays) -> Arrays:
-    """Returns a mask of the defined elements for each output that has others. It broadcasts to the host form."""
-    known = with_derived(graph, inputs)
+def defined_rows(graph: Graph, known: Arrays) -> tuple[dict[Tensor, list[int]], Arrays]:
+    """Returns the tokens of each sequence that a tensor defines, and masks for other undefined elements."""
     rows: dict[Tensor, list[int]] = {}
     masks: Arrays = {}
     for node in graph.nodes:
@@ -62,6 +61,13 @@ def defined(graph: Graph, inputs: Arrays) -> Arrays:
                     masks[result] = masks[tensor] & masks.get(result, True)
         else:
             masks |= _written(node, known)
+    return rows, masks
+
+
+def defined(graph: Graph, inputs: Arrays) -> Arrays:
+    """Returns a mask of the defined elements for each output that has others. It broadcasts to the host form."""
+    known = with_derived(graph, inputs)
+    rows, masks = defined_rows(graph, known)
     for tensor in graph.outputs:
         if tensor.ragged_offset:
             places = packing(tensor, known)

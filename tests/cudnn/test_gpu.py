@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import graphjson
 from graphjson._backends.cudnn.frontend.libraries import versions
 from graphjson._backends.cudnn.provider import CudnnProvider
 from graphjson._backends.interface import Options
@@ -140,3 +141,16 @@ def test_doctor_finds_the_gpu():
     assert versions()["cuDNN"] in result.out
     assert "multiprocessors" in result.out
     assert "does not work" not in result.out
+
+
+@pytest.mark.parametrize("sample", [False, True])
+def test_check_from_python_and_from_the_command(sample):
+    path = path_of("sdpa_padding")
+
+    result = graphjson.check(graphjson.load(path), {"seq_len_q": [24, 3, 24]}, sample=sample)
+    outcome = cli("run", path, "--check", *["--sample"] * sample)
+
+    result.assert_matches()
+    assert outcome.status == 0
+    assert ("sampled" in str(result)) == ("sampled" in outcome.out) == sample
+    assert 'random lengths in "seq_len_kv"' in str(result)

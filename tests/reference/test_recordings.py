@@ -109,3 +109,32 @@ def test_every_tag_is_implemented_or_refused_with_a_reason():
     assert {tag: note for tag, (runs, note) in table.items() if not runs} == {
         "CUSTOM_REDUCTION": "Refuses a reducer, since the document does not hold the callback."
     }
+
+
+@pytest.mark.parametrize("path", [path for path in RECORDED if path.parent.name == "graphs"], ids=fixture_id)
+def test_a_recording_matches_in_a_sample_and_not_with_its_largest_element_zeroed(path):
+    """A mismatch also takes each kind through its error bounds."""
+    graph = resolve(graphjson.load(path))
+    inputs, recorded = recording(graph, path.stem)
+
+    assert [str(found) for found in check_outputs(graph, inputs, recorded, sample=True) if not found.matches] == []
+    for tensor, array in recorded.items():
+        wrong, magnitudes = array.copy(), np.nan_to_num(np.abs(array.astype(float)), posinf=0)
+        wrong.flat[magnitudes.argmax()] = 0
+        (found,) = (
+            found for found in check_outputs(graph, inputs, recorded | {tensor: wrong}) if found.tensor is tensor
+        )
+        assert found.skipped or len(found.regions) == 1
+
+
+@pytest.mark.parametrize("path", [path for path in fixtures("special") if path.stem not in REFUSED], ids=fixture_id)
+def test_the_bounds_of_a_kind_with_no_recording_do_not_excuse_a_wrong_sign(path):
+    graph = resolve(graphjson.load(path))
+    for tensor in graph.tensors:
+        tensor.is_virtual &= tensor.name.endswith("::Index")
+    inputs = random_inputs(graph, {})
+    outputs = reference.execute(graph, inputs)
+    wrong = {tensor: -array.astype(float) for tensor, array in outputs.items() if array.astype(float).any()}
+
+    assert all(found.matches for found in check_outputs(graph, inputs, outputs, sample=True))
+    assert [found.name for found in check_outputs(graph, inputs, wrong) if found.matches and not found.skipped] == []

@@ -25,11 +25,12 @@ def compared(got, expected, data_type="FLOAT"):
     return compare(graph, {}, *({graph.outputs[0]: np.array(side)} for side in (got, expected)))[0]
 
 
-def test_the_error_is_relative_and_the_worst_element_is_named():
+def test_the_worst_element_is_named():
     comparison = compared([3.0, 4.5], [3.0, 4])
 
     assert not comparison.matches
-    assert str(comparison) == "error 1.0e-01, tolerance 1e-04; worst at [1]: 4.5 against 4"
+    assert str(comparison).endswith("worst at [1]: 4.5 against 4\n  column 1: 4.5 where 4 is expected")
+    assert comparison.regions == (((1, 2),),)
 
 
 @pytest.mark.parametrize(
@@ -42,12 +43,16 @@ def test_the_error_is_relative_and_the_worst_element_is_named():
         ([1.0, math.inf], [1.0, -math.inf], False),
         ([1.0, -3e38], [1.0, -math.inf], False),
         ([1e-9], [0.0], False),
-        ([2e200], [1e200], False),
-        ([2e-200], [1e-200], False),
     ],
 )
 def test_what_matches(got, expected, matches):
     assert compared(got, expected).matches is matches
+
+
+@pytest.mark.parametrize("size", [1e200, 1e-200])
+def test_doubles_are_compared_across_their_range(size):
+    assert compared([1.00001 * size], [size], "DOUBLE").matches
+    assert not compared([2 * size], [size], "DOUBLE").matches
 
 
 def test_nan_in_both_is_pointed_out():
@@ -70,7 +75,7 @@ def test_gaps_are_poisoned_and_neither_read_nor_compared():
     outputs[result][is_gap] = np.nan
     assert check_outputs(graph, inputs, outputs)[0].error == 0
     outputs[result][63] = np.nan
-    assert "worst at [63]: nan" in str(check_outputs(graph, inputs, outputs)[0])
+    assert "sequence 0, head 1, token 0, column 31: nan" in str(check_outputs(graph, inputs, outputs)[0])
 
 
 @pytest.mark.parametrize("name", ["sdpa_padding", "sdpa_backward_padding", "sdpa_paged"])

@@ -145,7 +145,7 @@ def test_a_scalar_that_the_document_lost_can_be_given():
 
 
 def codes(source, array):
-    return [finding.rule.code for finding in check_inputs(negation(source), {"IN_0": array})]
+    return [finding.rule.code for finding in check_inputs(negation(source), {"IN_0": array}) if finding.is_error]
 
 
 @pytest.mark.parametrize(

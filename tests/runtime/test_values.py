@@ -19,7 +19,8 @@ PAGED = {"seq_len_kv": [40, 9, 48], "k_table": [[0, 1, 2], [3, -1, 99], [6, 7, 8
 
 def found(graph, arrays):
     graph = resolved(graph) if isinstance(graph, str) else graph
-    return [(finding.rule.code, finding.subject.name) for finding in check_inputs(graph, arrays)]
+    findings = (finding for finding in check_inputs(graph, arrays) if finding.rule.code != "GJ608")  # of the type
+    return [(finding.rule.code, finding.subject.name) for finding in findings]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_ragged_attention(change, expected):
 def test_offsets_in_tokens_are_told_from_whatever_is_given(others):
     graph = resolved("sdpa_ragged_shared_offset")
 
-    (finding,) = check_inputs(graph, {"q_offset": [0, 5, 37, 54], **others})
+    (finding,) = (each for each in check_inputs(graph, {"q_offset": [0, 5, 37, 54], **others}) if each.is_error)
 
     assert "look like tokens" in finding.message
     assert str(OFFSETS) in finding.help

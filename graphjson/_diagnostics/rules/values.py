@@ -46,6 +46,21 @@ MISSING_INPUT = Rule(
     "An input has no value, and none can be made up for it.",
     "Give it with the other inputs.",
 )
+NO_OUTPUT = Rule(
+    "GJ607",
+    "no-output",
+    "error",
+    "The arrays to compare hold none of the graph's outputs.",
+    "Save each output under its name or its decimal uid.",
+)
+ARRAY_TYPE = Rule(
+    "GJ608",
+    "array-type",
+    "note",
+    "An array's type is not its tensor's. graphjson converts it, but cuDNN takes a buffer's bytes as the type that "
+    "the graph declares, and so would misread this one.",
+    "If your program gives cuDNN this buffer, convert it, or set the tensor's `data_type`.",
+)
 OFFSETS_ORDER = Rule(
     "GJ610",
     "offsets-order",
@@ -131,6 +146,30 @@ ROUTING = Rule(
     "error",
     "`TokenIndex` or `TokenKs` leads outside its tensor, or scatters two rows to one place.",
     "Correct the indices.",
+)
+OFFSETS_OF_ANOTHER = Rule(
+    "GJ622",
+    "offsets-of-another-tensor",
+    "warning",
+    "Every step of the ragged offsets is a sequence's length times another tensor's token stride. Gaps are legal, but "
+    "these look like offsets that were scaled for that tensor, as when K has fewer heads than Q.",
+    "Multiply the running totals of the lengths by this tensor's own token stride.",
+)
+NOT_FINITE = Rule(
+    "GJ623",
+    "not-finite",
+    "warning",
+    "An input holds NaN or infinity in elements that the graph reads. -inf in attention's Bias, sink or Stats is a "
+    "mask, and is not reported.",
+    "Look for the cause in what produced this input.",
+)
+PADDING_NOT_FINITE = Rule(
+    "GJ624",
+    "padding-not-finite",
+    "warning",
+    "An input holds NaN or infinity past a sequence's length, between ragged sequences, or in unused pages. That has "
+    "no effect on the reference, but some kernels multiply such rows by 0, and so spread NaN.",
+    "Fill the padding with zeros.",
 )
 NO_REFERENCE = Rule(
     "GJ630",

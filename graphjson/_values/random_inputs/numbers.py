@@ -21,6 +21,7 @@ from graphjson._runtime.groups import groups_of, index_limits, override_limits
 from graphjson._runtime.ragged import packing
 from graphjson._runtime.rounding import Array, Arrays, generator, limits, store
 from graphjson._runtime.storage import as_held
+from graphjson._runtime.tracking import tracked
 
 DEFAULT_EPSILON = 1e-5
 _KEEP_PROBABILITY = 0.75
@@ -60,7 +61,7 @@ def fill_numbers(graph: Graph, arrays: Arrays, tensors: Iterable[Tensor], seed: 
     index = Uses(graph.nodes)
     sensitive = [tensor for node in graph.nodes for port, tensor in _inputs(node) if _must_be_positive(node, port)]
     positive = set(sensitive).union(*(node.inputs.values() for node in index.backward_slice(sensitive)[0]))
-    for tensor in tensors:
+    for tensor in tracked(list(tensors), "random inputs", "tensor"):
         stream, shape = generator(seed, tensor.uid or 0), distinct_shape(tensor, arrays)
         uses = [(node, port) for node in index.readers(tensor)[::-1] for port, read in _inputs(node) if read is tensor]
         special = (_for_port(node, port, shape, stream, arrays) for node, port in uses)

@@ -1,7 +1,7 @@
 """Lengths and ragged offsets that agree with each other, and with the buffers that are given."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate, filterfalse
 
@@ -17,9 +17,11 @@ from graphjson._runtime.rounding import Array, Arrays, embedded, generator, nump
 from graphjson._runtime.sides import Side, attentions
 from graphjson._runtime.storage import as_held
 
-# Servers declare a huge length on purpose, so random ragged and paged batches stay within these.
+# Servers declare a huge length on purpose, so random ragged and paged sequences stay within these.
 _LONGEST = 2048
 _MOST_TOKENS = 8192
+# The first sequence has the declared length all the same, if that takes no more than these.
+_MOST_SCORES, _MOST_ELEMENTS = 2**32, 2**27
 
 
 @dataclass
@@ -32,6 +34,8 @@ class _Batch:
     #: The keys of nodes whose band would leave a query with none, were there more queries than keys.
     banded_keys: list[Side] = field(default_factory=list)
     is_paged: bool = False
+    #: The most scores that one of its attention nodes has for a sequence of the declared length.
+    scores: int = 0
 
 
 def fill_outer_offsets(graph: Graph, arrays: Arrays) -> None:
@@ -44,7 +48,7 @@ def fill_outer_offsets(graph: Graph, arrays: Arrays) -> None:
             _put(outer, range(0, step * outer.dim[0], step), arrays)
 
 
-def fill_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
+def fill_sequences(graph: Graph, arrays: Arrays, seed: int, remark: Callable[[str], None]) -> None:
     """Adds the lengths and offsets that are inputs, or multiples of inputs, to the arrays."""
     uses, ragged = Uses(graph.nodes), ragged_tensors(graph)
     offsets = {tensor.ragged_offset for tensor in ragged}
@@ -57,7 +61,7 @@ def fill_sequences(graph: Graph, arrays: Arrays, seed: int) -> None:
             origins[tensor] = origin, factor * multiplier
     known = with_derived(graph, arrays)
     for batch in _batches(graph, {tensor: origin for tensor, (origin, _) in origins.items()}, uses, arrays):
-        lengths = _lengths(batch, known, seed)
+        lengths = _lengths(batch, known, seed, remark)
         rows = dict.fromkeys(batch.ragged, lengths)
         for side in batch.sides:
             if side.source and not uses.producer(source := _origin(side.source, uses, arrays)[0]):
@@ -113,13 +117,15 @@ def _batches(graph: Graph, origins: dict[Tensor, Tensor], uses: Uses, arrays: Ar
         batch.sides.append(side)
         batch.ragged |= {tensor: per_row for tensor, per_row in side.holders.items() if tensor in origins}
     for node, queries, keys in nodes:
+        for batch in (batches[leader(queries)], batches[leader(keys)]):
+            batch.scores = max(batch.scores, node["Q"].dim[1] * queries.longest * keys.longest)
         batches[leader(keys)].is_paged |= bool(connected(node, Role.PAGE_TABLE))
         if isinstance(op := node.op, Attention) and (op.left_bound is not None or op.diagonal_alignment != "TOP_LEFT"):
             batches[leader(queries)].banded_keys.append(keys)
     return sorted(batches.values(), key=lambda batch: bool(batch.banded_keys))
 
 
-def _lengths(batch: _Batch, known: Arrays, seed: int) -> list[int]:
+def _lengths(batch: _Batch, known: Arrays, seed: int, remark: Callable[[str], None]) -> list[int]:
     """Returns the longest lengths that the known values allow, or else lengths that fill the given buffers."""
     size = batch.sides[0].batch if batch.sides else next(iter(batch.ragged)).dim[0]
     require_memory(size * WORKING_BYTES, batch.ragged or batch.sides[0].holders, {})
@@ -138,12 +144,25 @@ def _lengths(batch: _Batch, known: Arrays, seed: int) -> list[int]:
     held = [-(-known[t].size // token_stride(t)) for t, per_row in batch.ragged.items() if t in known and per_row == 1]
     if held:
         return _distribute(min([*held, *totals]), shares, [longest] * size)
-    if batch.ragged:
-        totals.append(max(_MOST_TOKENS, size))
-    ceilings = [min(longest, _LONGEST) if batch.ragged or batch.is_paged else longest] * size
+    allowed = [longest] * size
     for keys in batch.banded_keys:
-        ceilings = list(map(min, ceilings, keys.lengths(known) or ceilings))
-    return _distribute(min([int(np.ceil(shares * ceilings).sum()), *totals]), shares * ceilings, ceilings)
+        allowed = list(map(min, allowed, keys.lengths(known) or allowed))
+    ceilings = [min(most, _LONGEST) for most in allowed] if batch.ragged or batch.is_paged else allowed
+    total = min([int(np.ceil(shares * ceilings).sum()), *totals, *([max(_MOST_TOKENS, size)] if batch.ragged else [])])
+    lengths = _distribute(total, shares * ceilings, ceilings)
+    elements = max((t.dim[1] * t.dim[2] * t.dim[3] for t in batch.ragged), default=0)
+    if lengths[0] < allowed[0] and (batch.scores > _MOST_SCORES or elements > _MOST_ELEMENTS):
+        remark(
+            f"random lengths are capped at {max(lengths):,}, since the declared {longest:,} would take the reference "
+            "too long; give the lengths as inputs to go further"
+        )
+    elif lengths[0] < allowed[0]:
+        lengths[0] = max(lengths[0], min([allowed[0], *(total - size + 1 for total in totals)]))
+        rest = min([sum(lengths[1:]), *(total - lengths[0] for total in totals)])
+        lengths[1:] = _distribute(rest, (shares * ceilings)[1:], ceilings[1:])
+        if lengths[0] < allowed[0]:
+            remark(f"random lengths are capped at {lengths[0]:,} by the declared total of {min(totals):,} tokens")
+    return lengths
 
 
 def _distribute(total: int, shares: Array, ceilings: list[int]) -> list[int]:

@@ -9,7 +9,7 @@ from graphjson._backends.cudnn.codegen.views import copying
 from graphjson._backends.cudnn.compiler.describe import describe
 from graphjson._backends.cudnn.compiler.identity import Identity, identify
 from graphjson._backends.cudnn.compiler.program import Program
-from graphjson._backends.cudnn.launch.arguments import HostScalars, CallLayout, is_raw
+from graphjson._backends.cudnn.launch.arguments import CallLayout, HostScalars, is_raw
 from graphjson._backends.cudnn.launch.autotune import Trials, tune
 from graphjson._backends.cudnn.launch.buffers import Buffers
 from graphjson._backends.cudnn.launch.device import Device, is_capturing, open_device

@@ -1,0 +1,169 @@
+"""The criterion: each row of an output, in segments of at most 128 elements, is held to a limit of its own.
+
+docs/comparing.md gives the formula. The work is done a block at a time, and leaves a few numbers for each segment.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from graphjson._ir import DataType, Dims, Graph, tensors_of, type_of
+from graphjson._ir.dtypes import BITS
+from graphjson._runtime.rounding import Array, all_finite, epsilon, is_floating, is_whole, smallest, widen
+from graphjson._runtime.tracking import tracked
+
+SEGMENT = 128
+#: The ratio of a segment that holds NaN or infinity, and that the reference has not computed.
+UNVERIFIED = np.float32(1e38)
+
+_TOLERANCES = {"HALF": 2e-3, "BFLOAT16": 1e-2, "FP8_E4M3": 8e-2, "FP8_E5M2": 8e-2, "FP4_E2M1": 8e-2}
+_FLOAT, _TF32 = 1e-4, 1e-3
+#: A bound is about four standard deviations, and an output of 10^9 elements needs six.
+_BOUND_FACTOR = 1.5
+_BLOCK = 2**16
+
+Index = tuple[slice, ...]
+
+
+def tolerance(graph: Graph) -> float:
+    """Returns the tolerance of floating outputs, which follows the narrowest type in the graph."""
+    tensors = [tensor for node in graph.nodes for tensor in tensors_of(node) if not tensor.is_pass_by_value]
+    least = _TF32 if any(node.op.is_contraction for node in graph.nodes) else _FLOAT
+    return max([least, *(_TOLERANCES.get(type_of(tensor), 0) for tensor in tensors)])
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The error that an output's rows may have, apart from the reference's bounds."""
+
+    data_type: DataType
+    #: The error's share of the row's norm. Integers have 0.
+    tolerance: float
+    #: Whether the output is a logarithm, whose absolute error is the relative error of what it stands for.
+    is_logarithm: bool = False
+
+
+def blocks(shape: Dims, size: int = _BLOCK) -> Iterator[Index]:
+    """Cuts an array into blocks of about `size` elements. The last axis is cut only between segments."""
+    if 0 in shape:
+        return
+    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= size)
+    step = size // prod(shape[axis + 1 :])
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            inner = (slice(0, extent) for extent in shape[axis + 1 :])
+            yield *(slice(n, n + 1) for n in outer), slice(start, start + step), *inner
+
+
+class Scores:
+    """Holds the verdict on each segment of a dense output, or of one sequence. The rows lie along the last axis."""
+
+    def __init__(self, got: Array, expected: Array, defined: Array | None, limit: Limit) -> None:
+        self.got, self.expected, self.limit = got, expected, limit
+        self.defined = None if defined is None else np.broadcast_to(defined, got.shape)
+        shape = (*got.shape[:-1], -(-got.shape[-1] // SEGMENT))
+        #: Each segment's error over its limit, or NaN if it has not been compared.
+        self.ratio = np.full(shape, np.nan, np.float32)
+        #: The factor between the two, less 1, where the segment matches and stands well above its rounding errors.
+        self.bias = np.full(shape, np.nan, np.float32)
+        #: The first and the last wrong element of each segment that fails.
+        self.columns = np.zeros((*shape, 2), np.uint8)
+        self.nan_in_both = 0
+
+    def measure(
+        self, chosen: Array | None = None, bound: Array | float = 0.0, values: Array | None = None, spread: float = 0
+    ) -> None:
+        """Compares the chosen elements, or else all.
+
+        Args:
+            bound: The reference's error bound for each element.
+            values: Expected values for the chosen rows, which replace those that the first pass left out.
+            spread: Widens the limit by this share of the tolerance, where there are no bounds.
+        """
+        shape, is_first = self.got.shape, bool(np.isnan(self.ratio).all())
+        chosen = None if chosen is None else np.broadcast_to(chosen, shape)
+        for index in tracked(list(blocks(shape, _BLOCK if chosen is None else 4 * _BLOCK)), "comparing", "block"):
+            place = (*index[:-1], slice(index[-1].start // SEGMENT, -(-index[-1].stop // SEGMENT)))
+            wanted = None if chosen is None else chosen[index]
+            rows: Any = ... if wanted is None else wanted.any(-1) if wanted.strides[-1] else wanted[..., 0]
+            if is_first and wanted is not None and not all_finite(self.got[index]):
+                self._flag_non_finite(index, place, wanted)
+            if wanted is not None and not np.any(rows):
+                continue
+            if values is not None:
+                self.expected[index][rows] = values[index][rows]
+            got, expected = widen(self.got[index][rows]), widen(self.expected[index][rows])
+            for mask in (self.defined, chosen):
+                if mask is not None and not (counts := mask[index][rows]).all():
+                    got, expected = np.where(counts, got, 0), np.where(counts, expected, 0)
+            excused = bound if isinstance(bound, float) else widen(bound[index][rows])
+            with np.errstate(all="ignore"):
+                ratio, bias, columns, nans = _judge(got, expected, excused, self.limit, spread)
+            self.ratio[place][rows] = np.fmax(ratio, self.ratio[place][rows]) if is_first else ratio
+            self.bias[place][rows], self.columns[place][rows] = bias, columns
+            self.nan_in_both += nans if is_first else 0
+
+    def _flag_non_finite(self, index: Index, place: Index, wanted: Array) -> None:
+        special = ~np.isfinite(self.got[index]) & ~wanted & (True if self.defined is None else self.defined[index])
+        flagged = np.logical_or.reduceat(special, range(0, special.shape[-1], SEGMENT), -1)
+        self.ratio[place][flagged], self.columns[place][flagged] = UNVERIFIED, (0, SEGMENT - 1)
+
+
+def _judge(
+    got: Array, expected: Array, bound: Array | float, limit: Limit, spread: float
+) -> tuple[Array, Array, Array | int, int]:
+    """Returns each segment's ratio, bias and wrong columns, and the number of elements that are NaN in both."""
+    width, nans = got.shape[-1], 0
+    starts = np.arange(0, width, SEGMENT)
+    counts = np.diff(starts, append=width)
+
+    def norm(values: Array) -> Array:
+        return np.asarray(np.sqrt(np.add.reduceat(values * values, starts, -1)))
+
+    error = np.subtract(got, expected, dtype=float)
+    if is_whole(got) and is_whole(expected):  # two large integers that differ may be one float
+        error = np.where(got == expected, 0, np.maximum(np.abs(error), 1))
+    if not np.isfinite(error.sum()):
+        both_nan, is_finite = np.isnan(got) & np.isnan(expected), np.isfinite(got) & np.isfinite(expected)
+        error = np.where(is_finite, error, np.where(both_nan | (got == expected), 0, np.inf))
+        expected, nans = np.where(is_finite, expected, 0), int(both_nan.sum())
+    excess, magnitude = np.abs(error), np.abs(expected, dtype=float)
+    if np.any(bound):
+        bound = _BOUND_FACTOR * np.where(np.isfinite(bound), bound, 0)
+        excess = np.maximum(excess - bound, 0)
+    if not is_floating(limit.data_type):
+        ratio, bias, wrong = np.where(norm(excess) > 0, np.inf, 0), np.full(len(starts), np.nan), excess > 0
+        return ratio, bias, _wrong_columns(wrong, starts), nans
+
+    largest = np.maximum.reduceat(magnitude, starts, -1)
+    unit = np.where((largest > 1e100) | ((largest < 1e-100) & (largest > 0)), largest, 1)  # keeps squares in range
+    if (unit != 1).any():
+        error, excess, expected, bound = (a / np.repeat(unit, counts, -1) for a in (error, excess, expected, bound))
+        magnitude, largest = np.abs(expected), largest / unit
+    # Two sound results may round one element to different neighbours. For a power of two, that would excuse anything.
+    step = 0 if limit.data_type == "FP8_E8M0" else epsilon(limit.data_type)
+    # Below the normal range the steps are absolute, and kernels may add partial sums in a 16-bit type.
+    subnormal = smallest(limit.data_type) * (1 + np.sqrt(counts) * (2 if BITS[limit.data_type] > 8 else 0.25)) / unit
+    size, share = norm(expected), limit.tolerance * (1 + spread)
+    allowed = share * np.sqrt(counts) / (1 if spread else 8) if limit.is_logarithm else share * size
+    allowed = allowed + 4**limit.is_logarithm * step * largest + subnormal
+    distance = norm(excess)
+    ratio = np.where(distance == 0, 0, np.minimum(distance / allowed, np.where(distance < np.inf, 1e30, np.inf)))
+    is_clear = (ratio <= 1) & (
+        size > 4 * (allowed + (norm(np.broadcast_to(bound, error.shape)) if np.any(bound) else 0))
+    )
+    bias = np.where(is_clear, np.add.reduceat(error * expected, starts, -1) / size**2, np.nan)
+    if not (ratio > 1).any():
+        return ratio, bias, 0, nans
+    floor = np.maximum(np.repeat(allowed / np.sqrt(counts), counts, -1), (share + step) * magnitude)
+    wrong = excess >= np.minimum(floor, np.repeat(np.maximum.reduceat(excess, starts, -1), counts, -1))
+    return ratio, bias, _wrong_columns(wrong, starts), nans
+
+
+def _wrong_columns(wrong: Array, starts: Array) -> Array:
+    place = (np.arange(wrong.shape[-1]) % SEGMENT).astype(np.uint8)
+    first = np.minimum.reduceat(np.where(wrong, place, SEGMENT - 1), starts, -1)
+    return np.stack([first, np.maximum.reduceat(place * wrong, starts, -1)], -1)
