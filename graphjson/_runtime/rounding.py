@@ -94,7 +94,9 @@ def all_finite(array: Array) -> bool:
     if is_whole(array):
         return True
     if array.itemsize == 2:
-        return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < np.array(np.inf, array.dtype).view(np.uint16))
+        infinity = int(np.array(np.inf, array.dtype).view(np.uint16))
+        positive, negative = (int(array.view(bits).max(initial=0)) for bits in (np.int16, np.uint16))
+        return positive < infinity and negative < 0x8000 + infinity
     return bool(np.isfinite(array).all())
 
 

@@ -1,6 +1,7 @@
 """Tensor files: safetensors, or .npz by its suffix. Nothing is ever unpickled."""
 
 import io
+import json
 import os
 import zipfile
 from collections import Counter
@@ -19,6 +20,8 @@ from graphjson._runtime.storage import unpack
 from graphjson._serde.file_kinds import NPZ, SAFETENSORS, file_kind
 from graphjson._support.files import StrPath, write_atomically
 
+#: A larger safetensors file is mapped into memory, since reading and copying it would take as long as a sampled check.
+_LARGEST_READ = 2**24
 _NUMPY_TYPES = {
     "BOOL": np.dtype(bool),
     **{f"{kind.upper()}{bits}": np.dtype(f"<{kind}{bits // 8}") for kind in "iu" for bits in (8, 16, 32, 64)},
@@ -34,9 +37,13 @@ _SAFETENSORS_TYPES = {
 
 
 def read_tensors(path: StrPath) -> dict[str, Array]:
-    data = Path(path).read_bytes()
+    is_large = Path(path).is_file() and Path(path).stat().st_size > _LARGEST_READ and not _is_npz(path)
+    with Path(path).open("rb") as file:
+        data = file.read(_LARGEST_READ if is_large else -1)
     try:
-        return _read_npz(data) if _is_npz(path) else _read_safetensors(data)
+        if is_large:
+            return _decoded(_mapped_entries(path))
+        return _read_npz(data) if _is_npz(path) else _decoded(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
     except Exception as error:  # zipfile, its decompressors and NumPy's header parser each have errors of their own
         kind = file_kind(data)
         kind = None if kind is (NPZ if _is_npz(path) else SAFETENSORS) else kind
@@ -74,10 +81,19 @@ def _is_npz(path: StrPath) -> bool:
     return Path(path).suffix.lower() == ".npz"
 
 
-def _read_safetensors(data: bytes) -> dict[str, Array]:
+def _mapped_entries(path: StrPath) -> list[tuple[str, dict[str, Any]]]:
+    """Returns what `safetensors.deserialize` would, with views of the file for copies. `get_tensor` lacks FP8."""
+    with safetensors.safe_open(path, "numpy") as verified:
+        keys = verified.keys()
+    data = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    header = json.loads(data[8:start].tobytes())
+    return [(key, header[key] | {"data": data[start:][slice(*header[key]["data_offsets"])]}) for key in keys]
+
+
+def _decoded(entries: list[tuple[str, dict[str, Any]]]) -> dict[str, Array]:
     arrays = {}
-    # Only this reader takes FP8.
-    for key, entry in sorted(safetensors.deserialize(data)):  # type: ignore[no-untyped-call]
+    for key, entry in sorted(entries):
         raw = np.frombuffer(entry["data"], np.uint8)
         if entry["dtype"] == "F4":
             elements = unpack(raw, 4).view(numpy_type("FP4_E2M1"))

@@ -7,12 +7,14 @@ import zipfile
 import numpy as np
 import pytest
 
+import graphjson
 from graphjson import GraphError
 from graphjson._ir import Node, Tensor
 from graphjson._ir.scalars import Embedded
 from graphjson._ops.pointwise import Pointwise
+from graphjson._runtime import tensor_files
 from graphjson._runtime.binding import bind, keys_of, require_all
-from graphjson._runtime.rounding import store
+from graphjson._runtime.rounding import numpy_type, store
 from graphjson._runtime.tensor_files import read_tensors, write_tensors
 from graphjson._values.index_checks import check_inputs
 from tests.reference.graphs import graph_of, run_graph, tensor
@@ -212,3 +214,15 @@ def test_elements_that_share_an_address_must_be_equal():
 
     assert run_graph(negation(broadcast()), {"IN_0": [[1, 2], [1, 2]]})["OUT_0"].tolist() == [[-1, -2], [-1, -2]]
     assert codes(broadcast(), [[1, 2], [3, 4]]) == ["GJ605"]
+
+
+def test_a_large_file_reads_as_a_small_one_does(tmp_path, monkeypatch):
+    arrays = {name: np.arange(6).reshape(2, 3).astype(numpy_type(name)) for name in ("FP8_E4M3", "BFLOAT16", "INT64")}
+    write_tensors(path := tmp_path / "t.safetensors", arrays | {"empty": np.zeros((0, 2))})
+    small = read_tensors(path)
+    monkeypatch.setattr(tensor_files, "_LARGEST_READ", 16)
+
+    assert repr(read_tensors(path)) == repr(small)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(graphjson.GraphError, match="GJ601"):
+        read_tensors(path)

@@ -165,6 +165,14 @@ def test_size_does_not_dilute_one_row_among_millions():
     assert graphjson.compare(graph, {"y": got}, {"y": expected}).outputs["y"].regions == (((1234567, 1234568), (0, 4)),)
 
 
+def test_a_run_in_a_long_row_is_found_to_the_element():
+    graph, inputs, outputs = prepared("norm")
+    wrong = outputs["y"].copy()
+    wrong[5, 150:620] = 9
+
+    assert graphjson.compare(graph, {"y": wrong}, inputs=inputs).outputs["y"].regions == (((5, 6), (150, 620)),)
+
+
 def test_a_small_row_counts_as_much_as_a_large_one():
     graph, inputs, _ = prepared("convolution")
     inputs = inputs | {"x": changed(inputs["x"], lambda x: x * np.array([1e4, 1e-4]).reshape(2, 1, 1, 1))}

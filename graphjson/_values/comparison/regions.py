@@ -97,8 +97,8 @@ def _columns(scores: Scores, box: Box) -> tuple[int, int]:
     start = first * SEGMENT + int(columns[..., 0, 0][failing[..., 0]].min(initial=SEGMENT) % SEGMENT)
     ends = columns[..., -1, 1][failing[..., -1]]
     end = min(width, (stop - 1) * SEGMENT + 1 + (int(ends.max()) if ends.size else SEGMENT))
-    whole = first * SEGMENT, min(width, stop * SEGMENT)
-    return whole if end - start >= max(2, 0.75 * (whole[1] - whole[0])) else (start, end)
+    edges, near = (first * SEGMENT, min(width, stop * SEGMENT)), min(6, (end - start) // 3)
+    return edges[0] if start - edges[0] <= near else start, edges[1] if edges[1] - end <= near else end
 
 
 def across_sequences(boxes: list[list[Box]], lengths: list[int]) -> list[Box]:
