@@ -148,6 +148,14 @@ def test_each_status_comes_from_cudnn_and_a_second_run_from_the_cache(tmp_path, 
     assert {path: path.stat().st_ino for path in (tmp_path / "graphjson/verdicts").iterdir()} == entries
 
 
+@pytest.mark.cudnn
+def test_a_broken_folder_is_blamed_and_no_other_cudnn_answers_for_it(tmp_path):
+    (tmp_path / "libcudnn.so.9").touch()
+    result = cli("support", SDPA, "--target", "h100", "--cudnn", tmp_path)
+    assert (result.status, result.out) == (2, "")
+    assert f"the cuDNN in {tmp_path}" in result.err and "reinstall" not in result.err
+
+
 def batchnorm_of_35_channels():
     graph = graphjson.load(path_of("batchnorm_training"))
     graph.resize({graph.nodes[0]["X"]: [None, 35, None, None]})

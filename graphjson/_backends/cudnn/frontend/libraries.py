@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 INSTALL_EXTRA = 'the gpu extra is not installed; run pip install ".[gpu]" in a checkout of graphjson'
+REINSTALL = "reinstall the gpu extra"
 INSTALL_DRIVER = (
     "NVIDIA's driver library libcuda.so.1 was not found; on a machine with no GPU, "
     "install conda-forge's cuda-compat and put its folder on LD_LIBRARY_PATH"
@@ -126,7 +127,7 @@ def likely_cause() -> str:
             f"parts of cuDNN come from both {' and '.join(folders)}; "
             "take the one that PyTorch or JAX does not use off LD_LIBRARY_PATH"
         )
-    return _old_driver() or clashing_wheels() or "reinstall the gpu extra"
+    return _old_driver() or clashing_wheels() or REINSTALL
 
 
 def versions() -> dict[str, str]:

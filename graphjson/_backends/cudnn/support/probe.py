@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from graphjson._backends.cudnn.frontend.libraries import InstallationError
+from graphjson._backends.cudnn.frontend.libraries import REINSTALL, InstallationError
 from graphjson._backends.cudnn.frontend.targets import read_profile
 from graphjson._backends.cudnn.storage.cache import Cache, own_source
 from graphjson._backends.cudnn.support import worker as calls
@@ -106,7 +106,12 @@ def _workers(questions: int, folder: Path | None) -> list[Worker]:
 
 def _load(worker: Worker, folder: Path | None) -> dict[str, str]:
     """Returns the libraries' versions, once it is sure that the right cuDNN will answer."""
-    libraries, loaded = worker.call(calls.describe_libraries)
+    try:
+        libraries, loaded = worker.call(calls.describe_libraries)
+    except InstallationError as error:
+        if folder is None:
+            raise
+        raise InstallationError(f"with the cuDNN in {folder}: {str(error).removesuffix(f'; {REINSTALL}')}") from None
     if folder and (strangers := set(loaded) - {str(library.resolve().parent) for library in folder.glob("libcudnn*")}):
         raise InstallationError(f"the cuDNN in {folder} is incomplete: the loader took parts from {min(strangers)}")
     return libraries
