@@ -108,6 +108,12 @@ BUGS = {
         [Stack((9, 15, 1), frontend=11500), Stack((9, 15, 0), frontend=11600)],
     ),
     "zero gradients": (head_major_stats, Stack((9, 24, 0), frontend=12600), [Stack((9, 24, 0), frontend=12700)]),
+    "gaps between its sequences": (
+        lambda: resolved("sdpa_backward_ragged"),
+        Stack((9, 17, 1)),
+        [Stack((9, 18, 0)), Stack((9, 17, 1), 100)],
+    ),
+    "answers NOT_SUPPORTED": (lambda: resolved("adalayernorm_backward"), Stack((9, 9, 0)), [Stack((9, 10, 2))]),
     "two different head sizes": (
         lambda: graph_of("sdpa_backward", extent("Q K dQ dK", 3, 256), extent("V O dO dV", 3, 128)),
         Stack((9, 12, 0), 90),
@@ -116,7 +122,7 @@ BUGS = {
     "when attention has dropout": (
         lambda: resolved(DROPOUT),
         Stack((9, 12, 0)),
-        [Stack((9, 11, 0)), Stack((9, 14, 0))],
+        [Stack((9, 10, 2)), Stack((9, 14, 0))],
     ),
     "one query has dropout": (
         lambda: graph_of(DROPOUT, lambda doc: extent(" ".join(["Q", *doc["nodes"][0]["outputs"]]), 2, 1)(doc)),

@@ -20,6 +20,7 @@ from graphjson._verify.known_bugs.record import (
     FRONTEND,
     PYTORCH,
     RECORDED,
+    RELEASE_NOTES,
     SM10X,
     SM90,
     TRANSFORMER_ENGINE,
@@ -28,7 +29,6 @@ from graphjson._verify.known_bugs.record import (
 )
 
 _BLOCKLIST = f"{PYTORCH}/blob/001f694aef6f/aten/src/ATen/native/transformers/cuda/sdp_utils.cpp"
-_RELEASE_NOTES = "https://docs.nvidia.com/deeplearning/cudnn/backend/latest/release-notes.html"
 _PAD = "Set padding_mask and give the full lengths."
 
 
@@ -142,12 +142,12 @@ BUGS = (
     ),
     KnownBug(
         Sdpa, "one query has a causal mask and K has fewer heads than Q",
-        lambda f: f.queries == 1 and f.op.right_bound == 0 and f.is_grouped, _RELEASE_NOTES,
+        lambda f: f.queries == 1 and f.op.right_bound == 0 and f.is_grouped, RELEASE_NOTES,
         "has a known issue with its results", "right_bound", since=(9, 10), last=(9, 18), seen_with=("9.18.1",),
         way_round="Decode with no causal mask.",
     ),
     KnownBug(
-        BackwardAttention, "backward has one key", lambda f: f.keys == 1, _RELEASE_NOTES, "does not support it", K,
+        BackwardAttention, "backward has one key", lambda f: f.keys == 1, RELEASE_NOTES, "does not support it", K,
         seen_with=("9.18.1",), way_round="Pad the keys and set padding_mask.",
     ),
     KnownBug(
@@ -169,8 +169,14 @@ BUGS = (
         detail=lambda f: f"{element_count(f.ports[BIAS]):,}",
     ),
     KnownBug(
-        (Sdpa, SdpaBackward), "attention has dropout", _drops, _BLOCKLIST, "is blocked by PyTorch",
-        "dropout_probability", since=(9, 11, 1), fixed=(9, 14), is_confirmed=False,
+        (Sdpa, SdpaBackward), "attention has dropout", _drops, f"{PYTORCH}/pull/163903",
+        "may fail in its heuristics, and so is blocked by PyTorch,", "dropout_probability",
+        since=(9, 11), fixed=(9, 14), is_confirmed=False,
+    ),
+    KnownBug(
+        SdpaBackward, "a ragged backward has gaps between its sequences", lambda f: f.is_ragged and f.sizes.batch > 1,
+        f"{TRANSFORMER_ENGINE}/issues/2186", "reads workspace that it has not initialized, and can give NaN,", Q,
+        fixed=(9, 18), gpus=SM90, way_round="Or leave no gaps.",
     ),
     KnownBug(
         (Sdpa, SdpaBackward), "one query has dropout", lambda f: f.queries == 1 and _drops(f), _BLOCKLIST,

@@ -11,7 +11,7 @@ from graphjson._ops.convolution import Convolution
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._ops.rope import Rotation
 from graphjson._verify.facts import Facts
-from graphjson._verify.known_bugs.record import FRONTEND, PYTORCH, RECORDED, KnownBug, Version, header
+from graphjson._verify.known_bugs.record import FRONTEND, PYTORCH, RECORDED, RELEASE_NOTES, KnownBug, Version, header
 
 
 def _vector_against_batch(facts: Facts) -> str | None:
@@ -72,6 +72,10 @@ BUGS = (
         ops.ConvFprop, "an INT8 NHWC convolution is fused with a scale, a bias and a ReLU", _is_int8_with_relu,
         f"{FRONTEND}/issues/422", "crashes at execution", seen_with=("9.4",),
         way_round="Use NCHW, or leave the ReLU out of the graph.",
+    ),
+    KnownBug(
+        (ops.AdaLayerNorm, ops.AdaLayerNormBackward), "the norm is an adaptive layer norm", lambda _: True,
+        RELEASE_NOTES, "answers NOT_SUPPORTED", since=(9, 9), last=(9, 9), way_round="Use a later cuDNN.",
     ),
     KnownBug(
         Convolution, "a large 3D convolution is 16-bit and its filter is not 1x1x1",

@@ -49,6 +49,7 @@ BLACKWELL = Gpus("SM100 and later", range(100, 1000))
 FRONTEND = "https://github.com/NVIDIA/cudnn-frontend"
 PYTORCH = "https://github.com/pytorch/pytorch"
 TRANSFORMER_ENGINE = "https://github.com/NVIDIA/TransformerEngine"
+RELEASE_NOTES = "https://docs.nvidia.com/deeplearning/cudnn/backend/latest/release-notes.html"
 #: The source of what was seen on a GPU for this project; `fixtures/README.md` describes the recordings.
 RECORDED = "recorded"
 
