@@ -11,9 +11,9 @@ WITH_CUDNN := GRAPHJSON_REQUIRE_CUDNN=1 LD_LIBRARY_PATH=$(COMPAT)/cuda-compat
 # PyTorch pins a cuDNN of its own, so the tests that need it have environments of their own.
 SIMULATED := $(CURDIR)/.cache/simulated
 FRAMEWORKS := $(CURDIR)/.cache/frameworks
-WITH_PYTORCH := -e ".[gpu]" hypothesis pytest pytest-xdist "torch~=2.14.0"
+WITH_PYTORCH := -e ".[gpu]" hypothesis matplotlib pytest pytest-xdist "torch~=2.14.0"
 # A worker ends when a kernel faults, and each fault takes a new one.
-GPU_TESTS := -m gpu --max-worker-restart=500
+GPU_TESTS := -m "gpu or torch" --max-worker-restart=500
 
 # The core dependencies at the lowest versions that pyproject.toml allows.
 LOWEST := $(CURDIR)/.cache/lowest
@@ -28,10 +28,10 @@ demo: $(VENV)/.core
 	$(BIN)/graphjson run $(DEMO).json --inputs $(DEMO).inputs.safetensors
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto -m "not cudnn and not gpu"
+	$(BIN)/pytest -n auto -m "not cudnn and not gpu and not torch"
 
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -n auto -m "not cudnn and not gpu and not install" $(USE_DEPENDENCIES)
+	$(LOWEST)/bin/pytest -n auto -m "not cudnn and not gpu and not torch and not install" $(USE_DEPENDENCIES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,10 +43,11 @@ generate: $(VENV)/.dev
 	$(BIN)/python -m tools.generate
 	$(BIN)/python -m tools.generate_builder
 	$(BIN)/python -m tools.backend_table
+	$(BIN)/python -m tools.known_bugs_page
 
 test-cudnn: $(VENV)/.gpu $(COMPAT)/cuda-compat $(OLDEST)/nvidia
-	$(WITH_CUDNN) $(BIN)/pytest -n auto -m "cudnn and not gpu"
-	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n auto -m "cudnn and not gpu"
+	$(WITH_CUDNN) $(BIN)/pytest -n auto -m "cudnn and not gpu and not torch"
+	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n auto -m "cudnn and not gpu and not torch"
 
 test-simulated: $(SIMULATED)/.installed $(COMPAT)/cuda-compat
 	GRAPHJSON_REQUIRE_GPU=1 $(WITH_CUDNN) $(SIMULATED)/bin/pytest -p tests.simulated.plugin -n auto $(GPU_TESTS)

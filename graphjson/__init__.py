@@ -11,19 +11,23 @@ if TYPE_CHECKING:
     from graphjson._api import dump, dumps, load, loads, validate
     from graphjson._backends.cudnn.frontend.pygraph import from_pygraph, to_pygraph
     from graphjson._backends.cudnn.launch.dlpack import GpuArray
+    from graphjson._backends.cudnn.support import Verdict, support
     from graphjson._backends.plan import Backend, Plan, compile, run
     from graphjson._builder.graph import Graph
+    from graphjson._checking import CheckResult, check, compare, random_inputs
     from graphjson._diagnostics import Diagnostic, GraphError, Severity
     from graphjson._ir import Context, DataType, Node, Tensor
     from graphjson._ir.dtypes import Reordering
     from graphjson._ir.layouts import Layout
     from graphjson._ir.scalars import Constant, Embedded, Float32, Scalar
     from graphjson._serde.document import OffsetType
+    from graphjson._values.comparison import Comparison
 
 __all__ = [
-    "Backend", "Constant", "Context", "DataType", "Diagnostic", "Embedded", "Float32", "GpuArray", "Graph",
-    "GraphError", "Layout", "Node", "OffsetType", "Plan", "Reordering", "Scalar", "Severity", "Tensor", "__version__",
-    "compile", "dump", "dumps", "from_pygraph", "load", "loads", "ops", "run", "to_pygraph", "validate",
+    "Backend", "CheckResult", "Comparison", "Constant", "Context", "DataType", "Diagnostic", "Embedded", "Float32",
+    "GpuArray", "Graph", "GraphError", "Layout", "Node", "OffsetType", "Plan", "Reordering", "Scalar", "Severity",
+    "Tensor", "Verdict", "__version__", "check", "compare", "compile", "dump", "dumps", "from_pygraph", "load", "loads",
+    "ops", "random_inputs", "run", "support", "to_pygraph", "validate",
 ]  # fmt: skip
 
 #: Names are imported on first use: some need NumPy, and a command must be ready for Ctrl-C before any slow import.
@@ -31,14 +35,17 @@ _HOMES = {
     "_api": "dump dumps load loads validate",
     "_backends.cudnn.frontend.pygraph": "from_pygraph to_pygraph",
     "_backends.cudnn.launch.dlpack": "GpuArray",
+    "_backends.cudnn.support": "Verdict support",
     "_backends.plan": "Backend Plan compile run",
     "_builder.graph": "Graph",
+    "_checking": "CheckResult check compare random_inputs",
     "_diagnostics": "Diagnostic GraphError Severity",
     "_ir": "Context DataType Node Tensor",
     "_ir.dtypes": "Reordering",
     "_ir.layouts": "Layout",
     "_ir.scalars": "Constant Embedded Float32 Scalar",
     "_serde.document": "OffsetType",
+    "_values.comparison": "Comparison",
 }
 
 if not TYPE_CHECKING:  # type checkers would take any misspelt name for a late one

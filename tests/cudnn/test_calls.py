@@ -15,8 +15,8 @@ from graphjson._backends.cudnn.compiler.identity import identify
 from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
 from graphjson._backends.cudnn.compiler.program import KernelStep, Place, Program
 from graphjson._backends.cudnn.launch.arguments import (
-    HostScalars,
     CallLayout,
+    HostScalars,
     checked_size,
     index_inputs,
     padded_size,
