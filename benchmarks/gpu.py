@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +149,30 @@ def per_call(recipe: _Recipe, *ways: Callable[[_Bound], Callable[[], object]]) -
         return median_round(lambda: tuple(bound.device.median_seconds(launch) * 1e6 for launch in launches))
 
 
+def block_beside_pytorch(tokens: int = 8192, hidden: int = 4096) -> tuple[float, float]:
+    """Returns the microseconds of the packed Llama block, and of the same block in eager PyTorch on the same arrays."""
+    import torch
+
+    from benchmarks.eager import llama_block
+    from examples import packed_llama_block as example
+    from graphjson._backends.cudnn.launch.device import open_device
+
+    lengths, heads = [tokens // 2, tokens // 4, tokens // 8, tokens // 8], hidden // 128
+    graph = example.build(tokens, len(lengths), max(lengths), hidden, heads, max(1, heads // 4), hidden * 7 // 2)
+    arrays, inputs = example.random_weights(graph) | example.random_batch(graph, lengths), {}
+    for tensor in graph.inputs:
+        dtype = {"BFLOAT16": torch.bfloat16, "FLOAT": torch.float32, "INT32": torch.int32}[tensor.data_type]
+        inputs[tensor.name] = torch.empty_strided(tensor.dim, tensor.stride, dtype=dtype, device="cuda")
+        inputs[tensor.name].copy_(torch.from_numpy(arrays[tensor.name]))
+    with (
+        open_device() as device,
+        graphjson.compile(graph, backend="cudnn") as plan,
+        torch.cuda.stream(torch.cuda.ExternalStream(device.stream)),
+    ):
+        ways = plan.bind(inputs, {"y": torch.empty_like(inputs["x"])}), partial(llama_block, inputs, lengths)
+        return median_round(lambda: tuple(device.median_seconds(launch) * 1e6 for launch in ways))
+
+
 def _on_gpu(work: str, target: float | None, recipe: _Recipe, *ways: Callable[[_Bound], Any]) -> Row | str:
     if missing_gpu():
         return f"| {work} | not measured | not measured | | {'none' if target is None else f'{target:g}'} |"
@@ -165,6 +190,11 @@ def rows(target: Target) -> Iterator[Row | str]:
         yield _on_gpu(f"Tuned beside first choice, {name}", None, recipe, partial(_Bound.ours, tune=True), _Bound.ours)
     for name, recipe in KERNELS.items():
         yield _on_gpu(f"Generated kernel beside a copy, {name} of 256 MB", _COPY, recipe, _Bound.ours, _Bound.copy)
+    work = "Packed Llama block beside eager PyTorch, 8,192 tokens of width 4,096"
+    if missing_gpu() or not find_spec("torch"):
+        yield f"| {work} | not measured | not measured | | none |"
+    else:
+        yield Row(work, *block_beside_pytorch(), "µs", None)
 
 
 def main() -> None:

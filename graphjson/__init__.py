@@ -17,17 +17,17 @@ if TYPE_CHECKING:
     from graphjson._checking import CheckResult, check, compare, random_inputs
     from graphjson._diagnostics import Diagnostic, GraphError, Severity
     from graphjson._ir import Context, DataType, Node, Tensor
-    from graphjson._ir.dtypes import Reordering
+    from graphjson._ir.dtypes import DataTypeLike, Reordering
     from graphjson._ir.layouts import Layout
     from graphjson._ir.scalars import Constant, Embedded, Float32, Scalar
     from graphjson._serde.document import OffsetType
     from graphjson._values.comparison import Comparison
 
 __all__ = [
-    "Backend", "CheckResult", "Comparison", "Constant", "Context", "DataType", "Diagnostic", "Embedded", "Float32",
-    "GpuArray", "Graph", "GraphError", "Layout", "Node", "OffsetType", "Plan", "Reordering", "Scalar", "Severity",
-    "Tensor", "Verdict", "__version__", "check", "compare", "compile", "dump", "dumps", "from_pygraph", "load", "loads",
-    "ops", "random_inputs", "run", "support", "to_pygraph", "validate",
+    "Backend", "CheckResult", "Comparison", "Constant", "Context", "DataType", "DataTypeLike", "Diagnostic", "Embedded",
+    "Float32", "GpuArray", "Graph", "GraphError", "Layout", "Node", "OffsetType", "Plan", "Reordering", "Scalar",
+    "Severity", "Tensor", "Verdict", "__version__", "check", "compare", "compile", "dump", "dumps", "from_pygraph",
+    "load", "loads", "ops", "random_inputs", "run", "support", "to_pygraph", "validate",
 ]  # fmt: skip
 
 #: Names are imported on first use: some need NumPy, and a command must be ready for Ctrl-C before any slow import.
@@ -41,7 +41,7 @@ _HOMES = {
     "_checking": "CheckResult check compare random_inputs",
     "_diagnostics": "Diagnostic GraphError Severity",
     "_ir": "Context DataType Node Tensor",
-    "_ir.dtypes": "Reordering",
+    "_ir.dtypes": "DataTypeLike Reordering",
     "_ir.layouts": "Layout",
     "_ir.scalars": "Constant Embedded Float32 Scalar",
     "_serde.document": "OffsetType",

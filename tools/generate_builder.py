@@ -17,6 +17,7 @@ from graphjson._ops.norm import ForwardNorm, Normalization, RmsNormBackward
 from graphjson._ops.pointwise import ARITY, Pointwise
 from graphjson._ops.reduction import Reduction
 from graphjson._ops.rng import Rng
+from graphjson._ops.rope import Rotation
 
 COMMAND = "python -m tools.generate_builder"
 FOLDER = Path(__file__).parent.parent / "graphjson" / "_builder"
@@ -32,11 +33,16 @@ class Parameter(NamedTuple):
 
 
 _PER_AXIS = "int | Sequence[int]"
+_POSITIONS = (
+    "The position of each token: [tokens] for packed [tokens, heads, width], or [batch, length]. [batch] gives each "
+    "sequence's first one. `freqs` then holds only the frequency of each pair of features."
+)
 _DERIVED_IN_ATTENTION = (
     "attn_scale_value", "padding_mask", "mma_core_mode", "implementation", "is_mxfp8", "rescale_threshold",
 )  # fmt: skip
 #: Where a method departs from its declaration; None hides an attribute. `_builder/defaults.py` gives the meaning.
 _SUGAR: list[tuple[type[Op] | tuple[type[Op], ...], dict[str, Parameter | None]]] = [
+    (Rotation, {"positions": Parameter("Tensor | None", "None", doc=_POSITIONS)}),
     (
         Attention,
         dict.fromkeys(_DERIVED_IN_ATTENTION)
@@ -76,6 +82,7 @@ _SUGAR: list[tuple[type[Op] | tuple[type[Op], ...], dict[str, Parameter | None]]
                 "Layout | None", "None", doc="The result's layout, in place of `stride`; row-major by default."
             ),
             "stride": Parameter("Sequence[int] | None", "None"),
+            "dim": Parameter("Sequence[int]", None, True, "The result's extents. One may be -1."),
             "reshape_mode": Parameter('Literal["VIEW_ONLY", "LOGICAL"]', '"LOGICAL"'),
         },
     ),
@@ -120,7 +127,7 @@ from __future__ import annotations
 
 {{imports}}
 
-_Type = DataType | None
+_Type = DataTypeLike | None
 
 
 class {{name}}:
@@ -131,11 +138,13 @@ _NODE_IMPORTS = """from collections.abc import Sequence
 from typing import Any, Literal
 
 from graphjson._ir import DataType, Tensor
+from graphjson._ir.dtypes import DataTypeLike
 from graphjson._ir.layouts import Layout
 from graphjson._ops.convolution import ResampleMode"""
 _POINTWISE_IMPORTS = """from typing import Any
 
-from graphjson._ir import DataType, Tensor"""
+from graphjson._ir import Tensor
+from graphjson._ir.dtypes import DataTypeLike"""
 
 
 def method_name(kind: type[Op]) -> str:

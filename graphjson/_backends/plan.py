@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self, get_args, overload
 
 from graphjson._backends.host_outputs import host_output, write_host_outputs
-from graphjson._backends.interface import CallerArrays, Options, Provider, Session, array_error, gpu_of
+from graphjson._backends.interface import CallerArrays, Options, Provider, Session, array_error, gpu_of, warn
 from graphjson._backends.reference import ReferenceProvider
 from graphjson._diagnostics import GraphError
+from graphjson._diagnostics.rules.shapes import WIDENED_WEIGHTS
 from graphjson._ir import Graph
 from graphjson._runtime.binding import inputs_of, keys_of, match_keys, require_all
 from graphjson._runtime.errors import RunError
@@ -153,7 +154,10 @@ def compile(
     """
     checked = checked_graph(graph)
     with locating_errors(checked):
-        return Plan(checked, select_provider(backend).start(checked.require(), Options(device, split, tune, cache)))
+        plan = Plan(checked, select_provider(backend).start(checked.require(), Options(device, split, tune, cache)))
+    if plan.backend == "cudnn":
+        warn(finding for finding in checked.findings if finding.rule is WIDENED_WEIGHTS)
+    return plan
 
 
 def checked_graph(graph: Graph) -> Checked:

@@ -23,7 +23,7 @@ from graphjson._ops.pointwise import Pointwise
 
 def add_node(editor: Editor, tag: str, arguments: dict[str, Any]) -> tuple[Node, list[Tensor]]:
     """Returns the new node, and those of its outputs whose type was left to the context."""
-    checked_type(arguments.get("compute_data_type"))
+    arguments["compute_data_type"] = checked_type(arguments.get("compute_data_type"))
     name, data_type = checked_name(arguments["name"]), checked_type(arguments.get("data_type"))
     kind = KINDS[tag]
     call = Call(kind, arguments, editor.graph.context)

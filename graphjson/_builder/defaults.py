@@ -5,6 +5,7 @@ from functools import cache
 from numbers import Real
 from typing import Any
 
+from graphjson._builder.composites import resolve_dim
 from graphjson._ir import Context, DataType, Op, Role, Tensor
 from graphjson._ir.arguments import axes_of, checked_dim, wrong_value
 from graphjson._ir.dtypes import BOOLEANS, INDEX_TYPES
@@ -104,7 +105,8 @@ def _windows(call: Call) -> None:
 
 def _declared_result(call: Call) -> None:
     (result,) = call.outputs.values()
-    result.dim = checked_dim(call.arguments.pop("dim"))
+    dim = call.arguments.pop("dim")
+    result.dim = checked_dim(resolve_dim(call.inputs["X"], dim) if call.kind.is_view else dim)
 
 
 def _resample(call: Call) -> None:

@@ -73,6 +73,8 @@ class Editor(Rewriter):
         super().__init__(graph)
         #: The views that were folded into later ones and left the graph. They return if their results are used.
         self._folded = Uses(())
+        #: The folded views that came back, so that `atomically` can undo that.
+        self._revived: list[Node] = []
 
     @property
     def is_current(self) -> bool:
@@ -90,6 +92,19 @@ class Editor(Rewriter):
 
     def own(self, what: str, tensor: object) -> Tensor:
         return owned(self.graph, what, tensor, self.producer)
+
+    @contextmanager
+    def atomically(self) -> Iterator[None]:
+        """Erases the nodes that a call has added if it then fails. No earlier view may be folded away inside."""
+        count, revived = len(self.graph.nodes), len(self._revived)
+        try:
+            yield
+        except BaseException:
+            for node in reversed(self.graph.nodes[count:]):
+                self.erase(node)
+            while len(self._revived) > revived:
+                self._folded.add(self._revived.pop())
+            raise
 
     def verify(self, node: Node) -> None:
         """Fills in the node's outputs, or raises the validator's errors."""
@@ -156,4 +171,5 @@ class Editor(Rewriter):
             tensor = node["X"]
         for node in reversed(chain):
             self._folded.remove(node)
+            self._revived.append(node)
             self.append(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from graphjson import _builder
 from graphjson._builder.node_methods import NodeMethods
@@ -13,10 +13,11 @@ from graphjson._builder.pointwise_methods import PointwiseMethods
 from graphjson._ir import DataType, Node, Tensor, Uses, label
 from graphjson._ir import graph as _graph
 from graphjson._ir.arguments import checked_dim, checked_name, checked_type, integer, wrong_value
-from graphjson._ir.dtypes import Reordering
+from graphjson._ir.dtypes import DataTypeLike, Reordering
 from graphjson._ir.layouts import Layout, strides
 from graphjson._ir.operators import Key
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
+from graphjson._ops import KINDS
 from graphjson._verify import check, resolve
 
 if TYPE_CHECKING:
@@ -35,11 +36,12 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
     hand. After changing a tensor's fields by hand, call `infer` yourself.
 
     Every node's method takes `name`, a label for the node and its outputs. Most take `data_type`, the type of the
-    result, and `compute_data_type`. Those two default to the context's intermediate and compute types.
+    result, and `compute_data_type`. Those two default to the context's intermediate and compute types. Any type may
+    be a name such as "BFLOAT16", or a type object of NumPy, PyTorch or cudnn-frontend.
 
     Args:
         io_data_type: The default type of inputs and outputs.
-        intermediate_data_type: The default type of virtual tensors.
+        intermediate_data_type: The default type of virtual tensors. A 16-bit model should name its own type here.
         compute_data_type: The default type of arithmetic.
         name: A label.
 
@@ -54,9 +56,9 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
     def __init__(
         self,
         *,
-        io_data_type: DataType = "FLOAT",
-        intermediate_data_type: DataType = "FLOAT",
-        compute_data_type: DataType = "FLOAT",
+        io_data_type: DataTypeLike = "FLOAT",
+        intermediate_data_type: DataTypeLike = "FLOAT",
+        compute_data_type: DataTypeLike = "FLOAT",
         name: str = "",
     ) -> None:
         io, intermediate, compute = map(checked_type, (io_data_type, intermediate_data_type, compute_data_type))
@@ -72,7 +74,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         dim: Sequence[int],
         name: str = "",
         *,
-        data_type: DataType | None = None,
+        data_type: DataTypeLike | None = None,
         layout: Layout | None = None,
         stride: Sequence[int] | None = None,
         ragged_offset: Tensor | None = None,
@@ -96,9 +98,9 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         with self._editing() as editor:
             tensor = Tensor(checked_dim(dim), name=checked_name(name), is_pass_by_value=bool(is_pass_by_value))
             tensor.alignment = integer("alignment", alignment)
-            data_type = data_type or self.context.io_data_type
+            stored = checked_type(data_type) or self.context.io_data_type
             _builder.storage.set_storage(
-                editor, tensor, data_type, ragged_offset, ragged_offset_multiplier, reordering_type
+                editor, tensor, stored, ragged_offset, ragged_offset_multiplier, reordering_type
             )
             tensor.stride = strides(tensor.dim, layout, stride, is_ragged=tensor.ragged_offset is not None)
             return editor.add_input(tensor)
@@ -108,21 +110,23 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         value: float,
         name: str = "",
         *,
-        data_type: Literal["INT32", "INT64", "FLOAT", "DOUBLE"] | None = None,
+        data_type: DataTypeLike | None = None,
         is_constant: bool = False,
     ) -> Tensor:
         """Adds a number that the graph holds, and returns it. Most methods also take a bare Python number.
 
         Args:
-            data_type: Its type. The default follows from the value and from the compute type.
+            data_type: INT32, INT64, FLOAT or DOUBLE. The default follows from the value and from the compute type.
             is_constant: Whether cuDNN compiles the value in, instead of taking it at launch.
 
         Raises:
             GraphError: The type cannot hold the value.
         """
         with self._editing() as editor:
-            data_type = data_type or _builder.scalars.natural_type(value, self.context.compute_data_type)
-            tensor = _builder.scalars.scalar_tensor("value", value, data_type, is_constant=is_constant)
+            stored: Any = checked_type(data_type) or _builder.scalars.natural_type(
+                value, self.context.compute_data_type
+            )
+            tensor = _builder.scalars.scalar_tensor("value", value, stored, is_constant=is_constant)
             tensor.name = checked_name(name)
             return editor.add_input(tensor)
 
@@ -131,7 +135,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         tensor: Reference,
         name: str | None = None,
         *,
-        data_type: DataType | None = None,
+        data_type: DataTypeLike | None = None,
         layout: Layout | None = None,
         stride: Sequence[int] | None = None,
         ragged_offset: Tensor | Literal[False] | None = None,
@@ -157,10 +161,11 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
             source = editor.own("the tensor", tensor if isinstance(tensor, Tensor) else self[tensor])
             wanted = copy(source)
             wanted.name = source.name if name is None else checked_name(name)
+            stored = checked_type(data_type)
             if source in self._untyped and not editor.is_used(source):
-                data_type = data_type or self.context.io_data_type
+                stored = stored or self.context.io_data_type
             _builder.storage.set_storage(
-                editor, wanted, data_type, ragged_offset, ragged_offset_multiplier, reordering_type
+                editor, wanted, stored, ragged_offset, ragged_offset_multiplier, reordering_type
             )
             if layout is not None or stride is not None or wanted.ragged_offset is not source.ragged_offset:
                 wanted.stride = strides(wanted.dim, layout, stride, is_ragged=wanted.ragged_offset is not None)
@@ -187,8 +192,66 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         with self._editing() as editor:
             return self.slice(x, _builder.indexing.unsqueezing(editor.own("X", x), axes), name=name)
 
-    def _apply(self, tag: str, arguments: dict[str, Any]) -> Any:
+    def split(self, x: Tensor, sizes: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
+        """Returns consecutive slices of `x` along an axis, as `torch.split` does.
+
+        Args:
+            sizes: The extent of each slice, or one extent for all but the last, which takes what is left.
+
+        Raises:
+            GraphError: The sizes do not add up to the axis.
+        """
         with self._editing() as editor:
+            return _builder.composites.split(self, editor.own("X", x), sizes, axis)
+
+    def silu(self, x: Tensor, *, name: str = "") -> Tensor:
+        """Returns x * sigmoid(x), which is the mode SWISH_FWD."""
+        return self.swish(x, name=name)
+
+    def softmax(self, x: Tensor, axis: int = -1, *, name: str = "") -> Tensor:
+        """Returns the softmax of a dense tensor along an axis. It adds five nodes, which work in FLOAT or DOUBLE."""
+        with self._editing() as editor, editor.atomically():
+            return _builder.composites.softmax(self, editor.own("X", x), axis, name)
+
+    def as_ragged(self, x: Tensor, cu_seqlens: Tensor, max_length: int, *, name: str = "") -> Tensor:
+        """Views packed tokens as a ragged batch, for attention. No data moves.
+
+        Args:
+            x: The tokens, [tokens, heads, width], with any strides. Rows past the last offset are not read.
+            cu_seqlens: The first token of each sequence, and then the end: INT32 or INT64, of dim [batch + 1].
+            max_length: The most tokens that one sequence may have.
+
+        Returns:
+            A ragged tensor of dim [batch, heads, max_length, width].
+
+        Raises:
+            GraphError: An argument has another shape or type.
+        """
+        with self._editing() as editor:
+            operands = editor.own("X", x), editor.own("cu_seqlens", cu_seqlens)
+            return _builder.packed.as_ragged(editor, *operands, max_length, checked_name(name))
+
+    def as_packed(self, x: Tensor, tokens: int, *, name: str = "") -> Tensor:
+        """Views a ragged batch as packed tokens, for norms and matmuls. No data moves if a node computes `x`.
+
+        Args:
+            x: A ragged tensor, [batch, heads, max_length, width].
+            tokens: The capacity. Rows past the last offset are undefined, and offsets past it are refused at the call.
+
+        Returns:
+            A dense tensor of dim [tokens, heads, width].
+
+        Raises:
+            GraphError: `x` is not ragged.
+        """
+        with self._editing() as editor:
+            return _builder.packed.as_packed(editor, editor.own("X", x), tokens, checked_name(name))
+
+    def _apply(self, tag: str, arguments: dict[str, Any]) -> Any:
+        with self._editing() as editor, editor.atomically():
+            if arguments.get("positions") is not None:
+                return _builder.composites.rotate_at_positions(editor, self, KINDS[tag], arguments)
+            _builder.composites.adapt_operands(self, KINDS[tag], arguments)
             node, untyped = _builder.calls.add_node(editor, tag, arguments)
         self._untyped.update(untyped)
         return _builder.calls.results(node)
@@ -320,7 +383,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
             resizer.cap(batch, length)
             resizer.finish()
 
-    def retype(self, data_type: DataType, *tensors: Reference) -> None:
+    def retype(self, data_type: DataTypeLike, *tensors: Reference) -> None:
         """Gives tensors another type. Their views follow, as does the other data of an attention node.
 
         Args:
@@ -333,7 +396,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
         with self._rewriting():
             named = self._tensors(tensors)
-            retype(self, data_type, named)
+            retype(self, cast("DataType", checked_type(data_type)), named)
         self._untyped.difference_update(named)
 
     def subgraph(

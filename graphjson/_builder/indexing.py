@@ -10,7 +10,7 @@ from graphjson._ir import Dims, Node, Op, Tensor, label
 from graphjson._ir.arguments import axes_of, graph_error, integer, wrong_value
 from graphjson._ir.op import make_op
 from graphjson._ir.operators import AxisKey, Key
-from graphjson._ops.layout import Reshape, Slice
+from graphjson._ops.layout import Reshape, Slice, packed_view
 
 
 def squeezing(tensor: Tensor, axes: int | Sequence[int]) -> Key:
@@ -109,7 +109,7 @@ def _before(node: Node, taken: list[range]) -> list[range] | None:
     op = node.op
     if isinstance(op, Slice):
         return [outer[inner.start : inner.stop : inner.step] for outer, inner in zip(op.ranges(), taken, strict=True)]
-    if isinstance(op, Reshape) and op.reshape_mode == "LOGICAL":
+    if isinstance(op, Reshape) and op.reshape_mode == "LOGICAL" and not packed_view(node):
         source, result = node["X"].dim, node["Y"].dim
         if [extent for extent in source if extent > 1] == [extent for extent in result if extent > 1]:
             longer = (part for part, extent in zip(taken, result, strict=True) if extent > 1)

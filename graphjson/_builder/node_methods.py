@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from graphjson._ir import DataType, Tensor
+from graphjson._ir.dtypes import DataTypeLike
 from graphjson._ir.layouts import Layout
 from graphjson._ops.convolution import ResampleMode
 
-_Type = DataType | None
+_Type = DataTypeLike | None
 
 
 class NodeMethods:
@@ -205,7 +206,7 @@ class NodeMethods:
 
         Args:
             x: The input.
-            dim: The result's extents.
+            dim: The result's extents. One may be -1.
             stride: Y's strides, where Y declares none.
             reshape_mode: LOGICAL keeps the row-major order of the values; VIEW_ONLY reads X's memory through Y's
                 strides.
@@ -250,7 +251,7 @@ class NodeMethods:
         return self._apply("RNG", locals())
 
     def rope(self, input: Tensor, freqs: Tensor, *, compute_data_type: _Type = None, output_scale: float = 1.0,
-            rope_dim: int = 0, data_type: _Type = None, name: str = "") -> Tensor:
+            rope_dim: int = 0, data_type: _Type = None, positions: Tensor | None = None, name: str = "") -> Tensor:
         """ROPE: Rotates the two halves of INPUT [b, h, s, d]'s last features by the angles in FREQS [s, 1, 1,
         rope_dim].
 
@@ -259,11 +260,13 @@ class NodeMethods:
             freqs: The angles for each position.
             output_scale: Multiplies the result.
             rope_dim: How many of the last features are rotated; 0 is all.
+            positions: The position of each token: [tokens] for packed [tokens, heads, width], or [batch, length].
+                [batch] gives each sequence's first one. `freqs` then holds only the frequency of each pair of features.
         """
         return self._apply("ROPE", locals())
 
     def rope_backward(self, dy: Tensor, freqs: Tensor, *, compute_data_type: _Type = None, output_scale: float = 1.0,
-            rope_dim: int = 0, data_type: _Type = None, name: str = "") -> Tensor:
+            rope_dim: int = 0, data_type: _Type = None, positions: Tensor | None = None, name: str = "") -> Tensor:
         """ROPE_BWD: The gradient of ROPE: the same map with the angles negated.
 
         Args:
@@ -271,6 +274,8 @@ class NodeMethods:
             freqs: The angles for each position.
             output_scale: Multiplies the result.
             rope_dim: How many of the last features are rotated; 0 is all.
+            positions: The position of each token: [tokens] for packed [tokens, heads, width], or [batch, length].
+                [batch] gives each sequence's first one. `freqs` then holds only the frequency of each pair of features.
         """
         return self._apply("ROPE_BWD", locals())
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphjson._ir import DataType, Tensor
+from graphjson._ir import Tensor
+from graphjson._ir.dtypes import DataTypeLike
 
-_Type = DataType | None
+_Type = DataTypeLike | None
 
 
 class PointwiseMethods:

@@ -10,7 +10,7 @@ from graphjson._ir.layouts import nesting
 from graphjson._ir.strides import overlaps, packed
 from graphjson._ops.attention import choose_implementation
 from graphjson._ops.block_scale import BlockScaleDequantize
-from graphjson._ops.layout import Reshape
+from graphjson._ops.layout import Reshape, packed_view
 from graphjson._ops.pointwise import Pointwise
 from graphjson._verify import check
 
@@ -67,6 +67,8 @@ def _can_write(node: Node, changes: set[str]) -> bool:
     op = node.op
     if isinstance(op, Reshape) and op.reshape_mode != "LOGICAL":
         return not changes
+    if packed_view(node):
+        return not changes or (changes == {"stride"} and not node["Y"].ragged_offset)
     if op.is_view:
         return "data_type" not in changes
     return not isinstance(op, BlockScaleDequantize)

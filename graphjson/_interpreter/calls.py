@@ -11,7 +11,9 @@ from graphjson._interpreter.rows import Selection, block_of, blocks, is_sampled,
 from graphjson._ir import DataType, Graph, Node, Tensor, type_of
 from graphjson._ir.dtypes import INTEGERS
 from graphjson._ir.op import Computing
+from graphjson._ops.layout import packed_view
 from graphjson._ops.reduction import GROUP_OFFSET
+from graphjson._runtime.packed import to_packed, to_ragged
 from graphjson._runtime.ragged import packing
 from graphjson._runtime.rounding import Array, Arrays, numpy_type, store, unsupported_type, widen
 from graphjson._runtime.tracking import tracked
@@ -23,6 +25,11 @@ def run_node(
     graph: Graph, node: Node, live: Arrays, random: Arrays, selection: Selection | None, bounds: Arrays | None
 ) -> None:
     """Adds the node's results to `live`, and their error bounds to `bounds` if that is given."""
+    if view := packed_view(node):  # it needs the offsets, which kernels never see
+        move = to_packed if view.packed is node["Y"] else to_ragged
+        for arrays in (arrays for arrays in (live, bounds) if arrays and node["X"] in arrays):
+            arrays[node["Y"]] = move(view, arrays[node["X"]], live)
+        return
     compute, compute_type = KERNELS[type(node.op)].compute, _compute_type(graph, node)
     assert compute is not None
 

@@ -75,7 +75,7 @@ def with_derived(graph: Graph, arrays: Arrays) -> Arrays:
     known = set(arrays)
     for node in _needed(graph, wanted, arrays):
         known.update(tensor for tensor in node.inputs.values() if tensor.scalar and tensor.scalar.value is not None)
-        is_plain = not connected(node, *INDEX_ROLES) and not any(t.ragged_offset for t in node.inputs.values())
+        is_plain = not connected(node, *INDEX_ROLES) and not any(t.ragged_offset for t in tensors_of(node))
         if is_plain and known.issuperset(node.inputs.values()) and not any(_refusals(node, uses, graph_tensors)):
             known.update(node.outputs.values())
     derivable = [t for t in wanted if t in known or (t.scalar and t.scalar.value is not None)]

@@ -3,11 +3,11 @@
 import struct
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
-from typing import SupportsIndex
+from typing import SupportsIndex, cast
 
 from graphjson._diagnostics import GraphError, Rule, closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import shapes, structure
-from graphjson._ir.dtypes import BITS, INT64_MAX, DataType
+from graphjson._ir.dtypes import ARRAY_TYPES, BITS, INT64_MAX, DataType, DataTypeLike
 from graphjson._ir.scalars import Float32, ScalarType, encode
 from graphjson._ir.strides import Dims
 
@@ -75,7 +75,14 @@ def require_known(what: str, value: object, known: Collection[str]) -> None:
         raise graph_error(structure.UNKNOWN_NAME, message, f"Use {listing(list(known), 'or')}.")
 
 
-def checked_type(data_type: DataType | None) -> DataType | None:
-    if data_type is not None:
-        require_known("data type", data_type, BITS)
-    return data_type
+def checked_type(data_type: DataTypeLike | None) -> DataType | None:
+    """Returns the name of a type. The libraries that type objects come from are never imported."""
+    if data_type is None:
+        return None
+    name: object = data_type
+    if not isinstance(data_type, str):
+        name = getattr(data_type, "__name__", None) or getattr(data_type, "name", None) or str(data_type)
+        # A framework's bool takes a byte, so it comes last and wins over BOOLEAN, which is packed in bits.
+        name = {theirs: ours for ours, theirs in ARRAY_TYPES.items()}.get(str(name).removeprefix("torch."), name)
+    require_known("data type", name, BITS)
+    return cast("DataType", name)

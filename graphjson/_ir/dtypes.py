@@ -1,6 +1,6 @@
 """Names and widths of cuDNN's data types."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
 DataType = Literal[
     "BOOLEAN", "FP4_E2M1", "INT4",
@@ -11,6 +11,29 @@ DataType = Literal[
     "FAST_FLOAT_FOR_FP8",
 ]  # fmt: skip
 Reordering = Literal["NONE", "INT8x32", "F16x16", "F8_128x4"]
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+class _PyTorchType(Protocol):
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+#: A type as a caller may give it: its name, or a type object of NumPy, PyTorch or cudnn-frontend.
+DataTypeLike = DataType | type | _Named | _PyTorchType
+
+#: The name that NumPy, ml_dtypes and PyTorch share for each type.
+ARRAY_TYPES: dict[DataType, str] = {
+    "BOOLEAN": "bool", "BYTE_BOOLEAN": "bool",
+    "INT4": "int4", "INT8": "int8", "UINT8": "uint8", "INT32": "int32", "UINT32": "uint32", "INT64": "int64",
+    "FP4_E2M1": "float4_e2m1fn", "FP8_E4M3": "float8_e4m3fn", "FP8_E5M2": "float8_e5m2",
+    "FP8_E8M0": "float8_e8m0fnu", "FP8_E5M3": "float8_e5m3fnu",
+    "HALF": "float16", "BFLOAT16": "bfloat16", "FLOAT": "float32", "DOUBLE": "float64",
+}  # fmt: skip
 
 BITS: dict[DataType, int] = {
     "BOOLEAN": 1, "FP4_E2M1": 4, "INT4": 4,

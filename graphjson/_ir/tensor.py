@@ -81,6 +81,11 @@ class Tensor(Operators):
     _extra: ExtraFields | None = None
     _owner: object = None
 
+    @property
+    def shape(self) -> Dims:
+        """The same as `dim`, under the name that NumPy and PyTorch use."""
+        return self.dim
+
     def __copy__(self) -> "Tensor":
         twin = ownerless_copy(self)
         twin._owner = self._owner

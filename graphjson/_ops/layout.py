@@ -2,19 +2,34 @@
 
 from collections.abc import Mapping
 from math import prod
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Strict
 
-from graphjson._diagnostics.rules import shapes
-from graphjson._ir import Dims, Findings, Inferred, Node, Op, Port, Ports, element_count, operand, report, shaped
+from graphjson._diagnostics.rules import ragged, shapes
+from graphjson._ir import (
+    Dims,
+    Findings,
+    Inferred,
+    Node,
+    Op,
+    Port,
+    Ports,
+    Tensor,
+    element_count,
+    operand,
+    report,
+    shaped,
+)
 from graphjson._ir.attributes import Int, Ints, attribute
 from graphjson._ir.node import numbered
 from graphjson._ir.op import Computing, Trait, ordered_like, positional_axes
-from graphjson._ir.ports import Axes
+from graphjson._ir.ports import Axes, Axis
 from graphjson._ir.strides import MAX_RANK, channels_last, span
 from graphjson._ops.common import X, Y
 from graphjson._ops.traits import AttributesSet, Declared
+
+_HEADS, _WIDTH = Axis("heads"), Axis("width")
 
 
 class KeepsType(Trait):
@@ -51,6 +66,22 @@ class ShapedByAttributes(Trait):
         return {"Y": Inferred(node["Y"].dim or dim, lambda dim: stride or channels_last(dim), fallback_type=fallback)}
 
 
+class PackedView(NamedTuple):
+    """The two sides of graphjson's own kind of RESHAPE. Row i of sequence n of `ragged` is token `start + i` of
+    `packed`, where `start` is the sequence's offset in units of the ragged tensor's token stride.
+    """
+
+    packed: Tensor
+    ragged: Tensor
+
+
+def packed_view(node: Node) -> PackedView | None:
+    """Returns the two sides if the node is a view between packed tokens and a ragged batch."""
+    if not node.op.is_view or not (node[X].ragged_offset or node[Y].ragged_offset):
+        return None
+    return PackedView(node[Y], node[X]) if node[X].ragged_offset else PackedView(node[X], node[Y])
+
+
 class View(Computing):
     """Holds what the kinds share whose result can lie in the memory of their input."""
 
@@ -63,6 +94,8 @@ class Reshape(View):
     """Y is X in another shape."""
 
     tag = "RESHAPE"
+    inputs = Ports(X.but(ragged=True))
+    outputs = Ports(Y.but(ragged=True))
     traits = (ShapedByAttributes(),)
 
     dim: Ints = attribute("Y's extents, where Y declares none.", ())
@@ -77,11 +110,28 @@ class Reshape(View):
         return attributes
 
     def axes(self, node: Node) -> Mapping[str, Axes]:
-        return {}
+        if not packed_view(node):
+            return {}
+        return {
+            port: (None, _HEADS, None, _WIDTH) if node[port].ragged_offset else (None, _HEADS, _WIDTH)
+            for port in (X, Y)
+        }
+
+    def _check_packed_view(self, node: Node, dim: Dims) -> Findings:
+        port, other = (X, Y) if node[X].ragged_offset else (Y, X)
+        dims = {X: node[X].dim, Y: dim}
+        if self.reshape_mode != "LOGICAL" or node[other].ragged_offset or len(dims[other]) != 3:
+            message = f"{operand(node, port)} is ragged, so the reshape must be LOGICAL and {other} packed tokens"
+            yield report(ragged.NO_RAGGED_MEANING, node, port, message)
+        elif dims[port][1::2] != dims[other][1:]:
+            message = f"the heads and widths differ between X, of dim {list(dims[X])}, and Y, of dim {list(dim)}"
+            yield report(ragged.NO_RAGGED_MEANING, node, port, message)
 
     def check(self, node: Node) -> Findings:
         dim = node["Y"].dim or self.dim
-        if prod(dim) != element_count(node["X"]):
+        if packed_view(node):
+            yield from self._check_packed_view(node, dim)
+        elif prod(dim) != element_count(node["X"]):
             message = (
                 f"{operand(node, 'Y')} has {prod(dim)} elements, dim {list(dim)}, "
                 f"but {operand(node, 'X')} has {element_count(node['X'])}, dim {list(node['X'].dim)}"

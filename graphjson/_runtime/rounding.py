@@ -8,21 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from graphjson._ir import DataType, Tensor, type_of
-from graphjson._ir.dtypes import BITS, BOOLEANS, INTEGERS
+from graphjson._ir.dtypes import ARRAY_TYPES, BITS, BOOLEANS, INTEGERS
 
 Array = NDArray[Any]
 Arrays = dict[Tensor, Array]
 
-_NAMES: dict[DataType, str] = {
-    "BOOLEAN": "bool", "BYTE_BOOLEAN": "bool",
-    "INT4": "int4", "INT8": "int8", "UINT8": "uint8", "INT32": "int32", "UINT32": "uint32", "INT64": "int64",
-    "FP4_E2M1": "float4_e2m1fn", "FP8_E4M3": "float8_e4m3fn", "FP8_E5M2": "float8_e5m2",
-    "FP8_E8M0": "float8_e8m0fnu", "FP8_E5M3": "float8_e5m3fnu",
-    "HALF": "float16", "BFLOAT16": "bfloat16", "FLOAT": "float32", "DOUBLE": "float64",
-}  # fmt: skip
 _TYPES: dict[DataType, np.dtype[Any]] = {
     data_type: np.dtype(scalar)
-    for data_type, name in _NAMES.items()
+    for data_type, name in ARRAY_TYPES.items()
     if (scalar := getattr(np, name, None) or getattr(ml_dtypes, name, None))
 }
 
@@ -31,7 +24,7 @@ def unsupported_type(data_type: DataType) -> str | None:
     """Returns why a type has no arrays, if it has none."""
     if data_type in _TYPES:
         return None
-    if data_type in _NAMES:
+    if data_type in ARRAY_TYPES:
         return f"{data_type} needs ml_dtypes 0.7 or later"
     if data_type in INTEGERS:
         return f"the document does not record which axis of an {data_type} tensor is vectorized"

@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from textwrap import TextWrapper
 from typing import NamedTuple
 
 from graphjson._analysis import meaning
 from graphjson._diagnostics import printable, quote
-from graphjson._ir import Graph, Tensor
+from graphjson._ir import Graph, Tensor, Uses
 from graphjson._ir.graph import reachable
 from graphjson._show.facts import Facts, attributes, extras
 
@@ -20,6 +21,8 @@ COLOURS = {
 }
 RAGGED_COLOUR = "#a21caf"
 _LONGEST_LINE = 80
+_MOST_NODES_ACROSS = 3
+_WRAPPER = TextWrapper(36, break_on_hyphens=False)
 #: All that Mermaid could take for markup. An underscore within a word is not.
 _MERMAID_SYNTAX = re.compile(r"[^\w ,.\[\]=×·-]|(?<![^\W_])_|_(?![^\W_])|^[\d\[= -]")
 
@@ -34,26 +37,33 @@ class Box:
 
 
 class Arrow(NamedTuple):
-    """Leads from a tensor to a node's port or back, or from offsets to the tensor that is ragged over them."""
+    """Leads to or from a node's port, or from offsets to the tensor that is ragged over them."""
 
     tail: Box
     head: Box
     label: str
-
-    @property
-    def is_ragged(self) -> bool:
-        return "node" not in (self.tail.kind, self.head.kind)
+    is_ragged: bool = False
 
 
 class Picture:
+    """Holds a graph's boxes and arrows.
+
+    A small graph runs from left to right, with a box for each tensor. A larger one would be too wide for a page, so it
+    `is_tall`: it runs from top to bottom, and each node's box lists its own inputs and results.
+    """
+
     def __init__(self, graph: Graph) -> None:
-        facts = Facts(graph)
+        self.boxes: list[Box] = []
+        self.arrows: list[Arrow] = []
+        self.is_tall = len(graph.nodes) > _MOST_NODES_ACROSS
+        (self._add_nodes if self.is_tall else self._add_nodes_and_tensors)(graph, Facts(graph))
+
+    def _add_nodes_and_tensors(self, graph: Graph, facts: Facts) -> None:
         tensors = {
             tensor: _box(f"t{index}", facts.role(tensor), _tensor_lines(facts, tensor))
             for index, tensor in enumerate(reachable(graph, peer_stats=True))
         }
-        self.boxes = list(tensors.values())
-        self.arrows: list[Arrow] = []
+        self.boxes += tensors.values()
         for index, node in enumerate(graph.nodes):
             lines = [meaning.kind(node), node.name and quote(node.name), *attributes(node, graph)]
             self.boxes.append(box := _box(f"n{index}", "node", lines))
@@ -62,7 +72,34 @@ class Picture:
                 self.arrows.append(Arrow(*ends, _fitted(port)))
         for tensor, box in tensors.items():
             if tensor.ragged_offset is not None:
-                self.arrows.append(Arrow(tensors[tensor.ragged_offset], box, "ragged offsets"))
+                self.arrows.append(Arrow(tensors[tensor.ragged_offset], box, "ragged offsets", is_ragged=True))
+
+    def _add_nodes(self, graph: Graph, facts: Facts) -> None:
+        uses, boxes = Uses(graph.nodes), {}
+        for index, node in enumerate(graph.nodes):
+            lines = [f"{index}  {meaning.kind(node)}", node.name and quote(node.name), *attributes(node, graph)]
+            for side, port, tensor in meaning.in_port_order(node):
+                if side == "outputs" or not uses.producer(tensor):
+                    lines.append(f"{port} {'→' if side == 'outputs' else '←'} {_summary(facts, tensor)}")
+            wrapped = [piece for line in lines for piece in _WRAPPER.wrap(_fitted(line))]
+            is_output = any(not tensor.is_virtual for tensor in node.outputs.values())
+            boxes[node] = Box(f"n{index}", "output" if is_output else "virtual" if node.op.is_view else "node", wrapped)
+        self.boxes += boxes.values()
+        for node, box in boxes.items():
+            for side, port, tensor in meaning.in_port_order(node):
+                if side == "inputs" and (source := uses.producer(tensor)):
+                    written = [f"{name} → " for name, result in source.outputs.items() if result is tensor]
+                    label = f"{written[0] if len(source.outputs) > 1 else ''}{port}"
+                    self.arrows.append(Arrow(boxes[source], box, _fitted(label), tensor.ragged_offset is not None))
+
+
+def _summary(facts: Facts, tensor: Tensor) -> str:
+    if tensor.scalar:
+        return meaning.scalar_text(tensor.scalar)
+    offsets = tensor.ragged_offset and f"ragged over {tensor.ragged_offset.name or f'uid {tensor.ragged_offset.uid}'}"
+    name = "" if tensor.is_virtual else tensor.name[:_LONGEST_LINE] or f"uid {tensor.uid}"
+    layout = "" if tensor.is_virtual or facts.layout(tensor) == "row-major" else facts.layout(tensor)
+    return " ".join(filter(None, (name, tensor.data_type or "?", "×".join(map(str, tensor.dim)), offsets or layout)))
 
 
 def _tensor_lines(facts: Facts, tensor: Tensor) -> list[str]:
@@ -84,7 +121,7 @@ def as_dot(picture: Picture) -> str:
         escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
         return '"' + "\\n".join(escaped) + '"'
 
-    statements = ["rankdir=LR", 'node [shape=box, fontname="monospace", fontsize=11]']
+    statements = [f"rankdir={'TB' if picture.is_tall else 'LR'}", 'node [shape=box, fontname="monospace", fontsize=11]']
     statements.append('edge [fontname="monospace", fontsize=9]')
     for box in picture.boxes:
         (fill, outline), style = COLOURS[box.kind], "filled" if box.kind == "node" else "filled,rounded"
@@ -109,4 +146,6 @@ def as_mermaid(picture: Picture) -> str:
         statements.append(f"{arrow.tail.key} {line}|{quoted(arrow.label or ' ')}| {arrow.head.key}")
     for kind, (fill, outline) in COLOURS.items():
         statements.append(f"classDef {kind}Box fill:{fill},stroke:{outline},color:#111")
-    return "flowchart LR\n" + "".join(f"    {statement}\n" for statement in statements)
+    return f"flowchart {'TB' if picture.is_tall else 'LR'}\n" + "".join(
+        f"    {statement}\n" for statement in statements
+    )

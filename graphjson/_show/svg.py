@@ -10,12 +10,56 @@ from graphjson._show.picture import COLOURS, RAGGED_COLOUR, Arrow, Box, Picture
 
 _FONT_SIZE, _CHARACTER, _LINE, _PORT_ROW = 12, 7.3, 15, 20
 _PADDING, _MARGIN, _COLUMN_GAP = 8, 16, 64
+_ROW_GAP = 34
 _BEND = _COLUMN_GAP * 0.6
 _INK, _FAINT_INK = "#18181b", "#52525b"
 
 
 def as_svg(picture: Picture) -> str:
     """Lays the picture out and draws it. Raises layers.TooLarge."""
+    return _tall(picture) if picture.is_tall else _wide(picture)
+
+
+def _tall(picture: Picture) -> str:
+    """Uses the layout of a wide picture turned on its side, so a place's `height` and `y` are horizontal here."""
+    incoming: dict[Box, list[Arrow]] = {box: [] for box in picture.boxes}
+    for arrow in picture.arrows:
+        incoming[arrow.head].append(arrow)
+    places, routes = {}, []
+    for box, arrows in incoming.items():
+        labels = sum(2 * (_width([arrow.label]) + _PADDING) for arrow in arrows)
+        places[box] = Place(_port_y(box, -0.5), max(_width(box.lines) + 2 * _PADDING, labels))
+    ordered = [arrow for arrows in incoming.values() for arrow in arrows]
+    for box, arrows in incoming.items():
+        for position, arrow in enumerate(arrows):
+            tail, head = places[arrow.tail], places[box]
+            routes.append([(tail, tail.height / 2), (head, head.height * (position + 0.5) / len(arrows))])
+    rows, routes = arrange(list(places.values()), routes)
+    heights = [max((place.width for place in row), default=0) for row in rows]
+    tops = list(accumulate((height + _ROW_GAP for height in heights), initial=0.0))
+
+    elements = []
+    for arrow, route in zip(ordered, routes, strict=True):
+        (first, at_first), (last, at_last) = route[0], route[-1]
+        steps = [f"M{first.y + at_first:.0f} {tops[first.column] + first.width:.0f}"]
+        for (tail, at_tail), (head, at_head) in pairwise(route):
+            x, y, next_x, next_y = (
+                tail.y + at_tail,
+                tops[tail.column + 1] - _ROW_GAP,
+                head.y + at_head,
+                tops[head.column],
+            )
+            bend = _ROW_GAP * 0.7
+            steps.append(f"V{y:.0f}C{x:.0f} {y + bend:.0f} {next_x:.0f} {next_y - bend:.0f} {next_x:.0f} {next_y:.0f}")
+        elements.append(_path("".join(steps), is_ragged=arrow.is_ragged))
+        elements.append(_text(last.y + at_last + 6, tops[last.column] - 4, arrow.label, f'fill="{_FAINT_INK}"'))
+    for box, place in places.items():
+        elements += _box(box, Place(place.height, place.width, y=tops[place.column]), place.y, [], [])
+    right = max(place.y + place.height for row in rows for place in row)
+    return _document(elements, right + 2 * _MARGIN, tops[-1] - _ROW_GAP + 2 * _MARGIN)
+
+
+def _wide(picture: Picture) -> str:
     ports: dict[Box, tuple[list[str], list[str]]] = {box: ([], []) for box in picture.boxes}
     for arrow in picture.arrows:
         for side, box in enumerate((arrow.head, arrow.tail)):

@@ -23,6 +23,7 @@ from graphjson._runtime.rounding import Array, Arrays, numpy_type
 from graphjson._runtime.sides import Side, attentions
 from graphjson._values.non_finite import check_finite
 from graphjson._values.offset_checks import at, check_offsets, check_workspaces, disorder
+from graphjson._values.packed_rows import check_packed_views
 from graphjson._verify import unknown_parts
 
 _NO_KEYS_FIXED = (9, 25)
@@ -73,7 +74,15 @@ def check_values(graph: Graph, arrays: Arrays) -> list[Finding]:
     except RunError as error:
         return error.findings
     findings: dict[tuple[Rule, object], Finding] = {}
-    for check in (_check_lengths, check_offsets, check_workspaces, _check_pages, _check_overrides, _check_groups):
+    for check in (
+        _check_lengths,
+        check_offsets,
+        check_packed_views,
+        check_workspaces,
+        _check_pages,
+        _check_overrides,
+        _check_groups,
+    ):
         for finding in check(graph, known):
             findings.setdefault((finding.rule, finding.subject), finding)
             if finding.is_error and isinstance(finding.subject, Tensor):

@@ -13,6 +13,7 @@ from graphjson._runtime.ragged import packing
 from graphjson._runtime.rounding import Array, Arrays, is_floating
 from graphjson._runtime.sides import rows_in_use, sides_of
 from graphjson._runtime.storage import POISON
+from graphjson._values.packed_rows import defined_after_packing
 
 
 def poisoned(graph: Graph, inputs: Arrays) -> Arrays:
@@ -23,8 +24,8 @@ def poisoned(graph: Graph, inputs: Arrays) -> Arrays:
     for tensor, buffer in inputs.items():
         if tensor.ragged_offset and is_floating(type_of(tensor)) and type_of(tensor) != "FP4_E2M1":
             result[tensor] = buffer.copy()
-            # An elementwise node reads every row that fits, whatever the lengths are.
-            is_read_whole = any(node.op.is_elementwise for node in uses.readers(tensor))
+            # An elementwise node or a packed view reads every row that fits, whatever the lengths are.
+            is_read_whole = any(not node.op.is_attention for node in uses.readers(tensor))
             gaps = ~packing(tensor, known).mask(buffer.size, None if is_read_whole else rows.get(tensor))
             result[tensor].view(np.uint8).reshape(buffer.size, buffer.itemsize)[gaps] = POISON
     return result
@@ -61,6 +62,8 @@ def defined_rows(graph: Graph, known: Arrays) -> tuple[dict[Tensor, list[int]], 
                     masks[result] = masks[tensor] & masks.get(result, True)
         else:
             masks |= _written(node, known)
+    for tensor, mask in defined_after_packing(graph, known, rows).items():
+        masks[tensor] = mask & masks.get(tensor, True)
     return rows, masks
 
 

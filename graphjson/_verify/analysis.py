@@ -12,6 +12,7 @@ from graphjson._support.gc import collector_paused
 from graphjson._verify.dataflow import Dataflow
 from graphjson._verify.known_bugs import RULES, Version, check_known_bugs, stack_of
 from graphjson._verify.nodes import Verifier
+from graphjson._verify.precision import check_widened_weights
 from graphjson._verify.ragged import check_shared_offsets
 
 
@@ -72,5 +73,7 @@ def analyse(graph: Graph, *, is_complete: bool = True) -> Analysis:
         is_whole = is_complete and len(verifier.passed) == len(work.nodes) and not any_error(findings)
         analysis._verified = [node for node in verifier.passed if is_whole or node.op.is_attention]
         findings += analysis.known_bugs()
+        if is_whole:
+            findings += check_widened_weights(work)
         work._declared, work._index = [], None
         return analysis

@@ -5,9 +5,9 @@ from itertools import count
 
 from graphjson._diagnostics import closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import ragged, shapes, structure
-from graphjson._ir import Findings, Node, Ports, element_count, operand, present, report, shaped
+from graphjson._ir import Findings, Node, Op, Ports, element_count, operand, present, report, shaped
 from graphjson._ir.node import require
-from graphjson._ir.op import Op, Trait
+from graphjson._ir.op import Trait
 from graphjson._ops.traits import OnPorts
 
 

@@ -168,7 +168,7 @@ def test_a_mistake_raises_the_validators_diagnostic(g):
         ("GJ304", lambda g, x: g.reduction(x, "ADD", axes=2)),
         ("GJ304", lambda g, x: g.transpose(x, [0, 0])),
         ("GJ302", lambda g, x: g.reshape(x, [3, 3])),
-        ("GJ202", lambda g, x: g.reshape(x, [-1])),
+        ("GJ202", lambda g, x: g.reshape(x, [0])),
         ("GJ106", lambda g, x: g.reduction(x, "ADD", dim=[])),
         ("GJ303", lambda g, x: g.sdpa(x, x, x)),
         ("GJ303", lambda g, x: g.conv_fprop(x, x)),

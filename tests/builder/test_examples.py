@@ -9,6 +9,8 @@ from tests.builder.test_editing import attention
 from tests.support import ROOT, cli
 
 PRINTED = {
+    "packed_llama_block": "(190, 256)\n(256, 256)\n(101, 256)\n",
+    "paged_decoding": "(3, 4, 1, 64)\n",
     "ragged_attention": "(54, 8, 64)\n",
     "shrink_attention": "q [2, 4, 64, 16]\n",
     "inspect_intermediate": "a corner and a centre: 32.0 72.0\nthe epilogue alone agrees: True\n",
@@ -25,7 +27,7 @@ def _in_a_folder_with_a_large_graph(tmp_path, monkeypatch):
 def test_example(script, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [script.name, "large.json", "small.json"])
 
-    runpy.run_path(str(script))
+    runpy.run_path(str(script), run_name="__main__")
 
     assert capsys.readouterr().out.startswith(PRINTED[script.stem])
 

@@ -117,8 +117,10 @@ def test_names_stay_text(form, show):
 
 
 def test_a_picture_past_the_limit_is_refused(monkeypatch, tmp_path):
-    monkeypatch.setattr(layers, "MAX_PLACES", 100)
-    (tmp_path / "doc.json").write_text(json.dumps(pointwise(*(("ADD", n + 1, n, 0) for n in range(1, 20)))))
+    monkeypatch.setattr(layers, "MAX_PLACES", 20)
+    (tmp_path / "doc.json").write_text(
+        json.dumps(pointwise(*(("ADD", n + 1, n, 1 if n > 1 else 0) for n in range(1, 30))))
+    )
     status, out, err = cli("show", tmp_path / "doc.json", "--format", "svg")
     assert (status, out) == (1, "") and "--format dot" in err
 

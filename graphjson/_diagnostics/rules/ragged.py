@@ -50,8 +50,8 @@ NO_RAGGED_MEANING = Rule(
     "GJ407",
     "no-ragged-meaning",
     "error",
-    "Only attention and elementwise nodes give a ragged tensor a meaning.",
-    "Use a dense tensor here; a packed buffer is one, of shape [1, heads, tokens, width].",
+    "Only attention, elementwise nodes, and a LOGICAL reshape to or from packed tokens give a ragged tensor a meaning.",
+    "Work on the packed tokens, [tokens, heads, width]: Graph.as_packed gives them, and Graph.as_ragged goes back.",
 )
 OFFSETS_SHARED_WRONGLY = Rule(
     "GJ408",

@@ -76,5 +76,14 @@ FREQUENCIES_PER_SEQUENCE = Rule(
     "warning",
     "RoPE reads row s of FREQS for position s of every sequence. FREQS has exactly one row for each token of the "
     "whole batch, which suggests that each sequence was meant to have positions of its own.",
-    "For positions of their own, put the sequences one after another on the token axis, with a batch of 1.",
+    "For positions of their own, put the sequences one after another on the token axis, with a batch of 1. "
+    "`Graph.rope` does so when it is given `positions`.",
+)
+WIDENED_WEIGHTS = Rule(
+    "GJ320",
+    "widened-weights",
+    "warning",
+    "A matmul or a convolution multiplies 16-bit weights by a FLOAT intermediate. cuDNN takes operands of one type, so "
+    "graphjson copies the weights to FLOAT at every call, and the product runs at FLOAT's speed.",
+    "Give the graph the weights' type as its intermediate_data_type.",
 )

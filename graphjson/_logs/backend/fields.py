@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 from graphjson._diagnostics import listing, quote
-from graphjson._ir import Dims
-from graphjson._ir.dtypes import BITS, INT64_MAX, DataType
+from graphjson._ir import DataType, Dims
+from graphjson._ir.dtypes import BITS, INT64_MAX
 from graphjson._ir.scalars import Float32
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from graphjson._ops.attention.ports import KEYS, K, V
 from graphjson._ops.block_scale import BlockScaling, block_counts
 from graphjson._ops.common import Y
 from graphjson._ops.convolution import Convolution, Resample
-from graphjson._ops.layout import Reshape, Slice
+from graphjson._ops.layout import Reshape, Slice, packed_view
 from graphjson._ops.norm import INV_VARIANCE, MEAN, SCALE, ForwardNorm
 from graphjson._ops.reduction import Reduction
 from graphjson._passes.resize.extents import Extents
@@ -34,6 +34,10 @@ def apply_rules(extents: Extents, old: Node, node: Node) -> None:
         _attention(extents, op, old, node)
     elif isinstance(op, Convolution):
         _convolution(extents, op, old, node)
+    elif view := packed_view(node):
+        # No batch needs more tokens than its longest sequences hold.
+        if (was := packed_view(old)) and view.ragged.dim != was.ragged.dim:
+            extents.propose(view.packed, 0, min(view.packed.dim[0], view.ragged.dim[0] * view.ragged.dim[2]))
     elif isinstance(op, Reshape):
         _reshape(extents, old, node)
     elif isinstance(op, BlockScaling):
@@ -150,7 +154,7 @@ def refuse_ambiguous(extents: Extents, old: Node, node: Node) -> None:
         raise _ambiguous(node, "graphjson does not know the node, so its tensors cannot be resized")
     if isinstance(op, Resample) and op.interpolates and node["X"].dim[2:] != old["X"].dim[2:]:
         raise _ambiguous(node, "the document does not hold the factor by which it scales")
-    if isinstance(op, Reshape):
+    if isinstance(op, Reshape) and not packed_view(node):
         _refuse_reshape(op, old, node)
     if isinstance(op, Reduction) or (isinstance(op, ForwardNorm) and SCALE not in node):
         for port, result in present(node, *((Y,) if isinstance(op, Reduction) else (MEAN, INV_VARIANCE))):

@@ -13,6 +13,7 @@ from graphjson._ir.dtypes import BITS, BOOLEANS, INTEGERS
 from graphjson._ops import batchnorm, norm
 from graphjson._ops.attention import SdpaFp8Backward, ports
 from graphjson._ops.convolution import W
+from graphjson._ops.layout import Reshape
 from graphjson._ops.matmul import TOKEN_INDEX, TOP_K_SCORES, MoeGroupedMatmul
 from graphjson._ops.pointwise import IN_0, IN_1, Pointwise, PointwiseMode
 from graphjson._ops.reduction import Reduction
@@ -63,11 +64,26 @@ def fill_numbers(graph: Graph, arrays: Arrays, tensors: Iterable[Tensor], seed: 
     positive = set(sensitive).union(*(node.inputs.values() for node in index.backward_slice(sensitive)[0]))
     for tensor in tracked(list(tensors), "random inputs", "tensor"):
         stream, shape = generator(seed, tensor.uid or 0), distinct_shape(tensor, arrays)
-        uses = [(node, port) for node in index.readers(tensor)[::-1] for port, read in _inputs(node) if read is tensor]
+        uses = _uses_of(tensor, index)
         special = (_for_port(node, port, shape, stream, arrays) for node, port in uses)
         if (numbers := next((values for values in special if values is not None), None)) is None:
             numbers = _plain(tensor, uses, tensor in positive, shape, stream)
         arrays[tensor] = as_held(tensor, np.resize(store(numbers, type_of(tensor)), shape))
+
+
+def _uses_of(tensor: Tensor, index: Uses) -> list[Use]:
+    """Returns the ports that read the tensor. A reshape that only adds axes of extent 1 stands for its own readers."""
+    uses = []
+    for node in index.readers(tensor)[::-1]:
+        if isinstance(node.op, Reshape) and not index.producer(tensor) and _longer(node["Y"]) == _longer(tensor):
+            uses += _uses_of(node["Y"], index)
+        else:
+            uses += [(node, port) for port, read in _inputs(node) if read is tensor]
+    return uses
+
+
+def _longer(tensor: Tensor) -> list[int]:
+    return [extent for extent in tensor.dim if extent > 1]
 
 
 def _inputs(node: Node) -> list[tuple[Port, Tensor]]:
@@ -131,6 +147,6 @@ def _plain(tensor: Tensor, uses: list[Use], is_positive: bool, shape: Dims, stre
         return np.exp(stream.standard_normal(shape) / sqrt(prod(shape)))
     numbers = stream.uniform(0.5, 2, shape) if is_positive or lowest >= 0 else stream.standard_normal(shape)
     # Weights keep a product near the size of its other operand, so that deep graphs stay within HALF.
-    weights = [port for _, port in uses if port.role is Role.WEIGHT and BITS[data_type] > 8]
-    terms = max((prod(tensor.dim[1:]) if port == W else tensor.dim[-2] for port in weights), default=1)
+    weights = [(port, node[port].dim) for node, port in uses if port.role is Role.WEIGHT and BITS[data_type] > 8]
+    terms = max((prod(dim[1:]) if port == W else dim[-2] for port, dim in weights), default=1)
     return np.asarray(numbers / terms ** (1 if is_positive else 0.5))

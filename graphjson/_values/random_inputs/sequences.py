@@ -10,6 +10,7 @@ import numpy as np
 from graphjson._interpreter import with_derived
 from graphjson._ir import Graph, Role, Tensor, Uses, connected, element_count, type_of
 from graphjson._ops.attention import Attention
+from graphjson._ops.layout import packed_view
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.capacity import WORKING_BYTES, require_memory
 from graphjson._runtime.ragged import is_placed, packing, ragged_tensors, sequence_span, token_stride
@@ -36,6 +37,8 @@ class _Batch:
     is_paged: bool = False
     #: The most scores that one of its attention nodes has for a sequence of the declared length.
     scores: int = 0
+    #: The tokens that the packed side of each view holds.
+    capacities: list[int] = field(default_factory=list)
 
 
 def fill_outer_offsets(graph: Graph, arrays: Arrays) -> None:
@@ -112,6 +115,9 @@ def _batches(graph: Graph, origins: dict[Tensor, Tensor], uses: Uses, arrays: Ar
     batches: dict[Tensor | Side, _Batch] = defaultdict(_Batch)
     for tensor, origin in origins.items():
         batches[leader(origin)].ragged[tensor] = 1
+    for view in filter(None, map(packed_view, graph.nodes)):
+        if view.ragged in origins:
+            batches[leader(origins[view.ragged])].capacities.append(view.packed.dim[0])
     for side in sides:
         batch = batches[leader(side)]
         batch.sides.append(side)
@@ -140,7 +146,7 @@ def _lengths(batch: _Batch, known: Arrays, seed: int, remark: Callable[[str], No
     first = batch.sides[0].source if batch.sides else next(iter(batch.ragged))
     shares = generator(seed, (first and first.uid) or 0).uniform(0.25, 1, size)
     shares[0] = 1
-    totals = [side.total for side in batch.sides if side.total is not None and batch.ragged]
+    totals = [side.total for side in batch.sides if side.total is not None and batch.ragged] + batch.capacities
     held = [-(-known[t].size // token_stride(t)) for t, per_row in batch.ragged.items() if t in known and per_row == 1]
     if held:
         return _distribute(min([*held, *totals]), shares, [longest] * size)

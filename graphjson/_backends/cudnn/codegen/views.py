@@ -1,7 +1,8 @@
 """Turns SLICE, TRANSPOSE and RESHAPE into views of their input's memory, with a copy where a view will not do."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from math import gcd
 
 from graphjson._backends.cudnn.codegen.support import exact_type, reads_memory, why_no_kernel
 from graphjson._ir import DataType, Dims, Node, Rewriter, Tensor, tensors_of, type_of
@@ -9,7 +10,7 @@ from graphjson._ir.dtypes import BITS
 from graphjson._ir.graph import with_offsets
 from graphjson._ir.strides import axis_order, overlaps, packed, row_major, same_layout, span
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
-from graphjson._ops.layout import Reshape, Slice
+from graphjson._ops.layout import Reshape, Slice, packed_view
 from graphjson._ops.pointwise import Pointwise
 
 
@@ -44,6 +45,11 @@ def place_views(rewriter: Rewriter) -> dict[Tensor, View]:
     for_cudnn = with_offsets(tensor for node in nodes if why_no_kernel(node) for tensor in tensors_of(node))
     for node in nodes:
         results = list(node.outputs.values())
+        if packed_view(node) and not why_no_kernel(node):
+            if node["Y"] not in pinned:
+                _make_storable(node["Y"])
+            _place_packed_view(rewriter, node, views, for_cudnn)
+            continue
         if node.op.is_view and not why_no_kernel(node):
             (result,), (viewed, view) = results, _view_of(rewriter, node, views)
             as_declared = viewed.stride == result.stride
@@ -58,6 +64,44 @@ def place_views(rewriter: Rewriter) -> dict[Tensor, View]:
             if result not in pinned:
                 _make_storable(result)
     return views
+
+
+def _place_packed_view(rewriter: Rewriter, node: Node, views: dict[Tensor, View], for_cudnn: Container[Tensor]) -> None:
+    """Lays the ragged side in the memory of the packed side, whose size does not depend on the offsets."""
+    source, result = node["X"], node["Y"]
+    port, packed_side, ragged = ("X", source, result) if result.ragged_offset else ("Y", result, source)
+    token_step, unit = packed_side.stride[0], ragged.stride[2] // gcd(ragged.stride[2], ragged.ragged_offset_multiplier)
+    if not token_step or token_step % unit:
+        # No whole multiplier leads from the offsets to these tokens, so they pass through a copy with wider ones.
+        _, heads, width = packed_side.dim
+        stride = (-(-heads * width // unit) * unit, width, 1)
+        stored = Tensor(packed_side.dim, stride, packed_side.data_type, is_virtual=True)
+        rewriter.set_port(node, port, stored)
+        if port == "X":
+            rewriter.insert_before(node, copy_node(source, stored))
+        else:
+            rewriter.insert_after(node, copy_node(stored, result))
+        packed_side = stored
+    viewed, outer = _as_ragged(packed_side, ragged), views.get(packed_side, View(packed_side, 0))
+    view = replace(outer, suits_cudnn=_suits_cudnn(packed_side, outer) and packed_side.stride[2] == 1)
+    if ragged.is_virtual and ragged not in views and (view.suits_cudnn or ragged not in for_cudnn):
+        ragged.stride, ragged.ragged_offset_multiplier = viewed.stride, viewed.ragged_offset_multiplier
+        views[ragged] = view
+        return
+    views[viewed] = view
+    rewriter.set_port(node, "Y" if port == "X" else "X", viewed)
+    if port == "X":
+        rewriter.insert_after(node, copy_node(viewed, result))
+    else:
+        rewriter.insert_before(node, copy_node(source, viewed))
+
+
+def _as_ragged(packed_side: Tensor, ragged: Tensor) -> Tensor:
+    """Describes packed tokens as a tensor that is ragged over the same offsets as `ragged`."""
+    token_step, head_step, step = packed_side.stride
+    multiplier = ragged.ragged_offset_multiplier * token_step // ragged.stride[2]
+    stride = (token_step * ragged.dim[2], head_step, token_step, step)
+    return replace(ragged, uid=None, is_virtual=True, stride=stride, ragged_offset_multiplier=multiplier)
 
 
 def _view_of(rewriter: Rewriter, node: Node, views: Mapping[Tensor, View]) -> tuple[Tensor, View]:

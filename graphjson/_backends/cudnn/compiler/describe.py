@@ -13,8 +13,10 @@ def describe(program: Program, identity: Identity) -> list[str]:
     lines = [f"{count} step{'' if count == 1 else 's'}, {program.workspace_size:,} bytes of workspace"]
     if program.why_split:
         lines[0] += f"; not one plan as written, because {program.why_split}"
+    numbers = {node: number for number, node in enumerate(identity.graph.nodes)}
     for number, step in enumerate(program.steps, 1):
-        names = [title(identity.nodes[position]) for position in step.nodes[:_MOST_NAMED]]
+        nodes = [identity.nodes[position] for position in step.nodes[:_MOST_NAMED]]
+        names = [f"node {numbers[node]} {title(node)}" for node in nodes]
         if len(step.nodes) > _MOST_NAMED:
             names.append(f"and {len(step.nodes) - _MOST_NAMED} more")
         runs_on = f"cuDNN engine {step.plan.engine}" if isinstance(step, CudnnStep) else "generated kernel"

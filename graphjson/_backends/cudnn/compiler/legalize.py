@@ -48,8 +48,10 @@ class Form(Rewriter):
     """Holds a copy of a root op, `node`, in a graph of its own with the nodes that convert its operands."""
 
     def __init__(self, root: Node, views: dict[Tensor, View]) -> None:
-        self.node, self.views = replace(root), views
+        self.root, self.node, self.views = root, replace(root), views
         super().__init__(Graph([self.node]))
+        #: What each added node does, for the list of steps.
+        self.purposes: dict[Node, str] = {}
 
     def alias(self, tensor: Tensor, start: int = 0, **changes: Any) -> Tensor:
         """Returns another description of the tensor's memory, and adds it to `views`."""
@@ -64,7 +66,9 @@ class Form(Rewriter):
     def compute(self, op: Op, data_type: DataType, *operands: Tensor) -> Tensor:
         dim = operands[0].dim
         result = Tensor(dim, row_major(dim), data_type, is_virtual=True)
-        self.insert_before(self.node, Node(op, dict(zip(op.inputs.names, operands, strict=False)), {"OUT_0": result}))
+        node = Node(op, dict(zip(op.inputs.names, operands, strict=False)), {"OUT_0": result})
+        self.insert_before(self.node, node)
+        self.purposes[node] = "computes plain offsets and lengths"
         return result
 
     def convert(self, port: str, data_type: DataType | None = None, stride: Dims = ()) -> None:
@@ -83,10 +87,15 @@ class Form(Rewriter):
         """Puts `operand` on the port. The values pass through `copy`, which is the operand or a view of it."""
         tensor = self.node[port]
         self.set_port(self.node, port, operand)
-        if port in self.node.inputs:
-            self.insert_before(self.node, copy_node(tensor, copy))
-        else:
-            self.insert_after(self.node, copy_node(copy, tensor))
+        source, target = (tensor, copy) if port in self.node.inputs else (copy, tensor)
+        node = copy_node(source, target)
+        (self.insert_before if source is tensor else self.insert_after)(self.node, node)
+        is_cast = source.data_type != target.data_type
+        change = f"from {source.data_type} to {target.data_type}" if is_cast else f"to stride {list(target.stride)}"
+        peers = (other for other, t in connected(self.root, Role.DATA, Role.WEIGHT) if t.data_type == copy.data_type)
+        if is_cast and (peer := next(peers, None)):
+            change += f" to match {peer}"
+        self.purposes[node] = f"{'converts' if is_cast else 'copies'} {port} {change}"
 
 
 def legalize(root: Node, views: dict[Tensor, View]) -> Iterator[Form]:

@@ -20,7 +20,7 @@ from graphjson._backends.cudnn.compiler.support_query import SupportQuery
 from graphjson._backends.cudnn.frontend.engines import Built, require_health
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
-from graphjson._ir import Graph, Node, Rewriter, Tensor, Uses, report
+from graphjson._ir import Graph, Node, Rewriter, Role, Tensor, Uses, connected, report
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
 from graphjson._runtime.errors import RunError
 
@@ -54,6 +54,8 @@ class Partitioner:
         self._uses = Uses(self._graph.nodes)
         #: Why a node did not go to cuDNN, where that was considered.
         self.reasons: dict[Node, str] = {}
+        #: For each node that legalization added, what it does, and why cuDNN did not take its root op without.
+        self.conversions: dict[Node, tuple[str, str]] = {}
         self._partitions: list[Partition] = []
         self._refusals: list[Finding] = []
         #: For each node that has no partition yet, the tensors that it still waits for.
@@ -152,7 +154,7 @@ class Partitioner:
         yield core
 
     def _place(self, root: Node) -> None:
-        dequantizers, reasons = self._dequantizers(root), []
+        dequantizers, reasons = self._dequantizers(root), list[str]()
         for form in chain([Form(root, self._views)], () if dequantizers else legalize(root, self._views)):
             for nodes in self._offers([*dequantizers, form.node]):
                 subgraph = self._extract(nodes)
@@ -160,7 +162,8 @@ class Partitioner:
                     at = form.graph.nodes.index(form.node)
                     before, after = form.graph.nodes[:at], form.graph.nodes[at + 1 :]
                     self._origins |= dict.fromkeys(form.graph.nodes, self._origins[root])
-                    self.reasons |= dict.fromkeys(before + after, "cuDNN needs an operand in another form")
+                    cause = "cuDNN needs operands of one type" if _mixes_types(root) else "".join(reasons[:1])
+                    self.conversions |= {node: (purpose, cause) for node, purpose in form.purposes.items()}
                     why = "on its own" if nodes[-1] is form.node else "with what cuDNN fuses onto it"
                     why += ", on converted operands" if before or after else ""
                     self._add_generated(before)
@@ -188,6 +191,10 @@ class Partitioner:
         elif reference.refusals(Graph([origin])):
             help = _RUNS_NOWHERE
         self._refusals.append(report(backends.NOT_ON_GPU, origin, "tag", message, help))
+
+
+def _mixes_types(node: Node) -> bool:
+    return len({t.data_type for port, t in connected(node, Role.DATA, Role.WEIGHT) if port in node.inputs}) > 1
 
 
 def _dequantizes(node: Node) -> bool:

@@ -18,7 +18,7 @@ from graphjson._backends.cudnn.compiler.subgraphs import extract
 from graphjson._backends.cudnn.compiler.support_query import SupportQuery, crashes_as_written, plan_as_written
 from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built
 from graphjson._backends.cudnn.frontend.targets import Target
-from graphjson._diagnostics import Finding
+from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph, Node, Tensor, label, report, type_of
 from graphjson._ir.dtypes import BITS, byte_size
@@ -60,6 +60,7 @@ class Compilation:
         self.origins = {node: node for node in self.graph.nodes}
         self.views: dict[Tensor, View] = {}
         self.reasons: dict[Node, str] = {}
+        self.conversions: dict[Node, tuple[str, str]] = {}
         self.launches: list[Fused | Kernel] = []
 
     def stages(self, may_split: bool = True) -> Iterator[str]:
@@ -79,7 +80,7 @@ class Compilation:
             self.views = place_views(rewriter)
             yield "place-views"
             partitioner = Partitioner(rewriter, self.views, self.query)  # it legalizes what cuDNN refuses
-            partitions, self.reasons = partitioner.run(), partitioner.reasons
+            partitions, self.reasons, self.conversions = partitioner.run(), partitioner.reasons, partitioner.conversions
             nodes = (node for each in partitions for node in (each.subgraph.nodes if isinstance(each, Fused) else each))
             self.graph = Graph(dict.fromkeys(nodes), context)
             yield "partition"
@@ -138,7 +139,13 @@ class Compilation:
 
     def _why_generated(self, nodes: tuple[Node, ...]) -> str:
         refused = [self.reasons[node] for node in nodes if node in self.reasons]
-        rewritten = [f"{tag} is rewritten" for node in nodes if (tag := self.origins[node].tag) != node.tag]
+        if conversions := [self.conversions[node] for node in nodes if node in self.conversions]:
+            purposes, causes = (dict.fromkeys(filter(None, column)) for column in zip(*conversions, strict=True))
+            return ", because ".join([listing(list(purposes)), *list(causes)[:1]])
+        replaced = [origin.op for node in nodes if (origin := self.origins[node]).tag != node.tag]
+        rewritten = [
+            "it copies a view into another layout" if op.is_view else f"{op.tag} is rewritten" for op in replaced
+        ]
         return (*refused, *rewritten, "there is no cuDNN part to fuse it onto")[0]
 
 
