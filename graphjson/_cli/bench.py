@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
         provider = CudnnProvider()
         if not graph.outputs:
             raise UsageError("the graph has no outputs, so there is nothing to time")
-        inputs = random_inputs(graph, {}, agreeing=False)
+        inputs = random_inputs(graph, {}, agreeing=False, remark=remark)
         with provider.start(graph, Options(tune=arguments.tune, log=remark)) as session:
             remark(*session.report()[1:])  # the table names the device
             with session.device, session.prepare(inputs, {}) as buffers:

@@ -11,6 +11,7 @@ from graphjson._ir import Node, Tensor
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.binding import bind
 from graphjson._values.comparison import check_outputs, compare, poisoned, random_outputs, reached_by_padding
+from graphjson._values.non_finite import trace
 from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 from tests.reference.graphs import graph_of, tensor
@@ -131,3 +132,14 @@ def test_without_rng_dump_only_the_statistics_are_compared():
         "o": "not compared: cuDNN's random stream",
         "stats": "error 0.0e+00, tolerance 2e-03",
     }
+
+
+@pytest.mark.parametrize(("x", "words"), [(-4, '"root" is the first node to make NaN'), (4, "the GPU's kernels did")])
+def test_a_nan_from_a_gpu_is_traced_on_the_reference(x, words):
+    graph = graphjson.Graph()
+    graph.output(graph.exp(graph.sqrt(graph.tensor([1], "x"), name="root")), "y")
+    graph = resolve(graph)
+
+    (note,) = trace(graph, bind(graph, {"x": [x]}), {graph.outputs[0]: np.float32([np.nan])})
+
+    assert words in note
