@@ -20,14 +20,16 @@ if TYPE_CHECKING:
     from graphjson._ir.dtypes import DataTypeLike, Reordering
     from graphjson._ir.layouts import Layout
     from graphjson._ir.scalars import Constant, Embedded, Float32, Scalar
+    from graphjson._reduce.api import cut
+    from graphjson._repro.capture import capture
     from graphjson._serde.document import OffsetType
     from graphjson._values.comparison import Comparison
 
 __all__ = [
     "Backend", "CheckResult", "Comparison", "Constant", "Context", "DataType", "DataTypeLike", "Diagnostic", "Embedded",
     "Float32", "GpuArray", "Graph", "GraphError", "Layout", "Node", "OffsetType", "Plan", "Reordering", "Scalar",
-    "Severity", "Tensor", "Verdict", "__version__", "check", "compare", "compile", "dump", "dumps", "from_pygraph",
-    "load", "loads", "ops", "random_inputs", "run", "support", "to_pygraph", "validate",
+    "Severity", "Tensor", "Verdict", "__version__", "capture", "check", "compare", "compile", "cut", "dump", "dumps",
+    "from_pygraph", "load", "loads", "ops", "random_inputs", "run", "support", "to_pygraph", "validate",
 ]  # fmt: skip
 
 #: Names are imported on first use: some need NumPy, and a command must be ready for Ctrl-C before any slow import.
@@ -44,6 +46,8 @@ _HOMES = {
     "_ir.dtypes": "DataTypeLike Reordering",
     "_ir.layouts": "Layout",
     "_ir.scalars": "Constant Embedded Float32 Scalar",
+    "_reduce.api": "cut",
+    "_repro.capture": "capture",
     "_serde.document": "OffsetType",
     "_values.comparison": "Comparison",
 }

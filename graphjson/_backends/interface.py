@@ -37,6 +37,8 @@ class Options(NamedTuple):
     log: Callable[[str], None] = lambda line: None
     #: The reference calls it after each node. It ignores all the other options, and cuDNN ignores this one.
     watch: Watcher | None = None
+    #: The name of the engine that must build the graph as it is written.
+    engine: str | None = None
 
 
 class Session(ABC):

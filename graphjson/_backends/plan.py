@@ -10,8 +10,8 @@ from graphjson._backends.interface import CallerArrays, Options, Provider, Sessi
 from graphjson._backends.reference import ReferenceProvider
 from graphjson._diagnostics import GraphError
 from graphjson._diagnostics.rules.shapes import WIDENED_WEIGHTS
-from graphjson._ir import Graph
-from graphjson._runtime.binding import inputs_of, keys_of, match_keys, require_all
+from graphjson._ir import Graph, Tensor
+from graphjson._runtime.binding import inputs_of, keys_of, match_keys, names_any, require_all
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.rounding import Array
 from graphjson._serde.document import FROM_PYGRAPH, is_pygraph
@@ -51,6 +51,7 @@ class Plan:
 
         Args:
             inputs: A value for every input, by name, uid or tensor. GPU arrays are used in place, through DLPack.
+                It may be a variant pack of cudnn-frontend's, whose outputs are written only if it is `outputs` too.
             outputs: Arrays to write some or all of the results into.
             stream: A stream of PyTorch, CuPy or cuda-python, or its handle; by default, the arrays' current stream.
 
@@ -120,10 +121,24 @@ class Plan:
         if not self._release.alive:
             raise ValueError("the plan is closed")
         graph = self._graph
+        inputs, outputs = (
+            _from_variant_pack(inputs, graph.outputs, inputs_of(graph)),
+            _from_variant_pack(outputs, inputs_of(graph), graph.outputs),
+        )
         with locating_errors(self._checked):
             given = {t: inputs[key] for key, t in match_keys(graph, inputs, inputs_of(graph)).items()}
             require_all(graph, given)
             yield given, {t: outputs[key] for key, t in match_keys(graph, outputs, graph.outputs, "output").items()}
+
+
+def _from_variant_pack(arrays: Keyed, others: list[Tensor], own: list[Tensor]) -> Keyed:
+    """Keys cudnn-frontend's tensors by uid. Of a variant pack, which holds both sides, only this side is returned."""
+    keyed = {key.get_uid() if hasattr(key, "get_uid") else key: a for key, a in arrays.items() if key is not None}
+    foreign = [key for key in keyed if names_any(key, others) and not names_any(key, own)]
+    is_whole_pack = 0 < len(others) <= len(foreign) and len(keyed) >= len(others) + len(own)
+    if is_whole_pack or any(hasattr(key, "get_uid") for key in arrays):
+        return {key: array for key, array in keyed.items() if names_any(key, own)}
+    return keyed
 
 
 def compile(

@@ -11,7 +11,7 @@ from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.plan_file import encode
 from graphjson._backends.cudnn.storage.programs import obtain
 from graphjson._cli import CLEAN, UsageError
-from graphjson._cli.execution import add_document, add_no_split, runnable
+from graphjson._cli.execution import add_document, add_engine, add_no_split, runnable
 from graphjson._cli.paths import check_output
 from graphjson._diagnostics import printable
 from graphjson._support.files import write_atomically
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the plan file, for `run --plan`")
     add_no_split(parser)
+    add_engine(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -33,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
     with runnable(arguments.document) as (graph, _), contextlib.ExitStack() as stack:
         target = _target(arguments.target, stack)
         identity = identify(graph)
-        program = obtain(identity, target, Cache.of_user(), may_split=not arguments.no_split)
+        program = obtain(identity, target, Cache.of_user(), may_split=not arguments.no_split, engine=arguments.engine)
         write_atomically(arguments.output, encode(program, identity, target))
         for line in (f"compiled for {target}", *describe(program, identity)):
             print(printable(line))

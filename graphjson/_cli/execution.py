@@ -5,6 +5,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 
+from graphjson._backends.cudnn.frontend.engine_names import EngineName
 from graphjson._backends.plan import locating_errors
 from graphjson._cli import UsageError
 from graphjson._cli.paths import open_document
@@ -25,6 +26,17 @@ def add_no_split(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-split", action="store_true", help="give cuDNN the document as it is written, known bugs included"
     )
+
+
+def add_engine(parser: argparse.ArgumentParser, *, or_all: bool = False) -> None:
+    def checked(text: str) -> str:
+        try:
+            return text if or_all and text == "all" else str(EngineName.parse(text))
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    help = "build the document as it is written with this engine, such as eng2_k24=7"
+    parser.add_argument("--engine", type=checked, metavar="NAME", help=help + "; --check also takes all" * or_all)
 
 
 def add_tune(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from graphjson._backends.plan import Backend, select_provider
 from graphjson._backends.reference import ReferenceProvider
 from graphjson._checking import check_run
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._cli.execution import add_document, add_no_split, add_sample, add_tune, print_table, runnable
+from graphjson._cli.execution import add_document, add_engine, add_no_split, add_sample, add_tune, print_table, runnable
 from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
 from graphjson._interpreter import with_derived
@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_no_split(parser)
     add_tune(parser)
     parser.add_argument("--plan", metavar="FILE", help="use the plans that `graphjson compile` built")
+    add_engine(parser, or_all=True)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -80,6 +81,10 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.output is not None and graph.outputs:
             _require_memory_to_write(graph, inputs, arguments.output)
 
+        if arguments.engine == "all":
+            from graphjson._cli.every_engine import check_every_engine
+
+            return check_every_engine(graph, inputs, sample=arguments.sample)
         status = CLEAN
         with provider.start(graph, options) as session:
             remark(*session.report())
@@ -96,13 +101,19 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _backend(arguments: argparse.Namespace) -> str:
     """Returns the backend's name. A flag that concerns only cuDNN selects it."""
-    flags = [name.replace("_", "-") for name in ("check", "no_split", "tune", "plan") if getattr(arguments, name)]
+    flags = [
+        name.replace("_", "-") for name in ("check", "no_split", "tune", "plan", "engine") if getattr(arguments, name)
+    ]
     if flags and arguments.backend == "reference":
         raise UsageError(f"--{flags[0]} needs cuDNN, so it does not go with --backend reference")
     if arguments.plan and (arguments.no_split or arguments.tune):
         raise UsageError("--plan runs the plans as they were compiled, so it does not go with --no-split or --tune")
     if arguments.sample and not arguments.check:
         raise UsageError("--sample says how to check, so it needs --check")
+    if arguments.engine and (arguments.plan or arguments.tune):
+        raise UsageError("--engine chooses the engine, so it does not go with --plan or --tune")
+    if arguments.engine == "all" and (not arguments.check or arguments.output):
+        raise UsageError("--engine all checks every engine, so it needs --check and does not go with --output")
     if arguments.seed < 0:
         raise UsageError("--seed must not be negative")
     return "cudnn" if flags else str(arguments.backend)
@@ -110,7 +121,7 @@ def _backend(arguments: argparse.Namespace) -> str:
 
 def _options(graph: Graph, arguments: argparse.Namespace) -> Options:
     if arguments.plan is None:
-        return Options(split=not arguments.no_split, tune=arguments.tune, log=remark)
+        return Options(split=not arguments.no_split, tune=arguments.tune, log=remark, engine=arguments.engine)
     from graphjson._backends.cudnn.compiler.identity import identify
     from graphjson._backends.cudnn.storage.plan_file import PlanFile
 

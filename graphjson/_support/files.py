@@ -18,7 +18,7 @@ StrPath = str | os.PathLike[str]
 _CHUNK = 2**22
 _MOST_LINKS = 40
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/(?P<process>\d+)(?:/task/\d+)?)/fd/(?P<number>\d+)")
-_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def write_atomically(path: StrPath, data: bytes) -> None:
@@ -33,7 +33,7 @@ def write_atomically(path: StrPath, data: bytes) -> None:
             with _open_stream(path) as stream:
                 stream.write(data)
         else:
-            with _deferred_signals() as stopped:
+            with deferred_signals() as stopped:
                 target = Path(os.path.realpath(path))
                 if not _replace(target, data, stopped):
                     _overwrite(target, data)
@@ -125,11 +125,11 @@ def _write_over(target: Path, data: bytes, size: int) -> None:
 
 
 @contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
+def deferred_signals() -> Iterator[list[int]]:
     """Holds back the signals that would end the process at once until the block is left, and lists those that came."""
     received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
-    fatal = [number for number in _STOP_SIGNALS if is_main and signal.getsignal(number) is signal.SIG_DFL]
+    fatal = [number for number in STOP_SIGNALS if is_main and signal.getsignal(number) is signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, lambda number, _: received.append(number))
     try:

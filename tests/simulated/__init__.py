@@ -17,3 +17,18 @@ def install():
     plans.install()
     kernels.install()
     driver.install()
+    _reach_workers()
+
+
+def _reach_workers():
+    """Puts the device under the worker processes in which `reduce` and `repro` launch kernels."""
+    from graphjson._support.isolation import Worker
+
+    call = Worker.call
+
+    def call_simulated(self, function, *arguments):
+        if function.__name__ in ("mismatch", "nonfinite", "_check"):
+            call(self, install)
+        return call(self, function, *arguments)
+
+    Worker.call = call_simulated

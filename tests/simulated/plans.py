@@ -10,6 +10,7 @@ import pickle
 import sysconfig
 import threading
 import weakref
+from collections import namedtuple
 from ctypes import POINTER, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -17,12 +18,14 @@ import numpy as np
 
 from graphjson import _interpreter as reference
 from graphjson._backends.cudnn.frontend import engines, libraries, targets
+from graphjson._backends.cudnn.frontend.pygraph import from_pygraph
 from graphjson._backends.cudnn.storage import plan_file
 from graphjson._ir.dtypes import BITS
 from graphjson._runtime.ragged import offsets_of, packing
 from graphjson._runtime.sides import rows_in_use
 from graphjson._runtime.storage import POISON, from_memory, lay_out, memory_size, to_memory
 from graphjson._support.files import write_atomically
+from graphjson._verify import resolve
 from tests.cudnn.support import bytes_at, h100
 from tests.simulated import store
 from tests.simulated.gpu import GPU, Fault, Misuse
@@ -31,6 +34,7 @@ from tests.simulated.hooks import c_function
 #: The graph that each of the frontend's graphs was lowered from, by the id of the latter.
 _graphs = {}
 _launching = threading.local()
+_OwnPlan = namedtuple("_OwnPlan", "lowered workspace_size")
 
 
 def install():
@@ -61,6 +65,7 @@ def install():
         c_void_p.in_dll(shim, name).value = ctypes.cast(function, c_void_p).value
     _build_for_the_profile(frontend, h100())
     _follow_graphs()
+    _follow_pygraphs(h100())
 
 
 def _build_for_the_profile(frontend, profile):
@@ -99,6 +104,29 @@ def _follow_graphs():
 
     engines._ask, engines.Built.serialize = noting_ask, noting_serialize
     plan_file.restore, Executable._execute = noting_restore, noting_execute
+
+
+def _follow_pygraphs(profile):
+    """Does the same for the graphs that a program builds and launches itself, with `cudnn.pygraph`."""
+    import cudnn
+
+    from graphjson._backends.cudnn.launch.device import open_device
+
+    construct, execute = cudnn.pygraph.__init__, cudnn.pygraph._execute
+
+    def for_the_profile(self, *arguments, **options):
+        construct(self, *arguments, **options)
+        self._cpp_graph_kwargs, self._handle = profile.graph_arguments | self._cpp_graph_kwargs, None
+
+    def noting_execute(self, pack, workspace=None, *arguments, **options):
+        plan = vars(self).setdefault("_simulated", _OwnPlan(self._lowered_graph, self.get_workspace_size()))
+        _graphs[id(plan.lowered)] = resolve(from_pygraph(self))
+        _launching.plan, _launching.workspace = lambda: plan, self._workspace_extent(workspace)[0]
+        with open_device():
+            return execute(self, pack, workspace, *arguments, **options | {"_context_bound": True})
+
+    cudnn.pygraph.__init__, cudnn.pygraph._execute = for_the_profile, noting_execute
+    cudnn.pygraph._backend_handle_for_lowering = lambda self, options: None
 
 
 def _write_workspace(target, size, stream):

@@ -66,6 +66,12 @@ def _export(tensor, stream=None):
     return capsule
 
 
+def _to_the_device(tensor):
+    copy = tensor.clone()
+    _export(copy)
+    return copy
+
+
 def _import(array):
     capsule = array.__dlpack__(stream=_current[-1].cuda_stream or 1, max_version=(1, 0))
     _header(capsule).device_type = CPU
@@ -86,9 +92,10 @@ def install():
         CUDAGraph=CUDAGraph,
         graph=_capturing,
         current_stream=lambda device=None: _current[-1],
+        get_device_name=lambda device=None: "simulated H100",
         is_initialized=lambda: True,
         synchronize=GPU.run_all,
         _sleep=lambda cycles: None,
     )
     torch.Tensor.__dlpack__, torch.Tensor.__dlpack_device__ = _export, lambda tensor: (CUDA, 0)
-    torch.from_dlpack = _import
+    torch.from_dlpack, torch.Tensor.cuda = _import, _to_the_device

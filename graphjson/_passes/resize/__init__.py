@@ -63,7 +63,7 @@ class Resizer:
         for node in self._nodes:
             if any(map(self._is_changed, tensors_of(node))):
                 refuse_ambiguous(self._extents, self._old[node], node)
-                self._update_views(self._old[node], node)
+                update_views(self._old[node], node)
 
     def _is_changed(self, tensor: Tensor) -> bool:
         old = self._old_tensor[tensor]
@@ -92,13 +92,14 @@ class Resizer:
             for axis, extent in enumerate(inferred.dim if port in node.outputs else ()):
                 self._extents.propose(node.outputs[port], axis, extent)
 
-    @staticmethod
-    def _update_views(old: Node, node: Node) -> None:
-        if isinstance(node.op, Slice | Transpose) and old["Y"].stride == _strides_as_view(old):
-            node["Y"].stride = _strides_as_view(node)
-        elif isinstance(node.op, Reshape | Rng):
-            result = node["Y"]
-            set_attributes(node, dim=node.op.dim and result.dim, stride=node.op.stride and result.stride)
+
+def update_views(old: Node, node: Node) -> None:
+    """Brings a view's strides, and the attributes that repeat a result's shape, in line with changed tensors."""
+    if isinstance(node.op, Slice | Transpose) and old["Y"].stride == _strides_as_view(old):
+        node["Y"].stride = _strides_as_view(node)
+    elif isinstance(node.op, Reshape | Rng):
+        result = node["Y"]
+        set_attributes(node, dim=node.op.dim and result.dim, stride=node.op.stride and result.stride)
 
 
 def _strides_as_view(node: Node) -> Dims:

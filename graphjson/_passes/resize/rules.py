@@ -93,11 +93,16 @@ def size_pools(extents: Extents, old: Node, node: Node) -> None:
             extents.propose(node[pool], 0, prod(node[table].dim))
 
 
+def scale_multiple(scale: Tensor, axis: int, block: Dims) -> int:
+    """Returns the multiple that an axis of block scales is padded to."""
+    is_padded = scale.reordering_type == "F8_128x4" and axis >= len(block) - 2
+    return 1 if not is_padded else _TILE_BLOCKS if block[axis] > 1 else _TILE_ROWS
+
+
 def _scales(extents: Extents, scale: Tensor, before: Dims, after: Dims, block: Dims) -> None:
     for axis, count in enumerate(block_counts(after, block)):
         if after[axis] != before[axis]:
-            is_padded = scale.reordering_type == "F8_128x4" and axis >= len(after) - 2
-            multiple = 1 if not is_padded else _TILE_BLOCKS if block[axis] > 1 else _TILE_ROWS
+            multiple = scale_multiple(scale, axis, block)
             extents.propose(scale, axis, -(-count // multiple) * multiple)
 
 

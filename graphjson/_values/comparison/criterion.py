@@ -143,13 +143,8 @@ def _judge(
     if (unit != 1).any():
         error, excess, expected, bound = (a / np.repeat(unit, counts, -1) for a in (error, excess, expected, bound))
         magnitude, largest = np.abs(expected), largest / unit
-    # Two sound results may round one element to different neighbours. For a power of two, that would excuse anything.
-    step = 0 if limit.data_type == "FP8_E8M0" else epsilon(limit.data_type)
-    # Below the normal range the steps are absolute, and kernels may add partial sums in a 16-bit type.
-    subnormal = smallest(limit.data_type) * (1 + np.sqrt(counts) * (2 if BITS[limit.data_type] > 8 else 0.25)) / unit
-    size, share = norm(expected), limit.tolerance * (1 + spread)
-    allowed = share * np.sqrt(counts) / (1 if spread else 8) if limit.is_logarithm else share * size
-    allowed = allowed + 4**limit.is_logarithm * step * largest + subnormal
+    size, share, step = norm(expected), limit.tolerance * (1 + spread), _step(limit)
+    allowed = _allowed(limit, size, largest, counts, spread, unit)
     distance = norm(excess)
     ratio = np.where(distance == 0, 0, np.minimum(distance / allowed, np.where(distance < np.inf, 1e30, np.inf)))
     is_clear = (ratio <= 1) & (
@@ -161,6 +156,32 @@ def _judge(
     floor = np.maximum(np.repeat(allowed / np.sqrt(counts), counts, -1), (share + step) * magnitude)
     wrong = excess >= np.minimum(floor, np.repeat(np.maximum.reduceat(excess, starts, -1), counts, -1))
     return ratio, bias, _wrong_columns(wrong, starts), nans
+
+
+def _step(limit: Limit) -> float:
+    """Two sound results may round one element to different neighbours. For a power of two, that excuses anything."""
+    return 0 if limit.data_type == "FP8_E8M0" else epsilon(limit.data_type)
+
+
+def _allowed(
+    limit: Limit, size: Array, largest: Array, counts: Array, spread: float = 0, unit: Array | int = 1
+) -> Array:
+    """Returns the error that each segment may have, from its norm, its largest magnitude and its length."""
+    # Below the normal range the steps are absolute, and kernels may add partial sums in a 16-bit type.
+    subnormal = smallest(limit.data_type) * (1 + np.sqrt(counts) * (2 if BITS[limit.data_type] > 8 else 0.25)) / unit
+    share = limit.tolerance * (1 + spread)
+    allowed = share * np.sqrt(counts) / (1 if spread else 8) if limit.is_logarithm else share * size
+    return np.asarray(allowed + 4**limit.is_logarithm * _step(limit) * largest + subnormal)
+
+
+def segment_limits(expected: Array, bound: Array, limit: Limit) -> tuple[Array, Array]:
+    """Returns the criterion as numbers for another program: each element's slack, and each segment's limit."""
+    slack, magnitude = (np.where(np.isfinite(a), np.abs(a, dtype=float), 0) for a in (_BOUND_FACTOR * bound, expected))
+    starts = np.arange(0, expected.shape[-1], SEGMENT)
+    size, largest = np.sqrt(np.add.reduceat(magnitude**2, starts, -1)), np.maximum.reduceat(magnitude, starts, -1)
+    if not is_floating(limit.data_type):
+        return slack, np.zeros(size.shape)
+    return slack, _allowed(limit, size, largest, np.diff(starts, append=expected.shape[-1]))
 
 
 def _wrong_columns(wrong: Array, starts: Array) -> Array:

@@ -13,6 +13,7 @@ from graphjson._backends.cudnn.compiler.decompose import decompose, working_copy
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
 from graphjson._backends.cudnn.compiler.partition import Fused, Partition, Partitioner
+from graphjson._backends.cudnn.compiler.pinning import plan_with_engine
 from graphjson._backends.cudnn.compiler.program import CudnnStep, KernelStep, Place, Program, RaggedScratch, Step
 from graphjson._backends.cudnn.compiler.subgraphs import extract
 from graphjson._backends.cudnn.compiler.support_query import SupportQuery, crashes_as_written, plan_as_written
@@ -29,10 +30,12 @@ from graphjson._runtime.storage import obstacle, to_memory
 from graphjson._serde.writer import serialize
 
 
-def compile_program(identity: Identity, target: Target, may_split: bool = True, dump: Path | None = None) -> Program:
+def compile_program(
+    identity: Identity, target: Target, may_split: bool = True, dump: Path | None = None, engine: str | None = None
+) -> Program:
     """Runs the stages, and writes what each gives into the folder `dump`. Raises RunError for what cannot run."""
     compilation = Compilation(identity, target)
-    for number, stage in enumerate(compilation.stages(may_split)):
+    for number, stage in enumerate(compilation.stages(may_split and not engine, engine)):
         if dump:
             dump.mkdir(parents=True, exist_ok=True)
             for suffix, text in compilation.snapshot():
@@ -63,13 +66,13 @@ class Compilation:
         self.conversions: dict[Node, tuple[str, str]] = {}
         self.launches: list[Fused | Kernel] = []
 
-    def stages(self, may_split: bool = True) -> Iterator[str]:
+    def stages(self, may_split: bool = True, engine: str | None = None) -> Iterator[str]:
         """Runs the compiler's stages in order, and yields the name of each once it is done."""
         refuse(obstacles(self.graph))
         yield "input"
         # A program has one set of shapes, so the engines that serve only one need not be ruled out.
         context = replace(self.graph.context, is_dynamic_shape_enabled=False, is_override_shape_enabled=False)
-        whole = self._plan_whole(Graph(self.graph.nodes, context)) if may_split else self._plan_as_written()
+        whole = self._plan_whole(Graph(self.graph.nodes, context)) if may_split else self._plan_as_written(engine)
         if isinstance(whole, Fused):
             partitions: list[Partition] = [whole]
         else:
@@ -97,8 +100,10 @@ class Compilation:
             else:
                 yield f"-step{step}.cu", launch.source
 
-    def _plan_as_written(self) -> Fused:
+    def _plan_as_written(self, engine: str | None) -> Fused:
         refuse(crashes_as_written(self.graph))
+        if engine:
+            return Fused(*plan_with_engine(self.graph, self.query.target, engine), "as written, with the engine pinned")
         return Fused(*plan_as_written(self.graph, self.query.target), "as written")
 
     def _plan_whole(self, graph: Graph) -> Fused | str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from graphjson._backends.cudnn.frontend.engine_names import EngineName
 from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause
 from graphjson._backends.cudnn.frontend.lowering import lower
 from graphjson._backends.cudnn.frontend.reasons import Refusal as Refusal
@@ -84,6 +85,20 @@ def build(lowered: Any, candidate: int | None = None) -> Built:
         except Refusal as error:
             refusal = error
     raise refusal
+
+
+def engine_names(lowered: Any) -> list[str]:
+    """Returns the name of each candidate of a graph from `ask`."""
+    return [lowered.get_plan_name_at_index(index) for index in range(lowered.get_execution_plan_count())]
+
+
+def configure(lowered: Any, name: EngineName) -> int:
+    """Adds a candidate that the heuristics need not have offered, and returns its index."""
+    index = int(lowered.get_execution_plan_count())
+    knobs = {getattr(frontend().knob_type, knob): value for knob, value in name.named_knobs().items()}
+    with _refusals():
+        lowered.create_execution_plan(name.number, knobs)
+    return index
 
 
 def restore(serialized: bytes, engine: str, target: Target) -> Built:

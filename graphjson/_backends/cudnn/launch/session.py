@@ -41,7 +41,9 @@ def start(graph: Graph, options: Options) -> "CudnnSession":
             program = options.plan_file.load(identity, device.target)
         else:
             cache = Cache.of_user() if options.cache else None
-            program = obtain(identity, device.target, cache, options.split, tuned if options.tune else None)
+            program = obtain(
+                identity, device.target, cache, options.split, tuned if options.tune else None, options.engine
+            )
         return CudnnSession(identity, program, device)
 
 

@@ -21,8 +21,10 @@ def obtain(
     cache: Cache | None,
     may_split: bool = True,
     tune: Callable[[Program], Program] | None = None,
+    engine: str | None = None,
 ) -> Program:
-    """Returns the program. A tuned one takes the place of the untuned one in the cache."""
+    """Returns the program. A tuned one takes the place of the untuned one in the cache, and a pinned one stays out."""
+    cache = None if engine else cache
     key, dump = _key(identity, target, may_split) if cache else "", os.environ.get("GRAPHJSON_DUMP")
     cached = None
     if data := cache and cache.read(key):
@@ -34,7 +36,7 @@ def obtain(
 
     from graphjson._backends.cudnn.compiler.pipeline import compile_program  # a hit does not pay for importing it
 
-    program = compile_program(identity, target, may_split, Path(dump) if dump else None)
+    program = compile_program(identity, target, may_split, Path(dump) if dump else None, engine)
     if cached:
         return cached  # dumping must not change what runs
     if tune:

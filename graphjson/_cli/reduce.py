@@ -1,0 +1,182 @@
+"""graphjson reduce"""
+
+import argparse
+import contextlib
+import math
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from graphjson._backends.cudnn.frontend.libraries import missing_gpu
+from graphjson._backends.cudnn.frontend.targets import ProfileError
+from graphjson._backends.plan import select_provider
+from graphjson._backends.reference import ReferenceProvider
+from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
+from graphjson._cli.bug_reports import add_files, read_dump, require_folder
+from graphjson._cli.execution import add_document, add_engine, runnable
+from graphjson._diagnostics import GraphError, abridged, printable
+from graphjson._interpreter import refusals
+from graphjson._ir import Graph, element_count, type_of
+from graphjson._reduce import probes
+from graphjson._reduce.case import Case
+from graphjson._reduce.criteria import FILE_NAMES, Command, Criterion, Files, InWorker, Probe, encoded
+from graphjson._reduce.features import name_of
+from graphjson._reduce.search import Progress, Search
+from graphjson._runtime.binding import inputs_of
+from graphjson._runtime.rounding import Array, Arrays, is_floating
+from graphjson._support.files import deferred_signals, write_atomically
+from graphjson._support.progress import progress
+from graphjson._values.comparison import check_outputs
+from graphjson._values.random_inputs import random_inputs
+
+#: A refusal needs no inputs, so random ones are written only for a graph with at most this many elements.
+_MOST_UNNEEDED = 2**24
+_MOST_SHOWN = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_document(parser)
+    add_files(parser, "graph.json and inputs.safetensors")
+    test = parser.add_mutually_exclusive_group(required=True)
+    test.add_argument(
+        "--until",
+        choices=["mismatch", "nonfinite", "refused"],
+        help="the failure: cuDNN differs from the reference, an output holds NaN or infinity, or cuDNN builds no plan",
+    )
+    test.add_argument("--test", metavar="COMMAND", help="is given the two files' paths, and exits 0 while they fail")
+    parser.add_argument("--target", metavar="GPU", help="for --until refused: a GPU's name or a saved profile")
+    parser.add_argument(
+        "--backend",
+        choices=["auto", "cudnn", "reference"],
+        default="auto",
+        help="for --until nonfinite; auto takes cuDNN where there is a GPU",
+    )
+    add_engine(parser)
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="for one try (default: 10 times the first, and at least 30)"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    _check_usage(arguments)
+    folder = require_folder(arguments, FILE_NAMES)
+    with runnable(arguments.document, has_values=arguments.inputs is not None) as (graph, _):
+        is_needed = arguments.until != "refused" or arguments.inputs is not None
+        inputs, outputs = read_dump(graph, arguments) if is_needed else ({}, {})
+        with _scratch(folder) as scratch, contextlib.closing(_criterion(arguments, graph, scratch)) as criterion:
+            return _reduce(Case(graph, inputs), outputs, criterion, folder, arguments.seed)
+
+
+def _check_usage(arguments: argparse.Namespace) -> None:
+    if (arguments.until == "refused") != (arguments.target is not None):
+        raise UsageError("--until refused and --target GPU go together")
+    if arguments.backend != "auto" and arguments.until != "nonfinite":
+        raise UsageError("--backend goes with --until nonfinite")
+    if arguments.engine and (arguments.until not in ("mismatch", "nonfinite") or arguments.backend == "reference"):
+        raise UsageError("--engine goes with --until mismatch or nonfinite, on cuDNN")
+    if arguments.timeout is not None and not 0 < arguments.timeout < math.inf:
+        raise UsageError("--timeout must be a positive number of seconds")
+    if arguments.test is not None and not arguments.test.strip():
+        raise UsageError("--test needs a command")
+
+
+@contextlib.contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """Yields a folder for the candidates. It lies in the output, where the user finds what Ctrl-C leaves of it."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".candidate-", dir=folder) as scratch:
+            yield Path(scratch).resolve()
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _criterion(arguments: argparse.Namespace, graph: Graph, scratch: Path) -> Criterion:
+    if arguments.test is not None:
+        return Command(scratch, arguments.timeout, arguments.test)
+    if arguments.until == "refused":
+        probe = Probe(probes.refused, (arguments.target,), launches=False)
+    elif arguments.until == "mismatch":
+        select_provider("cudnn")
+        ReferenceProvider().require_support(graph)
+        probe = Probe(probes.mismatch, (arguments.engine,), launches=True)
+    else:
+        backend = "cudnn" if arguments.engine else arguments.backend
+        if backend == "auto":
+            backend = "reference" if missing_gpu() else "cudnn"
+        select_provider(backend).require_support(graph)
+        probe = Probe(probes.nonfinite, (arguments.engine, backend), launches=backend == "cudnn")
+    return InWorker(scratch, arguments.timeout, probe, judges_values=arguments.until != "refused")
+
+
+def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: Path, seed: int) -> int:
+    try:
+        symptom = criterion.start(files := encoded(start))
+    except ProfileError as error:
+        raise UsageError(str(error)) from None
+    finding = symptom.remark or symptom.kinds[0]
+    if not symptom.is_failure:
+        remark(*f"graphjson: the start does not fail, so there is nothing to reduce: {finding}".splitlines())
+        return FINDINGS
+    remark(f"the start fails: {finding}", f"start: {_size(start)}")
+
+    def save(case: Case, files: Files) -> None:
+        if not case.inputs and sum(map(element_count, case.graph.inputs)) <= _MOST_UNNEEDED:
+            with contextlib.suppress(GraphError):
+                files = encoded(replace(case, inputs=random_inputs(case.graph, {}, seed)))
+        with deferred_signals():  # one file is of no use without the other
+            for name, data in zip(FILE_NAMES, files, strict=True):
+                write_atomically(folder / name, data)
+
+    save(start, files)
+    del files
+    location = symptom.location
+    if location is None and outputs and not refusals(start.graph):
+        location = probes.first_error(check_outputs(start.graph, start.inputs, outputs))
+    with progress(label="reducing", unit=" tries") as bar:
+
+        def improved(case: Case, files: Files) -> None:
+            save(case, files)
+            bar.write(f"try {search.tries}: {_size(case)}", file=sys.stderr)
+
+        search = Search(start, criterion, Progress(bar.update, improved))
+        search.run(location)
+    if criterion.timeouts:
+        remark(f"{criterion.timeouts} of the tries gave no answer in {criterion.seconds:g} seconds; see --timeout")
+    print(
+        f"reduced {_size(start)} to {_size(search.best)}, in {search.tries} {'try' if search.tries == 1 else 'tries'}"
+    )
+    print(printable(f"wrote {' and '.join(str(folder / name) for name in FILE_NAMES)}"))
+    if kept := _kept(search.best):
+        print(printable(f"kept: {kept}"))
+    print(printable(f"needs: {', '.join(search.needs) or 'nothing more than the smallest graph that could be tried'}"))
+    return CLEAN
+
+
+def _size(case: Case) -> str:
+    sizes = (case.inputs[t].size if t in case.inputs else element_count(t) for t in inputs_of(case.graph))
+    return f"{counted(len(case.graph.nodes), 'node')} with {sum(sizes):,} input elements"
+
+
+def _kept(case: Case) -> str:
+    """Says which part of the original each of the first few inputs is, as NumPy would index it."""
+    parts = []
+    for tensor in case.graph.inputs:
+        origins = [case.origins.get((tensor.uid, axis)) for axis in range(len(tensor.dim))]
+        if is_floating(type_of(tensor)) and any(own is not None for own in origins):
+            parts.append(f"{name_of(tensor)}[{', '.join(map(_indexing, origins))}]")
+    return ", ".join(abridged(parts, _MOST_SHOWN))
+
+
+def _indexing(indices: Array | None) -> str:
+    if indices is None:
+        return ":"
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    shown = [str(run[0]) if len(run) == 1 else f"{run[0]}:{run[-1] + 1}" for run in runs]
+    return shown[0] if len(runs) == 1 else f"({', '.join(abridged(shown, _MOST_SHOWN))})"

@@ -1,0 +1,163 @@
+"""The tests of whether a candidate still fails. Each runs it in another process, under a time limit."""
+
+import contextlib
+import math
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from graphjson._reduce.bisection import Outcome
+from graphjson._reduce.case import Case
+from graphjson._reduce.probes import Symptom
+from graphjson._runtime.binding import keys_of
+from graphjson._runtime.tensor_files import encode_tensors
+from graphjson._serde.json_text import render
+from graphjson._serde.writer import serialize
+from graphjson._support.files import STOP_SIGNALS
+from graphjson._support.isolation import Crash, Worker
+
+FILE_NAMES = "graph.json", "inputs.safetensors"
+#: The contents of those files.
+Files = tuple[bytes, bytes]
+
+_FIRST_SECONDS, _LEAST_SECONDS, _SLOWDOWN = 1800, 30, 10
+_SHOWN_OUTPUT = 2000
+
+
+def encoded(case: Case) -> Files:
+    keys = keys_of(case.graph)
+    return render(serialize(case.graph)).encode(), encode_tensors({keys[t]: a for t, a in case.inputs.items()})
+
+
+class Criterion(ABC):
+    """Writes candidates into a folder and tests them. With no `seconds`, the limit follows from the first run."""
+
+    #: Whether a candidate must draw no new warning, since a known bug would be another failure.
+    avoids_warnings = False
+    #: Whether the reference must not feed a candidate NaN or infinity, which would fail trivially.
+    avoids_new_nan = False
+
+    def __init__(self, folder: Path, seconds: float | None) -> None:
+        self._paths, self._given_seconds = [folder / name for name in FILE_NAMES], seconds
+        self.seconds = seconds or _FIRST_SECONDS
+        self.first = Symptom()
+        self.timeouts = 0
+
+    def start(self, files: Files) -> Symptom:
+        """Runs the user's own case, whose symptom the candidates must then show."""
+        began = time.monotonic()
+        self.first = self._observe(files)
+        self.seconds = self._given_seconds or max(_LEAST_SECONDS, math.ceil(_SLOWDOWN * (time.monotonic() - began)))
+        return self.first
+
+    def test(self, files: Files) -> Outcome:
+        symptom = self._observe(files)
+        if symptom.is_failure and _kinds(symptom) & _kinds(self.first):
+            return Outcome.FAILS
+        return Outcome.UNRESOLVED if symptom.kinds else Outcome.PASSES
+
+    def close(self) -> None:  # noqa: B027
+        """Ends the process that runs the candidates, if there is one."""
+
+    def _observe(self, files: Files) -> Symptom:
+        for path, data in zip(self._paths, files, strict=True):
+            path.write_bytes(data)
+        return self._run(*map(str, self._paths))
+
+    @abstractmethod
+    def _run(self, document: str, inputs: str) -> Symptom: ...
+
+
+def _kinds(symptom: Symptom) -> set[str]:
+    return {re.sub(r"\d+", "#", kind) for kind in symptom.kinds}  # a reason may quote the extents
+
+
+class Probe(NamedTuple):
+    """A function of `probes`, and the arguments that follow the two paths."""
+
+    function: Callable[..., Symptom]
+    arguments: tuple[object, ...]
+    #: Whether it launches kernels. A faulty one may spoil its process, so no process is used twice.
+    launches: bool
+
+
+class InWorker(Criterion):
+    """One of graphjson's own tests. If the start crashes, the same crash counts as the failure."""
+
+    def __init__(self, folder: Path, seconds: float | None, probe: Probe, *, judges_values: bool) -> None:
+        super().__init__(folder, seconds)
+        self._probe, self._worker = probe, Worker(self.seconds)
+        self.avoids_warnings = self.avoids_new_nan = judges_values
+
+    def _run(self, document: str, inputs: str) -> Symptom:
+        self._worker.patience = self.seconds
+        try:
+            return self._worker.call(self._probe.function, document, inputs, *self._probe.arguments)
+        except Crash as crash:
+            has_died = str(crash).startswith("died")
+            self.timeouts += not has_died
+            return Symptom((f"the process {crash}",), is_failure=has_died)
+        finally:
+            if self._probe.launches:
+                self._worker.stop()
+
+    def close(self) -> None:
+        self._worker.stop()
+
+
+class Command(Criterion):
+    """The user's shell command, which is given the two paths and exits 0 while the bug is there."""
+
+    def __init__(self, folder: Path, seconds: float | None, command: str) -> None:
+        super().__init__(folder, seconds)
+        self._command = command
+
+    def _run(self, document: str, inputs: str) -> Symptom:
+        line = ["/bin/sh", "-c", f'{self._command.strip()} "$@"', "sh", document, inputs]
+        with tempfile.TemporaryFile() as output:
+            process = subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0)
+            with _ending_group(process):
+                try:
+                    status = process.wait(self.seconds)
+                except subprocess.TimeoutExpired:
+                    self.timeouts += 1
+                    return Symptom((f"the command gave no answer in {self.seconds:g} seconds",))
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _SHOWN_OUTPUT))
+            printed = output.read().decode(errors="replace").rstrip()
+        if status == 0:
+            return Symptom(("the command exits 0",), is_failure=True)
+        return Symptom(remark=f"the command exits {status}, not 0" + (f", and prints:\n{printed}" if printed else ""))
+
+
+@contextlib.contextmanager
+def _ending_group(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Ends a command and all that it started when the block is left, or when a signal ends this process."""
+
+    def end() -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    def pass_on(number: int, _: object) -> None:
+        end()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [number for number in STOP_SIGNALS if is_main and signal.getsignal(number) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, pass_on)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        end()
+        process.wait()

@@ -1,0 +1,59 @@
+"""Writes the README of a reproducer, which is ready to paste into a bug report."""
+
+import re
+from collections.abc import Iterable
+
+from graphjson._backends.cudnn.frontend.libraries import missing_installation, versions
+from graphjson._diagnostics import abridged, listing, printable
+from graphjson._ir import Graph
+from graphjson._ir.graph import NO_BACKEND
+from graphjson._repro.data import Buffer
+from graphjson._version import __version__
+
+_MOST_KINDS = 4
+
+
+def readme(
+    graph: Graph, *, shown: str, outputs: list[Buffer], observed: list[str], engine: str | None, gpu: str | None
+) -> str:
+    """Returns the text. `shown` is the graph's listing, and `gpu` the name in device.json, if there is that file."""
+    kinds = listing(abridged(list(dict.fromkeys(node.tag for node in graph.nodes)), _MOST_KINDS))
+    sections = [
+        f"# cuDNN reproducer: {kinds}",
+        "## To reproduce",
+        _fenced(["pip install nvidia-cudnn-frontend torch safetensors", "python repro.py"], "sh"),
+        "The script uses only cudnn-frontend's Python API, PyTorch and safetensors. It prints the versions, the GPU "
+        "and the engine, and exits 1 if cuDNN builds no plan or an output is wrong."
+        + (f" It pins the engine `{engine}`." if engine else ""),
+    ]
+    if gpu:
+        sections += ["This builds the plan with no GPU and no PyTorch:", _fenced(["python repro.py device.json"], "sh")]
+    sections += [
+        "## Expected",
+        "cuDNN builds a plan, and its outputs match those in `data.safetensors`. These were computed in float64, with "
+        "each tensor rounded to its own type. The limits allow for a kernel's rounding, and leave out the elements "
+        "that cuDNN need not write. Memory that belongs to no element of an input holds NaN.",
+    ]
+    if skipped := [f"{each.key} is not compared: {each.skipped}" for each in outputs if each.skipped]:
+        sections.append(_fenced(skipped))
+    if observed:
+        sections += ["## Observed", _fenced(observed)]
+    sections += ["## The graph", _fenced(shown.splitlines()), "## Versions", _fenced(_versions(graph, gpu))]
+    return "\n\n".join(sections) + "\n"
+
+
+def _versions(graph: Graph, gpu: str | None) -> Iterable[str]:
+    if (recorded := graph._envelope.cudnn_backend_version) != NO_BACKEND:
+        major, rest = divmod(graph._envelope.cudnn_frontend_version, 10000)
+        yield f"The graph was recorded with cuDNN {recorded} and cudnn-frontend {major}.{rest // 100}.{rest % 100}."
+    libraries = [] if missing_installation() else [f"{name} {version}" for name, version in versions().items()]
+    yield f"This folder was written with {listing([f'graphjson {__version__}', *libraries])}."
+    if gpu:
+        yield f"device.json describes this GPU: {gpu}."
+
+
+def _fenced(lines: Iterable[str], language: str = "text") -> str:
+    """Returns a block of code, which no text in it can close."""
+    text = "\n".join(map(printable, lines))
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text}\n{fence}"
