@@ -89,7 +89,10 @@ def random_inputs(graph: Graph, given: Mapping[Any, Any] | None = None, *, seed:
     checked = checked_graph(graph)
     resolved = checked.require()
     with locating_errors(checked):
-        arrays, keys = generation.random_inputs(resolved, bind(resolved, given or {}), seed), keys_of(resolved)
+        arrays, keys = (
+            generation.random_inputs(resolved, bind(resolved, checked.rekeyed(given)), seed),
+            keys_of(resolved),
+        )
     return {keys[tensor]: array.copy() for tensor, array in arrays.items()}
 
 
@@ -117,11 +120,11 @@ def compare(
         GraphError: The graph is invalid, the reference cannot run it, or an array is missing or does not fit.
     """
     checked = checked_graph(graph)
-    others = (
-        None if arrays is None else Dump(name, arrays) for name, arrays in (("expected", expected), ("inputs", inputs))
-    )
+    given = {"expected": expected, "inputs": inputs}
+    others = (None if arrays is None else Dump(name, checked.rekeyed(arrays)) for name, arrays in given.items())
+    outputs = Dump("got", checked.rekeyed(got))
     with locating_errors(checked):
-        comparisons, findings, remarks = compare_dumps(checked.require(), Dump("got", got), *others, sample=sample)
+        comparisons, findings, remarks = compare_dumps(checked.require(), outputs, *others, sample=sample)
     return result_of(comparisons, [*map(str, checked.place(findings)), *remarks])
 
 
@@ -145,12 +148,12 @@ def check(
         RuntimeError: cuDNN or the GPU is missing, or failed.
     """
     checked, notes = checked_graph(graph), list[str]()
-    resolved = checked.require()
+    resolved, given = checked.require(), checked.rekeyed(inputs)
     with locating_errors(checked):
         provider = select_provider("cudnn")
         ReferenceProvider().require_support(resolved)
-        arrays = generation.random_inputs(resolved, bind(resolved, inputs or {}), seed, remark=notes.append)
-        refuse(findings := review_inputs(resolved, arrays, inputs or {}, is_launched=True))
+        arrays = generation.random_inputs(resolved, bind(resolved, given), seed, remark=notes.append)
+        refuse(findings := review_inputs(resolved, arrays, given, is_launched=True))
         with provider.start(resolved, Options(split=split)) as session:
             run = partial(session.run, poison=True)
             found = check_run(resolved, arrays, run(poisoned(resolved, arrays)), run, sample=sample)

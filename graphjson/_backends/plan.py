@@ -122,8 +122,8 @@ class Plan:
             raise ValueError("the plan is closed")
         graph = self._graph
         inputs, outputs = (
-            _from_variant_pack(inputs, graph.outputs, inputs_of(graph)),
-            _from_variant_pack(outputs, inputs_of(graph), graph.outputs),
+            _from_variant_pack(self._checked.rekeyed(inputs), graph.outputs, inputs_of(graph)),
+            _from_variant_pack(self._checked.rekeyed(outputs), inputs_of(graph), graph.outputs),
         )
         with locating_errors(self._checked):
             given = {t: inputs[key] for key, t in match_keys(graph, inputs, inputs_of(graph)).items()}

@@ -24,6 +24,7 @@ from graphjson._runtime.binding import bind, inputs_of, keys_of, match_keys, nam
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.rounding import Array
 from graphjson._values.index_checks import check_values
+from graphjson._verify import Checked
 
 #: An index, a slice, or several indices. Their order does not matter.
 Indices = int | slice | Iterable[int]
@@ -70,7 +71,9 @@ def cut(
     checked = checked_graph(graph)
     resolved = checked.require()
     with locating_errors(checked):
-        arrays = bind(resolved, {key: a for key, a in inputs.items() if not names_any(key, resolved.outputs)})
+        arrays = bind(
+            resolved, {key: a for key, a in checked.rekeyed(inputs).items() if not names_any(key, resolved.outputs)}
+        )
         if arrays:
             require_all(resolved, arrays)
             refuse(check_values(resolved, arrays))
@@ -83,7 +86,7 @@ def cut(
     named = dict(sequences=sequences, heads=heads, tokens=tokens, queries=queries, keys=keys, pages=pages)  # noqa: C408
     given = {name: wanted for name, wanted in (named | {"channels": channels}).items() if wanted is not None}
     if given or axes:
-        case = _selected(with_index_inputs(case), given, axes or {})
+        case = _selected(with_index_inputs(case), given, axes or {}, checked)
     copies = copy_into(result := Graph(), case.graph, reachable(case.graph, peer_stats=True))
     for tensor in copies.values():
         tensor._owner = result
@@ -91,10 +94,12 @@ def cut(
     return result, {names[t]: case.inputs[t].copy() for t in inputs_of(case.graph) if t in case.inputs}
 
 
-def _selected(case: Case, named: Mapping[str, Indices], others: Mapping[tuple[Any, int], Indices]) -> Case:
+def _selected(
+    case: Case, named: Mapping[str, Indices], others: Mapping[tuple[Any, int], Indices], checked: Checked
+) -> Case:
     axes, selection = Axes(case.graph), dict[Factor, list[int]]()
     free = {factor for dimension in axes.dimensions() for factor in dimension.factors}
-    for name, axis, wanted in (*_named_axes(case, named), *_other_axes(case, others)):
+    for name, axis, wanted in (*_named_axes(case, named), *_other_axes(case, others, checked)):
         chosen = covering(axes.of(axis), wanted)
         if len(set(wanted)) < extent_of(axis) and not (chosen and free.issuperset(chosen)):
             help = "Cut the tensor that its extent follows from, or first cut away the node that fixes it."
@@ -148,11 +153,13 @@ def _of_attention(node: Node, name: str, wanted: Indices) -> Iterator[tuple[Exte
         yield from ((axis, _listed(name, wanted, extent_of(axis))) for axis in table[name])
 
 
-def _other_axes(case: Case, axes: Mapping[tuple[Any, int], Indices]) -> Iterator[tuple[str, Extent, list[int]]]:
+def _other_axes(
+    case: Case, axes: Mapping[tuple[Any, int], Indices], checked: Checked
+) -> Iterator[tuple[str, Extent, list[int]]]:
     for key, wanted in axes.items():
         if not isinstance(key, tuple) or len(key) != 2:
             raise wrong_value("a key of axes", key, "a tensor, its name or its uid, and then an axis")
-        (tensor,) = match_keys(case.graph, key[:1], case.graph.tensors, "operand").values()
+        (tensor,) = match_keys(case.graph, [checked.counterpart(key[0])], case.graph.tensors, "operand").values()
         (position,) = _listed(f"the axis of {label(tensor)}", integer("an axis", key[1]), len(tensor.dim))
         name = f"axis {position} of {label(tensor)}"
         yield name, (tensor, position), _listed(name, wanted, tensor.dim[position])

@@ -1,6 +1,8 @@
 """Works out which axes of a graph are cut together, from the named axes of its ops and a few rules for the rest."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -16,12 +18,13 @@ from graphjson._ops.attention import Attention, mx_block, page_tables
 from graphjson._ops.attention.ports import KEYS
 from graphjson._ops.block_scale import BlockScaling
 from graphjson._ops.convolution import Convolution, Resample
-from graphjson._ops.layout import Concatenate, Reshape, Slice
+from graphjson._ops.layout import Concatenate, PackedView, Reshape, Slice, packed_view
 from graphjson._ops.matmul import TOKEN, TOKEN_INDEX, MoeGroupedMatmul
 from graphjson._ops.rope import Rotation
 from graphjson._passes.resize.extents import Extent
 from graphjson._passes.resize.rules import scale_multiple
 from graphjson._reduce.factors import Factor, Selection, fix, indices, leaves, unify
+from graphjson._runtime.ragged import token_stride
 from graphjson._runtime.rounding import Array
 
 
@@ -82,6 +85,8 @@ class Axes:
         for image, window in reversed(self._windows):
             if len(self.of(image)) != 1 or len(self.of(window.result)) > 1 or self.of(image)[0].is_fixed:
                 fix(self.of(image) + self.of(window.result))
+        #: The axes of packed tokens, each with a view whose sequences it follows.
+        self.packed_tokens = self._tie_packed_views()
 
     def of(self, axis: Extent) -> list[Factor]:
         return leaves([self._factors.setdefault(axis, Factor(extent_of(axis)))])
@@ -110,7 +115,7 @@ class Axes:
 
     def dimensions(self) -> list[Dimension]:
         """Returns everything that can be cut: what attention names, and then the other axes from the longest down."""
-        images = {factor for image, _ in self._windows for factor in self.of(image)}
+        following = {factor for image, _ in self._windows for factor in self.of(image)} | self.packed_tokens.keys()
         found: dict[frozenset[Factor], Dimension] = {}
         attention = [each for node in self.graph.nodes if node.op.is_attention for each in self._of_attention(node)]
         axes = [(tensor, axis) for tensor in self.graph.tensors for axis in range(len(tensor.dim))]
@@ -123,7 +128,7 @@ class Axes:
             )
         ]
         for dimension in attention + sorted(others, key=lambda each: -each.factors[0].extent):
-            if not any(factor.is_fixed or factor in images for factor in dimension.factors):
+            if not any(factor.is_fixed or factor in following for factor in dimension.factors):
                 found.setdefault(frozenset(dimension.factors), dimension)
         return list(found.values())
 
@@ -185,6 +190,8 @@ class Axes:
             yield from self._attention(node)
         elif isinstance(op, Convolution | Resample):
             yield from self._sliding(op, node)
+        elif view := packed_view(node):
+            yield from ((view.packed, 0), (view.ragged, 0), (view.ragged, 2))
         elif isinstance(op, Reshape):
             yield from self._reshape(op, node)
         elif isinstance(op, Slice):
@@ -211,6 +218,23 @@ class Axes:
                 yield node["Output"], 1
         for _, offsets in connected(node, Role.GROUP_OFFSETS):
             self._groups(node, offsets)
+
+    def _tie_packed_views(self) -> dict[Factor, PackedView]:
+        """Views of the same tokens must keep the same sequences. Where the tokens cannot follow those, none is cut."""
+        groups: dict[tuple[Factor, ...], list[PackedView]] = defaultdict(list)
+        for view in filter(None, map(packed_view, self.graph.nodes)):
+            groups[tuple(self.of((view.packed, 0)))].append(view)
+        following = {}
+        for tokens, views in groups.items():
+            batches = {(t.ragged_offset, t.dim[::2], t.ragged_offset_multiplier / token_stride(t)) for _, t in views}
+            axes = [[factor for axis in (0, 2) for factor in self.of((t, axis))] for _, t in views]
+            if len(batches) == len(tokens) == 1 and not tokens[0].is_fixed:
+                following[tokens[0]] = views[0]
+                for other in axes[1:]:
+                    unify(axes[0], other)
+            else:
+                fix(chain(tokens, *axes))
+        return following
 
     def _groups(self, node: Node, offsets: Tensor) -> None:
         """Lets offsets that close with the last group's end follow the groups. Several groups to an expert stay."""
@@ -264,11 +288,7 @@ class Axes:
     def _reshape(self, op: Reshape, node: Node) -> Iterator[Extent]:
         both, is_logical = (node["X"], node["Y"]), op.reshape_mode == "LOGICAL"
         is_packed = all(same_layout(t.dim, t.stride, packed(t.dim, nesting(t))) for t in both)
-        if (
-            (is_logical or is_packed)
-            and not any(t.ragged_offset for t in both)
-            and len({prod(t.dim) for t in both}) == 1
-        ):
+        if (is_logical or is_packed) and len({prod(t.dim) for t in both}) == 1:
             sides = [[(t, axis) for axis in (range(len(t.dim)) if is_logical else nesting(t))] for t in both]
             unify(*([factor for axis in side for factor in self.of(axis)] for side in sides))
             yield from sides[0] + sides[1]

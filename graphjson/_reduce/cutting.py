@@ -19,6 +19,7 @@ from graphjson._passes.resize.rules import set_attributes
 from graphjson._reduce.axes import Axes, keys_axis
 from graphjson._reduce.case import Case, Draft
 from graphjson._reduce.factors import Selection
+from graphjson._reduce.packed_tokens import tokens_in_use, with_packed_tokens
 from graphjson._reduce.pages import repage
 from graphjson._runtime.rounding import Array
 from graphjson._runtime.sides import attentions, rows_in_use, sides_of
@@ -29,7 +30,7 @@ _OVERRIDDEN = {M_OVERRIDE: ("A", -2), N_OVERRIDE: ("B", -1), K_OVERRIDE: ("A", -
 
 def select(case: Case, axes: Axes, selection: Selection) -> Case:
     """Returns the case with only the selected indices. Raises GraphError if that is not valid."""
-    draft, selection = Draft(case), axes.completed(selection)
+    draft, selection = Draft(case), with_packed_tokens(case, axes, axes.completed(selection))
     kept = {t: [axes.kept((t, axis), selection) for axis in range(len(t.dim))] for t in case.graph.tensors}
     paged = [node for node in case.graph.nodes if page_tables(node) and axes.can_repage(node)]
     origins = dict(case.origins)
@@ -130,4 +131,7 @@ def tightened(case: Case, lengths: Mapping[Tensor, list[int]] | None = None) -> 
     for tensor, sequences in draft.sequences.items():
         counts = [*draft.rows[tensor], 0]
         draft.sequences[tensor] = [sequence[:, :count] for sequence, count in zip(sequences, counts, strict=True)]
-    return draft.finish()
+    tight = draft.finish()
+    axes = Axes(tight.graph)
+    tokens = {factor: tokens_in_use(view, case, tight) for factor, view in axes.packed_tokens.items()}
+    return select(tight, axes, tokens) if tokens else tight

@@ -1,7 +1,9 @@
 """Checks a graph, and fills in what it leaves to inference."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from graphjson._diagnostics import Diagnostic, Finding, GraphError, any_error, listing, quote
 from graphjson._diagnostics.rules import structure as rules
@@ -32,6 +34,17 @@ class Checked:
         if not self.is_valid:
             raise GraphError(self.diagnostics())
         return self.analysis.resolved
+
+    def counterpart(self, key: Any) -> Any:
+        """Returns the resolved copy of a caller's tensor, which may have no name or uid, and any other key as it is."""
+        return self._copies.get(key, key) if isinstance(key, Tensor) else key
+
+    def rekeyed(self, arrays: Mapping[Any, Any] | None) -> dict[Any, Any]:
+        return {self.counterpart(key): array for key, array in (arrays or {}).items()}
+
+    @cached_property
+    def _copies(self) -> dict[object, object]:
+        return {original: copy for copy, original in self.analysis.origins().items()}
 
     def diagnostics(self, more: Iterable[Finding] = ()) -> list[Diagnostic]:
         """Locates every finding in the document, along with `more` findings about the resolved graph."""

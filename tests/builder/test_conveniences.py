@@ -171,3 +171,15 @@ def test_float_intermediates_beside_16_bit_weights_are_a_warning():
 def test_compiling_such_a_graph_for_the_gpu_warns():
     with pytest.warns(RuntimeWarning, match="GJ320"):
         graphjson.compile(two_layers(), backend="cudnn").close()
+
+
+def test_a_tensor_with_no_name_or_uid_is_a_key():
+    g = Graph()
+    a, b = g.tensor([2]), g.tensor([2])
+    difference, inputs = g.output(a - b), {b: np.ones(2), a: np.full(2, 3.0)}
+
+    graphjson.compile(g, backend="reference")(inputs, {difference: (got := np.zeros(2, np.float32))})
+
+    assert got.tolist() == [2, 2] and graphjson.compare(g, {difference: got}, inputs=inputs).matches
+    assert graphjson.random_inputs(g, {a: [5, 6]})["1"].tolist() == [5, 6]
+    assert graphjson.cut(g, inputs, axes={(a, 0): 1})[1]["1"].tolist() == [3]
