@@ -47,7 +47,7 @@ generate: $(VENV)/.dev
 
 test-cudnn: $(VENV)/.gpu $(COMPAT)/cuda-compat $(OLDEST)/nvidia
 	$(WITH_CUDNN) $(BIN)/pytest -n auto -m "cudnn and not gpu and not torch"
-	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n auto -m "cudnn and not gpu and not torch"
+	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n auto -m "cudnn and not gpu and not torch and not fetches"
 
 test-simulated: $(SIMULATED)/.installed $(COMPAT)/cuda-compat
 	GRAPHJSON_REQUIRE_GPU=1 $(WITH_CUDNN) $(SIMULATED)/bin/pytest -p tests.simulated.plugin -n auto $(GPU_TESTS)

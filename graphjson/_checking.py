@@ -104,7 +104,7 @@ def compare(
     inputs: Mapping[Any, Any] | None = None,
     sample: bool = False,
 ) -> CheckResult:
-    """Holds outputs from anywhere to the reference, or to other outputs, as `graphjson compare` does. It needs no GPU.
+    """Compares outputs from anywhere with the reference, or with other outputs, as `graphjson compare` does.
 
     Args:
         graph: The graph that the outputs are meant to be of.
@@ -131,7 +131,7 @@ def compare(
 def check(
     graph: Graph, inputs: Mapping[Any, Any] | None = None, *, seed: int = 0, sample: bool = False, split: bool = True
 ) -> CheckResult:
-    """Runs a graph on cuDNN and holds its outputs to the reference, as `graphjson run --check` does.
+    """Runs a graph on cuDNN and compares its outputs with the reference, as `graphjson run --check` does.
 
     Args:
         graph: The graph.
@@ -163,7 +163,7 @@ def check(
 def check_run(
     graph: Graph, inputs: Arrays, got: Arrays, run: Callable[[Arrays], Arrays], *, sample: bool
 ) -> CheckResult:
-    """Holds the outputs of a run to the reference, and runs again to see whether NaN in the padding reaches them."""
+    """Compares a run with the reference, and runs again to see whether NaN in the padding reaches the outputs."""
     comparisons, reached = check_outputs(graph, inputs, got, sample=sample), reached_by_padding(graph, inputs, got, run)
     reaches = f"{named(reached)}, so those rows must be finite" if reached else "no output"
     return result_of(comparisons, [] if reached is None else [f"NaN in the rows past the lengths reaches {reaches}"])

@@ -88,8 +88,7 @@ def torch(request):
         return
     from tests.simulated import pytorch
 
-    pytorch.install()
-    with pytorch.OnTheSimulatedDevice():
+    with pytorch.posing_as_cuda():
         yield module
 
 

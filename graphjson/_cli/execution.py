@@ -5,7 +5,6 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from graphjson._backends.cudnn.frontend.engine_names import EngineName
 from graphjson._backends.plan import locating_errors
 from graphjson._cli import UsageError
 from graphjson._cli.paths import open_document
@@ -30,6 +29,8 @@ def add_no_split(parser: argparse.ArgumentParser) -> None:
 
 def add_engine(parser: argparse.ArgumentParser, *, or_all: bool = False) -> None:
     def checked(text: str) -> str:
+        from graphjson._backends.cudnn.frontend.engine_names import EngineName  # the reference needs nothing of cuDNN's
+
         try:
             return text if or_all and text == "all" else str(EngineName.parse(text))
         except ValueError as error:

@@ -10,7 +10,7 @@ COMMANDS = {
     "validate": "Report every error in documents; needs no GPU.",
     "fmt": "Lay documents out for review, keeping their JSON value.",
     "run": "Execute a document on cuDNN or on the NumPy reference.",
-    "compare": "Hold outputs from anywhere to the reference, or to each other; needs no GPU.",
+    "compare": "Compare outputs from anywhere with the reference, or with each other; needs no GPU.",
     "reduce": "Shrink a graph and its inputs together while they still fail.",
     "repro": "Write a script that reproduces a failure without graphjson.",
     "support": "Say which GPUs and versions of cuDNN build documents; needs no GPU.",

@@ -161,7 +161,7 @@ def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: Path, se
 
 def _size(case: Case) -> str:
     sizes = (case.inputs[t].size if t in case.inputs else element_count(t) for t in inputs_of(case.graph))
-    return f"{counted(len(case.graph.nodes), 'node')} with {sum(sizes):,} input elements"
+    return f"{counted(len(case.graph.nodes), 'node')} with {counted(sum(sizes), 'input element')}"
 
 
 def _kept(case: Case) -> str:

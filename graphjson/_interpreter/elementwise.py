@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
+from graphjson._interpreter.error_function import erf, erfc, exact_erf, exact_erfc
 from graphjson._interpreter.kernels import KERNELS, Kernel, Refusal, Values, axes_to_fold, kernel
-from graphjson._ir import Dims, Node
+from graphjson._ir import Dims, Node, Tensor
+from graphjson._ir.dtypes import INTEGERS
 from graphjson._ops.common import Y
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import GROUP_OFFSET, CustomReduction, Reduction
@@ -19,48 +21,21 @@ from graphjson._runtime.rounding import Array, generator, is_whole
 Function = Callable[..., Array]
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
-#: Past this, erfc is below 1e-295.
-_ERFC_VANISHES = 26
-
-
-@cache
-def _erfc_series() -> Array:
-    """Fits a polynomial in t = (z - 4) / (z + 4) to erfc(z) * exp(z * z) * (z + 4), which is smooth."""
-
-    def smooth(t: Array) -> Array:
-        return np.array([math.erfc(z) * math.exp(z * z) * (z + 4) for z in 4 * (1 + t) / (1 - t)])
-
-    last = (_ERFC_VANISHES - 4) / (_ERFC_VANISHES + 4)
-    series = np.polynomial.Chebyshev.interpolate(smooth, 18, (-1, last)).convert(kind=np.polynomial.Polynomial)
-    return np.asarray(series.coef[::-1])
-
-
-def _erfc(x: Array) -> Array:
-    """NumPy lacks it, and calling `math.erfc` for each element is five times slower. It is good to 13 digits."""
-    z = np.minimum(np.abs(x), 2 * _ERFC_VANISHES)
-    divisor = z + 4
-    t = (z - 4) / divisor
-    total = np.zeros(t.shape)
-    for coefficient in _erfc_series():
-        total *= t
-        total += coefficient
-    total *= np.exp(-z * z) / divisor
-    # For a negative x this is 2 - total, with no branch for each element.
-    return np.asarray(np.copysign(total, x) + 2.0 * np.signbit(x))
-
-
-def _erf(x: Array) -> Array:
-    """Near 0, where 1 - erfc(x) would lose its digits, the Taylor series takes over."""
-    taylor = np.polyval([1 / 216, -1 / 42, 1 / 10, -1 / 3, 1], x * x) * x * (2 / math.sqrt(math.pi))
-    return np.where(np.abs(x) < 0.08, taylor, 1 - _erfc(x))
 
 
 def _sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-1.0 * x)))
 
 
-def _normal_cdf(x: Array) -> Array:
-    return _erfc(x / -math.sqrt(2)) / 2
+def _modes_with(erf: Function, erfc: Function) -> dict[str, Function]:
+    def normal_cdf(x: Array) -> Array:
+        return erfc(x / -math.sqrt(2)) / 2
+
+    return {
+        "ERF": erf,
+        "GELU_FWD": lambda x: x * normal_cdf(x),
+        "GELU_BWD": lambda dy, x: dy * (normal_cdf(x) + x * np.exp(x**2.0 / -2) / math.sqrt(2 * math.pi)),
+    }
 
 
 def _gelu_gate(x: Array) -> Array:
@@ -110,7 +85,6 @@ _MODES: dict[str, Function] = {
     "SIN": np.sin,
     "COS": np.cos,
     "TAN": np.tan,
-    "ERF": _erf,
     "ADD": np.add,
     "SUB": np.subtract,
     "MUL": np.multiply,
@@ -142,19 +116,21 @@ _MODES: dict[str, Function] = {
     "SOFTPLUS_BWD": lambda dy, x, beta=1: dy * _sigmoid(beta * x),
     "SWISH_FWD": lambda x, beta=1: x * _sigmoid(beta * x),
     "SWISH_BWD": lambda dy, x, beta=1: dy * _swish_slope(x, beta),
-    "GELU_FWD": lambda x: x * _normal_cdf(x),
-    "GELU_BWD": lambda dy, x: dy * (_normal_cdf(x) + x * np.exp(x**2.0 / -2) / math.sqrt(2 * math.pi)),
+    **_modes_with(erf, erfc),
     "GELU_APPROX_TANH_FWD": lambda x: x * _gelu_gate(x),
     "GELU_APPROX_TANH_BWD": lambda dy, x: dy * _gelu_tanh_slope(x),
 }
+_EXACT_MODES = _MODES | _modes_with(exact_erf, exact_erfc)
 
 
-def _apply(op: Pointwise, operands: list[Array], sequence: int = 0) -> Array:
+def _apply(op: Pointwise, result: Tensor, operands: list[Array], sequence: int = 0) -> Array:
     if op.mode == "GEN_INDEX":
         shape, axis = operands[0].shape, op.axis or 0
         return np.broadcast_to(np.indices(shape, sparse=True)[axis] + (sequence if axis == 0 else 0), shape)
     parameters = {name.split("_", 1)[1]: value for name, value in op.parameters().items()}
-    return _MODES[op.mode](*operands, **parameters)
+    # Only DOUBLE and a truncation to an integer can show the last digits.
+    shows_digits = result.data_type in ("DOUBLE", *INTEGERS) or operands[0].dtype.kind != "f"
+    return (_EXACT_MODES if shows_digits else _MODES)[op.mode](*operands, **parameters)
 
 
 @kernel(
@@ -165,9 +141,9 @@ def _apply(op: Pointwise, operands: list[Array], sequence: int = 0) -> Array:
 def pointwise(op: Pointwise, node: Node, x: Values) -> Values:
     operands, result = [x[port] for port in sorted(node.inputs)], node["OUT_0"]
     if result.ragged_offset is None:
-        return {"OUT_0": _apply(op, operands)}
+        return {"OUT_0": _apply(op, result, operands)}
     sequences = ([each[n][None] if isinstance(each, list) else each for each in operands] for n in range(result.dim[0]))
-    return {"OUT_0": [_apply(op, sequence, n)[0] for n, sequence in enumerate(sequences)]}
+    return {"OUT_0": [_apply(op, result, sequence, n)[0] for n, sequence in enumerate(sequences)]}
 
 
 def _sum(x: Array, axes: Dims) -> Array:

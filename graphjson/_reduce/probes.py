@@ -39,7 +39,7 @@ class Symptom(NamedTuple):
 
 
 def mismatch(document: str, inputs: str, engine: str | None) -> Symptom:
-    """Holds cuDNN's outputs for the graph as it is written to the reference's."""
+    """Compares cuDNN's outputs for the graph as it is written with the reference's."""
     graph = resolve(load(document))
     arrays = bind(graph, read_tensors(inputs))
     try:

@@ -19,6 +19,8 @@ def check_widened_weights(graph: Graph) -> Iterator[Finding]:
     uses = Uses(graph.nodes if products else ())
     for node in products:
         data = [tensor for port, tensor in connected(node, Role.DATA) if port in node.inputs]
+        if len(products) == 1 and all(isinstance(other.op, Pointwise) for other in uses.backward_slice(data)[0]):
+            continue  # cuDNN fuses such a prologue into its product
         if any(tensor.data_type == "FLOAT" and _is_intermediate(tensor, uses) for tensor in data):
             for _, tensor in connected(node, Role.WEIGHT):
                 while (view := uses.producer(tensor)) and view.op.is_view:
@@ -29,8 +31,8 @@ def check_widened_weights(graph: Graph) -> Iterator[Finding]:
         first, node = next(iter(weights.items()))
         names, size = listing(abridged(list(map(label, weights)), _MOST_NAMED)), 4 * sum(map(element_count, weights))
         message = (
-            f"its other operand is a FLOAT intermediate, so the product runs in FLOAT. Every call copies the "
-            f"{first.data_type} weights {names} to FLOAT, which writes {size:,} bytes"
+            "its other operand is a FLOAT intermediate, so the product runs in FLOAT. At every call, graphjson copies "
+            f"the {first.data_type} weights {names} to FLOAT, which writes {size:,} bytes"
         )
         help = f'Set intermediate_data_type="{first.data_type}" on the graph. Sums are still taken in the compute type.'
         yield report(shapes.WIDENED_WEIGHTS, node, "tag", message, help)

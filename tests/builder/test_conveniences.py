@@ -167,6 +167,12 @@ def test_float_intermediates_beside_16_bit_weights_are_a_warning():
     assert graphjson.validate(two_layers(intermediate_data_type="BFLOAT16")) == []
 
 
+def test_a_prologue_that_cudnn_fuses_draws_no_such_warning():
+    g = Graph(io_data_type="HALF")
+    g.output(g.conv_fprop(g.relu(g.tensor([2, 8, 4, 4], layout="NHWC")), g.tensor([8, 8, 1, 1], layout="NHWC")))
+    assert graphjson.validate(g) == []
+
+
 @pytest.mark.gpu
 def test_compiling_such_a_graph_for_the_gpu_warns():
     with pytest.warns(RuntimeWarning, match="GJ320"):

@@ -1,4 +1,3 @@
-import re
 import runpy
 import sys
 
@@ -6,7 +5,7 @@ import pytest
 
 import graphjson
 from tests.builder.test_editing import attention
-from tests.support import ROOT, cli
+from tests.support import ROOT
 
 PRINTED = {
     "packed_llama_block": "(190, 256)\n(256, 256)\n(101, 256)\n",
@@ -30,11 +29,3 @@ def test_example(script, monkeypatch, capsys):
     runpy.run_path(str(script), run_name="__main__")
 
     assert capsys.readouterr().out.startswith(PRINTED[script.stem])
-
-
-def test_the_manuals_code_runs_as_written():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "building.md").read_text(encoding="utf-8"), re.DOTALL)
-
-    exec("\n".join(blocks), {})
-
-    assert cli("run", "small.json", "--backend", "reference").status == 0

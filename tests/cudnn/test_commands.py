@@ -152,7 +152,7 @@ def test_doctor_says_what_works():
 def test_compile_writes_a_plan_that_only_its_graph_accepts(tmp_path):
     result = cli("compile", path_of("rope_sdpa"), "--target", "h100", "-o", tmp_path / "a.plan")
     assert result.status == 0
-    assert "1. generated kernel: ROPE" in result.out
+    assert "1. generated kernel: node 0 ROPE" in result.out
     assert "2. cuDNN engine" in result.out
     refused = cli("run", RAGGED, "--plan", tmp_path / "a.plan")
     assert refused.status == 1

@@ -184,7 +184,7 @@ def test_the_report_says_where_each_node_went_and_why():
     assert first.startswith("  1. cuDNN engine eng")
     assert first.endswith("MATMUL (on its own)")
     assert second == (
-        "  2. generated kernel: POINTWISE, POINTWISE "
+        "  2. generated kernel: node 1 POINTWISE, node 2 POINTWISE "
         "(cuDNN's results are unchecked for a broadcast of [2, 1, 1] to [2, 8, 8])"
     )
 

@@ -86,7 +86,7 @@ def backward(key_heads=2, key_stride=None, **totals):
 def placed(q=(0, 3, 8), k=(0, 3, 8), s=(0, 3, 8), key_stride=32):
     """Sequences of 3 and 5 tokens, which start at these tokens."""
     offsets = {"q_offsets": np.multiply(q, 32), "k_offsets": np.multiply(k, key_stride), "s_offsets": np.multiply(s, 2)}
-    return {"lengths": [3, 5]} | offsets
+    return {name: np.int32(values) for name, values in ({"lengths": [3, 5]} | offsets).items()}
 
 
 def drawn(graph, given):

@@ -127,7 +127,7 @@ def test_a_picture_past_the_limit_is_refused(monkeypatch, tmp_path):
 
 def test_the_picture_in_the_docs_is_current():
     drawn = cli("show", path_of("sdpa_ragged_shared_offset"), "--format", "svg").out
-    assert (ROOT / "docs/ragged-attention.svg").read_text(encoding="utf-8") == drawn
+    assert (ROOT / "docs/images/ragged-attention.svg").read_text(encoding="utf-8") == drawn
 
 
 @pytest.mark.parametrize(

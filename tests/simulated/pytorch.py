@@ -6,6 +6,7 @@ A capture does not record them.
 
 import contextlib
 
+import pytest
 import torch
 from cuda.bindings import driver
 from torch.overrides import TorchFunctionMode
@@ -85,17 +86,23 @@ class OnTheSimulatedDevice(TorchFunctionMode):
         return function(*args, **{key: value for key, value in (kwargs or {}).items() if key != "device"})
 
 
-def install():
-    vars(torch.cuda).update(
-        Stream=Stream,
-        stream=_on_stream,
-        CUDAGraph=CUDAGraph,
-        graph=_capturing,
-        current_stream=lambda device=None: _current[-1],
-        get_device_name=lambda device=None: "simulated H100",
-        is_initialized=lambda: True,
-        synchronize=GPU.run_all,
-        _sleep=lambda cycles: None,
-    )
-    torch.Tensor.__dlpack__, torch.Tensor.__dlpack_device__ = _export, lambda tensor: (CUDA, 0)
-    torch.from_dlpack, torch.Tensor.cuda = _import, _to_the_device
+@contextlib.contextmanager
+def posing_as_cuda():
+    """Ends with the test, since other tests need PyTorch's tensors to be on the CPU."""
+    cuda = {
+        "Stream": Stream,
+        "stream": _on_stream,
+        "CUDAGraph": CUDAGraph,
+        "graph": _capturing,
+        "current_stream": lambda device=None: _current[-1],
+        "get_device_name": lambda device=None: "simulated H100",
+        "is_initialized": lambda: True,
+        "synchronize": GPU.run_all,
+        "_sleep": lambda cycles: None,
+    }
+    tensor = {"__dlpack__": _export, "__dlpack_device__": lambda tensor: (CUDA, 0), "cuda": _to_the_device}
+    with pytest.MonkeyPatch.context() as patch, OnTheSimulatedDevice():
+        for owner, members in ((torch.cuda, cuda), (torch.Tensor, tensor), (torch, {"from_dlpack": _import})):
+            for name, member in members.items():
+                patch.setattr(owner, name, member)
+        yield

@@ -46,6 +46,12 @@ def nchw(doc):
 RECENT = envelope(cudnn_backend_version="9.29.0")
 
 
+def chained(doc):
+    """Makes the second matmul of SwiGLU read the activation, in place of the graph's input."""
+    doc["nodes"][2]["inputs"]["A"] = doc["nodes"][1]["outputs"]["OUT_0"]
+    on_port(doc, "B", 2).update(dim=[1, 32, 32], stride=[1024, 1, 32])
+
+
 def context(**keys):
     return lambda doc: doc["context"].update(keys)
 
@@ -254,6 +260,7 @@ CASES = {
     "ragged before 9.18.1": ("sdpa_ragged_shared_offset", [envelope(cudnn_backend_version="9.17.0")], "GJ515 /nodes/0/tag"),
     "window with no right bound": ("sdpa_sliding_window", [node(right_bound=None), RECENT], "GJ516 /nodes/0/left_bound"),
     "causal decode": ("sdpa_composite", [extent("Q O Stats", 2, 1), node(right_bound=0)], "GJ517 /nodes/0/diagonal_alignment"),
+    "16-bit weights after a FLOAT intermediate": ("matmul_swiglu", [chained], "GJ320 /nodes/2/tag"),
     "angles for each sequence": ("rope", [extent("FREQS", 0, 32), RECENT], "GJ310 /nodes/0/inputs/FREQS"),
     "NCHW with an inferred result": ("conv_fprop", [nchw, tensor("Y", stride=[])], "GJ214 /tensors/2/stride"),
     "batch 65536": ("sdpa", [extent("Q K V O", 0, 65536)], "GJ508 /nodes/0/inputs/Q"),

@@ -1,6 +1,7 @@
-"""The criterion: each row of an output, in segments of at most 128 elements, is held to a limit of its own.
+"""The criterion: each row of an output, in segments of at most 128 elements, has a limit of its own.
 
-docs/comparing.md gives the formula. The work is done a block at a time, and leaves a few numbers for each segment.
+docs/reference/criterion.md gives the formula. The work is done a block at a time, and leaves a few numbers for each
+segment.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
 """The table of cuDNN's known bugs and limits, and what it says of a graph.
 
-`validate` warns from it, the compiler's allowlist avoids its wrong results, and docs/known-bugs.md is written from it.
+`validate` warns from it, the compiler's allowlist avoids its wrong results, and its page in docs/ is written from it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Gives the device profiles that graphjson ships. docs/support.md cites the source of each figure."""
+"""Gives the device profiles that graphjson ships. docs/reference/gpus-and-versions.md cites their sources."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Follows docs/bug-reports.md on the simulated device, with a NaN planted in its kernels."""
+"""Follows docs/guides/file-a-bug.md on the simulated device, with a NaN planted in its kernels."""
 
 import re
 import runpy
@@ -13,7 +13,7 @@ from graphjson._reduce.criteria import InWorker
 from graphjson._support.isolation import Worker
 from tests.support import FIXTURES, ROOT, cli
 
-PAGE = (ROOT / "docs/bug-reports.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/guides/file-a-bug.md").read_text(encoding="utf-8")
 
 
 def faulty(execute):
