@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         sys.stdout.write(as_markdown(found) if arguments.format == "markdown" else as_text(found))
 
-    statuses = [verdict.status for verdict in found]
+    statuses = [each.verdict for each in found]
     outcome = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses))) or "no verdicts"
     failed = not all(checked.is_valid for checked in documents.values())
     if baseline is not None:

@@ -14,7 +14,7 @@ from graphjson._serde.writer import serialize
 
 #: The enumerations that are not named as their keyword is. That of `mode` is named after the method.
 _ENUMERATIONS = {"compute_data_type": "data_type", "implementation": "attention_implementation"}
-_RESERVED = frozenset({"graph", "options", "defaults", "cudnn", "dict", "float", "slice", *keyword.kwlist})
+_RESERVED = frozenset({"graph", "options", "defaults", "cudnn", "os", "dict", "float", "slice", *keyword.kwlist})
 _DEFAULTS = ("CROSS_CORRELATION", "TOP_LEFT")
 _LONGEST_VARIABLE = 24
 

@@ -1,5 +1,6 @@
 """Writes repro.py, and makes sure that its `build` gives the graph."""
 
+import os
 import warnings
 from collections.abc import Callable
 from importlib.resources import files
@@ -27,20 +28,28 @@ from graphjson._verify import check
 
 #: The frontend's methods take no argument for these attributes.
 _ONLY_IN_JSON = ("elu_alpha", "softplus_beta", "is_deterministic")
+_THRESHOLD_VARIABLE = "CUDNN_RESCALE_THRESHOLD"
 
 
 def build_lines(graph: Graph) -> list[str]:
     """Returns the body of `build`, or raises RunError. It is tried out if cudnn-frontend is installed."""
     refuse(finding for node in graph.nodes if (finding := _obstacle(node)))
+    settings = _environment(graph)
     if missing_installation():
         needs_reader = any(has(n, *OVERRIDES) or any(map(vars(n.op).get, _ONLY_IN_JSON)) for n in graph.nodes)
-        return reading(graph) if needs_reader and is_readable(graph) else building(graph)
-    if not (lost := _lost(graph, lines := building(graph))):
+        return settings + (reading(graph) if needs_reader and is_readable(graph) else building(graph))
+    if not (lost := _lost(graph, lines := settings + building(graph))):
         return lines
-    if is_readable(graph) and not _lost(graph, lines := reading(graph)):
+    if is_readable(graph) and not _lost(graph, lines := settings + reading(graph)):
         return lines
     messages = (f"cudnn-frontend's Python API would change the graph: {change}" for change in lost)
     raise RunError(legacy.NO_COUNTERPART.at(None, (), message) for message in messages)
+
+
+def _environment(graph: Graph) -> list[str]:
+    """Returns the lines that set the one attribute which the frontend takes from the environment."""
+    thresholds = [value for node in graph.nodes if (value := vars(node.op).get("rescale_threshold")) is not None]
+    return [f'os.environ["{_THRESHOLD_VARIABLE}"] = "{value:.9g}"' for value in thresholds[:1]]
 
 
 def _obstacle(node: Node) -> Finding | None:
@@ -56,11 +65,16 @@ def _lost(graph: Graph, body: list[str]) -> list[str]:
     namespace: dict[str, Any] = {"__name__": "repro"}
     exec(script(graph, body, [], None), namespace)  # the document's text is only ever a literal in it
     build: Callable[..., Any] = namespace["build"]
+    ours = os.environ.pop(_THRESHOLD_VARIABLE, None)  # only the script's own setting may count
     try:
         with warnings.catch_warnings(action="ignore"):
             rebuilt = from_pygraph(build(**load_target("h100").graph_arguments))
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         return [str(error).partition("\n")[0]]
+    finally:
+        os.environ.pop(_THRESHOLD_VARIABLE, None)
+        if ours is not None:
+            os.environ[_THRESHOLD_VARIABLE] = ours
     return list(map(str, differences(graph, check(rebuilt).analysis.resolved)))
 
 
@@ -83,11 +97,12 @@ def script(graph: Graph, body: list[str], outputs: list[Buffer], engine: str | N
         for each in outputs
     }
     return Template(files(__package__).joinpath("script.py.txt").read_text(encoding="utf-8")).substitute(
+        os="import os\n" * any(line.startswith("os.environ") for line in body),
         inputs=_entries({keys[tensor]: tensor.uid for tensor in inputs}),
         on_host=literal([keys[tensor] for tensor in inputs if tensor.is_pass_by_value]),
         outputs=_entries(views),
         body=_indented(body),
-        planning=_indented(planning),
+        planning=_indented([f"    {line}" for line in planning]),
         prefix=literal(prefix),
         no_plan=literal(no_plan),
     )

@@ -65,9 +65,9 @@ def test_an_upgrade_is_compared_with_the_newest_earlier_version():
 def test_a_version_too_old_to_ask_is_answered_from_the_table():
     graphs = [path_of("sdpa_paged"), graphjson.load(SDPA), FIXTURES / "mistakes/matmul-k-mismatch.json"]
     paged, plain, invalid = support(graphs, targets="a100", cudnn="9.4")
-    assert (paged.status, paged.needs_cudnn, paged.cudnn) == ("refused", "9.5", "9.4.0")
-    assert (plain.document, plain.status) == ("graph 1", "unknown")
-    assert (invalid.status, "GJ301" in invalid.reason) == ("refused", True)
+    assert (paged.verdict, paged.needs_cudnn, paged.cudnn) == ("refused", "9.5", "9.4.0")
+    assert (plain.file, plain.verdict) == ("graph 1", "unknown")
+    assert (invalid.verdict, "GJ301" in invalid.reason) == ("refused", True)
 
 
 def test_the_baseline_fails_only_when_a_verdict_gets_worse(tmp_path):
@@ -77,6 +77,7 @@ def test_the_baseline_fails_only_when_a_verdict_gets_worse(tmp_path):
     for version in ("9.4", "9.5"):
         saved = result(version, "--format", "json")
         assert saved.status == 0
+        assert {"file", "target", "cudnn", "verdict", "engine", "workspace", "reason"} <= {*json.loads(saved.out)[0]}
         (tmp_path / version).write_text(saved.out)
     better, same, worse = (
         result(now, "--baseline", tmp_path / old) for old, now in [("9.4", "9.5"), ("9.4", "9.4"), ("9.5", "9.4")]
@@ -137,7 +138,7 @@ def test_each_status_comes_from_cudnn_and_a_second_run_from_the_cache(tmp_path, 
 
     verdicts = support(graphs, targets=["t4", "sm90"], cudnn=folder)
 
-    assert [verdict.status for verdict in verdicts] == ["refused", "builds", "split", "split", "unknown", "unknown"]
+    assert [each.verdict for each in verdicts] == ["refused", "builds", "split", "split", "unknown", "unknown"]
     assert {verdict.cudnn for verdict in verdicts} == {version}
     assert (verdicts[0].reason, verdicts[2].engine) == ("attention needs SM80 or later", "generated kernels")
     assert verdicts[1].engine.startswith("eng") and verdicts[1].workspace is not None
@@ -188,7 +189,7 @@ def test_a_layout_and_a_broadcast_are_changes_too():
     if cudnn_is_before(20):
         assert ["with stride" in verdicts[0].reason, "not broadcast" in verdicts[1].reason] == [True, True]
     else:
-        assert [verdict.status for verdict in verdicts] == ["builds", "builds"]
+        assert [each.verdict for each in verdicts] == ["builds", "builds"]
 
 
 def validated(tmp_path, name, version, *arguments):

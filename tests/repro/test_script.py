@@ -1,4 +1,5 @@
 import ast
+import os
 import runpy
 import subprocess
 import sys
@@ -133,3 +134,15 @@ def test_the_scripts_criterion_passes_what_an_h100_computed(torch):
                 assert namespace["matches"](each.key, view, *limits) == verdicts[each.key].matches, path.name
                 compared += 1
     assert compared > 150
+
+
+@pytest.mark.cudnn
+def test_the_script_sets_the_threshold_that_the_frontend_takes_from_the_environment(tmp_path):
+    graph = graphjson.load(path_of("sdpa_fp8"))
+    graph.set_attributes(graph.nodes[0], rescale_threshold=4.0)
+    graphjson.dump(graph, tmp_path / "g.json")
+
+    assert cli("repro", tmp_path / "g.json", "--target", "h100", "-o", tmp_path).status == 0
+
+    assert 'os.environ["CUDNN_RESCALE_THRESHOLD"] = "4"' in (tmp_path / "repro.py").read_text()
+    assert without_gpu(tmp_path / "repro.py")[0] == 0 and "CUDNN_RESCALE_THRESHOLD" not in os.environ

@@ -21,10 +21,10 @@ class Verdict:
     """What becomes of one graph on one GPU with one version of cuDNN.
 
     Attributes:
-        document: The graph's path, or `graph N` for the graph in memory at position N.
+        file: The graph's path, or `graph N` for the graph in memory at position N.
         target: The GPU, as it was given.
         cudnn: The version that the verdict is for, such as "9.15.1".
-        status: "builds" if cuDNN builds the graph as it is written, "split" if only graphjson runs it, "refused" if
+        verdict: "builds" if cuDNN builds the graph as it is written, "split" if only graphjson runs it, "refused" if
             neither does or the graph is invalid, and "unknown" if cuDNN could not be asked or gave no answer.
         engine: cuDNN's engine, or for a split graph what runs its steps.
         workspace: The bytes of workspace.
@@ -35,10 +35,10 @@ class Verdict:
 
     __module__ = "graphjson"
 
-    document: str
+    file: str
     target: str
     cudnn: str
-    status: Status
+    verdict: Status
     engine: str | None = None
     workspace: int | None = None
     reason: str = ""

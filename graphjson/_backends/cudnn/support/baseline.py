@@ -17,17 +17,17 @@ class Change(NamedTuple):
     @property
     def is_worse(self) -> bool:
         before, after = self
-        return bool(before and after and _BEST_FIRST.index(after.status) > _BEST_FIRST.index(before.status))
+        return bool(before and after and _BEST_FIRST.index(after.verdict) > _BEST_FIRST.index(before.verdict))
 
     def __str__(self) -> str:
         before, after = self
         either = after or before
         assert either
-        states = [f"{verdict.status} with {verdict.cudnn}" for verdict in self if verdict]
-        text = f"{either.document} on {either.target}: {', now '.join(states)}"
+        states = [f"{verdict.verdict} with {verdict.cudnn}" for verdict in self if verdict]
+        text = f"{either.file} on {either.target}: {', now '.join(states)}"
         if not (before and after):
             return f"{'new' if after else 'gone'}: {text}"
-        if before.status == after.status:
+        if before.verdict == after.verdict:
             return f"new known bug: {text}: {'; '.join(_new_bugs(before, after))}"
         return f"worse: {text}: {after.reason}" if self.is_worse else f"better: {text}"
 
@@ -46,7 +46,7 @@ def changes(baseline: Sequence[Verdict], verdicts: Sequence[Verdict]) -> list[Ch
         known = earlier.get(_cell(after), [])
         # A version older than all of the baseline's, as in a downgrade, is compared with the oldest.
         before = next(iter([old for old in known if _version(old) <= _version(after)][-1:] or known), None)
-        if before is None or before.status != after.status or _new_bugs(before, after):
+        if before is None or before.verdict != after.verdict or _new_bugs(before, after):
             found.append(Change(before, after))
     present = set(map(_cell, verdicts))
     found += [Change(known[-1], None) for cell, known in earlier.items() if cell not in present]
@@ -54,7 +54,7 @@ def changes(baseline: Sequence[Verdict], verdicts: Sequence[Verdict]) -> list[Ch
 
 
 def _cell(verdict: Verdict) -> tuple[str, str]:
-    return os.path.normpath(verdict.document), verdict.target.lower()
+    return os.path.normpath(verdict.file), verdict.target.lower()
 
 
 def _version(verdict: Verdict) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ Key = TypeVar("Key")
 
 def as_text(verdicts: Sequence[Verdict]) -> str:
     blocks = []
-    for document, own in _grouped(verdicts, lambda verdict: verdict.document).items():
+    for document, own in _grouped(verdicts, lambda verdict: verdict.file).items():
         lines = [*table(_rows(own)), *_conclusions(own), *_details(own)]
         blocks.append(printable(document) + "\n" + "".join(f"  {printable(line)}\n" for line in lines))
     return "\n".join(blocks)
@@ -23,7 +23,7 @@ def as_text(verdicts: Sequence[Verdict]) -> str:
 
 def as_markdown(verdicts: Sequence[Verdict]) -> str:
     blocks = []
-    for document, own in _grouped(verdicts, lambda verdict: verdict.document).items():
+    for document, own in _grouped(verdicts, lambda verdict: verdict.file).items():
         heading, *rows = (f"| {' | '.join(map(escaped, row))} |\n" for row in _rows(own))
         blocks += [f"### {escaped(document)}\n", heading + "|---" * len(_rows(own)[0]) + "|\n" + "".join(rows)]
         conclusions = "".join(f"- **{escaped(line)}**\n" for line in _conclusions(own))
@@ -47,7 +47,7 @@ def _rows(verdicts: Sequence[Verdict]) -> list[list[str]]:
     versions = dict.fromkeys(f"cuDNN {verdict.cudnn}" for verdict in verdicts)
     by_target = _grouped(verdicts, lambda verdict: verdict.target)
     cells = (
-        [target, *(v.status + ", known bug" * bool(v.known_bugs) for v in row)] for target, row in by_target.items()
+        [target, *(v.verdict + ", known bug" * bool(v.known_bugs) for v in row)] for target, row in by_target.items()
     )
     return [["GPU", *versions], *cells]
 
@@ -68,7 +68,7 @@ def _details(verdicts: Sequence[Verdict]) -> Iterator[str]:
     def text(verdict: Verdict) -> str:
         engine = re.sub(r"_k\d+=\d+", "", verdict.engine or "")  # the knobs differ from cell to cell; JSON has them
         runs = f"{engine}, {verdict.workspace:,} bytes of workspace" if verdict.engine else ""
-        return f"{verdict.status}: {'; '.join(filter(None, (runs, verdict.reason)))}"
+        return f"{verdict.verdict}: {'; '.join(filter(None, (runs, verdict.reason)))}"
 
     for line, alike in _grouped(verdicts, text).items():
         yield f"{_where(alike, verdicts)}: {line}"
@@ -84,10 +84,10 @@ def _conclusions(verdicts: Sequence[Verdict]) -> Iterator[str]:
     for target, row in by_target.items():
         if line := _version_needed(row):
             targets_of.setdefault(line, []).append(target)
-    hopeful = [t for t, row in by_target.items() if row[-1].needs_cudnn or any(v.status == "builds" for v in row)]
+    hopeful = [t for t, row in by_target.items() if row[-1].needs_cudnn or any(v.verdict == "builds" for v in row)]
     for line, targets in targets_of.items():
         yield line if targets == hopeful else f"on {listing(targets)}, {line}"
-    building = [target for target, row in by_target.items() if any(verdict.status == "builds" for verdict in row)]
+    building = [target for target, row in by_target.items() if any(each.verdict == "builds" for each in row)]
     failing = [target for target, row in by_target.items() if target not in hopeful and _is_refusal(row[-1])]
     if building and failing:
         first = min(read_profile(target).sm_version for target in building)
@@ -96,13 +96,13 @@ def _conclusions(verdicts: Sequence[Verdict]) -> Iterator[str]:
 
 
 def _is_refusal(verdict: Verdict) -> bool:
-    return verdict.status in ("split", "refused")
+    return verdict.verdict in ("split", "refused")
 
 
 def _version_needed(row: Sequence[Verdict]) -> str | None:
     """Concludes from one GPU's verdicts, oldest version first."""
     failing = [position for position, verdict in enumerate(row) if _is_refusal(verdict)]
-    building = [position for position, verdict in enumerate(row) if verdict.status == "builds"]
+    building = [position for position, verdict in enumerate(row) if verdict.verdict == "builds"]
     if not failing:
         return None
     last = row[failing[-1]]
