@@ -3,6 +3,7 @@
 import json
 import keyword
 import re
+from collections.abc import Container
 from itertools import count
 
 from graphjson._backends.cudnn.frontend.op_table import CALLS
@@ -32,9 +33,12 @@ def reading(graph: Graph) -> list[str]:
     ]
 
 
-def building(graph: Graph) -> list[str]:
-    """Returns a body that adds each node with its method."""
-    return _Writer(graph).lines
+def building(graph: Graph, *, names_unified: bool = False) -> list[str]:
+    """Returns a body that adds each node with its method.
+
+    Left to itself, the frontend takes UNIFIED attention where this cuDNN has it, and falls back as graphjson does.
+    """
+    return _Writer(graph, _DEFAULTS if names_unified else (*_DEFAULTS, "UNIFIED")).lines
 
 
 def _enumerator(kind: str, name: str | None) -> Code:
@@ -42,7 +46,8 @@ def _enumerator(kind: str, name: str | None) -> Code:
 
 
 class _Writer:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, omitted: Container[str]) -> None:
+        self._omitted = omitted
         self._variables: dict[Tensor, Code] = {}
         self._taken = set(_RESERVED)
         self._ports = {t: port for node in reversed(graph.nodes) for port, t in (node.inputs | node.outputs).items()}
@@ -112,7 +117,7 @@ class _Writer:
             elif name == "mode":
                 arguments[name] = _enumerator(f"{method}_mode", value or "NONE")
             elif isinstance(value, str):
-                arguments |= {} if value in _DEFAULTS else {name: self._choice(name, value)}
+                arguments |= {} if value in self._omitted else {name: self._choice(name, value)}
             elif value is not None and value is not False:
                 arguments[name] = list(value) if isinstance(value, tuple) else value
         arguments |= entry.derive(op, node, self._tensor) | ({"name": node.name} if node.name else {})

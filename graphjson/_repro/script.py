@@ -40,6 +40,8 @@ def build_lines(graph: Graph) -> list[str]:
         return settings + (reading(graph) if needs_reader and is_readable(graph) else building(graph))
     if not (lost := _lost(graph, lines := settings + building(graph))):
         return lines
+    if not _lost(graph, lines := settings + building(graph, names_unified=True)):  # the frontend found none of its own
+        return lines
     if is_readable(graph) and not _lost(graph, lines := settings + reading(graph)):
         return lines
     messages = (f"cudnn-frontend's Python API would change the graph: {change}" for change in lost)

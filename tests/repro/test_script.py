@@ -3,6 +3,7 @@ import os
 import runpy
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -27,7 +28,10 @@ def written(name, folder, *arguments):
 
 def without_gpu(path):
     line = [sys.executable, "-X", "importtime", path, path.with_name("device.json")]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=TIMEOUT)
+    # The oldest cuDNN lies in a folder of its own, where it does not find cuBLAS as an installed wheel does.
+    libraries = f"{os.environ.get('LD_LIBRARY_PATH', '')}:{sysconfig.get_path('purelib')}/nvidia/cu13/lib"
+    environment = os.environ | {"LD_LIBRARY_PATH": libraries}
+    done = subprocess.run(line, capture_output=True, text=True, timeout=TIMEOUT, env=environment)
     assert not {"torch", "graphjson"} & set(done.stderr.split())
     return done.returncode, done.stdout + done.stderr
 
@@ -146,3 +150,13 @@ def test_the_script_sets_the_threshold_that_the_frontend_takes_from_the_environm
 
     assert 'os.environ["CUDNN_RESCALE_THRESHOLD"] = "4"' in (tmp_path / "repro.py").read_text()
     assert without_gpu(tmp_path / "repro.py")[0] == 0 and "CUDNN_RESCALE_THRESHOLD" not in os.environ
+
+
+@pytest.mark.cudnn
+def test_an_implementation_that_this_cudnn_lacks_is_no_refusal_of_its_own(tmp_path):
+    graph = graphjson.load(path_of("sdpa_fp8"))
+    graph.nodes[0].op = graph.nodes[0].op.with_attributes(implementation="UNIFIED")
+    graphjson.dump(graph, tmp_path / "g.json")
+
+    assert cli("repro", tmp_path / "g.json", "--target", "h100", "-o", tmp_path).status == 0
+    assert without_gpu(tmp_path / "repro.py")[0] == 0
