@@ -12,7 +12,7 @@ from graphjson._backends.cudnn.frontend.coverage import first_unhandled
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
 from graphjson._backends.cudnn.frontend.libraries import missing_installation
 from graphjson._backends.cudnn.frontend.lowering import is_readable
-from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
+from graphjson._backends.cudnn.frontend.op_table import CALLS, why_unreachable
 from graphjson._backends.cudnn.frontend.pygraph import from_pygraph
 from graphjson._backends.cudnn.frontend.targets import load_target
 from graphjson._diagnostics import Finding
@@ -55,7 +55,7 @@ def _environment(graph: Graph) -> list[str]:
 
 
 def _obstacle(node: Node) -> Finding | None:
-    if reason := UNREACHABLE.get(type(node.op)):
+    if reason := why_unreachable(node):
         return report(legacy.NO_COUNTERPART, node, "tag", reason)
     if key := first_unhandled(node, CALLS[type(node.op)].handles):
         return report(legacy.NO_COUNTERPART, node, key, f"cudnn-frontend's Python API cannot set {key}")

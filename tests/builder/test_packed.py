@@ -9,6 +9,7 @@ import graphjson
 from graphjson import Graph, GraphError
 from graphjson._runtime.binding import bind
 from graphjson._verify import resolve
+from tests.support import cli
 
 TOKENS, LONGEST = 24, 10
 CU_SEQLENS = np.array([1, 4, 4, 14], np.int32)
@@ -115,6 +116,15 @@ def test_a_document_with_another_kind_of_ragged_reshape_is_invalid(edit):
     (next(t for t in document["tensors"] if t["uid"] == node["outputs"]["Y"]) if "dim" in edit else node).update(edit)
 
     assert [found.code for found in graphjson.validate(document)] == ["GJ407"]
+
+
+def test_the_views_are_not_handed_to_cudnn_frontend(tmp_path):
+    graphjson.dump(doubled(), tmp_path / "g.json")
+    status, _, err = cli("repro", tmp_path / "g.json", "-o", tmp_path / "report")
+
+    assert status == 1 and "graphjson's extension" in err
+    with pytest.raises(GraphError, match="graphjson's extension"):
+        graphjson.to_pygraph(doubled())
 
 
 def test_resizing_carries_the_heads_and_widths_through_the_views():

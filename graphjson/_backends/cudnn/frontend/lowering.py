@@ -6,13 +6,12 @@ from typing import Any
 
 from graphjson._backends.cudnn.frontend.coverage import first_unhandled
 from graphjson._backends.cudnn.frontend.libraries import frontend
-from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
+from graphjson._backends.cudnn.frontend.op_table import CALLS, why_unreachable
 from graphjson._backends.cudnn.frontend.reasons import Inexpressible
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._ir import Graph, Node, Role, Tensor, has, tensors_of
 from graphjson._ir.scalars import Constant
 from graphjson._ops.common import X
-from graphjson._ops.layout import packed_view
 from graphjson._ops.matmul import OVERRIDES, TOKEN, TOP_K_SCORES, Matmul
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import GROUP_OFFSET
@@ -31,14 +30,10 @@ _ENUMERATIONS = {"compute_data_type": "data_type", "implementation": "attention_
 def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any:
     """Returns the frontend's graph, or raises Inexpressible. `any_implementation` lets it choose attention's."""
     for index, node in enumerate(graph.nodes):
-        if reason := UNREACHABLE.get(type(node.op)):
+        if reason := why_unreachable(node):
             raise Inexpressible(index, "tag", reason)
         if key := first_unhandled(node, CALLS[type(node.op)].handles):
             raise Inexpressible(index, key, _why_dropped(node, key))
-        if packed_view(node):
-            raise Inexpressible(
-                index, "tag", "a RESHAPE with a ragged side is graphjson's extension, which cuDNN lacks"
-            )
         if isinstance(node.op, Matmul) and node.op.padding_value is None and has(node, *OVERRIDES):
             raise Inexpressible(index, "padding_value", "padding_value is null, which may have been inf, -inf or NaN")
         for tensor in tensors_of(node):

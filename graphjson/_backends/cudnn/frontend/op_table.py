@@ -9,6 +9,7 @@ from graphjson._ir import Node, Op, Tensor, present
 from graphjson._ir.node import numbered
 from graphjson._ops.attention.ports import DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV, STATS
 from graphjson._ops.batchnorm import MOMENTUM
+from graphjson._ops.layout import packed_view
 from graphjson._ops.norm import DBIAS
 from graphjson._ops.rng import OFFSET, SEED
 
@@ -50,6 +51,13 @@ UNREACHABLE: dict[type[Op], str] = {
     ),
     ops.CustomReduction: "its reducer is a callback, which the document does not hold",
 }
+
+
+def why_unreachable(node: Node) -> str | None:
+    if packed_view(node):
+        return "a RESHAPE with a ragged side is graphjson's extension, which cuDNN lacks"
+    return UNREACHABLE.get(type(node.op))
+
 
 _POINTWISE_KEYWORDS = {
     "relu_lower_clip": "lower_clip",

@@ -9,7 +9,7 @@ from typing import Any
 from graphjson._analysis.differences import Difference, differences
 from graphjson._backends.cudnn.frontend import lowering
 from graphjson._backends.cudnn.frontend.libraries import frontend
-from graphjson._backends.cudnn.frontend.op_table import UNREACHABLE
+from graphjson._backends.cudnn.frontend.op_table import why_unreachable
 from graphjson._builder.graph import Graph
 from graphjson._diagnostics import GraphError, quote
 from graphjson._diagnostics.rules import legacy
@@ -96,7 +96,7 @@ def to_pygraph(graph: Graph, **options: Any) -> Any:
     """
     checked = check(graph)
     wanted = require_runnable(checked)
-    if unreachable := {node: reason for node in wanted.nodes if (reason := UNREACHABLE.get(type(node.op)))}:
+    if unreachable := {node: reason for node in wanted.nodes if (reason := why_unreachable(node))}:
         raise GraphError(checked.place(report(legacy.NO_COUNTERPART, n, "tag", why) for n, why in unreachable.items()))
     frontend()  # loads the libraries, or says what is missing
     import cudnn
