@@ -200,12 +200,12 @@ def test_kernel_parameters_point_at_pointers_and_at_the_bytes_of_scalars():
 @pytest.fixture
 def executable():
     """The module needs the gpu extra's bindings, but no driver."""
-    pytest.importorskip("cuda.bindings")
     from graphjson._backends.cudnn.launch import executable
 
     return executable
 
 
+@pytest.mark.cudnn
 def test_a_call_is_recorded_when_it_comes_again_and_only_that_call_replays_it(executable):
     recorded = []
     replays = executable.ReplayCache(lambda key: recorded.append(key) or f"graph {len(recorded)}", pytest.fail)
@@ -215,6 +215,7 @@ def test_a_call_is_recorded_when_it_comes_again_and_only_that_call_replays_it(ex
     assert recorded == [first, rescaled]
 
 
+@pytest.mark.cudnn
 def test_every_recording_is_destroyed_once_and_the_least_recent_first(executable):
     destroyed = []
     replays = executable.ReplayCache(lambda key: key, destroyed.append)
@@ -226,6 +227,7 @@ def test_every_recording_is_destroyed_once_and_the_least_recent_first(executable
     assert sorted(destroyed) == list(range(1, executable.REPLAY_CAPACITY + 2))
 
 
+@pytest.mark.cudnn
 def test_a_program_that_cannot_be_recorded_is_tried_once(executable):
     attempts = []
     replays = executable.ReplayCache(attempts.append, pytest.fail)

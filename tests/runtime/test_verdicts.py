@@ -1,6 +1,6 @@
 """Each kind of wrong result is planted in each kind of work, and must be found where it is."""
 
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 import pytest
@@ -186,7 +186,7 @@ def test_a_filter_gradient_may_be_summed_in_its_own_type_and_still_not_be_five_p
     graph = workloads.convolution([64, 8, 6, 6], 16, kind="wgrad")
     inputs = graphjson.random_inputs(graph)
     one = graphjson.compile(workloads.convolution([1, 8, 6, 6], 16, kind="wgrad"), backend="reference")
-    total = sum(one({name: array[n] for name, array in inputs.items()})["y"] for n in range(64))
+    total = reduce(np.add, (one({name: array[n] for name, array in inputs.items()})["y"] for n in range(64)))
 
     assert total.dtype == inputs["x"].dtype
     graphjson.compare(graph, {"y": total}, inputs=inputs).assert_matches()
