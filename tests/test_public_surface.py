@@ -37,7 +37,7 @@ def surface():
     yield described("ops.Op.with_attributes", graphjson.ops.Op.with_attributes)
     for command in COMMANDS:
         parser = argparse.ArgumentParser(command, add_help=False)
-        importlib.import_module(f"graphjson._cli.{command}").add_arguments(parser)
+        importlib.import_module(f"graphjson._cli.commands.{command}").add_arguments(parser)
         _, _, *usage = parser.format_usage().split()
         yield " ".join(["graphjson", command, *usage])
     for rule in catalogue().values():

@@ -31,7 +31,7 @@ def _parse(summaries: Mapping[str, str], argv: Sequence[str]) -> argparse.Namesp
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in argv[:1]:  # only the chosen command pays for its imports
             with collector_paused():
-                module = importlib.import_module(f"graphjson._cli.{name}")
+                module = importlib.import_module(f"graphjson._cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main)
     return parser.parse_args(argv)

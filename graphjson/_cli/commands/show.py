@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._cli.diff import inspected
+from graphjson._cli.commands.diff import inspected
 from graphjson._cli.paths import open_document
 from graphjson._diagnostics import printable
 from graphjson._serde.file_kinds import PLAN_FILE, file_kind

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 
 from graphjson._cli import UsageError, counted
-from graphjson._cli.explain import find_rule
+from graphjson._cli.commands.explain import find_rule
 from graphjson._cli.paths import Batch, add_paths
 from graphjson._cli.report import FORMATS, write_text
 from graphjson._diagnostics import Diagnostic, Finding

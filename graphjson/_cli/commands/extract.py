@@ -14,9 +14,9 @@ from pathlib import Path
 
 from graphjson._backends.cudnn.frontend.reasons import condense
 from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, UsageError, counted, describe, remark
+from graphjson._cli.commands.upgrade import add_offset_type
 from graphjson._cli.paths import STANDARD_INPUT
 from graphjson._cli.report import write_text
-from graphjson._cli.upgrade import add_offset_type
 from graphjson._diagnostics import Diagnostic, abridged
 from graphjson._diagnostics.rules import legacy
 from graphjson._logs.census import Census
