@@ -121,21 +121,22 @@ class Plan:
         if not self._release.alive:
             raise ValueError("the plan is closed")
         graph = self._graph
-        inputs, outputs = (
-            _from_variant_pack(self._checked.rekeyed(inputs), graph.outputs, inputs_of(graph)),
-            _from_variant_pack(self._checked.rekeyed(outputs), inputs_of(graph), graph.outputs),
-        )
+        sources, results = inputs_of(graph), graph.outputs
+        inputs = _from_variant_pack(self._checked.rekeyed(inputs), results, sources)
+        outputs = _from_variant_pack(self._checked.rekeyed(outputs), sources, results)
         with locating_errors(self._checked):
-            given = {t: inputs[key] for key, t in match_keys(graph, inputs, inputs_of(graph)).items()}
+            given = {t: inputs[key] for key, t in match_keys(graph, inputs, sources).items()}
             require_all(graph, given)
-            yield given, {t: outputs[key] for key, t in match_keys(graph, outputs, graph.outputs, "output").items()}
+            yield given, {t: outputs[key] for key, t in match_keys(graph, outputs, results, "output").items()}
 
 
 def _from_variant_pack(arrays: Keyed, others: list[Tensor], own: list[Tensor]) -> Keyed:
     """Keys cudnn-frontend's tensors by uid. Of a variant pack, which holds both sides, only this side is returned."""
     keyed = {key.get_uid() if hasattr(key, "get_uid") else key: a for key, a in arrays.items() if key is not None}
-    foreign = [key for key in keyed if names_any(key, others) and not names_any(key, own)]
-    is_whole_pack = 0 < len(others) <= len(foreign) and len(keyed) >= len(others) + len(own)
+    # An ordinary call has too few keys, and so does not pay for the search.
+    is_long_enough = 0 < len(others) <= len(keyed) - len(own)
+    foreign = (names_any(key, others) and not names_any(key, own) for key in keyed)
+    is_whole_pack = is_long_enough and sum(foreign) >= len(others)
     if is_whole_pack or any(hasattr(key, "get_uid") for key in arrays):
         return {key: array for key, array in keyed.items() if names_any(key, own)}
     return keyed

@@ -10,7 +10,7 @@ from graphjson._interpreter.calls import run_node
 from graphjson._interpreter.kernels import KERNELS, refused, unimplemented
 from graphjson._interpreter.rows import Demand, plan_rows, row_ports
 from graphjson._ir import Graph, Node, Tensor, Uses, connected, operand, tensors_of, type_of
-from graphjson._ir.graph import with_offsets
+from graphjson._ir.graph import index_tensors, with_offsets
 from graphjson._ir.ports import INDEX_ROLES
 from graphjson._ops import KINDS
 from graphjson._ops.attention import token_axis
@@ -70,9 +70,7 @@ def with_derived(graph: Graph, arrays: Arrays) -> Arrays:
     Only nodes that need no such values themselves are run, so that nothing depends on values that are not yet checked.
     """
     graph_tensors, uses = dict.fromkeys(graph.tensors), Uses(graph.nodes)
-    wanted = [tensor.ragged_offset for tensor in graph_tensors if tensor.ragged_offset]
-    wanted += [tensor for node in graph.nodes for _, tensor in connected(node, *INDEX_ROLES)]
-    known = set(arrays)
+    wanted, known = index_tensors(graph), set(arrays)
     for node in _needed(graph, wanted, arrays):
         known.update(tensor for tensor in node.inputs.values() if tensor.scalar and tensor.scalar.value is not None)
         is_plain = not connected(node, *INDEX_ROLES) and not any(t.ragged_offset for t in tensors_of(node))

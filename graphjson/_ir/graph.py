@@ -6,7 +6,8 @@ from itertools import count
 from typing import Any, Self
 
 from graphjson._ir.dtypes import DataType
-from graphjson._ir.node import Node, tensors_of
+from graphjson._ir.node import Node, connected, tensors_of
+from graphjson._ir.ports import INDEX_ROLES
 from graphjson._ir.tensor import ExtraFields, Tensor, ownerless_copy, pack_extra, unpack_extra
 from graphjson._ir.uses import Uses
 from graphjson._ir.watched import WatchedDict, WatchedList
@@ -160,6 +161,12 @@ def reachable(graph: Graph, *, peer_stats: bool = False) -> dict[Tensor, None]:
         if node.peer_stats:
             roots += node.peer_stats if peer_stats else filter(None, (peer.ragged_offset for peer in node.peer_stats))
     return with_offsets(roots + graph._declared)
+
+
+def index_tensors(graph: Graph) -> list[Tensor]:
+    """Returns the tensors whose values say where other values are: offsets at any depth, lengths and indices."""
+    offsets = [tensor.ragged_offset for tensor in graph.tensors if tensor.ragged_offset]
+    return offsets + [tensor for node in graph.nodes for _, tensor in connected(node, *INDEX_ROLES)]
 
 
 def uids(tensors: Iterable[Tensor]) -> dict[Tensor, int]:

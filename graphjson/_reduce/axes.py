@@ -53,6 +53,10 @@ class _Window(NamedTuple):
     step: int
 
 
+def name_of(tensor: Tensor) -> str:
+    return quote(tensor.name) if tensor.name else label(tensor)
+
+
 def extent_of(axis: Extent) -> int:
     subject, position = axis
     if isinstance(position, tuple):
@@ -123,9 +127,7 @@ class Axes:
             each
             for tensor, axis in axes
             if (tensor, axis) not in self._followers
-            for each in self._named(
-                f"axis {axis} of {quote(tensor.name) if tensor.name else label(tensor)}", (tensor, axis)
-            )
+            for each in self._named(f"axis {axis} of {name_of(tensor)}", (tensor, axis))
         ]
         for dimension in attention + sorted(others, key=lambda each: -each.factors[0].extent):
             if not any(factor.is_fixed or factor in following for factor in dimension.factors):

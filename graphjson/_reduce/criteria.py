@@ -60,9 +60,9 @@ class Criterion(ABC):
 
     def test(self, files: Files) -> Outcome:
         symptom = self._observe(files)
-        if symptom.is_failure and _kinds(symptom) & _kinds(self.first):
+        if symptom.is_failure and _kind(symptom) == _kind(self.first):
             return Outcome.FAILS
-        return Outcome.UNRESOLVED if symptom.kinds else Outcome.PASSES
+        return Outcome.UNRESOLVED if symptom.kind else Outcome.PASSES
 
     def close(self) -> None:  # noqa: B027
         """Ends the process that runs the candidates, if there is one."""
@@ -76,8 +76,8 @@ class Criterion(ABC):
     def _run(self, document: str, inputs: str) -> Symptom: ...
 
 
-def _kinds(symptom: Symptom) -> set[str]:
-    return {re.sub(r"\d+", "#", kind) for kind in symptom.kinds}  # a reason may quote the extents
+def _kind(symptom: Symptom) -> str:
+    return re.sub(r"\d+", "#", symptom.kind)  # a reason may quote the extents
 
 
 class Probe(NamedTuple):
@@ -104,7 +104,7 @@ class InWorker(Criterion):
         except Crash as crash:
             has_died = str(crash).startswith("died")
             self.timeouts += not has_died
-            return Symptom((f"the process {crash}",), is_failure=has_died)
+            return Symptom(f"the process {crash}", is_failure=has_died)
         finally:
             if self._probe.launches:
                 self._worker.stop()
@@ -129,11 +129,11 @@ class Command(Criterion):
                     status = process.wait(self.seconds)
                 except subprocess.TimeoutExpired:
                     self.timeouts += 1
-                    return Symptom((f"the command gave no answer in {self.seconds:g} seconds",))
+                    return Symptom(f"the command gave no answer in {self.seconds:g} seconds")
             output.seek(max(0, output.seek(0, os.SEEK_END) - _SHOWN_OUTPUT))
             printed = output.read().decode(errors="replace").rstrip()
         if status == 0:
-            return Symptom(("the command exits 0",), is_failure=True)
+            return Symptom("the command exits 0", is_failure=True)
         return Symptom(remark=f"the command exits {status}, not 0" + (f", and prints:\n{printed}" if printed else ""))
 
 

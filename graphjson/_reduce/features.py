@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic_core import PydanticUndefined
 
-from graphjson._diagnostics import quote
-from graphjson._ir import Graph, Node, Role, Tensor, Uses, connected, label, tensors_of, title
+from graphjson._ir import Graph, Node, Role, Tensor, Uses, connected, tensors_of, title
 from graphjson._ir.op import defaults_of
 from graphjson._ir.strides import packed, row_major, same_layout
 from graphjson._ops.attention import Attention, page_tables
@@ -18,6 +17,7 @@ from graphjson._ops.norm import ForwardNorm
 from graphjson._ops.rng import OFFSET, SEED
 from graphjson._passes.resize import update_views
 from graphjson._passes.resize.rules import set_attributes
+from graphjson._reduce.axes import name_of
 from graphjson._reduce.case import Case, Draft
 from graphjson._reduce.nodes import prune, with_index_inputs
 from graphjson._reduce.pages import unpaged
@@ -49,10 +49,6 @@ def features(case: Case) -> Iterator[Feature]:
     for tensor in graph.outputs:
         if uses.is_used(tensor):
             yield Feature(f"the output {name_of(tensor)}", partial(_hidden, case, tensor))
-
-
-def name_of(tensor: Tensor) -> str:
-    return quote(tensor.name) if tensor.name else label(tensor)
 
 
 def _of_node(case: Case, node: Node) -> Iterator[tuple[str, Sequence[str], Mapping[str, object]]]:

@@ -3,10 +3,9 @@
 from collections.abc import Collection
 
 from graphjson._interpreter import evaluate
-from graphjson._ir import Graph, Node, Rewriter, Tensor, Uses, connected
-from graphjson._ir.ports import INDEX_ROLES
+from graphjson._ir import Graph, Node, Rewriter, Tensor, Uses
+from graphjson._ir.graph import index_tensors
 from graphjson._reduce.case import Case
-from graphjson._runtime.ragged import offsets_of
 
 
 def with_nodes(case: Case, kept: Collection[Node]) -> Case:
@@ -34,9 +33,7 @@ def leading_to(case: Case, outputs: Collection[Tensor], known: Collection[Tensor
 def with_index_inputs(case: Case) -> Case:
     """Returns the case with inputs in place of the offsets, lengths and indices that nodes compute."""
     graph, uses = case.graph, Uses(case.graph.nodes)
-    indexing = {tensor for node in graph.nodes for _, tensor in connected(node, *INDEX_ROLES)}
-    indexing.update(offsets for tensor in graph.tensors for offsets in offsets_of(tensor))
-    computed = {tensor for tensor in indexing if uses.producer(tensor)}
+    computed = {tensor for tensor in index_tensors(graph) if uses.producer(tensor)}
     return leading_to(case, graph.outputs, computed) if computed else case
 
 

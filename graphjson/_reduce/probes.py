@@ -11,13 +11,13 @@ from graphjson._backends.interface import Options
 from graphjson._backends.plan import select_provider
 from graphjson._diagnostics import GraphError, listing
 from graphjson._interpreter import with_derived
-from graphjson._ir import Graph, Tensor, label
+from graphjson._ir import Tensor, label
 from graphjson._runtime.binding import bind
 from graphjson._runtime.ragged import packing
-from graphjson._runtime.rounding import Array, Arrays, all_finite
+from graphjson._runtime.rounding import Array, Arrays
 from graphjson._runtime.tensor_files import read_tensors
 from graphjson._values.comparison import Comparison, check_outputs, poisoned
-from graphjson._values.undefined import defined
+from graphjson._values.non_finite import nonfinite_places
 from graphjson._verify import resolve
 
 
@@ -29,9 +29,9 @@ class Location(NamedTuple):
 
 
 class Symptom(NamedTuple):
-    """The ways in which a run went wrong, if any. Two runs fail alike if they share one."""
+    """The way in which a run went wrong, if it did. Two runs fail alike if they have the same `kind`."""
 
-    kinds: tuple[str, ...] = ()
+    kind: str = ""
     #: False for trouble of another sort than the one sought, such as a refusal in a hunt for a mismatch.
     is_failure: bool = False
     remark: str = ""
@@ -49,7 +49,7 @@ def mismatch(document: str, inputs: str, engine: str | None) -> Symptom:
         return _trouble(error)
     if location := first_error(comparisons):
         wrong = listing([label(found.tensor) for found in comparisons if not found.matches])
-        return Symptom(("a mismatch",), True, f"cuDNN differs from the reference in {wrong}", location)
+        return Symptom("a mismatch", True, f"cuDNN differs from the reference in {wrong}", location)
     return Symptom(remark="cuDNN matches the reference")
 
 
@@ -72,23 +72,7 @@ def nonfinite(document: str, inputs: str, engine: str | None, backend: str) -> S
     kind = min(found, key=lambda kind: kind == "-inf")
     tensor, places = found[kind]
     remark = f"{label(tensor)} holds {kind} on the {session.backend} backend"
-    return Symptom((kind,), True, remark, _first(tensor, places, with_derived(graph, arrays)))
-
-
-def nonfinite_places(graph: Graph, inputs: Arrays, outputs: Arrays) -> dict[str, tuple[Tensor, Array]]:
-    """Returns the first output with NaN or infinity, and the first with -inf, each with a mask of the elements."""
-    suspects = {tensor: array for tensor, array in outputs.items() if not all_finite(array)}
-    masks, found = defined(graph, inputs) if suspects else {}, dict[str, tuple[Tensor, Array]]()
-    for tensor, array in suspects.items():
-        mask = masks.get(tensor, np.ones(1, bool))
-        size = min(len(mask), len(array)) if tensor.ragged_offset else None
-        array, mask = (array[:size], mask[:size]) if tensor.ragged_offset else (array, mask)
-        with np.errstate(invalid="ignore"):
-            special, is_lowest = ~np.isfinite(array) & mask, np.isinf(array) & np.signbit(array)
-        for kind, places in (("NaN or infinity", special & ~is_lowest), ("-inf", special & is_lowest)):
-            if places.any():
-                found.setdefault(kind, (tensor, places))
-    return found
+    return Symptom(kind, True, remark, _first(tensor, places, with_derived(graph, arrays)))
 
 
 def _first(tensor: Tensor, places: Array, known: Arrays) -> Location:
@@ -110,7 +94,7 @@ def refused(document: str, _: str, target: str) -> Symptom:
     try:
         plan_as_written(graph, gpu)
     except Refused as refusal:
-        return Symptom((f"cuDNN refuses it: {refusal.reason}",), is_failure=True)
+        return Symptom(f"cuDNN refuses it: {refusal.reason}", is_failure=True)
     except GraphError as error:
         return _trouble(error)
     return Symptom(remark=f"cuDNN builds it for {gpu.name}")
@@ -119,5 +103,5 @@ def refused(document: str, _: str, target: str) -> Symptom:
 def _trouble(error: GraphError | CudaError) -> Symptom:
     """A launch that fails is a crash, and so a failure. A refusal leaves the question open."""
     if isinstance(error, CudaError):
-        return Symptom((f"the launch fails: {error}",), is_failure=True)
-    return Symptom((error.diagnostics[0].message,))
+        return Symptom(f"the launch fails: {error}", is_failure=True)
+    return Symptom(error.diagnostics[0].message)

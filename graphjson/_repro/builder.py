@@ -6,15 +6,13 @@ import re
 from collections.abc import Container
 from itertools import count
 
-from graphjson._backends.cudnn.frontend.op_table import CALLS
+from graphjson._backends.cudnn.frontend.op_table import CALLS, ENUMERATIONS
 from graphjson._ir import Graph, Node, Role, Tensor
 from graphjson._ir.scalars import Constant
 from graphjson._ops.pointwise import Pointwise
 from graphjson._repro.source import Code, call, chain, literal
 from graphjson._serde.writer import serialize
 
-#: The enumerations that are not named as their keyword is. That of `mode` is named after the method.
-_ENUMERATIONS = {"compute_data_type": "data_type", "implementation": "attention_implementation"}
 _RESERVED = frozenset({"graph", "options", "defaults", "cudnn", "os", "dict", "float", "slice", *keyword.kwlist})
 _DEFAULTS = ("CROSS_CORRELATION", "TOP_LEFT")
 _LONGEST_VARIABLE = 24
@@ -139,4 +137,4 @@ class _Writer:
     def _choice(name: str, value: str) -> Code:
         # The frontend exports no name for a flipped filter.
         module = "cudnn._pybind_module" if name == "convolution_mode" else "cudnn"
-        return Code(f"{module}.{_ENUMERATIONS.get(name, name)}.{value}")
+        return Code(f"{module}.{ENUMERATIONS.get(name, name)}.{value}")

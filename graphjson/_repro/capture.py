@@ -14,12 +14,12 @@ from graphjson._api import dumps
 from graphjson._backends.cudnn.compiler.identity import Identity, identify
 from graphjson._backends.cudnn.frontend.interception import Execution, intercepting
 from graphjson._backends.cudnn.frontend.pygraph import from_pygraph
-from graphjson._reduce.probes import nonfinite_places
 from graphjson._runtime.binding import inputs_of, keys_of
 from graphjson._runtime.rounding import Array, Arrays
 from graphjson._runtime.tensor_files import write_tensors
 from graphjson._serde.writer import serialize
 from graphjson._support.files import StrPath, write_atomically
+from graphjson._values.non_finite import nonfinite_places
 from graphjson._verify import check
 
 Tensors = Literal["nonfinite", "last"] | None

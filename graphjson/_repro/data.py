@@ -8,7 +8,7 @@ from graphjson._backends.cudnn.compiler.pipeline import obstacles
 from graphjson._interpreter import refusals, with_derived
 from graphjson._interpreter.executor import evaluate_rows
 from graphjson._ir import Dims, Graph, Tensor, Uses, type_of
-from graphjson._ir.dtypes import BITS
+from graphjson._ir.dtypes import ARRAY_TYPES, BITS
 from graphjson._runtime.binding import keys_of
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.ragged import strided, token_stride
@@ -19,12 +19,8 @@ from graphjson._values.comparison.criterion import segment_limits
 from graphjson._values.comparison.output import Output
 from graphjson._values.undefined import defined
 
-#: PyTorch's names for the types that it can compare and safetensors can store. Any other is kept as bytes.
-TORCH_TYPES = {
-    "HALF": "float16", "BFLOAT16": "bfloat16", "FLOAT": "float32", "DOUBLE": "float64",
-    "FP8_E4M3": "float8_e4m3fn", "FP8_E5M2": "float8_e5m2",
-    "INT8": "int8", "UINT8": "uint8", "INT32": "int32", "INT64": "int64",
-}  # fmt: skip
+#: The types that PyTorch can compare and safetensors can store. Any other is kept as bytes.
+_TORCH_TYPES = ("HALF", "BFLOAT16", "FLOAT", "DOUBLE", "FP8_E4M3", "FP8_E5M2", "INT8", "UINT8", "INT32", "INT64")
 
 
 class Buffer(NamedTuple):
@@ -54,7 +50,7 @@ def lay_out(graph: Graph, inputs: Arrays) -> Data:
     keys, known, arrays = keys_of(graph), with_derived(graph, inputs), {}
     for tensor, array in poisoned(graph, inputs).items():
         memory = to_memory(graph, tensor, array, poison=True)
-        is_typed = type_of(tensor) in TORCH_TYPES
+        is_typed = type_of(tensor) in _TORCH_TYPES
         arrays[f"input/{keys[tensor]}"] = memory.view(numpy_type(type_of(tensor))) if is_typed else memory
     reasons = {t: "PyTorch cannot read its type or layout" for t in graph.outputs if not _is_plain(t)}
     reasons |= dict.fromkeys(random_outputs(graph), "a random stream decides it")
@@ -77,12 +73,12 @@ def lay_out(graph: Graph, inputs: Arrays) -> Data:
         wide = np.float64 if BITS[type_of(tensor)] > 16 else np.float32
         named = {"expected": expected, "slack": np.where(is_defined, slack, np.inf), "limit": limit}
         arrays |= {f"{name}/{keys[tensor]}": array.astype(wide) for name, array in named.items()}
-        outputs.append(Buffer(keys[tensor], tensor.uid, TORCH_TYPES[type_of(tensor)], size, shape, stride))
+        outputs.append(Buffer(keys[tensor], tensor.uid, ARRAY_TYPES[type_of(tensor)], size, shape, stride))
     return Data(arrays, outputs, {tensor: found.values[tensor] for tensor in compared})
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type_of(tensor) in TORCH_TYPES and tensor.reordering_type == "NONE"
+    return type_of(tensor) in _TORCH_TYPES and tensor.reordering_type == "NONE"
 
 
 def _view(output: Output, size: int) -> tuple[Dims, Dims]:

@@ -11,9 +11,9 @@ from graphjson._backends.cudnn.launch.device import is_capturing, open_device
 from graphjson._backends.cudnn.launch.dlpack import borrow
 from graphjson._backends.interface import gpu_of
 from graphjson._interpreter import with_derived
-from graphjson._ir import Graph, Tensor, Uses, connected, label, type_of
+from graphjson._ir import Graph, Tensor, Uses, label, type_of
 from graphjson._ir.dtypes import byte_size
-from graphjson._ir.ports import INDEX_ROLES
+from graphjson._ir.graph import index_tensors
 from graphjson._runtime.binding import inputs_of
 from graphjson._runtime.ragged import offsets_of, packing, sequence_span
 from graphjson._runtime.rounding import Array, Arrays
@@ -50,9 +50,7 @@ class PackReader:
     def read(self, tensors: Iterable[Tensor]) -> Arrays:
         """Returns the tensors in host form. Each is copied once, after the index inputs that say how large it is."""
         graph, tensors = self._graph, list(tensors)
-        indexing = [tensor for node in graph.nodes for _, tensor in connected(node, *INDEX_ROLES)]
-        indexing += [offsets for tensor in graph.tensors for offsets in offsets_of(tensor)]
-        sources = [tensor for tensor in Uses(graph.nodes).backward_slice(indexing)[1] if tensor in self._buffers]
+        sources = [t for t in Uses(graph.nodes).backward_slice(index_tensors(graph))[1] if t in self._buffers]
         for tensor in sorted(sources, key=lambda tensor: len(offsets_of(tensor))):
             self._copy(tensor, self.arrays, None)
         known = with_derived(graph, self.arrays)

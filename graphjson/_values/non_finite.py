@@ -145,3 +145,19 @@ def trace(graph: Graph, inputs: Arrays, outputs: Arrays, watched: Tracer | None 
         execute(graph, inputs, watch=tracer)
         return tracer.notes() or ["the reference makes no NaN or infinity from these inputs, so the GPU's kernels did"]
     return tracer.notes()
+
+
+def nonfinite_places(graph: Graph, inputs: Arrays, outputs: Arrays) -> dict[str, tuple[Tensor, Array]]:
+    """Returns the first output with NaN or infinity, and the first with -inf, each with a mask of the elements."""
+    suspects = {tensor: array for tensor, array in outputs.items() if not all_finite(array)}
+    masks, found = defined(graph, inputs) if suspects else {}, dict[str, tuple[Tensor, Array]]()
+    for tensor, array in suspects.items():
+        mask = masks.get(tensor, np.ones(1, bool))
+        size = min(len(mask), len(array)) if tensor.ragged_offset else None
+        array, mask = (array[:size], mask[:size]) if tensor.ragged_offset else (array, mask)
+        with np.errstate(invalid="ignore"):
+            special, is_lowest = ~np.isfinite(array) & mask, np.isinf(array) & np.signbit(array)
+        for kind, places in (("NaN or infinity", special & ~is_lowest), ("-inf", special & is_lowest)):
+            if places.any():
+                found.setdefault(kind, (tensor, places))
+    return found

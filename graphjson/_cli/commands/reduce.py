@@ -22,9 +22,9 @@ from graphjson._diagnostics import GraphError, abridged, printable
 from graphjson._interpreter import refusals
 from graphjson._ir import Graph, element_count, type_of
 from graphjson._reduce import probes
+from graphjson._reduce.axes import name_of
 from graphjson._reduce.case import Case
 from graphjson._reduce.criteria import FILE_NAMES, Command, Criterion, Files, InWorker, Probe, encoded
-from graphjson._reduce.features import name_of
 from graphjson._reduce.search import Progress, Search
 from graphjson._runtime.binding import inputs_of
 from graphjson._runtime.rounding import Array, Arrays, is_floating
@@ -120,7 +120,7 @@ def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: Path, se
         symptom = criterion.start(files := encoded(start))
     except ProfileError as error:
         raise UsageError(str(error)) from None
-    finding = symptom.remark or symptom.kinds[0]
+    finding = symptom.remark or symptom.kind
     if not symptom.is_failure:
         remark(*f"graphjson: the start does not fail, so there is nothing to reduce: {finding}".splitlines())
         return FINDINGS

@@ -11,7 +11,6 @@ from graphjson._cli.execution import add_document, add_engine, runnable
 from graphjson._diagnostics import printable
 from graphjson._interpreter import refusals
 from graphjson._ir import Graph
-from graphjson._reduce.probes import nonfinite_places
 from graphjson._repro.data import Data, lay_out
 from graphjson._repro.report import readme
 from graphjson._repro.script import build_lines, script
@@ -21,6 +20,7 @@ from graphjson._runtime.tensor_files import encode_tensors
 from graphjson._show.listing import as_text
 from graphjson._support.files import deferred_signals, write_atomically
 from graphjson._values.comparison import check_outputs
+from graphjson._values.non_finite import nonfinite_places
 
 _FILE_NAMES = "repro.py", "data.safetensors", "README.md", "device.json"
 

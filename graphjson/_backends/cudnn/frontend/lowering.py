@@ -6,7 +6,7 @@ from typing import Any
 
 from graphjson._backends.cudnn.frontend.coverage import first_unhandled
 from graphjson._backends.cudnn.frontend.libraries import frontend
-from graphjson._backends.cudnn.frontend.op_table import CALLS, why_unreachable
+from graphjson._backends.cudnn.frontend.op_table import CALLS, ENUMERATIONS, why_unreachable
 from graphjson._backends.cudnn.frontend.reasons import Inexpressible
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._ir import Graph, Node, Role, Tensor, has, tensors_of
@@ -23,8 +23,6 @@ _FIRST_TO_RESCALE = 100
 
 #: The frontend prints the first port of each pair under the name of the second.
 _COLLIDING_PORTS = ((GROUP_OFFSET, X), (TOP_K_SCORES, TOKEN))
-#: The enumerations that are not named as their keyword is. That of `mode` is named after the method.
-_ENUMERATIONS = {"compute_data_type": "data_type", "implementation": "attention_implementation"}
 
 
 def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any:
@@ -128,7 +126,7 @@ class Builder:
             elif keyword == "mode":
                 arguments[keyword] = getattr(getattr(frontend(), f"{method}_mode"), attributes[key] or "NONE")
             elif isinstance(value := attributes.get(key), str):
-                arguments[keyword] = getattr(getattr(frontend(), _ENUMERATIONS.get(keyword, keyword)), value)
+                arguments[keyword] = getattr(getattr(frontend(), ENUMERATIONS.get(keyword, keyword)), value)
             elif value is not None:
                 arguments[keyword] = value
         if isinstance(op, Pointwise):

@@ -16,6 +16,9 @@ from graphjson._ops.rng import OFFSET, SEED
 Arguments = dict[str, Any]
 Lower = Callable[[Tensor], Any]
 
+#: The enumerations that are not named as their keyword is. That of `mode` is named after the method.
+ENUMERATIONS = {"compute_data_type": "data_type", "implementation": "attention_implementation"}
+
 
 class Call:
     """Describes one of the builder's methods. Lists of ports and attributes are separated by spaces.

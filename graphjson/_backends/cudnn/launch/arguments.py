@@ -15,9 +15,9 @@ from graphjson._backends.interface import CallerArrays, array_error
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
 from graphjson._interpreter import with_derived
-from graphjson._ir import Dims, Graph, Tensor, Uses, connected, label, type_of
+from graphjson._ir import Dims, Graph, Tensor, Uses, label, type_of
 from graphjson._ir.dtypes import BITS, byte_size
-from graphjson._ir.ports import INDEX_ROLES
+from graphjson._ir.graph import index_tensors
 from graphjson._ir.strides import row_major, same_layout, span
 from graphjson._runtime.binding import bind
 from graphjson._runtime.errors import refuse
@@ -195,9 +195,7 @@ def _refuse_overlaps(views: Mapping[Tensor, ArrayView], sizes: Mapping[Tensor, i
 
 def index_inputs(graph: Graph) -> set[Tensor]:
     """Returns the inputs that decide which memory is touched: offsets, lengths and indices, or their sources."""
-    indices = [tensor.ragged_offset for tensor in graph.tensors if tensor.ragged_offset]
-    indices += [tensor for node in graph.nodes for _, tensor in connected(node, *INDEX_ROLES)]
-    return Uses(graph.nodes).backward_slice(indices)[1].keys() & graph.inputs
+    return Uses(graph.nodes).backward_slice(index_tensors(graph))[1].keys() & graph.inputs
 
 
 def padded_size(tensor: Tensor, size: int) -> int:
