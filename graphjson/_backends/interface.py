@@ -50,6 +50,14 @@ class Session(ABC):
     def report(self) -> list[str]:
         """Returns a line that names the backend, and then the steps of the plan, if it has steps."""
 
+    def departures(self) -> list[str]:
+        """Returns a phrase for each way in which the run differs from cuDNN on the graph as it is written."""
+        return []
+
+    def known_bugs(self) -> list[str]:
+        """Returns the known bugs that the plans meet, on this GPU and with their engines."""
+        return []
+
     @abstractmethod
     def run(self, inputs: Arrays, poison: bool = False) -> Arrays:
         """Returns the outputs for checked host inputs. With `poison`, memory that no input fills starts as NaN."""

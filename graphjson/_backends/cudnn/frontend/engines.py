@@ -103,11 +103,12 @@ def configure(lowered: Any, name: EngineName) -> int:
 
 def restore(serialized: bytes, engine: str, target: Target) -> Built:
     lowered, handle = target.new_graph(), target.graph_arguments.get("handle")
+    # The warm-up would capture our stream and wait for the whole GPU, and it leaves the capture open if it fails.
     with _refusals():
         if handle is None:
-            lowered.deserialize(serialized)
+            lowered.deserialize(serialized, run_warmup=False)
         else:
-            lowered.deserialize(handle, serialized)
+            lowered.deserialize(handle, serialized, run_warmup=False)
     return Built(lowered, engine)
 
 

@@ -66,6 +66,10 @@ class CudnnSession(Session):
     def report(self) -> list[str]:
         return [f"backend: cudnn on {self.device.target.name}", *describe(self.program, self.identity)]
 
+    def departures(self) -> list[str]:
+        why = self.program.why_split
+        return [f"graphjson rewrote the graph, because {why}"] if why else []
+
     def prepare(
         self, on_host: Arrays, borrowed: Mapping[Tensor, ArrayView], stream: Stream | None = None, poison: bool = False
     ) -> Buffers:
