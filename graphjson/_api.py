@@ -9,6 +9,7 @@ from graphjson._ir.graph import reachable
 from graphjson._ir.links import duplicate_uids, offset_cycles
 from graphjson._serde.document import FROM_PYGRAPH, Document, OffsetType, is_pygraph, read, read_file, read_value
 from graphjson._serde.json_text import render
+from graphjson._serde.originals import require_replaceable
 from graphjson._serde.writer import serialize
 from graphjson._support.files import StrPath, write_atomically
 from graphjson._support.gc import collector_paused
@@ -59,7 +60,12 @@ def dumps(graph: Graph) -> str:
 
 
 def dump(graph: Graph, path: StrPath) -> None:
-    """Writes `dumps(graph)` to a file as UTF-8. After a GraphError or an OSError, the file is as it was."""
+    """Writes `dumps(graph)` to a file as UTF-8. After a GraphError or an OSError, the file is as it was.
+
+    Raises:
+        FileExistsError: The file is a log or a plan blob.
+    """
+    require_replaceable(path)
     write_atomically(path, dumps(graph).encode())
 
 

@@ -1,10 +1,11 @@
 """The arguments that `reduce` and `repro` share, and the reading of their inputs."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from graphjson._cli import UsageError, remark
+from graphjson._cli.output_folder import OutputFolder
 from graphjson._cli.paths import check_output
 from graphjson._diagnostics import abridged, listing, quote
 from graphjson._ir import Graph
@@ -23,15 +24,15 @@ def add_files(parser: argparse.ArgumentParser, contents: str) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help=f"the folder for {contents}")
 
 
-def require_folder(arguments: argparse.Namespace, names: Iterable[str]) -> Path:
-    """Returns the output folder, unless writing these files there would replace one that the command reads."""
-    folder = Path(arguments.output)
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file, but this command writes a folder")
+def require_folder(
+    arguments: argparse.Namespace, names: Collection[str], optional: Collection[str] = ()
+) -> OutputFolder:
+    """Returns the output folder, unless these files would replace one of the user's, or one that the command reads."""
     if arguments.seed < 0:
         raise UsageError("--seed must not be negative")
+    folder = OutputFolder(Path(arguments.output), names, optional)
     for name in names:
-        check_output(str(folder / name), "", (Path(name).suffix,), (arguments.document, arguments.inputs))
+        check_output(str(folder.path / name), "", (Path(name).suffix,), (arguments.document, arguments.inputs))
     return folder
 
 

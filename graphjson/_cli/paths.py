@@ -10,6 +10,7 @@ from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, UsageError, counted, descr
 from graphjson._ir import Graph
 from graphjson._serde.document import Document, OffsetType, read, read_file
 from graphjson._serde.json_text import read_limited
+from graphjson._serde.originals import require_replaceable
 
 STANDARD_INPUT = "-"
 _FORMATS = {
@@ -40,7 +41,7 @@ def open_document(path: str, offset_type: OffsetType | None = None) -> Document:
 
 
 def check_output(output: str | None, writes: str, allowed: tuple[str, ...], reads: Iterable[str | None] = ()) -> None:
-    """Rejects a file that the command `reads`, or a suffix of another format. One such as .bin is always allowed."""
+    """Rejects a file that the command `reads`, a log, a plan blob, and a suffix that promises another format."""
     if output and Path(output).is_file() and any(Path(p).is_file() and Path(p).samefile(output) for p in reads if p):
         raise UsageError(f"{output} is read by this command, so it cannot be the output too")
     suffix = Path(output or "").suffix.lower()
@@ -49,6 +50,8 @@ def check_output(output: str | None, writes: str, allowed: tuple[str, ...], read
             f"the name {output} promises {_PROMISES[suffix]}, but this command writes {writes}; "
             f"end the name in {allowed[0]}"
         )
+    if output:
+        require_replaceable(output)
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:

@@ -1,16 +1,11 @@
 """The tests of whether a candidate still fails. Each runs it in another process, under a time limit."""
 
-import contextlib
 import math
-import os
 import re
-import signal
 import subprocess
-import tempfile
-import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +16,8 @@ from graphjson._runtime.binding import keys_of
 from graphjson._runtime.tensor_files import encode_tensors
 from graphjson._serde.json_text import render
 from graphjson._serde.writer import serialize
-from graphjson._support.files import STOP_SIGNALS
 from graphjson._support.isolation import Crash, Worker
+from graphjson._support.stopping import run_command, scratch_folder
 
 FILE_NAMES = "graph.json", "inputs.safetensors"
 #: The contents of those files.
@@ -38,7 +33,7 @@ def encoded(case: Case) -> Files:
 
 
 class Criterion(ABC):
-    """Writes candidates into a folder and tests them. With no `seconds`, the limit follows from the first run."""
+    """Tests candidates, which lie below `folder` meanwhile. With no `seconds`, the first run sets the limit."""
 
     #: Whether a candidate must draw no new warning, since a known bug would be another failure.
     avoids_warnings = False
@@ -46,7 +41,7 @@ class Criterion(ABC):
     avoids_new_nan = False
 
     def __init__(self, folder: Path, seconds: float | None) -> None:
-        self._paths, self._given_seconds = [folder / name for name in FILE_NAMES], seconds
+        self._folder, self._given_seconds = folder, seconds
         self.seconds = seconds or _FIRST_SECONDS
         self.first = Symptom()
         self.timeouts = 0
@@ -68,9 +63,11 @@ class Criterion(ABC):
         """Ends the process that runs the candidates, if there is one."""
 
     def _observe(self, files: Files) -> Symptom:
-        for path, data in zip(self._paths, files, strict=True):
-            path.write_bytes(data)
-        return self._run(*map(str, self._paths))
+        # The candidate lies on the disk of the results, since the system's temporary folder is often too small.
+        with scratch_folder(self._folder, ".candidate-") as scratch:
+            for name, data in zip(FILE_NAMES, files, strict=True):
+                (scratch / name).write_bytes(data)
+            return self._run(*(str(scratch / name) for name in FILE_NAMES))
 
     @abstractmethod
     def _run(self, document: str, inputs: str) -> Symptom: ...
@@ -122,42 +119,12 @@ class Command(Criterion):
 
     def _run(self, document: str, inputs: str) -> Symptom:
         line = ["/bin/sh", "-c", f'{self._command.strip()} "$@"', "sh", document, inputs]
-        with tempfile.TemporaryFile() as output:
-            process = subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0)
-            with _ending_group(process):
-                try:
-                    status = process.wait(self.seconds)
-                except subprocess.TimeoutExpired:
-                    self.timeouts += 1
-                    return Symptom(f"the command gave no answer in {self.seconds:g} seconds")
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _SHOWN_OUTPUT))
-            printed = output.read().decode(errors="replace").rstrip()
+        try:
+            status, output = run_command(line, self.seconds)
+        except subprocess.TimeoutExpired:
+            self.timeouts += 1
+            return Symptom(f"the command gave no answer in {self.seconds:g} seconds")
+        printed = output[-_SHOWN_OUTPUT:].decode(errors="replace").rstrip()
         if status == 0:
             return Symptom("the command exits 0", is_failure=True)
         return Symptom(remark=f"the command exits {status}, not 0" + (f", and prints:\n{printed}" if printed else ""))
-
-
-@contextlib.contextmanager
-def _ending_group(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Ends a command and all that it started when the block is left, or when a signal ends this process."""
-
-    def end() -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-    def pass_on(number: int, _: object) -> None:
-        end()
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    fatal = [number for number in STOP_SIGNALS if is_main and signal.getsignal(number) is signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, pass_on)
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
-        end()
-        process.wait()

@@ -26,11 +26,11 @@ OffsetType = Literal["int32", "int64"]
 FROM_PYGRAPH = "Convert it with graphjson.from_pygraph(graph)."
 
 #: UBJSON opens an object with the length of a key, or with a count; the other is the frontend's container for code.
-_BLOB = re.compile(rb"\{([iU][\x01-\x1f]|[#$][A-Za-z])|CUDNN_FE_PYPLAN")
+BLOB = re.compile(rb"\{([iU][\x01-\x1f]|[#$][A-Za-z])|CUDNN_FE_PYPLAN")
 _LEGACY_VERSION = "1.0"
 #: These errors are about information that a legacy format lost, not about the text.
 _LOSSES = (legacy.OFFSET_TYPE_UNKNOWN, legacy.MERGED_TENSORS, legacy.PORT_LOST)
-_GRAPH_KEYS = ("json_version", "nodes", "tensors")
+GRAPH_KEYS = ("json_version", "nodes", "tensors")
 _ABOUT_THE_KEY = (structure.UNKNOWN_KEY, structure.UNKNOWN_PORT, structure.DUPLICATE_KEY)
 
 
@@ -144,7 +144,7 @@ def read(
             _explain_unreadable(document, data.encode(errors="replace") if isinstance(data, str) else data, error)
             return document
         value, document.is_json = document.value, True
-        document.is_foreign = not isinstance(value, dict) or not any(key in value for key in _GRAPH_KEYS)
+        document.is_foreign = not isinstance(value, dict) or not any(key in value for key in GRAPH_KEYS)
         if document.is_foreign:
             message = "this JSON is not a graph: it has none of the keys json_version, nodes and tensors"
             document.findings = [structure.NOT_A_GRAPH.at(None, (), message)]
@@ -160,14 +160,14 @@ def read(
 
 def _parse(document: Document, data: bytes | str) -> None:
     json_text.check_size(len(data))
-    if isinstance(data, str) or not _BLOB.match(data):
+    if isinstance(data, str) or not BLOB.match(data):
         document.text = data.removeprefix("\ufeff") if isinstance(data, str) else json_text.decode(data)
         document.value, document.findings = json_text.parse(document.text)
         data = b""
         if isinstance(document.value, list):  # people save the list of bytes that `serialize()` gives as JSON
             with suppress(TypeError, ValueError):
                 data = bytes(document.value)
-    if _BLOB.match(data):
+    if BLOB.match(data):
         from graphjson._serde.legacy import blobs
 
         document.text, document.is_blob = None, True

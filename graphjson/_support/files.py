@@ -1,16 +1,16 @@
-"""Writes a file so that a failure never leaves half of one."""
+"""Writes files so that a failure never leaves half of one, or half of a set."""
 
 import contextlib
 import errno
 import os
 import re
 import shutil
-import signal
 import stat
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
+
+from graphjson._support.stopping import deferred_signals, removed_if_killed
 
 StrPath = str | os.PathLike[str]
 
@@ -18,7 +18,6 @@ StrPath = str | os.PathLike[str]
 _CHUNK = 2**22
 _MOST_LINKS = 40
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/(?P<process>\d+)(?:/task/\d+)?)/fd/(?P<number>\d+)")
-STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def write_atomically(path: StrPath, data: bytes) -> None:
@@ -28,7 +27,7 @@ def write_atomically(path: StrPath, data: bytes) -> None:
     """
     if os.fspath(path).endswith(os.sep):
         raise IsADirectoryError(errno.EISDIR, "Is a folder, not a file", os.fspath(path))
-    try:
+    with _naming(path):
         if is_stream(path):
             with _open_stream(path) as stream:
                 stream.write(data)
@@ -37,6 +36,39 @@ def write_atomically(path: StrPath, data: bytes) -> None:
                 target = Path(os.path.realpath(path))
                 if not _replace(target, data, stopped):
                     _overwrite(target, data)
+
+
+def write_together(folder: Path, files: Mapping[str, bytes], stale: Iterable[str] = ()) -> None:
+    """Writes the files into a folder, which is made if need be, and removes the `stale` ones.
+
+    Every file is on the disk before the first gets its name, so a failure or a signal leaves the folder as it was.
+    """
+    with deferred_signals() as stopped, contextlib.ExitStack() as stack:
+        for new in reversed([place for place in (folder, *folder.parents) if not place.exists()]):
+            new.mkdir(exist_ok=True)
+            stack.callback(_remove_if_empty, new)
+        drafts = {}
+        for name, data in files.items():
+            with _naming(target := folder / name):
+                drafts[target] = stack.enter_context(_draft(target, data, stopped))
+                if target.exists():
+                    _copy_permissions(target, drafts[target])
+        for name in stale:
+            (folder / name).unlink(missing_ok=True)
+        for target, draft in drafts.items():
+            draft.replace(target)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+@contextlib.contextmanager
+def _naming(path: StrPath) -> Iterator[None]:
+    """Makes an error name the user's path, and not a temporary file."""
+    try:
+        yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
@@ -73,24 +105,35 @@ def _open_stream(path: StrPath) -> BinaryIO:
 
 def _replace(target: Path, data: bytes, stopped: list[int]) -> bool:
     """Renames a temporary file over the target. Returns False, with nothing changed, if that would lose something."""
-    old = target.stat() if target.exists() else None
-    if old and old.st_nlink > 1:
+    if target.exists() and target.stat().st_nlink > 1:
         return False
-    temporary = target.with_name(f".graphjson-{os.urandom(8).hex()}.tmp")
-    mode = stat.S_IMODE(old.st_mode) & 0o600 if old else 0o666
-    stream = open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
-    try:
-        with stream:
-            if old and not _copy_permissions(target, temporary):
-                return False
-            for start in range(0, len(data), _CHUNK):
-                if stopped:
-                    raise InterruptedError(errno.EINTR, os.strerror(errno.EINTR))
-                stream.write(data[start : start + _CHUNK])
-        temporary.replace(target)
+    with _draft(target, data, stopped) as draft:
+        if target.exists() and not _copy_permissions(target, draft):
+            return False
+        _stop_if(stopped)
+        draft.replace(target)
         return True
-    finally:
-        temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _draft(target: Path, data: bytes, stopped: list[int]) -> Iterator[Path]:
+    """Yields a temporary file with the data beside the target. If there is a target, only the owner may read it."""
+    draft = target.with_name(f".graphjson-{os.urandom(8).hex()}.tmp")
+    mode = stat.S_IMODE(target.stat().st_mode) & 0o600 if target.exists() else 0o666
+    with removed_if_killed(draft) if len(data) > _CHUNK else contextlib.nullcontext():
+        try:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+                for start in range(0, len(data), _CHUNK):
+                    _stop_if(stopped)
+                    stream.write(data[start : start + _CHUNK])
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _stop_if(stopped: list[int]) -> None:
+    if stopped:
+        raise InterruptedError(errno.EINTR, os.strerror(errno.EINTR))
 
 
 def _copy_permissions(source: Path, temporary: Path) -> bool:
@@ -122,20 +165,3 @@ def _write_over(target: Path, data: bytes, size: int) -> None:
     with target.open("r+b") as stream:
         stream.write(data)
         stream.truncate(size)
-
-
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Holds back the signals that would end the process at once until the block is left, and lists those that came."""
-    received: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    fatal = [number for number in STOP_SIGNALS if is_main and signal.getsignal(number) is signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, lambda number, _: received.append(number))
-    try:
-        yield received
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(received[0])

@@ -105,6 +105,36 @@ def test_a_signal_leaves_no_draft(number, tmp_path):
     assert [(entry, entry.read_text()) for entry in path.parent.iterdir()] == [(path, text)]
 
 
+def test_sigkill_leaves_no_draft_of_large_tensors(tmp_path):
+    graph = graphjson.Graph()
+    graph.output(-graph.tensor((2048, 1024), "x", data_type="FLOAT"), "y", data_type="FLOAT")
+    graphjson.dump(graph, tmp_path / "graph.json")
+    environment = at_event(
+        tmp_path, "event == 'os.rename' and '.graphjson-' in str(args[0])", "os.kill(os.getpid(), 9)"
+    )
+    arguments = "run", "graph.json", "--backend", "reference", "--output", "y.safetensors"
+    with started(*arguments, env=environment, cwd=tmp_path) as process:
+        assert ending(process)[0] == -signal.SIGKILL
+    wait_until(lambda: not list(tmp_path.glob(".graphjson-*")))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], **by_name)
+def test_a_signal_ends_a_fetch_and_leaves_no_part_of_it(number, tmp_path):
+    # pip stops for good as it starts, with a file in its temporary folder.
+    stall = "import os, sys, tempfile, time\nif 'pip' in sys.orig_argv:\n"
+    stall += " tempfile.mkstemp('.whl'); open('new', 'w').write(str(os.getpid())); os.rename('new', 'pid')\n"
+    stall += " time.sleep(600); os._exit(1)"
+    environment = with_start_up_code(tmp_path, stall) | {"XDG_CACHE_HOME": str(tmp_path), "PIP_NO_INDEX": "1"}
+    fetch = "from graphjson._backends.cudnn.support.releases import find_release; find_release('9.98')"
+    with subprocess.Popen([sys.executable, "-c", fetch], env=environment, cwd=tmp_path) as process:
+        wait_until((tmp_path / "pid").exists)
+        assert list(tmp_path.glob("graphjson/cudnn/*/*.whl"))
+        process.send_signal(number)
+        assert process.wait(TIMEOUT) == -number
+    pip = int((tmp_path / "pid").read_text())
+    wait_until(lambda: not living(pip) and not list(tmp_path.glob("graphjson/cudnn/*")))
+
+
 @pytest.mark.cudnn
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], **by_name)
 def test_no_worker_outlives_the_command(number, tmp_path):

@@ -69,7 +69,8 @@ def test_a_hunt_for_nan_ends_at_the_node_that_makes_it(tmp_path):
     assert [node.name for node in graph.nodes] == ["root"] and [a.tolist() for a in inputs.values()] == [[[-2]]]
 
 
-def test_ctrl_c_leaves_the_best_so_far_and_ends_the_command(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_leaves_the_best_so_far_and_nothing_else(tmp_path, number):
     script = tmp_path / "test.sh"
     script.write_text(
         "echo >> count; [ $(wc -l < count) -le 2 ] && exit 0; echo $$ > new; mv new pid; exec sleep 300\n"
@@ -80,11 +81,12 @@ def test_ctrl_c_leaves_the_best_so_far_and_ends_the_command(tmp_path):
         while not (tmp_path / "pid").exists():
             assert process.poll() is None
             time.sleep(0.02)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(TIMEOUT) == -signal.SIGINT
+        process.send_signal(number)
+        assert process.wait(TIMEOUT) == -number
+    assert number == signal.SIGKILL or len(list((tmp_path / "out").iterdir())) == 2
     assert reduced(tmp_path / "out")[0].nodes[0]["Q"].dim[0] == 1 < graphjson.load(CAUSAL).nodes[0]["Q"].dim[0]
     state, deadline = Path(f"/proc/{(tmp_path / 'pid').read_text().strip()}/cwd"), time.monotonic() + TIMEOUT / 10
-    while state.exists():
+    while state.exists() or list(tmp_path.glob("**/.candidate-*")):
         assert time.monotonic() < deadline
         time.sleep(0.02)
 

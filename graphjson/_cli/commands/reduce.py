@@ -4,8 +4,6 @@ import argparse
 import contextlib
 import math
 import sys
-import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from graphjson._backends.reference import ReferenceProvider
 from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
 from graphjson._cli.bug_reports import add_files, read_dump, require_folder
 from graphjson._cli.execution import add_document, add_engine, runnable
+from graphjson._cli.output_folder import OutputFolder
 from graphjson._diagnostics import GraphError, abridged, printable
 from graphjson._interpreter import refusals
 from graphjson._ir import Graph, element_count, type_of
@@ -28,7 +27,6 @@ from graphjson._reduce.criteria import FILE_NAMES, Command, Criterion, Files, In
 from graphjson._reduce.search import Progress, Search
 from graphjson._runtime.binding import inputs_of
 from graphjson._runtime.rounding import Array, Arrays, is_floating
-from graphjson._support.files import deferred_signals, write_atomically
 from graphjson._support.progress import progress
 from graphjson._values.comparison import check_outputs
 from graphjson._values.random_inputs import random_inputs
@@ -67,7 +65,7 @@ def main(arguments: argparse.Namespace) -> int:
     with runnable(arguments.document, has_values=arguments.inputs is not None) as (graph, _):
         is_needed = arguments.until != "refused" or arguments.inputs is not None
         inputs, outputs = read_dump(graph, arguments) if is_needed else ({}, {})
-        with _scratch(folder) as scratch, contextlib.closing(_criterion(arguments, graph, scratch)) as criterion:
+        with contextlib.closing(_criterion(arguments, graph, folder.nearest)) as criterion:
             return _reduce(Case(graph, inputs), outputs, criterion, folder, arguments.seed)
 
 
@@ -82,19 +80,6 @@ def _check_usage(arguments: argparse.Namespace) -> None:
         raise UsageError("--timeout must be a positive number of seconds")
     if arguments.test is not None and not arguments.test.strip():
         raise UsageError("--test needs a command")
-
-
-@contextlib.contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
-    """Yields a folder for the candidates. It lies in the output, where the user finds what Ctrl-C leaves of it."""
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".candidate-", dir=folder) as scratch:
-            yield Path(scratch).resolve()
-    finally:
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
 
 
 def _criterion(arguments: argparse.Namespace, graph: Graph, scratch: Path) -> Criterion:
@@ -115,7 +100,7 @@ def _criterion(arguments: argparse.Namespace, graph: Graph, scratch: Path) -> Cr
     return InWorker(scratch, arguments.timeout, probe, judges_values=arguments.until != "refused")
 
 
-def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: Path, seed: int) -> int:
+def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: OutputFolder, seed: int) -> int:
     try:
         symptom = criterion.start(files := encoded(start))
     except ProfileError as error:
@@ -130,9 +115,7 @@ def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: Path, se
         if not case.inputs and sum(map(element_count, case.graph.inputs)) <= _MOST_UNNEEDED:
             with contextlib.suppress(GraphError):
                 files = encoded(replace(case, inputs=random_inputs(case.graph, {}, seed)))
-        with deferred_signals():  # one file is of no use without the other
-            for name, data in zip(FILE_NAMES, files, strict=True):
-                write_atomically(folder / name, data)
+        folder.write(dict(zip(FILE_NAMES, files, strict=True)))
 
     save(start, files)
     del files
@@ -152,7 +135,7 @@ def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: Path, se
     print(
         f"reduced {_size(start)} to {_size(search.best)}, in {search.tries} {'try' if search.tries == 1 else 'tries'}"
     )
-    print(printable(f"wrote {' and '.join(str(folder / name) for name in FILE_NAMES)}"))
+    print(printable(f"wrote {' and '.join(str(folder.path / name) for name in FILE_NAMES)}"))
     if kept := _kept(search.best):
         print(printable(f"kept: {kept}"))
     print(printable(f"needs: {', '.join(search.needs) or 'nothing more than the smallest graph that could be tried'}"))

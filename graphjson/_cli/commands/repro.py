@@ -18,7 +18,6 @@ from graphjson._repro.verdict import outcome_on_gpu, refusal_of
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.tensor_files import encode_tensors
 from graphjson._show.listing import as_text
-from graphjson._support.files import deferred_signals, write_atomically
 from graphjson._values.comparison import check_outputs
 from graphjson._values.non_finite import nonfinite_places
 
@@ -33,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    folder = require_folder(arguments, _FILE_NAMES)
+    folder = require_folder(arguments, _FILE_NAMES if arguments.target else _FILE_NAMES[:-1], _FILE_NAMES[-1:])
     with runnable(arguments.document, has_values=arguments.inputs is not None) as (graph, _):
         body = build_lines(graph)
         if missing := missing_installation():
@@ -66,13 +65,10 @@ def main(arguments: argparse.Namespace) -> int:
         text.encode(),
     ]
     files = dict(zip(_FILE_NAMES, contents + ([target.provenance.encode()] if target else []), strict=False))
-    folder.mkdir(parents=True, exist_ok=True)
-    with deferred_signals():
-        for name, content in files.items():
-            write_atomically(folder / name, content)
+    folder.write(files)
     for line in (*observed, *(f"{each.key} is not compared: {each.skipped}" for each in data.outputs if each.skipped)):
         remark(line)
-    print(printable(f"wrote {', '.join(files)} in {folder}"))
+    print(printable(f"wrote {', '.join(files)} in {folder.path}"))
     return CLEAN
 
 

@@ -2,10 +2,9 @@
 
 import argparse
 import sys
-from pathlib import Path
 from typing import get_args
 
-from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
+from graphjson._cli import CLEAN, FINDINGS, remark
 from graphjson._cli.paths import STANDARD_INPUT, check_output, open_document
 from graphjson._cli.report import write_text
 from graphjson._serde.document import OffsetType
@@ -31,11 +30,8 @@ def add_offset_type(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     source, output = arguments.document, arguments.output
-    check_output(output, "JSON", (".json", ".txt", ".log", ".yaml", ".yml"))
+    check_output(None if output == STANDARD_INPUT else output, "JSON", (".json", ".txt", ".log", ".yaml", ".yml"))
     document = open_document(source, arguments.offset_type)
-    is_in_place = STANDARD_INPUT not in (source, output) and Path(output).exists() and Path(output).samefile(source)
-    if document.is_blob and is_in_place:
-        raise UsageError(f"writing to {output} would destroy the compiled plan in it; name another file")
     checked = check(document)
     write_text(checked.diagnostics(), sys.stderr, document.text)
     if not checked.is_valid:

@@ -1,9 +1,7 @@
 """Finds the cuDNN that a user names: the installed one, one in a folder, or a version that pip fetches once."""
 
 import os
-import subprocess
 import sys
-import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +9,7 @@ from typing import NamedTuple
 from graphjson._backends.cudnn.frontend.libraries import InstallationError
 from graphjson._backends.cudnn.storage.cache import cache_home
 from graphjson._diagnostics import printable
+from graphjson._support.stopping import run_command, scratch_folder
 from graphjson._verify.known_bugs import Version, parse_version
 
 #: The first version with a wheel for CUDA 13. An earlier one cannot be asked.
@@ -63,14 +62,14 @@ def _fetch(version: str, store: Path) -> Path:
     print(printable(notice), file=sys.stderr, flush=True)
     store.mkdir(parents=True, exist_ok=True)
     # A fetch that is cut short must not look like a release, so the folder gets its name last.
-    with tempfile.TemporaryDirectory(prefix="partial-", dir=store) as partial:
-        draft = Path(partial, "wheel")
+    with scratch_folder(store, "partial-") as partial:
+        draft = partial / "wheel"
         command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
         command += ["--only-binary", ":all:", "--target", str(draft), f"{_PACKAGE}=={version}.*"]
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-        if result.returncode:
-            errors = [line for line in result.stderr.splitlines() if line.startswith("ERROR")]
-            cause = "\n".join(errors).strip() or result.stderr.strip()
+        status, output = run_command(command, environment={"TMPDIR": str(partial)})  # pip downloads into that folder
+        if status:
+            printed = output.decode(errors="replace")
+            cause = "\n".join(line for line in printed.splitlines() if line.startswith("ERROR")) or printed.strip()
             raise InstallationError(f"pip could not fetch cuDNN {version}; give a folder that holds it. {cause}")
         (wheel,) = metadata.distributions(name=_PACKAGE, path=[str(draft)])
         folder = store / wheel.version
