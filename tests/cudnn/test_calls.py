@@ -74,7 +74,9 @@ def test_each_tensor_can_be_lent_and_then_borrowed_back(name):
     for tensor in (tensor for tensor in (*graph.inputs, *graph.outputs) if not tensor.is_pass_by_value):
         lent = GpuArray(view_of(tensor, 4096, 1 << 16, (CUDA, 3), None), streams.append)
         assert gpu_of(lent) == 3
+        foreign = SimpleNamespace(__dlpack__=lent.__dlpack__, __dlpack_device__=lent.__dlpack_device__)
         assert checked_size(graph, tensor, borrow(lent, 0), 3) <= 1 << 16
+        assert replace(borrow(foreign, 0), owner=None) == borrow(lent, 0)
     assert set(streams) == {1}
 
 

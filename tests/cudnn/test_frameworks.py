@@ -1,5 +1,6 @@
 """Plans on the GPU arrays of PyTorch, CuPy and JAX. The simulated device has PyTorch's only."""
 
+import functools
 import gc
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import graphjson
 from graphjson._backends.plan import compile, run
 from tests.cudnn.support import recorded_inputs
+from tests.cudnn.test_streams import capturing, own_stream
 from tests.support import path_of, resolved
 
 pytestmark = pytest.mark.gpu
@@ -149,6 +151,53 @@ def test_jax_takes_an_output_that_has_gaps(jnp):
     graph = graphjson.Graph()
     graph.output(-graph.tensor(X.shape, "x"), "out").stride = (128, 32, 1)
     assert (np.asarray(jnp.from_dlpack(run(graph, {"x": jnp.asarray(X)})["out"])) == -X).all()
+
+
+@pytest.mark.real_gpu
+def test_a_result_is_not_reused_while_jax_still_reads_it(jnp):
+    import jax
+
+    @jax.jit
+    def read_late(result, square):
+        """It reads the result only after many large products."""
+        for _ in range(50):
+            square = jnp.tanh(square @ square)
+        return result + square[0, 0]
+
+    xs, square = jax.block_until_ready(([jnp.asarray(X + step) for step in range(20)], jnp.zeros((4096, 4096))))
+    with plan_of("pointwise_neg") as plan:
+        read = [read_late(jnp.from_dlpack(plan({"x": x})["out"]), square) for x in xs]
+    for step, array in enumerate(read):
+        np.testing.assert_array_equal(array, -X - step)
+
+
+@pytest.mark.real_gpu
+def test_arrays_of_jax_and_cupy_can_be_captured_on_a_stream_of_neither(jnp, cupy):
+    x, y, out = jnp.asarray(X) + 1, cupy.asarray(X), cupy.zeros(X.shape, cupy.float32)
+    cupy.cuda.get_current_stream().synchronize()
+    with plan_of("pointwise_sub") as plan, own_stream() as stream:
+        with capturing(stream) as replay:
+            plan({"x": x, "y": y}, {"out": out}, stream=stream)
+        replay()
+    assert (out.get() == 1).all()
+
+
+def test_the_allocator_for_gpus_without_pools_works_on_this_one(torch, monkeypatch):
+    from graphjson._backends.cudnn.launch import device
+
+    monkeypatch.setattr(device, "_device", functools.cache(device.Device))
+    device.open_device().has_memory_pools = False
+    with plan_of("pointwise_neg") as plan:
+        copies, xs = [], [torch.full(X.shape, float(value), device="cuda") for value in range(8)]
+        torch.cuda.synchronize()
+        for x in xs:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                result = torch.from_dlpack(plan({"x": x})["out"])
+                torch.cuda._sleep(20_000_000)
+                copies.append(result.clone())
+                del result
+        torch.cuda.synchronize()
+    assert [copy.unique().tolist() for copy in copies] == [[-value] for value in range(8)]
 
 
 def test_closed_and_forgotten_plans_hold_no_memory():

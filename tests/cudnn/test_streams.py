@@ -1,5 +1,6 @@
 """Streams, the caller's CUDA graphs, and how long memory lives."""
 
+import contextlib
 import gc
 import threading
 
@@ -26,6 +27,42 @@ def plan_with_workspace():
     x = graph.tensor(SHAPE, "x")
     graph.output(x - graph.reduction(x, mode="ADD", dim=[1, 1, 1]), "out")
     return graphjson.compile(graph, backend="cudnn")
+
+
+@contextlib.contextmanager
+def own_stream(is_blocking=False):
+    """The handle of a stream that belongs to no library, and is destroyed afterwards."""
+    from cuda.bindings import driver
+
+    from graphjson._backends.cudnn.launch.device import checked, open_device
+
+    with open_device():
+        stream = int(checked(driver.cuStreamCreate(int(not is_blocking))))
+    try:
+        yield stream
+    finally:
+        checked(driver.cuStreamDestroy(stream))
+
+
+@contextlib.contextmanager
+def capturing(stream):
+    """Captures a stream without telling PyTorch. It yields a function that replays the graph, later, and waits."""
+    from cuda.bindings import driver
+
+    from graphjson._backends.cudnn.launch.device import checked, open_device
+
+    def replay():
+        with open_device() as device:
+            instance = checked(driver.cuGraphInstantiate(graph, 0))
+            checked(driver.cuGraphLaunch(instance, stream))
+            device.wait_for(stream)
+
+    checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
+    try:
+        yield replay
+    finally:
+        captured = driver.cuStreamEndCapture(stream)
+    graph = checked(captured)
 
 
 #: A plan, and its result where x holds 1 everywhere.
@@ -158,6 +195,69 @@ def test_calls_on_two_streams_take_turns_with_the_workspace(torch, x, out):
     with torch.cuda.stream(streams[1]):
         plan({"x": middle}, {"out": out})
         assert out.eq(127**2).all()
+
+
+@each_plan
+@pytest.mark.parametrize("is_blocking", [False, True])
+def test_a_stream_that_is_not_pytorchs_current_one_can_be_captured(torch, x, out, make, factor, is_blocking):
+    plan = make()
+    torch.cuda.synchronize()
+    with own_stream(is_blocking) as stream:
+        with capturing(stream) as replay:
+            plan({"x": x}, {"out": out}, stream=stream)
+            middle = plan({"x": x}, stream=stream)["out"]
+            plan.bind({"x": middle}, {"out": out}, stream=stream)()
+        assert not out.any()
+        x.fill_(2)
+        torch.cuda.synchronize()
+        replay()
+    assert out.eq(2 * factor**2).all()
+
+
+def test_a_given_stream_follows_pytorchs_current_one(torch, x, out):
+    first, second, middle = plan_of("pointwise_neg"), plan_with_workspace(), torch.zeros_like(x)
+    with own_stream() as stream:
+        torch.cuda._sleep(20_000_000)
+        first({"x": x}, {"out": middle})
+        second({"x": middle}, {"out": out}, stream=stream)
+        second.close()
+    assert out.eq(127).all()
+
+
+@pytest.mark.real_gpu
+def test_a_given_stream_follows_pytorchs_within_one_capture(torch, x, out):
+    plan, recording, side = plan_of("pointwise_neg"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(recording):
+        side.wait_stream(torch.cuda.current_stream())
+        torch.cuda._sleep(20_000_000)
+        x.fill_(3)
+        plan({"x": x}, {"out": out}, stream=side)
+        torch.cuda.current_stream().wait_stream(side)
+    recording.replay()
+    assert out.eq(-3).all()
+
+
+def test_an_external_stream_of_pytorchs_may_be_destroyed_before_its_results(torch, x, out):
+    plan = plan_of("pointwise_neg")
+    torch.cuda.synchronize()
+    with own_stream() as stream, torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+        results = [plan({"x": x})["out"], torch.from_dlpack(plan({"x": x})["out"])]
+        plan({"x": results[1]}, {"out": out})
+    results.clear()
+    plan({"x": 5 * x})
+    plan.close()
+    assert out.eq(1).all()
+
+
+def test_a_stream_that_has_a_destroyed_ones_handle_still_waits_its_turn(torch, x, out):
+    plan, middle = plan_with_workspace(), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with own_stream() as stream:
+        plan({"x": x}, {"out": middle}, stream=stream)
+    with own_stream() as stream:
+        plan({"x": middle}, {"out": out}, stream=stream)
+    plan.close()
+    assert out.eq(127**2).all()
 
 
 def test_compiling_leaves_a_threads_current_gpu_alone():

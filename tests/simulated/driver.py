@@ -10,13 +10,14 @@ import numpy as np
 from graphjson._backends.cudnn.frontend import libraries
 from tests.cudnn.support import bytes_at, h100
 from tests.simulated import gpu, hooks
-from tests.simulated.gpu import GPU, Capture, Failure, Mark, Misuse
+from tests.simulated.gpu import GPU, Capture, Failure
 from tests.simulated.hooks import replaces
 
 _FIRST_CONTEXT = 0x100
 _DEVICE_COUNT = 2
 #: The compute capability, the multiprocessors and the width of the memory bus, by their attributes' numbers.
 _ATTRIBUTES = {75: 9, 76: 0, 16: 132, 37: 5120}
+_MEMORY_POOLS_SUPPORTED = 115
 #: Time is not simulated. A long time between any two events keeps the timing loops short.
 _MILLISECONDS = 60.0
 
@@ -49,7 +50,7 @@ def _count_devices(result):
 
 @replaces("cuDeviceGetAttribute", c_void_p, c_int, c_int)
 def _get_attribute(result, attribute, device):
-    put(result, _ATTRIBUTES[attribute], c_int)
+    put(result, GPU.has_memory_pools if attribute == _MEMORY_POOLS_SUPPORTED else _ATTRIBUTES[attribute], c_int)
 
 
 @replaces("cuDeviceGetName", c_void_p, c_int, c_int)
@@ -97,18 +98,38 @@ def _memory_info(free, total):
     put(total, gpu.TOTAL_BYTES)
 
 
-@replaces("cuMemAllocAsync", c_void_p, c_size_t, c_void_p)
-def _allocate(result, size, stream):
+@replaces("cuMemAlloc_v2", c_void_p, c_size_t)
+def _allocate(result, size):
     GPU.require_context()
     GPU.potentially_unsafe()
+    put(result, GPU.allocate(size))
+
+
+@replaces("cuMemFree_v2", c_void_p)
+def _free(address):
+    """It may wait for the GPU, but need not."""
+    GPU.require_context()
+    GPU.potentially_unsafe()
+    del GPU.allocations[address]
+
+
+def _require_pools():
+    GPU.require_context()
+    GPU.potentially_unsafe()
+    if not GPU.has_memory_pools:
+        raise Failure(gpu.NOT_SUPPORTED)
+
+
+@replaces("cuMemAllocAsync", c_void_p, c_size_t, c_void_p)
+def _allocate_from_pool(result, size, stream):
+    _require_pools()
     GPU.outside_capture(stream)
     put(result, GPU.allocate(size))
 
 
 @replaces("cuMemFreeAsync", c_void_p, c_void_p)
-def _free(address, stream):
-    GPU.require_context()
-    GPU.potentially_unsafe()
+def _free_to_pool(address, stream):
+    _require_pools()
     GPU.run(GPU.outside_capture(stream))
     del GPU.allocations[address]
 
@@ -139,12 +160,13 @@ def _fill(target, byte, size, stream):
 @replaces("cuStreamCreate", c_void_p, c_uint)
 def _create_stream(result, flags):
     GPU.require_context()
-    put(result, GPU.new_stream())
+    put(result, GPU.new_stream(is_blocking=not flags))
 
 
 @replaces("cuStreamDestroy_v2", c_void_p)
 def _destroy_stream(stream):
-    GPU.run(GPU.outside_capture(stream))
+    GPU.destroyed.append(GPU.outside_capture(stream))
+    GPU.spare_handles.append(stream)
     del GPU.streams[stream]
 
 
@@ -157,7 +179,7 @@ def _wait_for_stream(stream):
 @replaces("cuEventCreate", c_void_p, c_uint)
 def _create_event(result, flags):
     GPU.require_context()
-    GPU.events[event := next(GPU.handles)] = None
+    GPU.events[event := next(GPU.handles)] = ()
     put(result, event)
 
 
@@ -168,36 +190,40 @@ def _destroy_event(event):
 
 @replaces("cuEventRecord", c_void_p, c_void_p)
 def _record_event(event, stream):
-    if GPU.stream(stream).capture:
-        raise Misuse("an event that is recorded in a capture says nothing about work outside it")
-    GPU.events[event] = mark = Mark(GPU.stream(stream))
-    GPU.enqueue(stream, lambda: setattr(mark, "has_passed", True))
+    GPU.require_context()
+    GPU.events[event] = [GPU.mark(GPU.stream(stream))]
+
+
+@replaces("cuCtxRecordEvent", c_void_p, c_void_p)
+def _record_context(context, event):
+    """It spoils every capture, whatever the thread and the mode."""
+    GPU.spoil(GPU.captures())
+    GPU.events[event] = [GPU.mark(stream) for stream in GPU.all_streams() if stream.queue]
 
 
 @replaces("cuStreamWaitEvent", c_void_p, c_void_p, c_uint)
 def _hold_back_stream(stream, event, flags):
-    if mark := GPU.events[event]:
-        GPU.outside_capture(stream)
-        GPU.enqueue(stream, lambda: GPU.run(mark.stream, until=mark))
+    for mark in GPU.events[event]:
+        GPU.hold_back(stream, mark)
 
 
 @replaces("cuEventSynchronize", c_void_p)
 def _wait_for_event(event):
     GPU.potentially_unsafe()
-    if mark := GPU.events[event]:
+    for mark in GPU.events[event]:
         GPU.run(mark.stream, until=mark)
 
 
 @replaces("cuEventQuery", c_void_p)
 def _query_event(event):
     GPU.potentially_unsafe()
-    if (mark := GPU.events[event]) and not mark.has_passed:
+    if not all(mark.has_passed for mark in GPU.events[event]):
         raise Failure(gpu.NOT_READY)
 
 
 @replaces("cuEventElapsedTime_v2", c_void_p, c_void_p, c_void_p)
 def _time_between(result, start, end):
-    if not (GPU.events[start].has_passed and GPU.events[end].has_passed):
+    if not (GPU.events[start][0].has_passed and GPU.events[end][0].has_passed):
         raise Failure(gpu.NOT_READY)
     put(result, _MILLISECONDS, c_float)
 
@@ -210,6 +236,8 @@ def _exchange_capture_mode(place):
 
 @replaces("cuStreamIsCapturing", c_void_p, c_void_p)
 def _is_capturing(stream, result):
+    if GPU.implicit_captures(GPU.stream(stream)):
+        raise Failure(gpu.CAPTURE_IMPLICIT)
     capture = GPU.stream(stream).capture
     put(result, 1 + capture.is_spoiled if capture else 0, c_int)
 

@@ -1,7 +1,7 @@
 """The state of the simulated device: memory, streams, events and captures, with CUDA's rules for them.
 
 It takes the most awkward schedule that CUDA allows. Work runs only when something waits for it, memory is freed as
-early as possible, and fresh memory is all NaN.
+early as possible, fresh memory is all NaN, and a new stream gets the handle of a destroyed one.
 """
 
 import ctypes
@@ -17,8 +17,8 @@ from tests.cudnn.support import aligned_block
 TOTAL_BYTES, FREE_BYTES = 80 << 30, 4 << 30
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 
-OUT_OF_MEMORY, INVALID_CONTEXT, NOT_READY, ILLEGAL_ADDRESS = 2, 201, 600, 700
-CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901
+OUT_OF_MEMORY, INVALID_CONTEXT, NOT_READY, ILLEGAL_ADDRESS, NOT_SUPPORTED = 2, 201, 600, 700, 801
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 900, 901, 906
 
 
 class Failure(Exception):
@@ -44,15 +44,17 @@ class Capture:
     is_spoiled: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Stream:
+    #: Whether the default stream synchronizes with it. Only what that means for a capture is simulated.
+    is_blocking: bool = False
     queue: deque = field(default_factory=deque)
     capture: Capture | None = None
 
 
 @dataclass
 class Mark:
-    """One recording of an event."""
+    """A point in a stream's work. An event holds one, or one for each stream of the context."""
 
     stream: Stream
     has_passed: bool = False
@@ -69,6 +71,9 @@ class Gpu:
         #: For each address, the size of the allocation and the object that holds its bytes.
         self.allocations = {}
         self.streams, self.events, self.graphs = {0: Stream()}, {}, {}
+        #: The handles of destroyed streams, and those streams whose work has yet to run.
+        self.spare_handles, self.destroyed = [], []
+        self.has_memory_pools = True
         #: How often each driver function was called.
         self.calls = Counter()
         #: The first fault. As on a real GPU, every later call fails.
@@ -92,9 +97,14 @@ class Gpu:
             raise Fault(f"{what} needs {size} bytes at {address:#x}, where {room} are allocated")
         return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
 
-    def new_stream(self):
-        self.streams[handle := next(self.handles)] = Stream()
+    def new_stream(self, is_blocking=False):
+        handle = self.spare_handles.pop() if self.spare_handles else next(self.handles)
+        self.streams[handle] = Stream(is_blocking)
         return handle
+
+    def all_streams(self):
+        self.destroyed = [stream for stream in self.destroyed if stream.queue]
+        return [*self.streams.values(), *self.destroyed]
 
     def stream(self, handle):
         if (handle := 0 if handle == 1 else handle) not in self.streams:
@@ -104,9 +114,23 @@ class Gpu:
     def enqueue(self, handle, work):
         self.require_context()
         stream = self.stream(handle)
+        self.spoil(self.implicit_captures(stream))
         if stream.capture and stream.capture.is_spoiled:
             raise Failure(CAPTURE_INVALIDATED)
         (stream.capture.work if stream.capture else stream.queue).append(work)
+
+    def mark(self, stream):
+        if stream.capture:
+            raise Misuse("an event that is recorded in a capture says nothing about work outside it")
+        self.spoil(self.implicit_captures(stream))
+        mark = Mark(stream)
+        stream.queue.append(lambda: setattr(mark, "has_passed", True))
+        return mark
+
+    def hold_back(self, handle, mark):
+        """A capture cannot depend on work outside it."""
+        self.outside_capture(handle)
+        self.enqueue(handle, lambda: self.run(mark.stream, until=mark))
 
     def run(self, stream, until=None):
         """Runs a stream's work: all of it, or up to a mark."""
@@ -120,7 +144,11 @@ class Gpu:
 
     def run_all(self):
         self.spoil(self.captures())
-        for stream in list(self.streams.values()):
+        self.drain()
+
+    def drain(self):
+        """Runs all work, as freeing memory that is not a pool's does."""
+        for stream in self.all_streams():
             self.run(stream)
 
     def require_context(self):
@@ -129,6 +157,11 @@ class Gpu:
 
     def captures(self):
         return [stream.capture for stream in self.streams.values() if stream.capture]
+
+    def implicit_captures(self, stream):
+        """The captures that work on this stream would have to wait for."""
+        others = self.streams.values() if stream is self.streams[0] else []
+        return [other.capture for other in others if other.capture and other.is_blocking]
 
     def spoil(self, captures):
         for capture in captures:
@@ -153,10 +186,10 @@ class Gpu:
         """Forgets a fault and the work that was queued, which a real GPU cannot do."""
         self.fault = None
         self.misuses.clear()
-        for stream in self.streams.values():
+        for stream in self.all_streams():
             stream.queue.clear()
             stream.capture = None
-        self.events = dict.fromkeys(self.events)
+        self.events = dict.fromkeys(self.events, ())
 
 
 GPU = Gpu()

@@ -28,7 +28,7 @@ from graphjson._support.files import write_atomically
 from graphjson._verify import resolve
 from tests.cudnn.support import bytes_at, h100
 from tests.simulated import store
-from tests.simulated.gpu import GPU, Fault, Misuse
+from tests.simulated.gpu import GPU, RELAXED, Capture, Failure, Fault, Misuse
 from tests.simulated.hooks import c_function
 
 #: The graph that each of the frontend's graphs was lowered from, by the id of the latter.
@@ -75,6 +75,32 @@ def _build_for_the_profile(frontend, profile):
         profile if "handle" in self.graph_arguments else self, **context
     )
     frontend.create_device_properties = lambda device: describe(profile.provenance if type(device) is int else device)
+    deserialize = frontend.backend_graph.deserialize
+
+    def restore_for_the_profile(self, *arguments, **options):
+        if type(arguments[0]) is not int:
+            return deserialize(self, *arguments, **options)
+        handle, *rest = arguments
+        deserialize(self, None, *rest, **options)
+        if rest[2] if len(rest) > 2 else options.get("run_warmup", True):
+            _warm_up(c_uint64.from_address(handle).value)
+        return None
+
+    frontend.backend_graph.deserialize = restore_for_the_profile
+
+
+def _warm_up(stream):
+    """What the frontend's warm-up of a restored plan does to the device. Its launch, which never runs, is left out."""
+    own = GPU.stream(stream or GPU.new_stream())
+    if own.capture:
+        return
+    own.capture = Capture(RELAXED)
+    try:
+        del GPU.allocations[GPU.allocate(1 << 20)]
+    except Failure:
+        raise RuntimeError("cudaMalloc failed") from None  # the frontend does not end the capture
+    own.capture = None
+    GPU.drain()
 
 
 def _follow_graphs():
@@ -94,7 +120,7 @@ def _follow_graphs():
         return blob
 
     def noting_restore(blob, engine, target):
-        plan = engines.restore(blob, engine, h100())
+        plan = engines.restore(blob, engine, target)
         _graphs[id(plan.lowered)] = pickle.loads(store.path_for(blob, ".graph").read_bytes())
         return plan
 

@@ -1,6 +1,8 @@
 """`pytest -p tests.simulated.plugin` runs the `gpu` tests on the simulated device."""
 
 import contextlib
+import functools
+import gc
 
 import pytest
 
@@ -27,3 +29,25 @@ def _sound_device():
     problems = [*GPU.misuses, *filter(None, [GPU.fault])]
     GPU.recover()
     assert problems == []
+
+
+@pytest.fixture
+def no_memory_pools(monkeypatch):
+    """The test gets a GPU without pools, which is opened anew."""
+    from graphjson._backends.cudnn.launch import device, executable
+
+    monkeypatch.setattr(GPU, "has_memory_pools", False)
+    monkeypatch.setattr(device, "_device", functools.cache(device.Device))
+    yield
+    gc.collect()  # what it freed later would count against another test
+    executable.unload_retired(device.open_device())
+
+
+@pytest.fixture(params=["pools", "no pools"])
+def either_allocator(request):
+    from graphjson._backends.cudnn.launch import device, executable
+
+    if request.param == "no pools":
+        request.getfixturevalue("no_memory_pools")
+    gc.collect()
+    executable.unload_retired(device.open_device())

@@ -14,12 +14,13 @@ from torch.overrides import TorchFunctionMode
 from graphjson._backends.cudnn.launch.device import checked, open_device
 from graphjson._backends.cudnn.launch.dlpack import _header
 from graphjson._backends.interface import CPU, CUDA
-from tests.simulated.gpu import GPU
+from tests.simulated.gpu import GPU, Failure
 
 
 class Stream:
     def __init__(self, handle=None):
         self.cuda_stream = GPU.new_stream() if handle is None else handle
+        self.stream_id = 1 if handle is None else handle  # PyTorch's own ids are odd, and others are the handles
 
     def synchronize(self):
         GPU.run(GPU.stream(self.cuda_stream))
@@ -58,8 +59,15 @@ def _capturing(graph, stream=None):
 
 
 def _export(tensor, stream=None):
+    """As in PyTorch, the consumer's stream is made to wait for the current one."""
     if tensor.requires_grad:
         raise BufferError("Can't export tensors that require gradient")
+    current = GPU.stream(_current[-1].cuda_stream)
+    if stream != -1 and GPU.stream(stream or 0) is not current:
+        try:
+            GPU.hold_back(stream or 0, GPU.mark(current))
+        except Failure as failure:
+            raise RuntimeError(f"CUDA error {failure.status}") from None
     capsule, storage = torch._C._to_dlpack(tensor), tensor.untyped_storage()
     _header(capsule).device_type = CUDA
     if not GPU.room(storage.data_ptr()):
@@ -69,7 +77,7 @@ def _export(tensor, stream=None):
 
 def _to_the_device(tensor):
     copy = tensor.clone()
-    _export(copy)
+    _export(copy, -1)
     return copy
 
 
@@ -91,6 +99,7 @@ def posing_as_cuda():
     """Ends with the test, since other tests need PyTorch's tensors to be on the CPU."""
     cuda = {
         "Stream": Stream,
+        "ExternalStream": Stream,
         "stream": _on_stream,
         "CUDAGraph": CUDAGraph,
         "graph": _capturing,

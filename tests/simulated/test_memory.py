@@ -124,3 +124,20 @@ def test_a_full_gpu_is_told_from_a_graph_that_is_too_large(gibibytes, words):
     graph.output(-x, "out").stride = (gibibytes * 2**28, 16, 1)
     with pytest.raises(graphjson.GraphError, match=f"GJ707.*{words}"):
         graphjson.run(graph, {"x": Foreign()})
+
+
+def test_a_plan_from_the_cache_does_not_wait_for_other_work():
+    plan_of("pointwise_neg").close()
+    finished = []
+    GPU.stream(GPU.new_stream()).queue.append(lambda: finished.append(True))
+    plan = plan_of("pointwise_neg")
+    assert finished == []
+    assert (plan({"x": np.ones(SHAPE)})["out"] == -1).all()
+
+
+def test_a_plan_from_the_cache_leaves_no_capture_open_on_a_full_gpu(monkeypatch):
+    plan_of("pointwise_neg").close()
+    monkeypatch.setattr("tests.simulated.gpu.FREE_BYTES", 1 << 19)
+    with plan_of("pointwise_neg") as plan:
+        assert GPU.captures() == []
+        assert (plan({"x": np.ones(SHAPE)})["out"] == -1).all()

@@ -5,8 +5,8 @@ from typing import Self
 from graphjson._backends.cudnn.launch.arguments import CallLayout, view_of
 from graphjson._backends.cudnn.launch.device import Device, Event, is_capturing
 from graphjson._backends.cudnn.launch.dlpack import GpuArray
-from graphjson._backends.cudnn.launch.memory import Memory
-from graphjson._backends.cudnn.launch.streams import LEGACY, Stream, StreamSource, current_streams
+from graphjson._backends.cudnn.launch.memory import Memory, reclaim_from_any_stream
+from graphjson._backends.cudnn.launch.streams import LEGACY, PER_THREAD, Stream, StreamSource, current_streams
 from graphjson._backends.interface import CUDA
 from graphjson._ir import Tensor
 from graphjson._runtime.rounding import Array
@@ -26,6 +26,10 @@ class Buffers:
     ) -> None:
         self.staging, self.stream, self._device, self._launched = staging, stream.handle, device, launched
         self._memory, self._block, self._is_captured = None, 0, False
+        for view in staging.borrowed.values():
+            if isinstance(view.owner, Memory):
+                view.owner.used_until(launched)
+        reclaim_from_any_stream(device, self.stream)
         if staging.total:
             # Allocating on a stream that is being captured would put the allocation into the caller's graph.
             is_captured = is_capturing(self.stream)
@@ -76,7 +80,7 @@ class Buffers:
         device, memory, launched, is_captured = self._device, self._memory, self._launched, self._is_captured
         assert memory is not None
 
-        def hand_over(consumer: int | None) -> None:
+        def make_ready(consumer: int | None) -> None:
             # In DLPack, -1 stands for a consumer that orders the work itself. So does whoever replays a CUDA graph.
             if consumer == -1 or is_captured:
                 return
@@ -86,8 +90,22 @@ class Buffers:
                     launched.wait()  # a capture cannot depend on work outside it
                 else:
                     launched.hold_back(handle)
-            owned = (stream for stream in current_streams(device.ordinal) if stream.handle == handle)
-            memory.used_on(next(owned, Stream(handle)))
+
+        def note_export(consumer: int | None) -> None:
+            if stream := _lasting_stream(consumer, device.ordinal):
+                memory.used_on(stream)
+            else:
+                memory.used_anywhere()
 
         view = view_of(tensor, *self._buffer(tensor), (CUDA, device.ordinal), memory)
-        return GpuArray(view, hand_over, stream_source)
+        return GpuArray(view, make_ready, stream_source, note_export)
+
+
+def _lasting_stream(consumer: int | None, ordinal: int) -> Stream | None:
+    """Returns the stream that a DLPack consumer named, if the consumer works on it and it will outlive the array.
+
+    Only the default streams and those of PyTorch and CuPy are known to. JAX names one stream and computes on another.
+    """
+    if consumer in (0, LEGACY, PER_THREAD):
+        return Stream(consumer or LEGACY)
+    return next((s for s in current_streams(ordinal) if s.handle == consumer and s.owner is not None), None)

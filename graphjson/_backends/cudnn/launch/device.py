@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError, frontend, likely_cause
 from graphjson._backends.cudnn.frontend.targets import Target
+from graphjson._backends.cudnn.launch.streams import LEGACY, current_streams
 
 _ROUNDS, _SECONDS_PER_ROUND, _MOST_CALLS_PER_ROUND = 5, 0.02, 1000
 _GLOBAL = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
@@ -44,6 +45,11 @@ class Event:
 
     def record(self, stream: int) -> Self:
         checked(driver.cuEventRecord(self._handle, stream))
+        return self
+
+    def record_all(self, device: "Device") -> Self:
+        """Records the work of all streams, destroyed ones too. It invalidates any capture that is under way."""
+        checked(driver.cuCtxRecordEvent(device.context, self._handle))
         return self
 
     def hold_back(self, stream: int) -> None:
@@ -81,6 +87,7 @@ class Device:
             except RuntimeError as error:
                 raise InstallationError(f"cuDNN does not start on GPU {ordinal} ({error}); {likely_cause()}") from None
             self.send_cudnn_to(self.stream)
+        self.has_memory_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self.target = Target(
             checked(driver.cuDeviceGetName(256, self._device)).partition(b"\0")[0].decode(),
             self._attribute("COMPUTE_CAPABILITY_MAJOR") * 10 + self._attribute("COMPUTE_CAPABILITY_MINOR"),
@@ -128,6 +135,14 @@ class Device:
         bus_width = self._attribute("GLOBAL_MEMORY_BUS_WIDTH")
         later = {"smCountOrigin": 0, "oversizedSharedMemoryPerBlock": 0, "memoryBusWidth": bus_width}
         return json.dumps(later | described) + "\n"
+
+    def sees_capture(self, *streams: int) -> bool:
+        """Returns whether one of these streams, a library's current one or any blocking one is being captured.
+
+        CUDA has no way to ask about the other streams.
+        """
+        current = (stream.handle for stream in current_streams(self.ordinal))
+        return any(map(is_capturing, (*streams, LEGACY, *current)))
 
     def send_cudnn_to(self, stream: int) -> None:
         frontend()._raw_set_stream(self.handle, stream)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphjson._backends.cudnn.launch.streams import LEGACY, StreamSource
+from graphjson._backends.cudnn.launch.streams import LEGACY, StreamSource, current_stream, library_of
 from graphjson._backends.interface import gpu_of
 from graphjson._ir import DataType, Dims
 from graphjson._ir.dtypes import BITS
@@ -68,8 +68,11 @@ class ArrayView:
 
 def borrow(array: Any, stream: int) -> ArrayView:
     """Returns a view of the array, once its library has ordered `stream` after the work that fills it."""
+    if isinstance(array, GpuArray):
+        array._make_ready(stream or LEGACY)
+        return array._view
     # The capsule is not consumed, so it releases the array when it is collected.
-    capsule = array.__dlpack__(stream=(stream or LEGACY) if gpu_of(array) is not None else None)
+    capsule = array.__dlpack__(stream=_stream_argument(array, stream))
     header = _header(capsule)
     shape = tuple(header.shape[: header.ndim])
     return ArrayView(
@@ -82,15 +85,41 @@ def borrow(array: Any, stream: int) -> ArrayView:
     )
 
 
+def _stream_argument(array: Any, stream: int) -> int | None:
+    """Returns what `__dlpack__` is told. A stream that is being captured must not be made to wait for outside work."""
+    if (ordinal := gpu_of(array)) is None:
+        return None
+    if not _is_captured(stream):
+        return stream or LEGACY
+    library = library_of(array)
+    if library in ("torch", "cupy") and _is_captured(current_stream(library, ordinal).handle):
+        return stream
+    # -1 asks for no ordering. JAX would take it for a handle; given None, it waits for the array on the host.
+    return None if library == "jax" else -1
+
+
+def _is_captured(stream: int) -> bool:
+    if stream in (0, LEGACY):
+        return False
+    from graphjson._backends.cudnn.launch.device import is_capturing  # the rest of this module needs no CUDA
+
+    return is_capturing(stream)
+
+
 class GpuArray:
     """An output in GPU memory. The `from_dlpack` of PyTorch, CuPy or JAX takes it with no copy."""
 
     __module__ = "graphjson"
 
     def __init__(
-        self, view: ArrayView, hand_over: Callable[[int | None], None], stream_source: StreamSource | None = None
+        self,
+        view: ArrayView,
+        make_ready: Callable[[int | None], None],
+        stream_source: StreamSource | None = None,
+        note_export: Callable[[int | None], None] = lambda stream: None,
     ) -> None:
-        self._view, self._hand_over = view, hand_over
+        #: Both functions take the consumer's stream. A plan that is given this array calls only the first.
+        self._view, self._make_ready, self._note_export = view, make_ready, note_export
         #: A plan that is given this array follows the library whose arrays it was computed from.
         self._stream_source = stream_source
 
@@ -111,7 +140,8 @@ class GpuArray:
         view = self._view
         if copy or dl_device not in (None, view.device):
             raise BufferError("a GpuArray cannot be copied or moved by DLPack; copy it after from_dlpack")
-        self._hand_over(stream)
+        self._make_ready(stream)
+        self._note_export(stream)
         assert view.data_type is not None
         width = BITS[view.data_type] // 8
         # NumPy makes the capsule, whose deleter, in C, keeps the owner alive. It never reads the memory.

@@ -11,10 +11,10 @@ from cuda.bindings import driver
 
 from graphjson._backends.cudnn.compiler.program import CudnnStep, KernelStep, Program
 from graphjson._backends.cudnn.frontend.libraries import CudaError
+from graphjson._backends.cudnn.launch.allocators import allocator_of
 from graphjson._backends.cudnn.launch.device import Device, Event, checked, is_capturing
-from graphjson._backends.cudnn.launch.memory import Memory, reclaim
+from graphjson._backends.cudnn.launch.memory import Memory, reclaim, reclaim_from_any_stream
 from graphjson._backends.cudnn.launch.operands import Arguments, Operands
-from graphjson._backends.cudnn.launch.streams import PER_THREAD, current_streams
 
 #: How many distinct calls of a program are remembered for replay.
 REPLAY_CAPACITY = 32
@@ -73,7 +73,6 @@ class Executable:
                 module = self._modules[step.cubin] = checked(driver.cuModuleLoadData(step.cubin))
                 self._functions[step.cubin] = checked(driver.cuModuleGetFunction(module, step.entry.encode()))
         self._replays = ReplayCache(self._record, _destroy)
-        self._last_stream: int | None = None
         self._captured_calls: dict[Arguments, Operands] = {}
         #: How many launches were of a CUDA graph, and why the program could not be recorded as one, if it could not.
         self.replay_count = 0
@@ -88,9 +87,8 @@ class Executable:
             self._enqueue(self._captured_calls.setdefault(arguments, self._operands(arguments)), stream)
             return True
         replay = self._replays.find(arguments)
-        if stream != self._last_stream or stream == PER_THREAD:
-            self.done.hold_back(stream)
-            self._last_stream = stream
+        # The last launch's handle proves nothing: that stream may have been destroyed, and its handle given out again.
+        self.done.hold_back(stream)
         try:
             if replay:
                 checked(driver.cuGraphLaunch(replay[0], stream))
@@ -180,11 +178,11 @@ def unload_retired(device: Device) -> None:
     Unloading code waits for the whole GPU, so it is done only when a plan is compiled or closed.
     """
     with device, contextlib.suppress(CudaError):
-        if any(is_capturing(stream.handle) for stream in current_streams(device.ordinal)):
+        if device.sees_capture():
             return
         for executable in [executable for executable in _retired if executable.device is device]:
             _retired.remove(executable)
             executable.unload()
         reclaim(device)
-        # CUDA gives freed memory back to the GPU's other users at a synchronization.
-        device.wait_for(device.cleanup_stream)
+        reclaim_from_any_stream(device)
+        allocator_of(device).trim()

@@ -1,7 +1,8 @@
 """GPU memory that is allocated and freed in stream order, so that neither waits for the GPU.
 
 Python may drop a result at any time and on any thread, even while the caller records a CUDA graph. So a free is queued
-behind the work that uses the memory, and is put off while one of that work's streams is being captured.
+behind the work that uses the memory, and is put off while one of that work's streams is being captured. Memory that
+streams unknown to us may use is freed behind all of the context's work, at a later call.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from cuda.bindings import driver
 
 from graphjson._backends.cudnn.frontend.libraries import CudaError
+from graphjson._backends.cudnn.launch.allocators import allocator_of
 from graphjson._backends.cudnn.launch.device import Device, Event, checked, is_capturing
 from graphjson._backends.cudnn.launch.streams import LEGACY, PER_THREAD, Stream
 from graphjson._diagnostics.rules import backends
@@ -21,12 +23,15 @@ from graphjson._runtime.errors import RunError
 @dataclass
 class _Block:
     address: int
+    size: int
     #: The work that must end before the memory is used again: up to these events, and all that these streams hold.
-    events: list[Event] = field(default_factory=list)
+    events: set[Event] = field(default_factory=set)
     streams: dict[int, Stream] = field(default_factory=dict)
+    is_used_anywhere: bool = False
 
 
 _unfreed: defaultdict[Device, deque[_Block]] = defaultdict(deque)
+_used_anywhere: defaultdict[Device, deque[_Block]] = defaultdict(deque)
 _held_arrays: defaultdict[Device, deque[tuple[Event, object]]] = defaultdict(deque)
 
 
@@ -40,11 +45,11 @@ class Memory:
     def __init__(self, device: Device, size: int, stream: int | None = None, purpose: str = "it takes") -> None:
         with device:
             reclaim(device)
-            status, address = driver.cuMemAllocAsync(max(size, 1), device.stream if stream is None else stream)
-            if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            size = max(size, 1)
+            address = allocator_of(device).allocate(size, device.stream if stream is None else stream)
+            if address is None:
                 raise _out_of_memory(device, size, purpose)
-            self.address = int(checked((status, address)))
-            self._block = _Block(self.address)
+            self.address, self._block = address, _Block(address, size)
             self.free = weakref.finalize(self, _free, device, self._block)
             self.free.atexit = False
             if stream is None:
@@ -52,13 +57,17 @@ class Memory:
 
     def used_until(self, event: Event) -> None:
         """Makes the free wait for the event's latest recording."""
-        self._block.events.append(event)
+        self._block.events.add(event)
 
     def used_on(self, stream: Stream) -> None:
-        """Makes the free wait for all that has been queued on the stream by then."""
+        """Makes the free wait for all that has been queued on the stream by then. The stream must live that long."""
         # The free may run on another thread. The default stream waits for every thread's own.
         handle = LEGACY if stream.handle in (0, PER_THREAD) else stream.handle
         self._block.streams[handle] = stream
+
+    def used_anywhere(self) -> None:
+        """Makes the free wait for all that has been queued on any stream by then."""
+        self._block.is_used_anywhere = True
 
     def keep_forever(self) -> None:
         """Never frees the memory. A caller's CUDA graph uses it, and nothing says when that graph is destroyed."""
@@ -86,7 +95,7 @@ def hold(device: Device, arrays: object, stream: int) -> None:
 
 
 def _free(device: Device, block: _Block) -> None:
-    _unfreed[device].append(block)
+    (_used_anywhere if block.is_used_anywhere else _unfreed)[device].append(block)
     # A failure here is a sticky one, which a launch reports.
     with contextlib.suppress(CudaError), device.made_current():
         _queue_frees(device)
@@ -98,6 +107,22 @@ def reclaim(device: Device) -> None:
     held = _held_arrays[device]
     while held and held[0][0].has_passed():
         held.popleft()
+
+
+def reclaim_from_any_stream(device: Device, *streams: int) -> None:
+    """Frees the dropped blocks that any stream may still use, behind all of the context's work. The host does not wait.
+
+    That would invalidate a capture, so no finalizer may do it, and it is put off while one is seen on `streams` or
+    elsewhere. Call it inside `with device`.
+    """
+    blocks = _used_anywhere[device]
+    # A block that is dropped after the count may have later uses than the event covers.
+    if (count := len(blocks)) and not device.sees_capture(*streams):
+        all_work = Event().record_all(device)
+        for _ in range(count):
+            block = blocks.popleft()
+            _unfreed[device].append(_Block(block.address, block.size, {all_work}))
+        _queue_frees(device)
 
 
 def _queue_frees(device: Device) -> None:
@@ -112,4 +137,4 @@ def _queue_frees(device: Device) -> None:
             *others, stream = block.streams or [device.cleanup_stream]
             for event in (*block.events, *(Event().record(other) for other in others)):
                 event.hold_back(stream)
-            checked(driver.cuMemFreeAsync(block.address, stream))
+            allocator_of(device).free(block.address, block.size, stream)

@@ -23,7 +23,10 @@ def current_stream(library: str, ordinal: int) -> Stream:
     """Returns the calling thread's current stream in `torch` or `cupy`. JAX has none."""
     cuda = sys.modules[library].cuda
     stream = cuda.current_stream(ordinal) if library == "torch" else cuda.get_current_stream(ordinal)
-    return Stream(int(stream.cuda_stream if library == "torch" else stream.ptr), stream)
+    handle = int(stream.cuda_stream if library == "torch" else stream.ptr)
+    # An ExternalStream does not keep its stream alive. PyTorch marks one by using the handle as its id.
+    is_external = stream.stream_id == handle if library == "torch" else type(stream).__name__ == "ExternalStream"
+    return Stream(handle, None if handle and is_external else stream)
 
 
 def current_streams(ordinal: int) -> list[Stream]:
