@@ -88,10 +88,14 @@ def test_a_result_that_is_collected_while_a_call_is_recorded_does_not_end_replay
     assert (results, plan._session.executable.replay_count, set(out.values)) == ([], 3, {-1})
 
 
-def test_a_temporary_input_lives_until_its_kernel_has_run_on_the_given_stream():
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_temporary_input_lives_until_its_kernel_has_run_on_the_given_stream(is_bound):
     plan, x, out, stream = plan_of("pointwise_neg"), Foreign(), Foreign(), GPU.new_stream()
     memory = weakref.ref(x.values)
-    plan({"x": x}, {"out": out}, stream=stream)
+    if is_bound:
+        plan.bind({"x": x}, {"out": out}, stream=stream)()
+    else:
+        plan({"x": x}, {"out": out}, stream=stream)
     del x
     assert memory() is not None
     driver.cuStreamSynchronize(stream)

@@ -1,11 +1,12 @@
 """One call's tensors in GPU memory."""
 
+import weakref
 from typing import Self
 
 from graphjson._backends.cudnn.launch.arguments import CallLayout, view_of
 from graphjson._backends.cudnn.launch.device import Device, Event, is_capturing
 from graphjson._backends.cudnn.launch.dlpack import GpuArray
-from graphjson._backends.cudnn.launch.memory import Memory, reclaim_from_any_stream
+from graphjson._backends.cudnn.launch.memory import Memory, hold_behind, reclaim, reclaim_from_any_stream
 from graphjson._backends.cudnn.launch.streams import LEGACY, PER_THREAD, Stream, StreamSource, current_streams
 from graphjson._backends.interface import CUDA
 from graphjson._ir import Tensor
@@ -29,6 +30,10 @@ class Buffers:
         for view in staging.borrowed.values():
             if isinstance(view.owner, Memory):
                 view.owner.used_until(launched)
+        if stream.owner is None and staging.borrowed:
+            # Their library does not know of this stream. A bound call may be dropped while its last launch runs.
+            weakref.finalize(self, hold_behind, device, staging.borrowed, launched).atexit = False
+            reclaim(device)
         reclaim_from_any_stream(device, self.stream)
         if staging.total:
             # Allocating on a stream that is being captured would put the allocation into the caller's graph.

@@ -94,8 +94,18 @@ def hold(device: Device, arrays: object, stream: int) -> None:
     _held_arrays[device].append((Event().record(stream), arrays))
 
 
+def hold_behind(device: Device, arrays: object, event: Event) -> None:
+    """Keeps them alive until the event's latest recording has passed. A finalizer may call it."""
+    with contextlib.suppress(CudaError), device.made_current():
+        event.hold_back(device.cleanup_stream)
+        hold(device, arrays, device.cleanup_stream)
+
+
 def _free(device: Device, block: _Block) -> None:
-    (_used_anywhere if block.is_used_anywhere else _unfreed)[device].append(block)
+    if block.is_used_anywhere:
+        _used_anywhere[device].append(block)
+        return
+    _unfreed[device].append(block)
     # A failure here is a sticky one, which a launch reports.
     with contextlib.suppress(CudaError), device.made_current():
         _queue_frees(device)
