@@ -96,7 +96,7 @@ def test_a_capture_survives_such_a_result_being_dropped(torch, kind):
     result = plan({"x": x})["out"]
     address, capsule = result._view.address, result.__dlpack__(stream=GPU.new_stream())
     with own_stream(is_blocking=kind == "blocking") as stream:
-        current = torch.cuda.ExternalStream(stream if kind == "current" else 0)
+        current = torch.cuda.ExternalStream(stream) if kind == "current" else torch.cuda.Stream()
         with torch.cuda.stream(current), capturing(stream) as replay:
             del result, capsule
             plan({"x": x}, {"out": out}, stream=stream)
