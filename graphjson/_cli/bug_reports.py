@@ -2,18 +2,25 @@
 
 import argparse
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ValidationError
 
 from graphjson._cli import UsageError, remark
-from graphjson._cli.output_folder import OutputFolder
+from graphjson._cli.output_folder import OutputFolder, read_note
 from graphjson._cli.paths import check_output
 from graphjson._diagnostics import abridged, listing, quote
+from graphjson._interpreter import with_derived
 from graphjson._ir import Graph
-from graphjson._runtime.binding import bind, bind_output, inputs_of, match_keys, names_any
+from graphjson._reduce.sources import Sources
+from graphjson._runtime.binding import bind, bind_output, inputs_of, match_keys, names_any, require_all
 from graphjson._runtime.rounding import Arrays
 from graphjson._runtime.tensor_files import read_tensors
 from graphjson._values.dumps import named
 from graphjson._values.random_inputs import random_inputs
+from graphjson._values.random_inputs.consistency import make_consistent
 
 _MOST_NAMED = 12
 
@@ -36,16 +43,50 @@ def require_folder(
     return folder
 
 
-def read_dump(graph: Graph, arguments: argparse.Namespace) -> tuple[Arrays, Arrays]:
-    """Returns every input, with random ones for those that the file lacks, and the outputs that the file holds too."""
-    arrays, inputs = {} if arguments.inputs is None else read_tensors(arguments.inputs), inputs_of(graph)
-    given = bind(graph, {key: array for key, array in arrays.items() if names_any(key, inputs)})
-    others = [key for key in arrays if not names_any(key, inputs)]
-    if unused := [quote(key) for key in others if not names_any(key, graph.outputs)]:
-        remark(f"{arguments.inputs} also holds {listing(abridged(unused, _MOST_NAMED))}, which the graph does not use")
-    results = match_keys(graph, (key for key in others if names_any(key, graph.outputs)), graph.outputs, "output")
+def require_nodes(graph: Graph) -> None:
+    if not graph.nodes:
+        raise UsageError("the graph has no nodes, so there is nothing that could fail")
+
+
+class Call(NamedTuple):
+    """Every input, the outputs that the original run made from them if the file has any, and whose data it all is."""
+
+    inputs: Arrays
+    outputs: Arrays
+    sources: Sources
+
+
+def read_dump(graph: Graph, arguments: argparse.Namespace) -> Call:
+    """Reads --inputs, and makes up the inputs that it lacks."""
+    given, outputs = ({}, {}) if arguments.inputs is None else _sorted_out(graph, arguments.inputs)
     remarks: list[str] = []
-    complete = random_inputs(graph, given, arguments.seed, remark=remarks.append)
-    if generated := [tensor for tensor in inputs if tensor not in given]:
-        remark(f"random inputs with seed {arguments.seed}: {named(generated)}", *remarks)
-    return complete, {tensor: bind_output(tensor, arrays[key]) for key, tensor in results.items()}
+    known = with_derived(graph, random_inputs(graph, given, arguments.seed, agreeing=False, remark=remarks.append))
+    missing = [tensor for tensor in inputs_of(graph) if tensor not in given]
+    make_consistent(graph, known, left := set(missing))
+    if random := [tensor for tensor in missing if tensor in left]:
+        remark(f"random inputs with seed {arguments.seed}: {named(random)}", *remarks)
+        outputs = {}  # they were made from other inputs
+    if computed := [tensor for tensor in missing if tensor not in left]:
+        remark(f"computed by the forward pass: {named(computed)}")
+    sources = Sources(given=[tensor.uid for tensor in given], random=[tensor.uid for tensor in random])
+    if given and not missing:
+        with suppress(ValidationError):
+            sources = Sources.model_validate_json(read_note(Path(arguments.inputs)))
+    return Call({tensor: known[tensor] for tensor in inputs_of(graph)}, outputs, sources)
+
+
+def _sorted_out(graph: Graph, path: str) -> tuple[Arrays, Arrays]:
+    """Returns the inputs and the outputs in a file. While an input is missing, any other array is an error."""
+    arrays, inputs = read_tensors(path), inputs_of(graph)
+    input_keys, output_keys = ([key for key in arrays if names_any(key, own)] for own in (inputs, graph.outputs))
+    given = bind(graph, {key: arrays[key] for key in input_keys})
+    others = arrays.keys() - set(input_keys)
+    if unused := sorted(others - set(output_keys)):
+        if len(given) < len(inputs):
+            match_keys(graph, unused, inputs)  # this raises, and says which name may have been meant
+        shown = list(map(quote, unused))
+        remark(f"{path} also holds {listing(abridged(shown, _MOST_NAMED))}, which the graph does not use")
+    if not given:
+        require_all(graph, given)
+    results = match_keys(graph, (key for key in output_keys if key in others), graph.outputs, "output")
+    return given, {tensor: bind_output(tensor, arrays[key]) for key, tensor in results.items()}

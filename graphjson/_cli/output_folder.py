@@ -14,9 +14,10 @@ from graphjson._cli import UsageError
 from graphjson._diagnostics import listing
 from graphjson._support.files import write_together
 
-_METADATA, _RECORD = "__metadata__", "graphjson_sha256"
+_METADATA, _RECORD, _OWN_DIGEST, _NOTE = "__metadata__", "graphjson_files", "graphjson_sha256", "graphjson_sources"
 #: safetensors starts with the length of its JSON header, which it limits.
 _LENGTH_BYTES, _LONGEST_HEADER = 8, 10**8
+_NOT_OURS = OSError, ValueError, LookupError, TypeError, AttributeError
 
 
 class OutputFolder:
@@ -33,10 +34,10 @@ class OutputFolder:
             raise UsageError(f"{self.nearest} is a folder that you may not write to")
         self._require_own()
 
-    def write(self, files: Mapping[str, bytes]) -> None:
+    def write(self, files: Mapping[str, bytes], note: str = "") -> None:
         """Writes all of the files or none, and removes those that only an earlier run wrote."""
         stale = self._require_own() - files.keys()  # the user may have edited one since the start
-        write_together(self.path, {**files, self._tensors: self._with_record(files)}, stale)
+        write_together(self.path, {**files, self._tensors: self._with_record(files, note)}, stale)
 
     def _require_own(self) -> set[str]:
         own = self._own_files()
@@ -53,30 +54,43 @@ class OutputFolder:
         paths = (self.path / name for name in (*self._names, *self._optional))
         plain = {path.name: path for path in paths if path.is_file() and not path.is_symlink()}
         own = set()
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            with plain.pop(self._tensors).open("rb") as stream:
-                length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
-                header = json.loads(stream.read(length if length <= _LONGEST_HEADER else 0))
-                record = json.loads(header.pop(_METADATA)[_RECORD])
-                digests = {self._tensors: hashlib.file_digest(stream, lambda: _digest_of(header)).hexdigest()}
-            for name, path in plain.items():
-                with path.open("rb") as stream:
-                    digests[name] = hashlib.file_digest(stream, "sha256").hexdigest()
-            own = {name for name, digest in digests.items() if record.get(name) == digest}
+        with suppress(*_NOT_OURS):
+            record = json.loads(_intact_metadata(plain.pop(self._tensors))[_RECORD])
+            own = {name for name, path in plain.items() if record.get(name) == _file_digest(path)}
         # Tensors with none of their other files beside them are a copy that the user made.
-        return own if len(own) > 1 else set()
+        return own and own | {self._tensors}
 
-    def _with_record(self, files: Mapping[str, bytes]) -> bytes:
+    def _with_record(self, files: Mapping[str, bytes], note: str) -> bytes:
         data = files[self._tensors]
         start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
         header, body = json.loads(data[_LENGTH_BYTES:start]), memoryview(data)[start:]
-        digests = {name: hashlib.sha256(content) for name, content in files.items() if name != self._tensors}
-        digests[self._tensors] = _digest_of(header)
-        digests[self._tensors].update(body)
-        record = json.dumps({name: digest.hexdigest() for name, digest in digests.items()})
-        text = json.dumps({_METADATA: {_RECORD: record}} | header, separators=(",", ":")).encode()
+        others = {name: hashlib.sha256(files[name]).hexdigest() for name in files if name != self._tensors}
+        (digest := _digest_of(header)).update(body)
+        metadata = {_RECORD: json.dumps(others), _OWN_DIGEST: digest.hexdigest(), _NOTE: note}
+        text = json.dumps({_METADATA: metadata} | header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % _LENGTH_BYTES)  # the tensors stay aligned
         return b"".join((len(text).to_bytes(_LENGTH_BYTES, "little"), text, body))
+
+
+def read_note(path: Path) -> str:
+    """Returns the note in an unchanged safetensors file of such a folder. Any other file has none."""
+    with suppress(*_NOT_OURS):
+        return _intact_metadata(path)[_NOTE] if path.is_file() else ""
+    return ""
+
+
+def _intact_metadata(path: Path) -> dict[str, str]:
+    with path.open("rb") as stream:
+        length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+        header = json.loads(stream.read(length if length <= _LONGEST_HEADER else 0))
+        metadata: dict[str, str] = header.pop(_METADATA)
+        is_intact = metadata[_OWN_DIGEST] == hashlib.file_digest(stream, lambda: _digest_of(header)).hexdigest()
+    return metadata if is_intact else {}
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _digest_of(header: object) -> "hashlib._Hash":

@@ -1,7 +1,6 @@
 """The tests of whether a candidate still fails. Each runs it in another process, under a time limit."""
 
 import math
-import re
 import subprocess
 import time
 from abc import ABC, abstractmethod
@@ -39,6 +38,10 @@ class Criterion(ABC):
     avoids_warnings = False
     #: Whether the reference must not feed a candidate NaN or infinity, which would fail trivially.
     avoids_new_nan = False
+    #: Whether an intermediate may become an output only once the failure has proved to need its node.
+    keeps_outputs = False
+    #: Whether nodes and features go at full size. A tiny graph may be refused in the same words for its size alone.
+    shrinks_last = False
 
     def __init__(self, folder: Path, seconds: float | None) -> None:
         self._folder, self._given_seconds = folder, seconds
@@ -55,7 +58,7 @@ class Criterion(ABC):
 
     def test(self, files: Files) -> Outcome:
         symptom = self._observe(files)
-        if symptom.is_failure and _kind(symptom) == _kind(self.first):
+        if symptom.repeats(self.first):
             return Outcome.FAILS
         return Outcome.UNRESOLVED if symptom.kind else Outcome.PASSES
 
@@ -71,10 +74,6 @@ class Criterion(ABC):
 
     @abstractmethod
     def _run(self, document: str, inputs: str) -> Symptom: ...
-
-
-def _kind(symptom: Symptom) -> str:
-    return re.sub(r"\d+", "#", symptom.kind)  # a reason may quote the extents
 
 
 class Probe(NamedTuple):
@@ -93,6 +92,7 @@ class InWorker(Criterion):
         super().__init__(folder, seconds)
         self._probe, self._worker = probe, Worker(self.seconds)
         self.avoids_warnings = self.avoids_new_nan = judges_values
+        self.keeps_outputs, self.shrinks_last = True, not judges_values
 
     def _run(self, document: str, inputs: str) -> Symptom:
         self._worker.patience = self.seconds

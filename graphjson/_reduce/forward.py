@@ -36,7 +36,7 @@ def agrees_with_forward(case: Case) -> bool:
         if fresh is not case.inputs[tensor]:
             size = min(fresh.size, case.inputs[tensor].size)
             wanted, given = (widen(array.ravel()[:size]) for array in (fresh, case.inputs[tensor]))
-            written = wanted != 0  # padding is zero in the reference's results, and anything in a kernel's
+            written = (wanted != 0) & (wanted != -np.inf)  # these are the reference's padding; a kernel's is anything
             if not np.allclose(given[written], wanted[written], _SLACK, _SLACK, equal_nan=True):
                 return False
     return True

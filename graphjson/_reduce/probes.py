@@ -1,5 +1,6 @@
 """The functions that a worker process runs on a candidate's two files, to see how it goes wrong."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,15 +11,20 @@ from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.interface import Options
 from graphjson._backends.plan import select_provider
 from graphjson._diagnostics import GraphError, listing
-from graphjson._interpreter import with_derived
-from graphjson._ir import Tensor, label
+from graphjson._ir import Graph, Tensor, Uses, label
+from graphjson._reduce.origins import KINDS, origins, places_of
+from graphjson._reduce.reading import defined_outputs, with_indices
 from graphjson._runtime.binding import bind
-from graphjson._runtime.ragged import packing
 from graphjson._runtime.rounding import Array, Arrays
 from graphjson._runtime.tensor_files import read_tensors
 from graphjson._values.comparison import Comparison, check_outputs, poisoned
-from graphjson._values.non_finite import nonfinite_places
 from graphjson._verify import resolve
+
+Cause = tuple[str, int | None]
+
+_ORIGIN, _KERNEL = "the reference makes it here", "only the kernel makes it"
+#: The graph's own extents in a reason. A known limit puts them in brackets, and cuDNN anywhere but in a name.
+_OWN_NUMBERS, _ANY_NUMBER = re.compile(r" \(here [^)]*\)"), re.compile(r"(?<![\w.])\d+(?![\w.])")
 
 
 class Location(NamedTuple):
@@ -29,13 +35,21 @@ class Location(NamedTuple):
 
 
 class Symptom(NamedTuple):
-    """The way in which a run went wrong, if it did. Two runs fail alike if they have the same `kind`."""
+    """The way in which a run went wrong, if it did."""
 
     kind: str = ""
     #: False for trouble of another sort than the one sought, such as a refusal in a hunt for a mismatch.
     is_failure: bool = False
     remark: str = ""
     location: Location | None = None
+    #: What is wrong with which tensors, by uid.
+    causes: frozenset[Cause] = frozenset()
+    #: The same faults in the intermediates that lead to those tensors, which a cut may turn into outputs.
+    upstream: frozenset[Cause] = frozenset()
+
+    def repeats(self, first: "Symptom") -> bool:
+        is_same_place = not first.causes or not self.causes.isdisjoint(first.causes | first.upstream)
+        return self.is_failure and self.kind == first.kind and is_same_place
 
 
 def mismatch(document: str, inputs: str, engine: str | None) -> Symptom:
@@ -44,45 +58,77 @@ def mismatch(document: str, inputs: str, engine: str | None) -> Symptom:
     arrays = bind(graph, read_tensors(inputs))
     try:
         with select_provider("cudnn").start(graph, Options(split=False, cache=False, engine=engine)) as session:
-            comparisons = check_outputs(graph, arrays, session.run(poisoned(graph, arrays), poison=True))
+            outputs = session.run(poisoned(graph, arrays), poison=True)
+        return mismatch_in(graph, arrays, outputs)
     except (GraphError, CudaError) as error:
         return _trouble(error)
-    if location := first_error(comparisons):
-        wrong = listing([label(found.tensor) for found in comparisons if not found.matches])
-        return Symptom("a mismatch", True, f"cuDNN differs from the reference in {wrong}", location)
+
+
+def mismatch_in(graph: Graph, inputs: Arrays, outputs: Arrays) -> Symptom:
+    comparisons = check_outputs(graph, inputs, outputs)
+    if wrong := [found for found in comparisons if found.regions]:
+        known = with_indices(graph, inputs)
+        faults = [(_fault(found, outputs[found.tensor], known), found.tensor) for found in wrong]
+        remark = f"cuDNN differs from the reference in {listing([label(found.tensor) for found in wrong])}"
+        return Symptom("a mismatch", True, remark, first_error(wrong), _causes(faults), _upstream(graph, faults))
+    if unjudged := next((found for found in comparisons if not found.matches), None):
+        return Symptom(f"{label(unjudged.tensor)} cannot be judged", remark=f"{label(unjudged.tensor)}: {unjudged}")
     return Symptom(remark="cuDNN matches the reference")
+
+
+def _fault(found: Comparison, array: Array, known: Arrays) -> str:
+    """Says whether an output's wrong regions hold NaN, infinity or only wrong numbers."""
+    wrong = np.zeros(found.tensor.dim, bool)
+    for box in found.regions:
+        wrong[tuple(slice(*ends) for ends in box)] = True
+    return next((kind for kind in KINDS if places_of(kind, found.tensor, array, wrong, known) is not None), "numbers")
+
+
+def _causes(faults: Iterable[tuple[str, Tensor]]) -> frozenset[Cause]:
+    return frozenset((fault, tensor.uid) for fault, tensor in faults)
+
+
+def _upstream(graph: Graph, faults: Iterable[tuple[str, Tensor]]) -> frozenset[Cause]:
+    uses = Uses(graph.nodes)
+    return _causes((fault, t) for fault, last in faults for t in uses.backward_slice([last])[1] if t.is_virtual)
 
 
 def first_error(comparisons: Iterable[Comparison]) -> Location | None:
     return next((Location(found.tensor.uid, found.regions[0]) for found in comparisons if found.regions), None)
 
 
-def nonfinite(document: str, inputs: str, engine: str | None, backend: str) -> Symptom:
-    """Looks for NaN and infinity among the defined elements of the outputs."""
+def nonfinite(document: str, inputs: str, engine: str | None, backend: str, traces: bool) -> Symptom:
+    """Looks for NaN and infinity among the defined elements of the outputs. With `traces`, it finds their origins."""
     graph = resolve(load(document))
     arrays = bind(graph, read_tensors(inputs))
     try:
         with select_provider(backend).start(graph, Options(split=False, cache=False, engine=engine)) as session:
-            found = nonfinite_places(graph, arrays, session.run(arrays))
+            outputs = session.run(arrays)
     except (GraphError, CudaError) as error:
         return _trouble(error)
-    if not found:
-        return Symptom(remark=f"every output is finite on the {session.backend} backend")
-    # A mask makes -inf on purpose, so a hunt for NaN must not end at one.
-    kind = min(found, key=lambda kind: kind == "-inf")
-    tensor, places = found[kind]
-    remark = f"{label(tensor)} holds {kind} on the {session.backend} backend"
-    return Symptom(kind, True, remark, _first(tensor, places, with_derived(graph, arrays)))
+    known = with_indices(graph, arrays)
+    defined = defined_outputs(graph, known)
+    for kind in KINDS:
+        found = {t: places_of(kind, t, array, defined[t], known) for t, array in outputs.items()}
+        if holders := {tensor: places for tensor, places in found.items() if places is not None}:
+            tensor, places = next(iter(holders.items()))
+            box = tuple((int(n), int(n) + 1) for n in np.unravel_index(places.argmax(), places.shape))
+            remark = f"{label(tensor)} holds {kind} on the {session.backend} backend"
+            causes = _traced(graph, arrays, list(holders), kind) if traces else (_causes((kind, t) for t in holders),)
+            return Symptom(kind, True, remark, Location(tensor.uid, box), *causes)
+    return Symptom(remark=f"every output is finite on the {session.backend} backend")
 
 
-def _first(tensor: Tensor, places: Array, known: Arrays) -> Location:
-    outer: tuple[int, ...] = ()
-    if tensor.ragged_offset:
-        sequences = packing(tensor, known).sequences(places)
-        number, places = next((number, own) for number, own in enumerate(sequences) if own.any())
-        outer = (number,)
-    index = (*outer, *map(int, np.unravel_index(places.argmax(), places.shape)))
-    return Location(tensor.uid, tuple((n, n + 1) for n in index))
+def _traced(graph: Graph, inputs: Arrays, holders: list[Tensor], kind: str) -> tuple[frozenset[Cause], ...]:
+    """Returns the causes and what lies upstream. Where the reference's output is finite, the kernel is the cause."""
+    try:
+        found = origins(graph, inputs, holders, kind)
+    except GraphError:  # a smaller case may still be traced, and then any origin will do
+        anywhere = _causes((fault, tensor) for fault in (_ORIGIN, _KERNEL) for tensor in graph.tensors)
+        return _causes((_KERNEL, tensor) for tensor in holders), anywhere
+    untraced = [(_KERNEL, tensor) for tensor, own in found.items() if not own]
+    traced = [(_ORIGIN, tensor) for own in found.values() for tensor in own]
+    return _causes(traced + untraced), _upstream(graph, untraced)
 
 
 def refused(document: str, _: str, target: str) -> Symptom:
@@ -94,7 +140,10 @@ def refused(document: str, _: str, target: str) -> Symptom:
     try:
         plan_as_written(graph, gpu)
     except Refused as refusal:
-        return Symptom(f"cuDNN refuses it: {refusal.reason}", is_failure=True)
+        kind = (_OWN_NUMBERS if refusal.is_explained else _ANY_NUMBER).sub("", refusal.reason)
+        return Symptom(
+            f"{kind}{', unless on a GPU' * refusal.needs_a_gpu}", True, f"cuDNN refuses it: {refusal.reason}"
+        )
     except GraphError as error:
         return _trouble(error)
     return Symptom(remark=f"cuDNN builds it for {gpu.name}")

@@ -1,15 +1,18 @@
 """Searches for a small case that still fails. Each round tries every kind of cut, until one changes nothing."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
+
 from graphjson._diagnostics import GraphError, abridged, listing
 from graphjson._diagnostics.rules import values
-from graphjson._ir import Node, Tensor, title
+from graphjson._ir import Node, Tensor, Uses, title
 from graphjson._reduce.axes import Axes, Dimension, name_of
 from graphjson._reduce.bisection import Outcome, narrow, smallest_drop
+from graphjson._reduce.blanking import Blanker
 from graphjson._reduce.case import Case
 from graphjson._reduce.criteria import Criterion, Files, encoded
 from graphjson._reduce.cutting import select, tightened
@@ -18,6 +21,7 @@ from graphjson._reduce.features import features, in_row_major, unusual_layouts
 from graphjson._reduce.forward import agrees_with_forward, has_slopes, recomputed
 from graphjson._reduce.nodes import bypassed, can_bypass, leading_to, with_index_inputs, with_nodes
 from graphjson._reduce.probes import Location
+from graphjson._reduce.reading import unread_elements
 from graphjson._runtime.rounding import all_finite
 from graphjson._runtime.sides import attentions
 
@@ -51,26 +55,46 @@ class Search:
     def run(self, location: Location | None = None) -> None:
         if location:
             self._start_from(location)
+        if self._criterion.shrinks_last:
+            self._repeat(self._cut_nodes, self._simplify)
+            structure = self.needs
+            self._repeat(self._shrink)
+            self.needs |= structure
+            return
         if len(self.best.graph.nodes) > 1:
             self._cut_axes(is_first=True, only=_INDEPENDENT)
+        self._repeat(self._cut_nodes, self._shrink, self._simplify)
+
+    def blank(self, private: Collection[Tensor]) -> Blanker:
+        """Takes from these inputs whatever the call does not read, as far as the failure allows. It reports no case."""
+        blanker = Blanker(self.best, private)
+        blanker.tested(lambda case: self._attempt(lambda: case, changes_forward=False, reports=False))
+        return blanker
+
+    def _repeat(self, *steps: Callable[[bool], None]) -> None:
         before, is_first = None, True
         while self.best is not before:
             before, self.needs = self.best, {}
-            self._cut_nodes(is_first)
-            if self.best.inputs and any(tensor.ragged_offset for tensor in self.best.graph.tensors):
-                self._remove(_SPARE_ROWS, lambda: tightened(with_index_inputs(self.best)), changes_forward=False)
-            self._cut_axes(is_first)
-            self._shorten_sequences()
-            self._remove_features()
-            self._simplify_layouts([tensor.uid for tensor in unusual_layouts(self.best.graph)])
+            for step in steps:
+                step(is_first)
             is_first = False
+
+    def _shrink(self, is_first: bool) -> None:
+        if self.best.inputs and any(tensor.ragged_offset for tensor in self.best.graph.tensors):
+            self._remove(_SPARE_ROWS, lambda: tightened(with_index_inputs(self.best)), changes_forward=False)
+        self._cut_axes(is_first)
+        self._shorten_sequences()
+
+    def _simplify(self, _: bool) -> None:
+        self._remove_features()
+        self._simplify_layouts([tensor.uid for tensor in unusual_layouts(self.best.graph)])
 
     @cached_property
     def _recomputes(self) -> bool:
         """It is first asked before any cut that changes the forward pass, and by then the case is often small."""
         return bool(self.best.inputs) and agrees_with_forward(self.best)
 
-    def _attempt(self, make: Callable[[], Case], *, changes_forward: bool = True) -> Outcome:
+    def _attempt(self, make: Callable[[], Case], *, changes_forward: bool = True, reports: bool = True) -> Outcome:
         """Tests a candidate, and adopts it if it fails. One that is invalid or was tested before costs no try."""
         try:
             case = make()
@@ -82,7 +106,7 @@ class Search:
             return Outcome.UNRESOLVED
         if changes_forward and self._recomputes:
             case = recomputed(case)
-        if self._criterion.avoids_new_nan and _non_finite(case) - _non_finite(self.best):
+        if self._criterion.avoids_new_nan and (found := _non_finite(case)) and found - _non_finite(self.best):
             return Outcome.UNRESOLVED
         if (digest := _digest(files := encoded(case))) in self._outcomes:
             return self._outcomes[digest]
@@ -92,7 +116,8 @@ class Search:
         self._outcomes[digest] = Outcome.UNRESOLVED if outcome is Outcome.FAILS else outcome
         if outcome is Outcome.FAILS:
             self.best = case
-            self._progress.on_best(case, files)
+            if reports:
+                self._progress.on_best(case, files)
         return outcome
 
     def _remove(self, name: str, make: Callable[[], Case], *, changes_forward: bool = True) -> bool:
@@ -136,26 +161,32 @@ class Search:
             self._attempt(lambda: leading_to(self.best, [output(self.best)]), changes_forward=False)
 
     def _cut_nodes(self, is_first: bool) -> None:
-        base = self.best
-        if len(base.graph.nodes) == 1:
-            return
-
-        def attempt(nodes: Sequence[Node]) -> Outcome:
-            # The best case has already been fed, which saves the reference the nodes before it.
-            results = {tensor.uid for node in nodes for tensor in node.outputs.values()}
-            kept = [node for node in self.best.graph.nodes if any(t.uid in results for t in node.outputs.values())]
-            return self._attempt(partial(with_nodes, self.best, kept), changes_forward=False)
-
-        nodes = narrow(list(base.graph.nodes), attempt, is_new=is_first, tries_least=False)
-        for node in reversed(nodes):
-            if len(nodes) > 1 and attempt(rest := [other for other in nodes if other is not node]) is Outcome.FAILS:
-                nodes = rest
+        if self._criterion.keeps_outputs:
+            self._drop_nodes(is_first, adds_outputs=False)
+        self._drop_nodes(is_first, adds_outputs=True)
         for position in reversed(range(len(self.best.graph.nodes))):
             graph = self.best.graph
             if position < len(graph.nodes) and can_bypass(graph, graph.nodes[position]):
                 self._attempt(partial(bypassed, self.best, graph.nodes[position]))
         if len(left := self.best.graph.nodes) > 1:
             self.needs[f"the nodes {listing(abridged(list(map(title, left)), _MOST_NAMED))}"] = None
+
+    def _drop_nodes(self, is_first: bool, *, adds_outputs: bool) -> None:
+        def attempt(nodes: Sequence[Node]) -> Outcome:
+            # The best case has already been fed, which saves the reference the nodes before it.
+            graph, results = self.best.graph, {tensor.uid for node in nodes for tensor in node.outputs.values()}
+            kept: Collection[Node] = [n for n in graph.nodes if any(t.uid in results for t in n.outputs.values())]
+            if not adds_outputs:
+                kept = Uses(kept).backward_slice(graph.outputs)[0]
+            if not kept:
+                return Outcome.UNRESOLVED
+            return self._attempt(partial(with_nodes, self.best, kept), changes_forward=False)
+
+        if len(self.best.graph.nodes) > 1:
+            nodes = narrow(list(self.best.graph.nodes), attempt, is_new=is_first, tries_least=False)
+            for node in reversed(nodes):
+                if len(nodes) > 1 and attempt(rest := [n for n in nodes if n is not node]) is Outcome.FAILS:
+                    nodes = rest
 
     def _cut_axes(self, is_first: bool, only: Sequence[str] = ()) -> None:
         if not (base := self._indexable()):
@@ -235,5 +266,12 @@ def _elements(case: Case) -> int:
     return sum(array.size for array in case.inputs.values())
 
 
-def _non_finite(case: Case) -> set[int | None]:
-    return {tensor.uid for tensor, array in case.inputs.items() if not all_finite(array)}
+def _non_finite(case: Case) -> set[tuple[int | None, str]]:
+    """Returns the inputs that hold NaN or infinity, and where. A forward pass puts -inf in the padding of Stats."""
+    suspects = {tensor: array for tensor, array in case.inputs.items() if not all_finite(array)}
+    unread, found = unread_elements(case.graph, case.inputs) if suspects else {}, set()
+    for tensor, array in suspects.items():
+        special, is_unread = ~np.isfinite(array), unread.get(tensor, np.zeros((), bool))
+        places = {"read": special & ~is_unread, "unread": special & is_unread & (array != -np.inf)}
+        found |= {(tensor.uid, where) for where, mask in places.items() if mask.any()}
+    return found

@@ -72,7 +72,7 @@ def block(batch=2, tokens=64, heads=4, width=16):
 
 
 class Predicate:
-    avoids_warnings = avoids_new_nan = False
+    avoids_warnings = avoids_new_nan = keeps_outputs = shrinks_last = False
 
     def __init__(self, fails):
         self.fails = fails

@@ -1,5 +1,7 @@
 import ast
+import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from graphjson._runtime.storage import to_memory
 from graphjson._runtime.tensor_files import read_tensors, write_tensors
 from graphjson._verify import resolve
 from tests.builder.support import differ
-from tests.support import TIMEOUT, cli, fixture_id, fixtures, path_of
+from tests.support import TIMEOUT, cli, document, fixture_id, fixtures, path_of
 
 FAMILIES = ["sdpa_backward_ragged", "sdpa_paged", "conv_bias_relu", "matmul_bias_gelu", "rmsnorm_training"]
 
@@ -160,3 +162,19 @@ def test_an_implementation_that_this_cudnn_lacks_is_no_refusal_of_its_own(tmp_pa
 
     assert cli("repro", tmp_path / "g.json", "--target", "h100", "-o", tmp_path).status == 0
     assert without_gpu(tmp_path / "repro.py")[0] == 0
+
+
+def test_a_graph_with_no_nodes_is_refused(tmp_path):
+    for words in (("repro",), ("reduce", "--test", "true")):
+        status, _, err = cli(*words, path_of("special/empty"), "-o", tmp_path / "out")
+        assert (status, "has no nodes" in err, (tmp_path / "out").exists()) == (2, True, False)
+
+
+def test_the_readme_pins_the_versions_and_names_the_known_bugs(tmp_path):
+    doc = document("sdpa_backward_ragged") | {"cudnn_backend_version": "9.12.0"}
+    (tmp_path / "g.json").write_text(json.dumps(doc))
+    known = [found for found in graphjson.validate(doc) if found.severity == "warning" and "cuDNN" in found.message]
+    assert known and cli("repro", tmp_path / "g.json", "-o", tmp_path).status == 0
+    readme = (tmp_path / "README.md").read_text()
+    assert all(f"{found.code}: {found.message}" in readme for found in known)
+    assert re.search(r"frontend==\d.*\n.*nvidia-cudnn-cu1[23]==9\.12\.0\.\*", readme)

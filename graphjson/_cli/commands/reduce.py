@@ -14,7 +14,7 @@ from graphjson._backends.cudnn.frontend.targets import ProfileError
 from graphjson._backends.plan import select_provider
 from graphjson._backends.reference import ReferenceProvider
 from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
-from graphjson._cli.bug_reports import add_files, read_dump, require_folder
+from graphjson._cli.bug_reports import Call, add_files, read_dump, require_folder, require_nodes
 from graphjson._cli.execution import add_document, add_engine, runnable
 from graphjson._cli.output_folder import OutputFolder
 from graphjson._diagnostics import GraphError, abridged, printable
@@ -25,8 +25,9 @@ from graphjson._reduce.axes import name_of
 from graphjson._reduce.case import Case
 from graphjson._reduce.criteria import FILE_NAMES, Command, Criterion, Files, InWorker, Probe, encoded
 from graphjson._reduce.search import Progress, Search
+from graphjson._reduce.sources import Sources
 from graphjson._runtime.binding import inputs_of
-from graphjson._runtime.rounding import Array, Arrays, is_floating
+from graphjson._runtime.rounding import Array, is_floating
 from graphjson._support.progress import progress
 from graphjson._values.comparison import check_outputs
 from graphjson._values.random_inputs import random_inputs
@@ -63,10 +64,11 @@ def main(arguments: argparse.Namespace) -> int:
     _check_usage(arguments)
     folder = require_folder(arguments, FILE_NAMES)
     with runnable(arguments.document, has_values=arguments.inputs is not None) as (graph, _):
+        require_nodes(graph)
         is_needed = arguments.until != "refused" or arguments.inputs is not None
-        inputs, outputs = read_dump(graph, arguments) if is_needed else ({}, {})
+        call = read_dump(graph, arguments) if is_needed else Call({}, {}, Sources())
         with contextlib.closing(_criterion(arguments, graph, folder.nearest)) as criterion:
-            return _reduce(Case(graph, inputs), outputs, criterion, folder, arguments.seed)
+            return _reduce(Case(graph, call.inputs), call, criterion, folder, arguments.seed)
 
 
 def _check_usage(arguments: argparse.Namespace) -> None:
@@ -96,13 +98,13 @@ def _criterion(arguments: argparse.Namespace, graph: Graph, scratch: Path) -> Cr
         if backend == "auto":
             backend = "reference" if missing_gpu() else "cudnn"
         select_provider(backend).require_support(graph)
-        probe = Probe(probes.nonfinite, (arguments.engine, backend), launches=backend == "cudnn")
+        probe = Probe(probes.nonfinite, (arguments.engine, backend, len(graph.nodes) > 1), launches=backend == "cudnn")
     return InWorker(scratch, arguments.timeout, probe, judges_values=arguments.until != "refused")
 
 
-def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: OutputFolder, seed: int) -> int:
+def _reduce(start: Case, call: Call, criterion: Criterion, folder: OutputFolder, seed: int) -> int:
     try:
-        symptom = criterion.start(files := encoded(start))
+        symptom = criterion.start(encoded(start))
     except ProfileError as error:
         raise UsageError(str(error)) from None
     finding = symptom.remark or symptom.kind
@@ -111,17 +113,23 @@ def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: OutputFo
         return FINDINGS
     remark(f"the start fails: {finding}", f"start: {_size(start)}")
 
+    sources, location = call.sources, symptom.location
+    if location is None and call.outputs and not refusals(start.graph):
+        location = probes.first_error(check_outputs(start.graph, start.inputs, call.outputs))
+
     def save(case: Case, files: Files) -> None:
+        own = sources
         if not case.inputs and sum(map(element_count, case.graph.inputs)) <= _MOST_UNNEEDED:
             with contextlib.suppress(GraphError):
                 files = encoded(replace(case, inputs=random_inputs(case.graph, {}, seed)))
-        folder.write(dict(zip(FILE_NAMES, files, strict=True)))
+                own = Sources(random=[tensor.uid for tensor in inputs_of(case.graph)])
+        folder.write(dict(zip(FILE_NAMES, files, strict=True)), own.model_dump_json())
 
-    save(start, files)
-    del files
-    location = symptom.location
-    if location is None and outputs and not refusals(start.graph):
-        location = probes.first_error(check_outputs(start.graph, start.inputs, outputs))
+    def blank_and_save() -> None:
+        nonlocal sources
+        sources = sources.after(search.blank(sources.private(search.best.graph)))
+        save(search.best, encoded(search.best))
+
     with progress(label="reducing", unit=" tries") as bar:
 
         def improved(case: Case, files: Files) -> None:
@@ -129,7 +137,9 @@ def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: OutputFo
             bar.write(f"try {search.tries}: {_size(case)}", file=sys.stderr)
 
         search = Search(start, criterion, Progress(bar.update, improved))
+        blank_and_save()
         search.run(location)
+        blank_and_save()  # shorter sequences leave more unread
     if criterion.timeouts:
         remark(f"{criterion.timeouts} of the tries gave no answer in {criterion.seconds:g} seconds; see --timeout")
     print(
@@ -138,6 +148,8 @@ def _reduce(start: Case, outputs: Arrays, criterion: Criterion, folder: OutputFo
     print(printable(f"wrote {' and '.join(str(folder.path / name) for name in FILE_NAMES)}"))
     if kept := _kept(search.best):
         print(printable(f"kept: {kept}"))
+    for line in sources.describe_unread(search.best.graph):
+        remark(line)
     print(printable(f"needs: {', '.join(search.needs) or 'nothing more than the smallest graph that could be tried'}"))
     return CLEAN
 
