@@ -99,9 +99,9 @@ class InWorker(Criterion):
         try:
             return self._worker.call(self._probe.function, document, inputs, *self._probe.arguments)
         except Crash as crash:
-            has_died = str(crash).startswith("died")
+            has_died = crash.cause.startswith("died")
             self.timeouts += not has_died
-            return Symptom(f"the process {crash}", is_failure=has_died)
+            return Symptom(f"the process {crash.cause}", has_died, f"the process {crash}")
         finally:
             if self._probe.launches:
                 self._worker.stop()

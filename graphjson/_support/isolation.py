@@ -6,27 +6,41 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.02
 _PR_SET_PDEATHSIG = 1
+_LONGEST_LINE = 300
+_LOG_VARIABLES = ("CUDNN_LOG", "CUDNN_FRONTEND_LOG")
 
 
 class Crash(Exception):
     """The process died, or was stopped for taking too much time or memory."""
+
+    def __init__(self, cause: str, last_line: str = "") -> None:
+        super().__init__(f"{cause} after it printed: {last_line}" if last_line else cause)
+        self.cause = cause
+
+
+class _Running(NamedTuple):
+    process: subprocess.Popen[bytes]
+    pipe: Connection
+    #: What the process has printed during this call.
+    printed: BinaryIO
 
 
 class Worker:
     """One process, started when it is first needed and again after each crash.
 
     A call may take `patience` seconds of wall time, `cpu_seconds` of processor time and `memory` bytes.
-    The process dies with the thread that started it.
+    The process dies with the thread that started it. What it prints is hidden, unless the user has asked for a log.
     """
 
     def __init__(self, patience: float, memory: float = math.inf, environment: Mapping[str, str] | None = None) -> None:
@@ -35,18 +49,20 @@ class Worker:
         self.cpu_seconds = math.inf
         #: Variables to set in the process, besides those that it inherits.
         self._environment = dict(environment or {})
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._running: _Running | None = None
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        process, pipe = self._running = self._running or _start(self._environment)
+        process, pipe, printed = self._running = self._running or _start(self._environment)
+        printed.truncate(printed.seek(0))  # the process shares the position
         try:
             pipe.send((function, arguments))
             self._wait(process, pipe)
             error, result = pipe.recv()
         except (EOFError, OSError):
-            status = process.wait()
+            status, last_line = process.wait(), _last_line(printed)
             self.stop()
-            raise Crash(f"died ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})") from None
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise Crash(f"died ({cause})", last_line) from None
         except BaseException:
             self.stop()
             raise
@@ -61,10 +77,11 @@ class Worker:
 
     def stop(self) -> None:
         if self._running:
-            (process, pipe), self._running = self._running, None
+            (process, pipe, printed), self._running = self._running, None
             process.kill()
             process.wait()
             pipe.close()
+            printed.close()
 
     def _wait(self, process: subprocess.Popen[bytes], pipe: Connection) -> None:
         # Memory is watched from outside: under an rlimit, cuDNN could report a failed allocation as a refusal.
@@ -89,7 +106,14 @@ def _usage(process: subprocess.Popen[bytes]) -> tuple[float, int]:
     return (user + system) / os.sysconf("SC_CLK_TCK"), resident * os.sysconf("SC_PAGE_SIZE")
 
 
-def _start(environment: dict[str, str]) -> tuple[subprocess.Popen[bytes], Connection]:
+def _last_line(printed: BinaryIO) -> str:
+    printed.seek(max(0, printed.seek(0, os.SEEK_END) - _LONGEST_LINE))
+    return printed.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _start(environment: dict[str, str]) -> _Running:
+    printed = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    is_wanted = sys.flags.dev_mode or any(name.startswith(_LOG_VARIABLES) for name in os.environ)
     ours, theirs = Pipe()
     command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
     # The worker inherits the mask, so a Ctrl-C while it starts prints no traceback.
@@ -99,13 +123,14 @@ def _start(environment: dict[str, str]) -> tuple[subprocess.Popen[bytes], Connec
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # what cuDNN prints must not mix with the results
+                stdout=2 if is_wanted else printed,  # what cuDNN prints must not mix with the results
+                stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return process, ours
+    return _Running(process, ours, printed)
 
 
 def _serve(pipe: Connection, parent: int) -> None:

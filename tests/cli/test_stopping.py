@@ -173,3 +173,15 @@ def test_a_worker_is_stopped_at_its_limits_and_starts_again():
         assert worker.call(divmod, 7, 2) == (3, 1)
     finally:
         worker.stop()
+
+
+@pytest.mark.parametrize("wants_log", [False, True])
+def test_what_a_worker_prints_shows_only_on_request_or_in_a_crash(wants_log, capfd, monkeypatch):
+    if wants_log:
+        monkeypatch.setenv("CUDNN_LOGLEVEL_DBG", "3")
+    worker = Worker(TIMEOUT)
+    worker.call(os.write, 1, b"noise\n")
+    with pytest.raises(Crash) as crash:
+        worker.call(exec, "import os; os.write(2, b'last words'); os._exit(3)")
+    assert capfd.readouterr() == ("", "noise\nlast words" * wants_log)
+    assert str(crash.value) == "died (exit status 3)" + " after it printed: last words" * (not wants_log)

@@ -64,7 +64,7 @@ def test_the_steps_lead_from_a_nan_to_the_folder(tmp_path, monkeypatch, torch, r
 
     outcomes = {}
     for command in re.findall(r"^graphjson (.*)", PAGE, re.MULTILINE):
-        words = [next(tmp_path.glob(word)) if "*" in word else word for word in shlex.split(command)]
+        words = shlex.split(command)
         outcomes[words[0]] = cli(*words)
     assert {name: each.status for name, each in outcomes.items()} == {
         "extract": 0,
