@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 
 from graphjson._logs.census import BackendSighting, Census, forget_oldest
 from graphjson._logs.outcome import ENGINE, REASON, Outcome
-from graphjson._serde.logs import Logged, source_of
+from graphjson._logs.writers import Writers
+from graphjson._serde.logs import Logged
 
 #: Ends the headers of both Finalize and Visualize.
 FINALIZE = "lize() c"
 #: An entry matters only if its header has one of these.
 KEYWORDS = (FINALIZE, "_checks() c", "W! CuDNN", "E! CuDNN")
+#: A process that has given up on a graph fetches the error or destroys the graph.
+_GIVING_UP = re.compile(rb"function cudnn(?:GetLastErrorString|BackendDestroyDescriptor)\(")
 #: Of the thousands of lines with which cuDNN prints a descriptor, only these are read.
-_LAST_LINE = re.compile(rb"! Process=")
-_PLAN_LINES = re.compile(rb"! (?:Process=| *+(?:dimA|operation|engine_id|deviceVer|CUDNN_KNOB_TYPE_\w+): )")
+_LAST_LINE = re.compile(rb"! (?:Process=|CuDNN \()")
+_PLAN_LINES = re.compile(rb"! (?:Process=|CuDNN \(| *+(?:dimA|operation|engine_id|deviceVer|CUDNN_KNOB_TYPE_\w+): )")
 #: Most entries finalize a tensor or an operation, or report that this went well.
 _ROUTINE = re.compile(
     rb"([^\n!]{0,256}?)I! CuDNN \([^)]*+\) function cudnnBackendFinalize\(\) called:\r?\n\1i! +"
@@ -30,6 +33,8 @@ _MOST_RECENT = 64
 _LONGEST_ENTRY = 20_000
 _GRAPH, _HEURISTICS, _PLAN = "OPERATIONGRAPH", "ENGINEHEUR", "EXECUTION_PLAN"
 _ENGINES = ("ENGINE", "ENGINECFG")
+_DESTROY, _FETCH_ERROR = "cudnnBackendDestroyDescriptor", "cudnnGetLastErrorString"
+_MIXED = "The lines of several processes are mixed in the log, with no prefix that tells them apart."
 
 _LINE = re.compile(r"(?:([IWE])! CuDNN \(v[^)]*\) function (\w+)\(\) called|[iwe]! +)")
 _FIELD = re.compile(r"(\w+): type=(\w+)(?:; val=([^ ;]*))?")
@@ -43,8 +48,10 @@ class _Entry:
     severity: str
     function: str
     line: int
-    source: str | None
+    source: int
     has_body: bool = False
+    #: The line on which its graph starts.
+    graph_line: int = 0
     descriptor: str = ""
     status: str = ""
     graph: Logged | None = None
@@ -58,7 +65,7 @@ class _Entry:
     refused: int = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class _Thread:
     recent: deque[tuple[BackendSighting, Outcome]] = field(default_factory=lambda: deque(maxlen=_MOST_RECENT))
     #: The graph that the thread works on, and the one that it last launched.
@@ -73,22 +80,26 @@ class _Thread:
 
 
 class BackendLog:
-    def __init__(self, census: Census, log: str) -> None:
-        self._census, self._log = census, log
+    def __init__(self, census: Census, log: str, writers: Writers) -> None:
+        self._census, self._log, self._source_of = census, log, writers.of
         #: The entries whose last line has not come yet. While there are any, `read` needs the lines that follow.
-        self.open: dict[str | None, _Entry] = {}
-        self._threads: dict[tuple[str | None, ...], _Thread] = {}
-        #: The prefixes that headers have had, as an ordered set.
-        self._sources: dict[str, None] = {}
+        self.open: dict[int, _Entry] = {}
+        #: The threads that have met an error and may yet overcome it. While there are any, `read` needs more entries.
+        self.struggling: set[_Thread] = set()
+        self._threads: dict[tuple[object, ...], _Thread] = {}
+        #: The sources whose entries were seen to break into each other, so that no line's thread is certain.
+        self._mixed: set[int] = set()
         self._awaited_statuses = 0
         self._last_descriptor = ""
 
     def next_needed(self, chunk: bytes, start: int, end: int) -> int:
-        """Returns a position in the next line that the open entries need, or else `end`."""
+        """Returns a position in the next line that the open entries or the struggling threads need, or else `end`."""
+        if not self.open:
+            return match.start() if (match := _GIVING_UP.search(chunk, start, end)) else end
         if len(self.open) != 1:
             return start
         (entry,) = self.open.values()
-        if not (entry.descriptor or entry.status or entry.graph):
+        if self.struggling or not (entry.descriptor or entry.status or entry.graph):
             return start
         match = (_PLAN_LINES if entry.descriptor == _PLAN else _LAST_LINE).search(chunk, start, end)
         return match.start() if match else end
@@ -97,6 +108,8 @@ class BackendLog:
         """Returns whether the keyword at a position starts an entry that need not be read line by line."""
         if not (routine := _ROUTINE.match(chunk, chunk.rfind(b"\n", 0, keyword) + 1)):
             return False
+        if routine[1]:
+            self._source_of(routine[1].decode(errors="replace"))  # a writer is known by how its log starts
         if routine[2]:
             self._last_descriptor = routine[2].decode()
         return bool(routine[2]) or not self._awaited_statuses
@@ -107,51 +120,51 @@ class BackendLog:
             for abandoned in [entry for entry in self.open.values() if number - entry.line > _LONGEST_ENTRY]:
                 self._close(abandoned, "")
             return False
-        source = source_of(line[: match.start()])
+        source = self._source_of(line[: match.start()])
         if match[1]:
-            self._sources[source] = None
-            forget_oldest(self._sources, _MOST_OPEN)
-            if earlier := self.open.get(source) or self.open.get(None):
+            if earlier := self.open.get(source):
+                self._mixed.add(source)
                 self._close(earlier, "")
-            if match[1] != "I" or match[2].endswith(("lize", "_checks")):
+            is_telling = bool(self.struggling) and match[2] in (_DESTROY, _FETCH_ERROR)
+            if match[1] != "I" or match[2].endswith(("lize", "_checks")) or is_telling:
                 self.open[source] = _Entry(match[1], match[2], number, source)
             if len(self.open) > _MOST_OPEN:
                 self._close(next(iter(self.open.values())), "")
-        elif entry := self.open.get(source) or (
-            None if source in self._sources else self._with_changing_prefix(number)
-        ):
-            self._read_body(entry, line[match.end() :])
+        elif entry := self.open.get(source):
+            self._read_body(entry, number, line[match.end() :])
         return True
 
     def add_graph(self, logged: Logged) -> None:
-        waiting = [e for e in self.open.values() if e.function.endswith("Visualize") and e.graph is None]
-        own = (entry for entry in waiting if logged.source.startswith(entry.source or ""))
-        if entry := next(own, waiting[0] if waiting else None):
+        if entry := next((entry for entry in self.open.values() if entry.graph_line == logged.line), None):
             entry.graph = logged
         else:
-            self._take_graph(self._thread(None, ""), _Entry("I", "", logged.line, None), logged, (self._log,))
+            self._take_graph(_Thread(), _Entry("I", "", logged.line, 0), logged, (self._log,))
 
     def finish(self) -> None:
         for entry in list(self.open.values()):
             self._close(entry, "")
+        mixed = {(self._log, source) for source in self._mixed}
+        for graph in self._census.entries.values() if mixed else ():
+            for process, outcome in graph.outcomes.items():
+                if isinstance(process, tuple) and len(process) > 2 and process[:2] in mixed:
+                    graph.outcomes[process] = Outcome(outcome.cudnn_version, doubt=_MIXED)
 
-    def _with_changing_prefix(self, number: int) -> _Entry | None:
-        """Returns the entry whose lines each have a prefix of their own, such as a line number."""
-        for entry in self.open.values():
-            if not entry.has_body and entry.line == number - 1 and len(self.open) == 1:
-                entry.source, self.open = None, {None: entry}
-                break
-        return self.open.get(None)
-
-    def _read_body(self, entry: _Entry, body: str) -> None:
+    def _read_body(self, entry: _Entry, number: int, body: str) -> None:
         is_first, entry.has_body = not entry.has_body, True
+        if body.startswith("apiLog") and entry.function.endswith("Visualize"):
+            entry.graph_line = entry.graph_line or number
         if body.startswith("Process="):
             self._close(entry, body)
         elif body.startswith("engineConfig") and (engine := ENGINE.search(body)):
             entry.sm_version, entry.wants_reason, entry.refused = int(engine[1]) // 10, True, entry.refused + 1
         elif found := _FIELD.match(body):
             name, kind, value = found[1], found[2], found[3] or ""
-            if is_first and name == "descriptor":
+            if is_first and entry.function == _DESTROY:
+                if f"_{_GRAPH}_" in kind:
+                    entry.descriptor = _GRAPH
+                else:
+                    del self.open[entry.source]
+            elif is_first and name == "descriptor":
                 entry.descriptor = self._last_descriptor = kind.removeprefix("CUDNN_BACKEND_").removesuffix(
                     "_DESCRIPTOR"
                 )
@@ -167,7 +180,7 @@ class BackendLog:
             entry.reasons.append((reason[1], reason[2]))
             entry.wants_reason = False
 
-    def _thread(self, source: str | None, last_line: str) -> _Thread:
+    def _thread(self, source: int, last_line: str) -> _Thread:
         ids = _THREAD.match(last_line)
         key = (source, *(ids.groups() if ids else ()))
         if key not in self._threads:
@@ -177,9 +190,14 @@ class BackendLog:
 
     def _close(self, entry: _Entry, last_line: str) -> None:
         del self.open[entry.source]
-        thread = self._thread(entry.source, last_line)
+        # Without its last line an entry names no thread, and may have lost part of its body.
+        thread = self._thread(entry.source, last_line) if last_line else _Thread()
         if entry.graph:
             self._take_graph(thread, entry, entry.graph, (self._log, entry.source, last_line.partition(";")[0]))
+        elif entry.function in (_DESTROY, _FETCH_ERROR):
+            # The frontend also fetches the error of each plan that fails, before it tries the next.
+            if entry.descriptor or (entry.function == _FETCH_ERROR and not thread.current.error):
+                thread.current.conclude()
         elif entry.descriptor:
             self._begin_finalizing(thread, entry)
         elif entry.status:
@@ -188,6 +206,10 @@ class BackendLog:
             self._take_refusals(thread.current, entry)
         elif entry.reasons:
             self._take_call_stack(thread, entry)
+        if last_line and thread.current.setback and not thread.current.is_concluded:
+            self.struggling.add(thread)
+        else:
+            self.struggling.discard(thread)
 
     def _begin_finalizing(self, thread: _Thread, entry: _Entry) -> None:
         self._awaited_statuses += thread.finalizing is None
@@ -203,6 +225,8 @@ class BackendLog:
         outcome.sm_version = thread.sm_version or outcome.sm_version
         if sighting.entry and (not configuration or not sighting.entry.counts[False]):
             sighting.entry.counts[False] += 1
+        if sighting.entry and thread.current is not outcome:
+            thread.current.conclude()
         if "Execute" in entry.function:
             knobs = [
                 f"{name}={value}"
@@ -214,6 +238,7 @@ class BackendLog:
         if configuration:
             outcome.viable = (outcome.viable or 0) + 1
         else:
+            outcome.conclude()
             outcome.start_attempt()
             entry.descriptor = _GRAPH
             self._begin_finalizing(thread, entry)
@@ -231,11 +256,7 @@ class BackendLog:
             thread.failed = None
             return
         if begun.descriptor == _PLAN:
-            # A program may build its plans in another order than its graphs.
-            fitting = (
-                outcome for sighting, outcome in thread.recent if sighting.entry and sighting.traits <= begun.traits
-            )
-            outcome = next(fitting, outcome) if begun.traits else Outcome()
+            outcome = _owner_of_plan(thread, begun.traits)
             outcome.sm_version = begun.sm_version or outcome.sm_version
             if is_success:
                 outcome.succeed("built", " ".join(begun.engine))
@@ -243,7 +264,7 @@ class BackendLog:
             outcome.viable = outcome.viable or 0
         if not is_success and not outcome.has_plan:
             if begun.descriptor in (_GRAPH, _PLAN):
-                outcome.fail(entry.status)
+                outcome.fail(entry.status, is_final=begun.descriptor == _GRAPH or outcome is not thread.current)
             thread.failed = outcome
         elif not is_success:
             thread.failed = Outcome()
@@ -269,6 +290,16 @@ class BackendLog:
 
     def _stray(self, entry: _Entry, error: str) -> str:
         return f"{self._log}:{entry.line}: {error}"
+
+
+def _owner_of_plan(thread: _Thread, traits: set[str]) -> Outcome:
+    """Finds a plan's graph by its operations and shapes, since a program may build its plans in any order."""
+    fitting = {outcome: len(seen.traits) for seen, outcome in thread.recent if seen.entry and seen.traits <= traits}
+    closest = [outcome for outcome, size in fitting.items() if size == max(fitting.values())]
+    waiting = [outcome for outcome in closest if not (outcome.has_plan or outcome.is_concluded)]
+    if len(waiting) > 1:
+        return Outcome()
+    return next(iter(waiting or closest), thread.current if traits and len(thread.recent) == 1 else Outcome())
 
 
 def _read_plan_field(entry: _Entry, name: str, kind: str, value: str) -> None:

@@ -46,7 +46,8 @@ class Entry:
     attention: Summary | None = None
     #: How often each kind of log holds it, by whether that is a frontend's.
     counts: dict[bool, int] = field(default_factory=lambda: {True: 0, False: 0})
-    is_validated: bool = False
+    #: The frontend's verdict, if the log has it.
+    is_validated: bool | None = None
     outcomes: dict[Hashable, Outcome] = field(default_factory=dict)
     #: The inputs that dumps can fill, by canonical position.
     slots: dict[int, Slot] = field(default_factory=dict)
@@ -89,8 +90,6 @@ class Census:
         self.entries: dict[str, Entry] = {}
         self.dumps = DumpIndex[Entry]()
         self.truncated = 0
-        #: The logs that have the frontend's verdicts, in which a document without one failed to validate.
-        self.logs_with_verdicts: set[str] = set()
         #: The last error that belongs to no graph, as a line of text.
         self.stray_error = ""
         self._documents: dict[bytes, Sighting] = {}

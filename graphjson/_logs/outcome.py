@@ -35,26 +35,39 @@ class Outcome:
     has_plan: bool = False
     #: The engine configurations that the heuristics offered and cuDNN did not refuse, if they were asked.
     viable: int | None = None
+    #: Whether the process gave up. Until then, another mode of the heuristics or another engine may yet succeed.
+    is_concluded: bool = False
+    #: Says why the log may hold more about the graph than could be credited to it.
+    doubt: str = ""
 
     @property
-    def failure(self) -> str:
+    def setback(self) -> str:
+        """The error that stands unless the process goes on to succeed."""
         has_no_engine = not self.has_plan and self.viable is not None and self.viable <= 0
         return self.error or ("No valid engine configs" if has_no_engine else "")
 
-    def start_attempt(self) -> None:
-        self.error = self.failure
-        self.has_plan, self.viable = False, None
+    @property
+    def failure(self) -> str:
+        return self.error if self.is_concluded else ""
 
-    def fail(self, error: str) -> None:
+    def conclude(self) -> None:
+        self.error = self.setback
+        self.is_concluded = bool(self.error)
+
+    def start_attempt(self) -> None:
+        self.has_plan, self.viable, self.is_concluded = False, None, self.is_concluded and bool(self.error)
+
+    def fail(self, error: str, *, is_final: bool = True) -> None:
         """Keeps the first error, since the later ones are usually its consequences."""
         self.error = self.error or error[:_LONGEST_ERROR].rstrip().rstrip(".")
+        self.is_concluded |= is_final
 
     def add_reason(self, status: str, reason: str) -> None:
         if len(self.reasons) < _MOST_REASONS:
             self.reasons[status, reason.strip()] = None
 
     def succeed(self, stage: Literal["built", "ran"], engine: str) -> None:
-        self.has_plan, self.error = True, ""
+        self.has_plan, self.error, self.is_concluded = True, "", False
         self.reasons.clear()
         if stage == "ran" or self.stage != "ran":
             self.stage, self.engine = stage, engine or self.engine
@@ -79,6 +92,12 @@ def combined(outcomes: list[Outcome]) -> Outcome:
     # Another process's GPU says nothing about a failure, unless all of them are alike.
     architectures = {outcome.sm_version for outcome in ranked if outcome.sm_version}
     sm_version = first.sm_version or (architectures.pop() if len(architectures) == 1 else None)
-    return Outcome(
-        version, sm_version, first.stage, first.engine, first.failure, first.reasons if first.failure else {}
-    )
+    merged = Outcome(version, sm_version, first.stage, first.engine)
+    if first.failure:
+        merged.error, merged.reasons = first.failure, first.reasons
+    elif unfinished := next((outcome for outcome in ranked if outcome.setback), None):
+        so_far = f" Its error so far: {unfinished.error}." if unfinished.error else ""
+        merged.doubt = f"The log ends before a process had built the graph or given up.{so_far}"
+    elif not first.stage:
+        merged.doubt = next((outcome.doubt for outcome in ranked if outcome.doubt), "")
+    return merged

@@ -7,7 +7,7 @@ from typing import Any
 from graphjson._diagnostics import listing
 from graphjson._ir.strides import channels_last, row_major
 from graphjson._logs.backend import Translation, translate
-from graphjson._serde.logs import source_of
+from graphjson._logs.writers import Writers
 
 KEYWORD = "ConvolutionParams"
 
@@ -36,6 +36,7 @@ class Convolution:
     """The values of one text."""
 
     line: int
+    writer: int
     values: dict[str, str] = field(default_factory=dict)
     section: str = ""
     direction: str = ""
@@ -95,12 +96,13 @@ class Convolution:
 class ConvolutionReader:
     """Needs every line while `is_open`."""
 
-    def __init__(self) -> None:
+    def __init__(self, writers: Writers) -> None:
+        self._writers = writers
         self.is_open = False
         self._first_line = 0
         #: The lines of the headings whose first value has not come yet.
         self._unstarted: list[int] = []
-        self._by_source: dict[str, Convolution] = {}
+        self._by_source: dict[int, Convolution] = {}
 
     def read(self, number: int, line: str) -> list[Convolution]:
         """Returns the texts that end with this line."""
@@ -111,15 +113,13 @@ class ConvolutionReader:
             return self.finish()
         if not (found := _VALUE.search(line) or _SECTION.search(line) or _DIRECTION.search(line)):
             return []
-        source, ended = source_of(line[: found.start()]), []
+        source, ended = self._writers.of(line[: found.start()]), []
         text = self._by_source.get(source)
-        if text is None and not self._unstarted and len(self._by_source) == 1:
-            (text,) = self._by_source.values()  # the prefix changes from line to line
         if self._unstarted and found[1] in ("memory_format", "data_type") and not (text and len(text.values) == 1):
             ended = [text] if text and not text.direction else []
             # With several texts under way and no prefix to tell them apart, their values would mix.
             is_mixed = bool(text and text.problem() and number - text.line < len(_REQUIRED))
-            text = self._by_source[source] = Convolution(self._unstarted.pop(0), is_mixed=is_mixed)
+            text = self._by_source[source] = Convolution(self._unstarted.pop(0), source, is_mixed=is_mixed)
         if text is None or text.direction:
             return ended
         if found.re is _SECTION:

@@ -28,6 +28,10 @@ class Result:
     reasons: str
     varies: str = ""
 
+    @property
+    def notes(self) -> list[str]:
+        return [*self.entry.notes, *filter(None, [self.outcome.doubt])]
+
 
 def results(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Result, bytes | None]]:
     """Yields each graph and its document, in the order of the logs. `condense` shortens cuDNN's reasons to a line."""
@@ -63,6 +67,6 @@ def _record(result: Result) -> dict[str, object]:
         "engine": outcome.engine,
         "error": outcome.error,
         "reasons": result.reasons,
-        "notes": result.entry.notes,
+        "notes": result.notes,
     }
     return {key: value for key, value in record.items() if value}

@@ -11,14 +11,14 @@ from graphjson._diagnostics.rules import structure
 from graphjson._logs import backend_log, errors, frontend_log, pytorch
 from graphjson._logs.census import Census
 from graphjson._logs.hints import Signs
-from graphjson._serde.logs import LABEL, Finder, Logged
+from graphjson._logs.writers import Writers
+from graphjson._serde.logs import LABEL, LONGEST_PREFIX, Finder, Logged
 
 #: The search uses vector instructions only for up to 16 keywords of several bytes, which is why `{` is not among them.
 _KEYWORDS = (*frontend_log.KEYWORDS, *backend_log.KEYWORDS, *errors.KEYWORDS, pytorch.KEYWORD)
 _OF_FRONTEND = range(len(frontend_log.KEYWORDS))
 _CALL, _FINALIZE = _KEYWORDS.index(frontend_log.CALL), _KEYWORDS.index(backend_log.FINALIZE)
 _LINE_END = ord("\n")
-_LONGEST_PREFIX = 512
 
 
 @cache
@@ -32,16 +32,18 @@ class Scanner:
 
     def __init__(self, census: Census, log: str, signs: Signs) -> None:
         self._census, self._log, self._signs = census, log, signs
-        self._finder = Finder()
-        self._frontend = frontend_log.FrontendLog(census, log)
-        self._backend = backend_log.BackendLog(census, log)
-        self._errors = errors.ErrorReader(census, log)
-        self._convolutions = pytorch.ConvolutionReader()
+        self._writers = writers = Writers()
+        self._finder = Finder(writers.of)
+        self._frontend = frontend_log.FrontendLog(census, log, writers)
+        self._backend = backend_log.BackendLog(census, log, writers)
+        self._errors = errors.ErrorReader(census, log, writers)
+        self._convolutions = pytorch.ConvolutionReader(writers)
         self._line = 1
 
     def scan(self, chunks: Iterable[bytes]) -> None:
         try:
             for chunk in chunks:
+                self._writers.turn_to(chunk)
                 self._scan(chunk)
                 if not self._census.entries:
                     self._signs.look_at(chunk)
@@ -63,9 +65,10 @@ class Scanner:
                 brace = chunk.find(b"{", position) % (size + 1)  # the size, if there is none
             target, read = keyword if keyword < brace else brace, self._read
             is_following = self._finder.blocks or self._convolutions.is_open or self._errors.explained
+            is_in_entry = self._backend.open or self._backend.struggling
             if is_following:
                 target = position
-            elif self._backend.open:
+            elif is_in_entry:
                 target = self._backend.next_needed(chunk, position, target)
             elif kind == _FINALIZE and keyword < brace and self._backend.skips(chunk, keyword):
                 kind, keyword, _ = next(hits, last)
@@ -79,7 +82,7 @@ class Scanner:
             if start > position:
                 self._line += int(np.count_nonzero(is_line_end[position:start]))
             line = chunk[start:end].decode(errors="replace").rstrip("\r\n")
-            if brace < end <= keyword and "\r" not in line and not (is_following or self._backend.open):
+            if brace < end <= keyword and "\r" not in line and not (is_following or is_in_entry):
                 self._read_json(self._line, line, is_backend="engineConfig" in line[: brace - start])
             elif brace < end or "\r" in line:
                 # A progress bar's carriage returns separate messages, but do not count as lines.
@@ -93,7 +96,7 @@ class Scanner:
 
     def _read(self, number: int, line: str) -> None:
         is_backend = ("!" in line or bool(self._backend.open)) and self._backend.read(number, line)
-        is_frontend = not is_backend and line.find(LABEL, 0, _LONGEST_PREFIX) >= 0
+        is_frontend = not is_backend and line.find(LABEL, 0, LONGEST_PREFIX) >= 0
         if not (is_backend or is_frontend) or self._errors.explained or (is_frontend and "] Error: " in line):
             self._errors.read(number, line)
         if self._convolutions.is_open or (not is_backend and not is_frontend and pytorch.KEYWORD in line):
@@ -109,7 +112,7 @@ class Scanner:
         if is_continued or (found and line.endswith(found[-1].json.text)):
             return True
         if not is_backend and "engineId" in line:
-            self._errors.read_engine(number, line, self._frontend.failing(line))
+            self._errors.read_engine(number, line, self._frontend.failing)
         return False
 
     def _take(self, found: list[Logged]) -> None:
@@ -119,11 +122,8 @@ class Scanner:
             elif logged.json.kind == "fragment":
                 self._census.add_fragment(logged, self._log)
                 self._frontend.add_fragment(logged)
-            else:
-                outcome = self._frontend.add_document(logged)
-                # A frontend's log states its own errors, so only a document outside one takes those beside it.
-                if not self._frontend.expects_document():
-                    self._errors.add_graph(logged.line, outcome)
+            elif outcome := self._frontend.add_document(logged):
+                self._errors.add_graph(logged.line, self._writers.of(logged.prefix), outcome)
 
     def _take_convolutions(self, texts: list[pytorch.Convolution]) -> None:
         for text in texts:
@@ -135,8 +135,8 @@ class Scanner:
             entry = self._census.add_translation(text.translation(), self._log, text.line, str(text.values))
             entry.counts[False] += 1
             outcome = entry.outcome_in((self._log, pytorch.KEYWORD))
-            self._errors.add_graph(text.line, outcome)
-            outcome.fail("PyTorch reported an error of cuDNN")
+            self._errors.add_graph(text.line, text.writer, outcome)
+            outcome.fail(errors.UNSTATED)
 
 
 def _keywords_in(chunk: bytes) -> list[tuple[int, int, int]]:

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,10 +16,10 @@ from typing import Any, Literal, NamedTuple
 #: The most characters in one logged document, which is some 50,000 nodes.
 MAX_DOCUMENT = 32 * 2**20
 LABEL = "[cudnn_frontend]"
+LONGEST_PREFIX = 512
 
 Kind = Literal["document", "backend", "fragment"]
 
-_LONGEST_PREFIX = 256
 _LONGEST_CACHED = 2**16
 _MOST_BLOCKS = 256
 #: A block gives up after this many lines of other processes. One that has only its first line gives up sooner.
@@ -35,11 +35,12 @@ _QUOTED_START = re.compile(rf'\{{(?:\s|\\[nrt])*+\\"{_FIRST_KEYS}\\"(?:[^"\\]|\\
 _BEFORE_FIRST_VALUE = re.compile(r'\{(?:\s*|"[\w$]*"?)')
 _ANY_START = re.compile(r'\{\s*"')
 _NEW_DOCUMENT = re.compile(r'\{"(?:context":\{|cudnnVersion":)')
+_MESSAGE = re.compile(r"\[cudnn_frontend\] |! CuDNN \(")
 _GRAPH_WORDS = re.compile(r'"(?:(?:compute|intermediate|io)_data_type|cudnn_frontend_version|cudnnVersion|is_virtual)"')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 #: The letters are those of true, false and null, which a wrapped line may split.
 _JSON_CHARACTERS = re.compile(r"[\s\[\]{}:,\d.eE+\-truefalsn]*+")
-_TIME = re.compile(r"\d+(?:[-:./T]\d+)+")
+_DIGIT, _LETTER = re.compile(r"\d"), re.compile(r"[\w ]")
 _GID = re.compile(r'"(?:gid|graph_uid)":\s*(\d{1,20})')
 _DECODER = json.JSONDecoder()
 
@@ -56,8 +57,8 @@ class Json(NamedTuple):
 
 class Logged(NamedTuple):
     json: Json
-    #: Tells apart the processes that share a log.
-    source: str
+    #: The text before it in its first line.
+    prefix: str
     line: int
     #: Whether line breaks were taken out of its strings or numbers.
     is_wrapped: bool = False
@@ -70,15 +71,13 @@ def encoding_of(head: bytes) -> str:
     return "utf-8" if is_padded else json.detect_encoding(head)
 
 
-def source_of(prefix: str) -> str:
-    """Returns the words in a line's prefix that say who wrote it, such as a rank or a container, without the time."""
-    prefix = prefix[:_LONGEST_PREFIX].partition(LABEL)[0]
-    return prefix and _TIME.sub("", prefix).strip()
+def _without_digits(text: str) -> str:
+    return _DIGIT.sub("0", text)
 
 
 def first_graph_line(data: bytes) -> int | None:
     """Returns the line of the first whole graph that `extract` would find."""
-    finder = Finder()
+    finder = Finder(_without_digits)
     text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data), errors="replace", newline="\n")
     for number, line in enumerate(text, 1):
         if finder.blocks or "{" in line:
@@ -88,7 +87,7 @@ def first_graph_line(data: bytes) -> int | None:
     return next((logged.line for logged in finder.finish() if logged.json.kind != "fragment"), None)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Block:
     """JSON that goes on past the end of its first line."""
 
@@ -119,15 +118,12 @@ class _Block:
         self.size, self.depth, self.is_in_string, self.missed = self.size + len(body), depth, bool(quote), 0
         return True
 
-    def owns(self, line: str) -> bool:
-        return source_of(line[: len(self.prefix)]) == source_of(self.prefix)
-
     def adopt(self, number: int, line: str) -> bool:
         """Appends the very next line even though it lacks the first line's prefix, which may have been a message."""
         if self.width is not None or self.missed:
             return False
         # Digits are masked so that a timestamp counts as shared.
-        first, second = (_TIME.sub(lambda time: "0" * len(time[0]), text) for text in (self.prefix, line))
+        first, second = _without_digits(self.prefix), _without_digits(line[: len(self.prefix)])
         shared = sum(takewhile(bool, map(eq, first, second)))
         expects_key = self.bodies[0].rstrip().endswith("{")
         if (expects_key and not line[shared:].lstrip().startswith('"')) or not self.add(number, line[shared:]):
@@ -137,9 +133,13 @@ class _Block:
 
 
 class Finder:
-    """Takes lines without their ends. It needs every line while it has `blocks`, and otherwise those with `{`."""
+    """Takes lines without their ends. It needs every line while it has `blocks`, and otherwise those with `{`.
 
-    def __init__(self) -> None:
+    `writer_of` tells from a prefix which process wrote the line.
+    """
+
+    def __init__(self, writer_of: Callable[[str], Hashable]) -> None:
+        self._writer_of = writer_of
         self.blocks: list[_Block] = []
 
     def read(self, number: int, line: str) -> tuple[list[Logged], bool]:
@@ -155,9 +155,11 @@ class Finder:
         return [logged for block in self.blocks[:] for logged in self._close(block)]
 
     def _continue(self, number: int, line: str, found: list[Logged]) -> bool:
-        may_continue = not _NEW_DOCUMENT.search(line)
-        for block in sorted(self.blocks, key=lambda block: (not block.owns(line), -len(block.prefix))):
-            is_own = block.owns(line)
+        # The JSON of a notebook or an export holds a log, and is no graph.
+        may_continue = not (_NEW_DOCUMENT.search(line) or _MESSAGE.search(line) or _QUOTED_START.search(line))
+        owners = [block for block in self.blocks if self._owns(block, line[: len(block.prefix)])]
+        for block in sorted(self.blocks, key=lambda block: (block not in owners, -len(block.prefix))):
+            is_own = block in owners
             if is_own and may_continue and block.add(number, line[len(block.prefix) :]):
                 block.width = len(block.prefix)
             elif not (may_continue and block.adopt(number, line)):
@@ -171,19 +173,23 @@ class Finder:
             return True
         return False
 
+    def _owns(self, block: _Block, prefix: str) -> bool:
+        is_alike = prefix == block.prefix or _LETTER.sub("0", prefix) == _LETTER.sub("0", block.prefix)
+        return is_alike and self._writer_of(prefix) == self._writer_of(block.prefix)
+
     def _start(self, number: int, line: str) -> list[Logged]:
         graphs = list(_graphs(line))
-        source = source_of(line[: graphs[0][0]]) if graphs else ""
+        prefix = line[: min(graphs[0][0], LONGEST_PREFIX)] if graphs else ""
         start = _unfinished(line, graphs)
         if start is not None and (block := _Block(line[:start])).add(number, line[start:]) and block.depth > 0:
             self.blocks.append(block)
             graphs = [graph for graph in graphs if graph[0] < start]
-        found = [Logged(graph, source, number) for _, graph in graphs]
+        found = [Logged(graph, prefix, number) for _, graph in graphs]
         # Structured logs, such as Docker's, hold each line as a JSON string.
         for quoted in _QUOTED_START.finditer(line) if "\\" in line else ():
             with suppress(json.JSONDecodeError):
                 inner = json.loads(f'"{quoted[0].rstrip()}"', strict=False)
-                found += [Logged(graph, source_of(line[: quoted.start()]), number) for _, graph in _graphs(inner)]
+                found += [Logged(graph, line[: quoted.start()], number) for _, graph in _graphs(inner)]
         return found
 
     def _close(self, block: _Block) -> Iterator[Logged]:
@@ -196,7 +202,7 @@ class Finder:
             separator, graphs = "", list(_graphs("".join(block.bodies)))  # a break split a number or a keyword
         starts = list(accumulate((len(body) + len(separator) for body in block.bodies[:-1]), initial=0))
         for start, graph in graphs:
-            yield Logged(graph, source_of(block.prefix), block.numbers[bisect_right(starts, start) - 1], not separator)
+            yield Logged(graph, block.prefix, block.numbers[bisect_right(starts, start) - 1], not separator)
 
 
 def _unfinished(line: str, graphs: list[tuple[int, Json]]) -> int | None:
@@ -220,7 +226,7 @@ def _graphs(text: str) -> Iterator[tuple[int, Json]]:
             yield start, graph
         elif not is_whole and _START.match(text, start):
             piece = text[start : match.start() if match else len(text)]
-            head = "".join(piece[:_LONGEST_PREFIX].split()).partition(LABEL)[0]
+            head = "".join(piece[:LONGEST_PREFIX].split()).partition(LABEL)[0]
             if _GRAPH_WORDS.search(piece) or _OPENING.startswith(head):
                 yield start, Json("fragment", piece)
 

@@ -12,6 +12,7 @@ from tests.support import FIXTURES, cli, document, on_port, path_of
 
 PYTORCH, JAX = FIXTURES / "logs/pytorch-2.11.log", FIXTURES / "logs/jax-0.11.log"
 BEGIN, OK = (f"[cudnn_frontend] ||| ===   {words}   == |||" for words in ("VALIDATING GRAPH", "VALIDATED ALL OK"))
+REFUSAL = '[cudnn_frontend] ERROR: Tensor A not set. ["ATTRIBUTE_NOT_SET"] because (!has_a) at /node.h:1'
 
 
 def line(name, **keys):
@@ -120,7 +121,9 @@ def test_one_graph_in_two_stages_and_formats_is_written_once(extract):
 
 def test_each_verdict_goes_to_its_own_rank(extract):
     log = ["0: " + BEGIN, "1: " + BEGIN, "0: " + line("sdpa"), "1: " + line("conv_fprop"), "0: " + OK]
-    assert [row[4] for row in extract(log)[1]] == ["yes", "no"]
+    assert [row[4] for row in extract(log)[1]] == ["yes", "not logged"]
+    log.append("1: " + REFUSAL)
+    assert [(row[0], row[4]) for row in extract(log)[1]] == [("2", "no"), ("1", "yes")]
 
 
 @pytest.mark.parametrize("kept", [12, 40, -1])
@@ -130,7 +133,7 @@ def test_a_truncated_document_is_reported_and_the_rest_come_out(kept, between, e
     status, rows, err = extract([BEGIN, line("sdpa"), cut + between + line("sdpa_sink"), cut, OK])
     assert status == 1 and "log:3: error[GJ101] the document is truncated" in err and "2 truncated" in err
     assert graphs(tmp_path / "out") == expected("sdpa", "sdpa_sink")
-    assert [row[4] for row in rows] == ["no", "no"]
+    assert [row[4] for row in rows] == ["not logged"] * 2
 
 
 def test_a_truncated_indented_document(extract):
@@ -139,8 +142,8 @@ def test_a_truncated_indented_document(extract):
 
 
 def test_an_invalid_graph_is_written_since_it_is_the_reproducer(extract, tmp_path):
-    status, (row,), err = extract([BEGIN, line("mistakes/matmul-k-mismatch")])
-    assert status == 1 and row[4] == "no" and row[5].startswith("invalid: GJ") and "cannot contract" in err
+    status, (row,), err = extract([BEGIN, line("mistakes/matmul-k-mismatch"), REFUSAL])
+    assert status == 1 and row[4] == "no" and row[6].startswith("invalid: GJ") and "cannot contract" in err
     assert (tmp_path / "out" / row[1]).exists()
 
 

@@ -63,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
         for result, document in results(census, condense)
     }
     if files:
-        print(*_table(files, census.logs_with_verdicts, has_several_logs=len(paths) > 1), sep="\n", flush=True)
+        print(*_table(files, has_several_logs=len(paths) > 1), sep="\n", flush=True)
     _store_dumps(files, folder)
     _remark_on(files, census.stray_error)
     written = set(filter(None, files.values()))
@@ -175,7 +175,7 @@ def _failed_first(files: dict[Result, str | None]) -> list[Result]:
     return sorted(files, key=lambda result: not result.outcome.error)
 
 
-def _table(files: dict[Result, str | None], with_verdicts: set[str], *, has_several_logs: bool) -> list[str]:
+def _table(files: dict[Result, str | None], *, has_several_logs: bool) -> list[str]:
     rows = [("#", "graph", "line", "built", "validated", "outcome", "what varies")]
     for result in _failed_first(files):
         entry = result.entry
@@ -183,13 +183,12 @@ def _table(files: dict[Result, str | None], with_verdicts: set[str], *, has_seve
         problem = f"invalid: {', '.join(entry.errors)}" if entry.errors else ""
         if needs_flag or (entry.outline and not files[result]):
             problem = "needs --offset-type" if needs_flag else f"{', '.join(entry.errors)}: {entry.outline}"
-        has_verdict = entry.is_from_frontend and entry.log in with_verdicts
         rows.append((
             str(result.number),
             files[result] or "(not written)",
             f"{entry.log}:{entry.line}" if has_several_logs else str(entry.line),
             str(max(entry.counts.values())),
-            "yes" if entry.is_validated else "no" if has_verdict else "not logged",
+            {True: "yes", False: "no", None: "not logged"}[entry.is_validated],
             _outcome(result),
             "; ".join(filter(None, (problem, result.varies))),
         ))  # fmt: skip
@@ -217,7 +216,7 @@ def _remark_on(files: dict[Result, str | None], stray_error: str) -> None:
     if stray_error and not numbers:
         remark(f"an error that belongs to none of these graphs: {stray_error}")
     for result, file in files.items():
-        for note in result.entry.notes if file else ():
+        for note in result.notes if file else ():
             numbers[f"note: {note}"].append(f"#{result.number}")
     for text, graphs in numbers.items():
         remark(f"{', '.join(abridged(graphs, _MOST_NAMED))} {text}")

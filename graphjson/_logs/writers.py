@@ -1,0 +1,162 @@
+"""Tells apart the processes that share a log, by the prefixes of their lines.
+
+Nothing in a prefix's spelling says which of its words name the writer and which are a clock: `10.0.0.1` and `10:00:01`
+look alike. The messages do. A process cannot finish what it never began, so when a new prefix continues the work of
+one that is not seen again, the words in which they differ name nobody. Every other word counts as part of the name.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from graphjson._serde.logs import LABEL, LONGEST_PREFIX
+
+#: The words of a prefix that may name its writer, each with its position.
+_Name = frozenset[tuple[int, str]]
+
+_MOST_REMEMBERED = 4096
+#: Bounds on the search for the prefix that another one continues.
+_MOST_ORPHANS, _MOST_EARLIER = 32, 128
+#: A word with more values than this is a clock even if its values come round again.
+_FEW_VALUES = 16
+_GID = re.compile(r"\b(?:gid|graph_uid)\W{1,4}(\d+)")
+_WORD = re.compile(r"[^\W_]+")
+
+
+class _Step(NamedTuple):
+    """A kind of message, the work that it begins, and the work that its writer must have begun."""
+
+    pattern: str
+    begins: str = ""
+    needs: str = ""
+
+
+_STEPS = (
+    _Step(r"I! CuDNN \(.*GraphVisualize", begins="entry graph"),
+    _Step(r"[IWE]! CuDNN \(.*(?:CfgVisualize|_checks)", begins="entry", needs="graph"),
+    _Step(r"[IWE]! CuDNN \(", begins="entry"),
+    _Step(r"i! +descriptor: type=CUDNN_BACKEND_(?:ENGINE|EXECUTION|KNOB)", begins="call", needs="entry graph"),
+    _Step(r"i! +(?:descriptor|apiLog)", begins="call", needs="entry"),
+    _Step(r"i! +status: ", needs="entry call"),
+    _Step(r"[iwe]! ", needs="entry"),
+    _Step(r"VALIDATING GRAPH", begins="validation"),
+    _Step(r'\{\\?"context\\?":', begins="document", needs="validation"),
+    _Step(r"VALIDATED ALL OK", begins="heuristics", needs="validation"),
+    _Step(r"QUERY ALL OK", needs="heuristics document"),
+    _Step(r"PLAN_DESCRIPTOR : |INFO: Executing |Tensor Dump|\] ERROR: (?!Unified)", needs="document"),
+    _Step(r"ConvolutionParams", begins="convolution"),
+    _Step(r"(?:(?:input|output|weight): \w+Descriptor|(?:data_type|padding|dimA|strideA) = )", needs="convolution"),
+    _Step(r"\{\s*$", begins="object"),
+    _Step(r'(?<= )"\w+": (?:[\[{]|"?[\w.]*"?,?)\s*$', needs="object"),
+)
+_MESSAGE = re.compile("|".join(f"({step.pattern})" for step in _STEPS))
+_WORK = [(frozenset(step.begins.split()), frozenset(step.needs.split())) for step in _STEPS]
+
+
+class _Message(NamedTuple):
+    name: _Name
+    begins: frozenset[str]
+    needs: frozenset[str]
+
+
+class Writers:
+    """Gives each writer a number. It reads ahead in the current chunk only when it meets a new name."""
+
+    def __init__(self) -> None:
+        #: The positions of the words that name nobody.
+        self._ignored: set[int] = set()
+        #: The writer of each name, the last one to write last.
+        self._numbers: dict[_Name, int] = {}
+        self._count = 0
+        self._last: tuple[str | None, int] = (None, 0)
+        self._chunks = b"", b""
+        self._is_studied = False
+
+    def turn_to(self, chunk: bytes) -> None:
+        self._chunks, self._is_studied = (self._chunks[1], chunk), False
+
+    def of(self, prefix: str) -> int:
+        """Returns the writer of a line, given the text before its message or a whole line of the frontend."""
+        prefix = prefix[:LONGEST_PREFIX].partition(LABEL)[0]
+        if prefix != self._last[0]:
+            name = self._name(prefix)
+            if name not in self._numbers and (name or self._numbers) and not self._is_studied:
+                self._study()
+                name = self._name(prefix)
+            if (number := self._numbers.pop(name, None)) is None:
+                number = self._count = self._count + 1
+            self._numbers[name], self._last = number, (prefix, number)
+            if len(self._numbers) > _MOST_REMEMBERED:
+                del self._numbers[next(iter(self._numbers))]
+        return self._last[1]
+
+    def _name(self, prefix: str) -> _Name:
+        return frozenset([word for word in enumerate(_WORD.findall(prefix)) if word[0] not in self._ignored])
+
+    def _study(self) -> None:
+        self._is_studied = True
+        messages = list(self._messages())
+        while found := _changing_words(messages, list(self._numbers)):
+            self._ignored |= found
+            self._numbers = {_without(name, found): number for name, number in self._numbers.items()}
+            messages = [_Message(_without(name, found), *work) for name, *work in messages]
+
+    def _messages(self) -> Iterator[_Message]:
+        names: dict[str, _Name] = {}
+        for line in b"".join(self._chunks).decode(errors="replace").splitlines():
+            if match := _MESSAGE.search(line):
+                prefix = line[: match.start() + (match[0][0] == "]")][:LONGEST_PREFIX].partition(LABEL)[0]
+                name = names.get(prefix) or names.setdefault(prefix, self._name(prefix))
+                begins, needs = _WORK[(match.lastindex or 1) - 1]
+                if "document" in begins | needs and (gid := _GID.search(line)):
+                    begins, needs = (begins | {gid[1]}, needs) if begins else (begins, needs | {gid[1]})
+                yield _Message(name, begins, needs)
+
+
+def _without(name: _Name, positions: set[int]) -> _Name:
+    return frozenset([word for word in name if word[0] not in positions])
+
+
+def _changing_words(messages: list[_Message], known: list[_Name]) -> set[int]:
+    """Returns the positions of the words that most plainly changed in the middle of some writer's work."""
+    last_of_name = dict.fromkeys(known, -1) | {message.name: at for at, message in enumerate(messages)}
+    first_of_name = {message.name: at for at, message in reversed(list(enumerate(messages)))} | dict.fromkeys(known, -1)
+    first: dict[tuple[int, str], int] = {}
+    last: dict[tuple[int, str], int] = {}
+    for name, end in last_of_name.items():
+        for word in name:
+            first[word] = min(first.get(word, end), first_of_name[name])
+            last[word] = max(last.get(word, end), end)
+    values = Counter(position for position, _ in first)
+
+    explanations = []
+    for at, name, earlier, may_be_cut in islice(_orphans(messages, known), _MOST_ORPHANS):
+        for before in earlier:
+            old, new = dict(before - name), dict(name - before)
+            positions = old.keys() | new.keys()
+            # A clock's old value ends before its new one starts, and a message in front of a line only adds words.
+            unclear = [p for p in old.keys() & new.keys() if last[p, old[p]] > first[p, new[p]]]
+            is_clock = all(values[p] > _FEW_VALUES for p in old.keys() & new.keys())
+            if last_of_name[before] < at or is_clock or not may_be_cut:
+                explanations.append((sum(1 / values[p] for p in unclear), len(positions), sorted(positions)))
+    return set(min(explanations)[2]) if explanations else set()
+
+
+def _orphans(messages: list[_Message], known: list[_Name]) -> Iterator[tuple[int, _Name, list[_Name], bool]]:
+    """Yields the first place where a new name continues work that it did not begin, and the names that began such.
+
+    Also says whether this may be a writer whose first lines were cut off, which shows nothing about its prefix.
+    """
+    begun: defaultdict[str, dict[_Name, None]] = defaultdict(lambda: dict.fromkeys(known))
+    reported = set()
+    for at, (name, begins, needs) in enumerate(messages):
+        for work in sorted(needs):
+            if name not in begun[work] and (name, work) not in reported and begun[work]:
+                reported.add((name, work))
+                may_be_cut = work.isdecimal() or (work != "validation" and name not in begun["validation"])
+                yield at, name, list(islice(reversed(begun[work]), _MOST_EARLIER)), may_be_cut
+        for work in begins:
+            begun[work].pop(name, None)
+            begun[work][name] = None
