@@ -26,7 +26,7 @@ class _Placed(NamedTuple):
 
 
 class ErrorReader:
-    """Needs the next line while `explained` is set.
+    """Needs every line while it has `explained`.
 
     A message goes to its writer's graph after it, or else to the one before. The message's prefix need not be the
     graph's, so it also goes to any graph that is the only one near.
@@ -34,28 +34,27 @@ class ErrorReader:
 
     def __init__(self, census: Census, log: str, writers: Writers) -> None:
         self._census, self._log, self._writer_of = census, log, writers.of
-        #: The outcome whose reason is expected on the next line.
-        self.explained: Outcome | None = None
-        self._explaining = 0
+        #: The outcome whose reason each writer is about to print.
+        self.explained: dict[int, _Placed] = {}
         self._errors: deque[_Placed] = deque()
         self._graphs: deque[_Placed] = deque(maxlen=4 * _NEAR)
 
     def read(self, number: int, line: str) -> None:
-        explained, self.explained = self.explained, None
+        self.explained = {writer: last for writer, last in self.explained.items() if number - last.line <= _NEAR}
         if ("rror" in line or "No valid" in line or "_FE" in line) and (message := _MESSAGE.search(line)):
             error = self._pending(number, self._writer_of(line[: message.start()]), is_message=True)
             error.fail(message[0].partition("\\n")[0].strip())
-        if explained and (reason := REASON.search(line)):
+        if self.explained and (reason := REASON.search(line)):
             prefix = re.sub(r"\w+: $", "", line[: reason.start()])
-            if self._writer_of(prefix) == self._explaining:
-                explained.add_reason(reason[1], reason[2])
+            if explained := self.explained.pop(self._writer_of(prefix), None):
+                explained.outcome.add_reason(reason[1], reason[2])
 
     def read_engine(self, number: int, line: str, failing: Callable[[int], Outcome | None]) -> None:
         """Reads a refused engine's configuration. `failing` gives the graph that a frontend's log says it is about."""
         if engine := ENGINE.search(line):
-            self._explaining = writer = self._writer_of(line[: engine.start()])
-            self.explained = failing(writer) or self._pending(number, writer, is_message=False)
-            self.explained.sm_version = int(engine[1]) // 10
+            writer = self._writer_of(line[: engine.start()])
+            outcome = failing(writer) or self._pending(number, writer, is_message=False)
+            outcome.sm_version, self.explained[writer] = int(engine[1]) // 10, _Placed(number, writer, outcome)
 
     def add_graph(self, number: int, writer: int, outcome: Outcome) -> None:
         self._place_errors(number - _NEAR)

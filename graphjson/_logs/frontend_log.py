@@ -7,7 +7,7 @@ from graphjson._diagnostics.rules import legacy
 from graphjson._logs.builds import Builds, Stage
 from graphjson._logs.census import MOST_REMEMBERED, Census, Sighting, forget_oldest
 from graphjson._logs.dumps import Dump, fit, integers
-from graphjson._logs.outcome import Outcome
+from graphjson._logs.outcome import END, Outcome
 from graphjson._logs.writers import Writers
 from graphjson._serde.logs import LABEL, Logged
 
@@ -21,7 +21,7 @@ _MOST_CALLS = 8
 _EXECUTING = re.compile(r"Executing (?:(?:gid|graph_uid) +(\d{1,20})|(\S*eng\d[\w=-]*))?")
 _PLAN = re.compile(r"PLAN_DESCRIPTOR : (\S*eng\d[\w=-]*)")
 _DUMP = re.compile(r"Tensor Dump ([Uu])id: +(-?\d{1,20}) Name: ?(.*?) Data: (.*)")
-_ERROR = re.compile(r'\] ERROR: (.*?)(?:\. \["\w+"\] because | at /|\\n"|$)')
+_ERROR = re.compile(rf"\] ERROR: (.*?)(?:\. \[\W+\w+\W+\] because | at /|{END})")
 #: The frontend logs this as an error, and then goes on.
 _HARMLESS = "CUDNN_ATTR_ENGINECFG_SHARED_MEMORY_USED"
 #: The frontend logs this when it merely tries that implementation, and passes it on only if the user chose that.

@@ -12,6 +12,8 @@ _LEAST_BACKWARD_MATMULS = 4
 
 _BACKEND_VERSION = re.compile(rb"! CuDNN \(v(\d{4,6})")
 _FRONTEND_LINE = re.compile(rb"\[cudnn_frontend\] (?!Error:)")
+#: A graph's key within quotes that an export has escaped.
+_WRAPPED_GRAPH = re.compile(rb'(?:compute_data_type|operationGraph)(?:\\+["u]|""|&#?\w+;|%22)')
 _CUSTOM_CALL = re.compile(rb"__cudnn\$\w{1,60}")
 _OPERATIONS = re.compile(r"No valid engine configs for (\w+)")
 
@@ -27,8 +29,13 @@ class Signs:
     has_frontend_lines: bool = False
     has_frontend_builds: bool = False
     has_frontend_calls: bool = False
+    has_wrapped_graph: bool = False
     is_hlo: bool = False
     custom_call: str = ""
+
+    @property
+    def is_log(self) -> bool:
+        return bool(self.backend_version) or self.has_frontend_lines or self.has_wrapped_graph
 
     def look_at(self, chunk: bytes) -> None:
         self.has_text = self.has_text or bool(chunk.strip())
@@ -40,6 +47,8 @@ class Signs:
             self.has_frontend_lines = True
             self.has_frontend_builds = self.has_frontend_builds or b"_DESCRIPTOR" in chunk or b"Validating" in chunk
             self.has_frontend_calls = self.has_frontend_calls or b"Executing " in chunk
+        if b"compute_data_type" in chunk or b"operationGraph" in chunk:
+            self.has_wrapped_graph = self.has_wrapped_graph or bool(_WRAPPED_GRAPH.search(chunk))
         self.is_hlo = self.is_hlo or b"HloModule" in chunk
         if not self.custom_call and b"__cudnn$" in chunk and (call := _CUSTOM_CALL.search(chunk)):
             self.custom_call = call[0].decode()
@@ -47,6 +56,8 @@ class Signs:
     def explain(self, error: str) -> list[str]:
         """Returns sentences for the user. `error` is an error message in the text, with its place."""
         found = [f"It holds an error{_about(error)}, but not the graph: {error.rstrip('.')}."] if error else []
+        if self.has_wrapped_graph:
+            return ["It holds a graph, but an export has escaped or split its JSON. Save the log as plain text."]
         logs = [*filter(None, (self._of_backend_log(), self._of_frontend_log()))]
         if logs:
             return found + logs

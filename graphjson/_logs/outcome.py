@@ -9,8 +9,10 @@ _LONGEST_ERROR = 1000
 
 #: An engine's configuration, as cuDNN prints it above the reasons for refusing it.
 ENGINE = re.compile(r'\{\\?"engineId\\?": ?-?\d+, ?\\?"smVersion\\?": ?(\d{1,6})')
-#: A line of a call stack. A structured log ends it with an escaped line break.
-REASON = re.compile(r'(CUDNN_STATUS_\w+); Reason: (.{0,400}?)(?:\\n"|$|(?<=.{400}))')
+#: The end of a message, which in a structured log is the end of a string.
+END = r'\\n"|(?<!\\)"(?:,|}|, ?"\w+":.*)?$|$'
+#: A line of a call stack.
+REASON = re.compile(rf"(CUDNN_STATUS_\w+); Reason: (.{{0,400}}?)(?:{END}|(?<=.{{400}}))")
 
 
 def version_text(version: int) -> str:

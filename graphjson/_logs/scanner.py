@@ -28,10 +28,11 @@ def _searcher() -> BytesAhoCorasick:
 
 
 class Scanner:
-    """Reads one log into a census. Until that holds a graph, `signs` collects evidence of what else the text is."""
+    """Reads one log into a census."""
 
-    def __init__(self, census: Census, log: str, signs: Signs) -> None:
-        self._census, self._log, self._signs = census, log, signs
+    def __init__(self, census: Census, log: str) -> None:
+        self._census, self._log = census, log
+        self._has_graph = False
         self._writers = writers = Writers()
         self._finder = Finder(writers.of)
         self._frontend = frontend_log.FrontendLog(census, log, writers)
@@ -40,18 +41,21 @@ class Scanner:
         self._convolutions = pytorch.ConvolutionReader(writers)
         self._line = 1
 
-    def scan(self, chunks: Iterable[bytes]) -> None:
+    def scan(self, chunks: Iterable[bytes]) -> Signs | None:
+        """Returns the signs of what else the text is, if it has no graph."""
+        signs = Signs()
         try:
             for chunk in chunks:
                 self._writers.turn_to(chunk)
                 self._scan(chunk)
-                if not self._census.entries:
-                    self._signs.look_at(chunk)
+                if not self._has_graph:
+                    signs.look_at(chunk)
         finally:
             self._take(self._finder.finish())
             self._take_convolutions(self._convolutions.finish())
             for reader in (self._frontend, self._backend, self._errors):
                 reader.finish()
+        return None if self._has_graph else signs
 
     def _scan(self, chunk: bytes) -> None:
         size = len(chunk)
@@ -97,8 +101,10 @@ class Scanner:
     def _read(self, number: int, line: str) -> None:
         is_backend = ("!" in line or bool(self._backend.open)) and self._backend.read(number, line)
         is_frontend = not is_backend and line.find(LABEL, 0, LONGEST_PREFIX) >= 0
-        if not (is_backend or is_frontend) or self._errors.explained or (is_frontend and "] Error: " in line):
+        if not (is_backend or is_frontend) or (is_frontend and "] Error: " in line):
             self._errors.read(number, line)
+        elif self._errors.explained:
+            self._errors.read(number, "")
         if self._convolutions.is_open or (not is_backend and not is_frontend and pytorch.KEYWORD in line):
             self._take_convolutions(self._convolutions.read(number, line))
         is_json = (bool(self._finder.blocks) or "{" in line) and self._read_json(number, line, is_backend=is_backend)
@@ -117,6 +123,7 @@ class Scanner:
 
     def _take(self, found: list[Logged]) -> None:
         for logged in found:
+            self._has_graph = True
             if logged.json.kind == "backend":
                 self._backend.add_graph(logged)
             elif logged.json.kind == "fragment":
@@ -127,6 +134,7 @@ class Scanner:
 
     def _take_convolutions(self, texts: list[pytorch.Convolution]) -> None:
         for text in texts:
+            self._has_graph = True
             if problem := text.problem():
                 self._census.truncated += 1
                 message, help = f"PyTorch's {pytorch.KEYWORD} text {problem}", "Copy one process's whole message."

@@ -1,45 +1,69 @@
 """Reads a log in chunks of whole lines, as UTF-8 with no colour, in memory that does not grow with it."""
 
 import codecs
-import gzip
 import io
 import re
-from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from collections.abc import Iterator
+from itertools import chain
 
 from graphjson._serde.logs import MAX_DOCUMENT, encoding_of
 
 #: A chunk of this size stays in the processor's cache while it is searched.
 _CHUNK = 2**18
 _LONGEST_PREFIX = 256
-_GZIP = b"\x1f\x8b"
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+#: A line of Kubernetes's or Docker's own files. They cut long lines into pieces, of which only the last has an `end`.
+_CONTAINER_LINES = (
+    re.compile(rb"(?P<head>\S+ (?P<stream>std...) (?:P|(?P<end>F)) )(?P<text>.*)"),
+    re.compile(rb'(?P<head>\{"log": ?")(?P<text>.*(?:(?P<end>\\n)|(?<!\\n)))", ?"stream": ?"(?P<stream>std...)".*'),
+)
+#: A line of CSV with JSON in a cell, whose quotes are doubled.
+_CSV_LINE = re.compile(rb'\{""\w+"":.*')
 
 
-class _Counted(io.RawIOBase):
-    def __init__(self, stream: BinaryIO, head: bytes, advance: Callable[[int], object]) -> None:
-        self._stream, self._head, self._advance = stream, io.BytesIO(head), advance
+def chunks(stream: io.BufferedIOBase) -> Iterator[bytes]:
+    """Yields a stream's text. If reading fails, it yields the text before the fault, and then raises."""
+    whole = _whole_lines(_as_utf8(_pieces(stream)))
+    first = next(whole)
+    lines, whole = first.split(b"\n", 8)[:8], chain([first], whole)
+    for form in _CONTAINER_LINES:
+        if any(match and match["end"] for match in map(form.match, lines)):
+            whole = _joined(whole, form)
+    for chunk in whole:
+        plain = _COLOUR.sub(b"", chunk) if b"\x1b" in chunk else chunk
+        yield _CSV_LINE.sub(lambda line: line[0].replace(b'""', b'"'), plain)
 
-    def readable(self) -> bool:
-        return True
 
-    def read(self, size: int = -1, /) -> bytes:
-        data = self._head.read(size) or self._stream.read(size)
-        self._advance(len(data))
-        return data
+def _pieces(stream: io.BufferedIOBase) -> Iterator[bytes]:
+    """Yields the bytes in large pieces. Unlike read, read1 loses nothing of a compressed stream that ends early."""
+    pieces, size = [], 0
+    try:
+        while piece := stream.read1(_CHUNK):
+            pieces.append(piece)
+            if (size := size + len(piece)) >= _CHUNK:
+                yield b"".join(pieces)
+                pieces, size = [], 0
+    except Exception:
+        yield b"".join(pieces)
+        raise
+    yield b"".join(pieces)
 
 
-def chunks(stream: BinaryIO, head: bytes, advance: Callable[[int], object]) -> Iterator[bytes]:
-    """Yields the text of a stream whose `head` was read already. `advance` takes the number of bytes of each read.
-
-    Raises:
-        EOFError, OSError, zlib.error: A compressed stream is cut short or damaged. The text before that was yielded.
-    """
-    raw = _Counted(stream, head, advance)
-    # Unlike read, read1 loses nothing of a stream that ends early.
-    read = gzip.GzipFile(fileobj=raw).read1 if head.startswith(_GZIP) else raw.read
-    for chunk in _whole_lines(_as_utf8(iter(lambda: read(_CHUNK), b""))):
-        yield _COLOUR.sub(b"", chunk) if b"\x1b" in chunk else chunk
+def _joined(whole: Iterator[bytes], form: re.Pattern[bytes]) -> Iterator[bytes]:
+    """Moves the pieces of each line into its last one. Empty lines take their place, so that line numbers hold."""
+    held: dict[bytes, bytearray] = {}
+    for chunk in whole:
+        lines = chunk.split(b"\n")
+        for index, line in enumerate(lines):
+            if (match := form.match(line)) and (held or not match["end"]):
+                text = held.pop(match["stream"], bytearray())
+                if match["end"] or len(text) > MAX_DOCUMENT:
+                    lines[index] = match["head"] + text + line[match.end("head") :]
+                else:
+                    text += match["text"]
+                    held[match["stream"]], lines[index] = text, b""
+        yield b"\n".join(lines)
+    yield b"\n".join(held.values())
 
 
 def _as_utf8(pieces: Iterator[bytes]) -> Iterator[bytes]:

@@ -8,7 +8,6 @@ from functools import cache
 import pytest
 
 from graphjson._logs.census import Census
-from graphjson._logs.hints import Signs
 from graphjson._logs.outcome import combined
 from graphjson._logs.scanner import Scanner
 from tests.logs.support import extract, whole
@@ -61,7 +60,7 @@ LOGS = {
 def outcomes(lines, chunk_lines=10**6):
     census = Census("int32", lambda diagnostics: None)
     pieces = ("\n".join([*lines[at : at + chunk_lines], ""]).encode() for at in range(0, len(lines), chunk_lines))
-    Scanner(census, "log", Signs()).scan(pieces)
+    Scanner(census, "log").scan(pieces)
     merged = {key: combined(list(entry.outcomes.values())) for key, entry in census.entries.items()}
     return {key: (outcome.error or outcome.stage, outcome.engine) for key, outcome in merged.items()}
 

@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import sys
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -19,6 +18,7 @@ from graphjson._cli.paths import STANDARD_INPUT
 from graphjson._cli.report import write_text
 from graphjson._diagnostics import Diagnostic, abridged
 from graphjson._diagnostics.rules import legacy
+from graphjson._logs.archives import DAMAGED, logs_in
 from graphjson._logs.census import Census
 from graphjson._logs.dumps import Inputs
 from graphjson._logs.hints import Signs
@@ -26,9 +26,9 @@ from graphjson._logs.results import Result, results
 from graphjson._logs.scanner import Scanner
 from graphjson._logs.text import chunks
 from graphjson._serde.document import OffsetType
-from graphjson._serde.file_kinds import GZIP, HEAD_BYTES, file_kind
+from graphjson._serde.file_kinds import FileKind
 from graphjson._show.listing import table
-from graphjson._support.files import write_atomically
+from graphjson._support.files import write_together
 from graphjson._support.progress import progress
 
 _MOST_NAMED = 8
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="LOG",
         help="a log of cuDNN or cudnn-frontend, other text with graphs in it, a folder of those, or - for standard "
-        "input; it may be compressed with gzip",
+        "input; it may be compressed or in an archive",
     )
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder for the graphs")
     add_offset_type(parser)
@@ -51,20 +51,25 @@ def main(arguments: argparse.Namespace) -> int:
     folder = Path(arguments.output)
     reader = _Reader(arguments.offset_type)
     census = reader.census
-    paths = reader.read_all(arguments.logs, folder)
+    reader.read_all(arguments.logs, folder)
     if not census.entries and not census.truncated:
         if reader.is_unreadable:
             return UNUSABLE
         names = ", ".join(abridged(list(map(_name, arguments.logs)), _MOST_NAMED))
-        raise UsageError(reader.other_file or f"found no graph in {names}. {reader.explanation()}")
+        raise UsageError(f"found no graph in {names}. {reader.explanation()}")
 
+    output = _Output(folder)
     files = {
-        result: _store(folder, result.entry.stem, ".json", document) if document else None
+        result: output.add(result.entry.stem, ".json", document) if document else None
         for result, document in results(census, condense)
     }
+    dumps = list(_add_dumps(files, output))
+    if output.new:
+        write_together(folder, output.new)
     if files:
-        print(*_table(files, has_several_logs=len(paths) > 1), sep="\n", flush=True)
-    _store_dumps(files, folder)
+        print(*_table(files, has_several_logs=len(reader.signs) > 1), sep="\n", flush=True)
+    for line in (*dumps, *reader.without_graphs(arguments.logs)):
+        remark(line)
     _remark_on(files, census.stray_error)
     written = set(filter(None, files.values()))
     if others := [path for path in folder.glob("*.json") if path.name not in written]:
@@ -89,14 +94,14 @@ class _Reader:
     """Reads logs into a census. One that cannot be read is reported, and does not stop the rest."""
 
     def __init__(self, offset_type: OffsetType | None) -> None:
-        self.census, self._signs = Census(offset_type, self._show), Signs()
+        self.census = Census(offset_type, self._show)
+        #: For each log that was read, what it is instead if it has no graph.
+        self.signs: dict[str, Signs | None] = {}
         self._clear_progress: Callable[[], object] = lambda: None
         self.is_unreadable = False
         self.cut_short = 0
-        #: Names a file that was given as a log and is something else.
-        self.other_file = ""
 
-    def read_all(self, given: list[str], output: Path) -> list[str]:
+    def read_all(self, given: list[str], output: Path) -> None:
         by_target = {
             path if path == STANDARD_INPUT else os.path.realpath(path): path for path in self._files(given, output)
         }
@@ -107,59 +112,91 @@ class _Reader:
             for path in paths:
                 try:
                     self._read(path, bar.update, is_named=path in given)
-                except (EOFError, zlib.error, OSError) as error:
+                except (*DAMAGED, OSError) as error:
                     if isinstance(error, OSError) and error.errno:
-                        self._report(error)
+                        self._report(describe(error))
                     else:
-                        remark(f"{_name(path)}: the compressed data is cut short or damaged; the rest was read")
+                        remark(f"{_name(path)}: the compressed data is cut short or damaged; what precedes was read")
                         self.cut_short += 1
-        return paths
 
     def explanation(self) -> str:
-        return " ".join(self._signs.explain(self.census.stray_error))
+        """Explains the most telling of logs that all have no graph."""
+        found = [signs for signs in self.signs.values() if signs]
+        signs = max(found, key=lambda signs: (signs.is_log, signs.is_hlo, signs.has_text), default=Signs())
+        return " ".join(signs.explain(self.census.stray_error))
+
+    def without_graphs(self, given: list[str]) -> Iterator[str]:
+        """Names the files that added nothing. A folder's or an archive's other files are listed in one line."""
+        others = []
+        for log, signs in self.signs.items():
+            if signs and (signs.is_log or log in map(_name, given)):
+                yield f"found no graph in {log}. {signs.explain('')[0]}"
+            elif signs:
+                others.append(log)
+        if others:
+            yield f"found no graph in {', '.join(abridged(others, _MOST_NAMED))}"
 
     def _files(self, given: list[str], output: Path) -> Iterator[str]:
         for path in given:
             if path == STANDARD_INPUT or not Path(path).is_dir():
                 yield path
                 continue
-            for parent, folders, names in os.walk(path, onerror=self._report):
-                folders[:] = sorted(name for name in folders if Path(parent, name).resolve() != output.resolve())
-                yield from (str(file) for name in sorted(names) if (file := Path(parent, name)).is_file())
+            walked = {os.path.realpath(output)} - {os.path.realpath(path)}
+            for parent, folders, names in os.walk(path, onerror=lambda e: self._report(describe(e)), followlinks=True):
+                if (real := os.path.realpath(parent)) in walked:
+                    folders.clear()
+                    continue
+                walked.add(real)
+                folders.sort()
+                files = (Path(parent, name) for name in sorted(names))
+                yield from (str(file) for file in files if file.is_file() or not file.exists())
 
     def _read(self, path: str, advance: Callable[[int], object], *, is_named: bool) -> None:
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else Path(path).open("rb") as stream:
-            head = stream.read(HEAD_BYTES)
-            if is_named and (kind := file_kind(head)) and kind is not GZIP:
-                self.other_file = f"{_name(path)} is {kind.name}, not a log. {kind.help}"
-            Scanner(self.census, _name(path), self._signs).scan(chunks(stream, head, advance))
+            for name, log in logs_in(_name(path), stream, advance):
+                if not isinstance(log, FileKind):
+                    self.signs[name] = None  # a log that is cut short is named for that
+                    self.signs[name] = Scanner(self.census, name).scan(chunks(log))
+                elif not log.is_packed and (not is_named or name != _name(path)):
+                    self.signs[name] = Signs()
+                else:
+                    self._report(f"{name} is {log.name}{'' if log.is_packed else ', not a log'}. {log.help}")
 
     def _show(self, diagnostics: list[Diagnostic]) -> None:
         if diagnostics:
             self._clear_progress()
             write_text(diagnostics, sys.stderr)
 
-    def _report(self, error: OSError) -> None:
-        remark(f"graphjson: {describe(error)}")
+    def _report(self, problem: str) -> None:
+        remark(f"graphjson: {problem}")
         self.is_unreadable = True
 
 
-def _store(folder: Path, stem: str, suffix: str, data: bytes) -> str:
-    """Stores the data under the first name that is free or holds it already, so that no file is ever replaced."""
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = (folder / f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in count(1))
-    path = next(path for path in paths if not os.path.lexists(path) or (path.is_file() and path.read_bytes() == data))
-    if not path.exists():
-        write_atomically(path, data)
-    return path.name
+class _Output:
+    """Chooses the names of files, so that none is ever replaced and all can be written together."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.new: dict[str, bytes] = {}
+
+    def add(self, stem: str, suffix: str, data: bytes) -> str:
+        """Returns the first name that is free or holds the data already."""
+        for number in count(1):
+            path = self.folder / f"{stem}{f'-{number}' if number > 1 else ''}{suffix}"
+            if os.path.lexists(path):
+                if path.is_file() and path.read_bytes() == data:
+                    break
+            elif self.new.setdefault(path.name, data) == data:
+                break
+        return path.name
 
 
-def _store_dumps(files: dict[Result, str | None], folder: Path) -> None:
+def _add_dumps(files: dict[Result, str | None], output: _Output) -> Iterator[str]:
     for result, file in files.items():
         for age, inputs in enumerate(reversed(result.entry.calls) if file else ()):
-            name = _store(folder, f"{str(file).removesuffix('.json')}.inputs", ".safetensors", _encoded(inputs))
+            name = output.add(f"{str(file).removesuffix('.json')}.inputs", ".safetensors", _encoded(inputs))
             call = "an earlier" if age else "the last"
-            remark(f"{folder / name}: the tensors dumped by {call} call of #{result.number}")
+            yield f"{output.folder / name}: the tensors dumped by {call} call of #{result.number}"
 
 
 def _encoded(inputs: Inputs) -> bytes:
