@@ -22,19 +22,32 @@ to be asked.
 
 An entry is *confirmed* if NVIDIA states it or a [recording](../../fixtures/README.md) from a GPU shows it, and
 *reported* if only users or a framework do. Apart from the recordings, none of the bugs was reproduced here. "Up to"
-marks the last version that a source speaks for, where it names no fix. A header is cited as it is in the wheel of
-cudnn-frontend 1.35.1. The tables draw on only part of cuDNN's release notes, so a graph that they do not list may
-still meet a bug.
+marks the last version that a source speaks for, where it names no fix. A file with no link is cited as it is in the
+wheel of cudnn-frontend 1.35.1.
+
+The tables hold every guard of that frontend, which a test keeps true, and what PyTorch 2.14, TransformerEngine 2.21,
+FlashInfer 0.7, JAX 0.12 and XLA block for a stated defect. They leave out what a framework blocks although cuDNN builds
+it and no defect is named, and three bans of XLA's that name no effect. They draw on only part of cuDNN's release
+notes, so a graph that they do not list may still meet a bug.
 """
 _BUGS = """
 ## Bugs
 
-cuDNN accepts these, unless a recent frontend refuses them for their sake. Where the last column says so, graphjson's
-[compiler](cudnn-backend.md#the-allowlist) keeps the node from an affected cuDNN; for the others, `run` only prints the
-warning.
+cuDNN accepts these and gets them wrong. The last column says what graphjson's
+[compiler](cudnn-backend.md#known-bugs) does: it passes over the *engines* that have the bug, or keeps the *node* from
+cuDNN in that form. Where it is empty, the bug is only named. Rule "none" marks a bug that takes a rare engine or rare
+inputs, so that a graph alone is no cause for a warning; `support` and `run` name it if their plan can meet it.
 
 | When | cuDNN | Versions | GPUs | What to do | Status | Source | Rule | Avoided |
 |---|---|---|---|---|---|---|---|---|
+"""
+_EVERYWHERE = """
+## Limits of every GPU and version
+
+These graphs are valid and the reference runs them, but cuDNN's own engines refuse them (GJ518).
+
+| This | What to do | Kinds | Source |
+|---|---|---|---|
 """
 _BY_VERSION = """
 ## Limits of a version
@@ -59,10 +72,21 @@ def _source(entry: KnownBug) -> str:
     if entry.source == RECORDED:
         return "recorded"
     if not entry.source.startswith("https:"):
-        return f"`{Path(entry.source).name}`"
+        return f"`{entry.source.removeprefix('cudnn_frontend/').removeprefix('node/')}`"
+    if match := re.match(r"https://pypi\.org/project/([^/]+)/([^/]+)/#(.*)", entry.source):
+        return f"[{match[1]} {match[2]}]({entry.source}), `{match[3]}`"
     if match := re.match(r"https://github\.com/[^/]+/([^/]+)/.*/([^/]+)$", entry.source):
         return f"[{match[1]} {match[2]}]({entry.source})"
     return f"[release notes]({entry.source})"
+
+
+def _effect(entry: KnownBug) -> str:
+    effect = f"{entry.effect} {entry.with_engines()}".rstrip(", ")
+    return effect + ", unless a recent frontend refuses it" * entry.is_guarded
+
+
+def _rule(entry: KnownBug) -> str:
+    return "none" if entry.is_quiet or not (entry.applies or entry.rule) else entry.reported_as.code
 
 
 def _status(entry: KnownBug) -> str:
@@ -86,14 +110,16 @@ def page() -> str:
         _INTRODUCTION,
         _BUGS,
         _rows(
-            (e.condition, e.effect, e.versions() or "all", e.gpus.name, e.advice(), _status(e), _source(e),
-             e.reported_as.code, "yes" * e.is_avoided)
+            (e.condition, _effect(e), e.versions() or "all", e.gpus.name, e.advice(), _status(e), _source(e),
+             _rule(e), ("engines" if e.engines else "node") * e.is_avoided)
             for e in bugs
         ),
+        _EVERYWHERE,
+        _rows((e.condition, e.way_round, _kinds(e), _source(e)) for e in limits if e.is_everywhere),
         _BY_VERSION,
         _rows((dotted(e.fixed or ()), e.condition, e.gpus.name, _kinds(e), _status(e), _source(e)) for e in by_version),
         _BY_GPU,
-        _rows((e.condition, e.way_round, _kinds(e), _source(e)) for e in limits if not e.fixed),
+        _rows((e.condition, e.way_round, _kinds(e), _source(e)) for e in limits if not (e.fixed or e.is_everywhere)),
     ))  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Saves the graphs that a program builds with `cudnn.pygraph`, and the tensors of their calls."""
 
 import contextlib
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,10 +14,13 @@ from weakref import WeakKeyDictionary
 from graphjson._api import dumps
 from graphjson._backends.cudnn.compiler.identity import Identity, identify
 from graphjson._backends.cudnn.frontend.interception import Execution, intercepting
+from graphjson._backends.cudnn.frontend.libraries import versions
 from graphjson._backends.cudnn.frontend.pygraph import from_pygraph
+from graphjson._builder.graph import Graph
 from graphjson._runtime.binding import inputs_of, keys_of
 from graphjson._runtime.rounding import Array, Arrays
 from graphjson._runtime.tensor_files import write_tensors
+from graphjson._serde.provenance import provenance, set_provenance
 from graphjson._serde.writer import serialize
 from graphjson._support.files import StrPath, write_atomically
 from graphjson._values.non_finite import nonfinite_places
@@ -29,8 +33,9 @@ Tensors = Literal["nonfinite", "last"] | None
 def capture(folder: StrPath, *, tensors: Tensors = None) -> Iterator[list[Path]]:
     """Saves each distinct graph that Python code builds or executes with `cudnn.pygraph` inside the block.
 
-    A graph is saved before cuDNN sees it, as NAME.json. Results do not change, and whatever cannot be saved gives a
-    RuntimeWarning. Graphs that are built in C++, as PyTorch's own are, are not seen: extract those from a log.
+    A graph is saved before cuDNN sees it, as NAME.json, and the plan that it runs with is added under `graphjson_log`.
+    Results do not change, and whatever cannot be saved gives a RuntimeWarning. Graphs that are built in C++, as
+    PyTorch's own are, are not seen: extract those from a log.
 
     Args:
         folder: The folder to write into. It is made if it is missing, and no file in it is replaced.
@@ -62,6 +67,7 @@ class _Saved:
     """A document on disk, and the keys of its operands in canonical order."""
 
     path: Path
+    graph: Graph
     keys: list[str]
     #: The tensors of the latest call, until they are written.
     pending: dict[str, Array] | None = None
@@ -85,10 +91,30 @@ class _Recorder:
 
     def executing(self, execution: Execution) -> Callable[[], None] | None:
         self.building(execution.pygraph)
-        if self._tensors and (identity := self._seen.get(execution.pygraph)):
+        if not (identity := self._seen.get(execution.pygraph)) or identity.fingerprint not in self._saved:
+            return None
+        saved, save_tensors = self._saved[identity.fingerprint], None
+        self._note_plan(saved, execution, "built")  # this survives a launch that ends the process
+        if self._tensors:
             with self._guarded("the tensors of a call"):
-                return self._watch(identity, execution)
-        return None
+                save_tensors = self._watch(identity, execution)
+
+        def after() -> None:
+            self._note_plan(saved, execution, "ran")
+            if save_tensors:
+                save_tensors()
+
+        return after
+
+    def _note_plan(self, saved: _Saved, execution: Execution, outcome: str) -> None:
+        """Records the latest plan or, once a call's tensors are on disk, leaves the plan of that call."""
+        with self._guarded("the name of a plan"):
+            known, engine = provenance(saved.graph), None if saved.has_tensors else execution.plan_name()
+            if engine and (engine != known.get("engine") or (outcome == "ran" and known["outcome"] != outcome)):
+                set_provenance(
+                    saved.graph, {"cudnn_version": versions()["cuDNN"], "outcome": outcome, "engine": engine}
+                )
+                write_atomically(saved.path, dumps(saved.graph).encode())
 
     def finish(self) -> None:
         for saved in self._saved.values():
@@ -107,10 +133,14 @@ class _Recorder:
         root = next((node for node in graph.nodes if node.op.is_contraction), graph.nodes[0])
         stem = f"{root.tag.lower()}-{key[:8] if identity else 'invalid'}"
         paths = (self.folder / f"{stem}{f'-{n}' * (n > 1)}.json" for n in count(1))
-        path = next(path for path in paths if _reserve(path))
-        write_atomically(path, dumps(graph).encode())
+        data, path = dumps(graph).encode(), next(path for path in paths if _reserve(path))
+        try:
+            write_atomically(path, data)
+        except BaseException:
+            path.unlink()
+            raise
         names = keys_of(identity.graph) if identity else {}
-        self._saved[key] = _Saved(path, [names[tensor] for tensor in identity.operands] if identity else [])
+        self._saved[key] = _Saved(path, graph, [names[tensor] for tensor in identity.operands] if identity else [])
         self.paths.append(path)
 
     def _watch(self, identity: Identity, execution: Execution) -> Callable[[], None] | None:
@@ -150,7 +180,9 @@ class _Recorder:
     def _write(saved: _Saved) -> None:
         if (arrays := saved.pending) is not None:
             saved.pending, saved.has_tensors = None, True
-            write_tensors(saved.path.with_suffix(".safetensors"), arrays)
+            if os.path.lexists(path := saved.path.with_suffix(".safetensors")):
+                raise FileExistsError(f"{path} has appeared since, and is not replaced")
+            write_tensors(path, arrays)
 
     @contextlib.contextmanager
     def _guarded(self, what: str) -> Iterator[None]:
@@ -181,7 +213,7 @@ _is_reading = _Reading()
 
 def _reserve(path: Path) -> bool:
     """Creates a file if its name is free. Several processes may be writing into one folder."""
-    if path.with_suffix(".safetensors").exists():
+    if os.path.lexists(path.with_suffix(".safetensors")):
         return False
     try:
         path.touch(exist_ok=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 from graphjson._analysis.differences import differences
 from graphjson._backends.cudnn.frontend.coverage import first_unhandled
-from graphjson._backends.cudnn.frontend.engine_names import EngineName
+from graphjson._backends.cudnn.frontend.engine_names import EngineName, is_python_engine
 from graphjson._backends.cudnn.frontend.libraries import missing_installation
 from graphjson._backends.cudnn.frontend.lowering import is_readable
 from graphjson._backends.cudnn.frontend.op_table import CALLS, why_unreachable
@@ -84,7 +84,9 @@ def script(graph: Graph, body: list[str], outputs: list[Buffer], engine: str | N
     keys, inputs = keys_of(graph), inputs_of(graph)
     planning = ["graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])"]
     prefix, no_plan = "eng", "cuDNN builds no plan for the graph"
-    if engine:
+    if engine and is_python_engine(engine):
+        prefix, no_plan = f"{engine}_", f"this cudnn-frontend does not offer the plan {engine} for the graph"
+    elif engine:
         name = EngineName.parse(engine)
         prefix, no_plan = f"eng{name.number}_", f"this cuDNN lacks the engine {name} for the graph"
         if knobs := ", ".join(f"cudnn.knob_type.{knob}: {value}" for knob, value in name.named_knobs().items()):

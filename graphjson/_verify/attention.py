@@ -1,4 +1,8 @@
-"""Checks an attention node, whose shapes agree, against the limits that cuDNN has on every GPU and in every version."""
+"""Checks the options and layouts of an attention node whose shapes agree.
+
+An error here means that the node contradicts itself or has no one meaning. What cuDNN merely refuses is a warning, and
+most of that is in the table of known limits.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,7 +12,7 @@ from graphjson._ir import Context, Node, Role, operand, present, report, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 from graphjson._ops.attention import Attention, page_tables, ports, token_axis
-from graphjson._ops.attention.ports import BIAS, DROPOUT_MASK, SINK, STATS, K, V
+from graphjson._ops.attention.ports import BIAS, DROPOUT_MASK, STATS, K, V
 from graphjson._verify.advice import check_mask
 from graphjson._verify.facts import AttentionFacts
 from graphjson._verify.ragged import check_wrap
@@ -23,12 +27,7 @@ def check_attention(op: Attention, node: Node, context: Context) -> Iterator[Fin
     facts = AttentionFacts(node)
     if context.intermediate_data_type is None:
         yield report(tensors.MISSING_TYPE, node, "tag", "attention needs the context's intermediate_data_type")
-    # An odd head size also misaligns every row.
-    found = [
-        *_check_options(facts),
-        *(list(_check_head_sizes(facts)) or _check_rows(facts)),
-        *_check_offset_range(facts),
-    ]
+    found = [*_check_options(facts), *_check_rows(facts), *_check_offset_range(facts)]
     yield from found
     if not any_error(found):
         yield from _check_implementation(facts, context)
@@ -37,7 +36,7 @@ def check_attention(op: Attention, node: Node, context: Context) -> Iterator[Fin
         yield from check_mask(op, node)
 
 
-def _conflict(facts: AttentionFacts, where: str, message: str, help: str | None = None) -> Finding:
+def _conflict(facts: AttentionFacts, where: str, message: str, help: str) -> Finding:
     return report(attention.ATTENTION_OPTIONS, facts.node, where, message, help)
 
 
@@ -46,21 +45,18 @@ def _check_options(facts: AttentionFacts) -> Iterator[Finding]:
     yield from _check_padding(facts)
     yield from _check_band(facts)
     yield from _check_key_length(facts)
-    node, queries, keys = facts.node, facts.sizes.query_length, facts.sizes.key_length
-    if facts.is_wide_backward and queries == keys == 1:
-        yield _conflict(facts, "Q", "backward attention needs more than one query or key")
-    if facts.is_wide_forward and queries == 1 and SINK in node:
-        yield _conflict(facts, "SINK_TOKEN", "a sink needs more than one query")
-    if BIAS in node and facts.is_fp8 and not facts.is_backward:
-        yield _conflict(facts, "Bias", "forward FP8 attention takes no Bias")
-    elif BIAS in node and node["Bias"].data_type in BOOLEANS:
-        yield _conflict(facts, "Bias", "Bias must not be boolean")
-    if facts.is_mx and facts.is_paged:
-        yield _conflict(facts, "inputs", "MXFP8 attention cannot be paged")
+    node = facts.node
+    if BIAS in node and node["Bias"].data_type in BOOLEANS:
+        help = (
+            "Give Bias a floating-point type, with 0 for a key that is seen and a large negative number for the others."
+        )
+        yield _conflict(facts, "Bias", "Bias must not be boolean", help)
     if facts.attribute("is_mxfp8") not in (None, facts.is_mx):
-        yield _conflict(facts, "is_mxfp8", f"is_mxfp8 contradicts the tag {node.tag}")
+        help = f"Set is_mxfp8 to {str(facts.is_mx).lower()}."
+        yield _conflict(facts, "is_mxfp8", f"is_mxfp8 contradicts the tag {node.tag}", help)
     if facts.is_wide_forward and facts.attribute("mma_core_mode") != "HALF":
-        yield _conflict(facts, "mma_core_mode", "an FP8 mma_core_mode calls for the tag SDPA_FP8_FWD")
+        message = "an FP8 mma_core_mode calls for the tag SDPA_FP8_FWD"
+        yield _conflict(facts, "mma_core_mode", message, "Set mma_core_mode to HALF.")
 
 
 def _check_padding(facts: AttentionFacts) -> Iterator[Finding]:
@@ -68,42 +64,27 @@ def _check_padding(facts: AttentionFacts) -> Iterator[Finding]:
         ragged_needs_lengths = not facts.is_backward or (facts.is_wide_backward and facts.has_bounds)
         if facts.has_lengths or facts.has_totals:
             yield _conflict(facts, "padding_mask", "it has sequence lengths, but padding_mask is false", _CALLBACK)
-        elif facts.is_paged and not (facts.is_fp8 and facts.is_unified):
-            yield _conflict(facts, "padding_mask", "paging needs padding_mask and the lengths of both sides")
         elif facts.is_ragged and ragged_needs_lengths:
             yield _conflict(facts, "padding_mask", "ragged data needs padding_mask and sequence lengths", _CALLBACK)
     for key in ("max_total_seq_len_q", "max_total_seq_len_kv"):
         total = facts.attribute(key)
         if total is not None and (total < 0 or not facts.ragged):
-            yield _conflict(facts, key, f"{key} is negative" if total < 0 else f"{key} is set, but nothing is ragged")
+            message = f"{key} is negative" if total < 0 else f"{key} is set, but nothing is ragged"
+            yield _conflict(facts, key, message, f"Set {key} to null.")
             break
 
 
 def _check_band(facts: AttentionFacts) -> Iterator[Finding]:
-    node, op, alibi = facts.node, facts.op, facts.attribute("alibi_mask")
-    queries, keys = facts.sizes.query_length, facts.sizes.key_length
-    fp8_backward = facts.is_fp8 and facts.is_backward
-    if facts.is_bottom_right:
-        # FP8 backward does not count a given mask as dropout.
-        has_dropout = op.dropout_probability is not None if fp8_backward else facts.has_dropout
-        where = "diagonal_alignment"
-        if BIAS in node or alibi or has_dropout:
-            yield _conflict(facts, where, "a BOTTOM_RIGHT bound excludes bias, ALiBi and dropout")
-        elif queries > keys and (fp8_backward or not op.padding_mask):
-            yield _conflict(facts, where, f"a BOTTOM_RIGHT bound needs at most {keys} queries, not {queries}")
-        elif fp8_backward and (queries % 64 or keys % 64):
-            yield _conflict(facts, where, "a BOTTOM_RIGHT bound needs lengths that are multiples of 64")
-    elif (
-        op.left_bound is not None and queries > keys and not op.padding_mask and (facts.is_backward or not facts.is_fp8)
-    ):
-        yield _conflict(facts, "left_bound", f"a left_bound needs at most {keys} queries, not {queries}, unless padded")
+    op, unbounded = facts.op, "For no bound, set it to null."
     if not facts.is_fp8:
         if op.right_bound is not None and op.right_bound < 0:
-            yield _conflict(facts, "right_bound", f"right_bound is {op.right_bound}, but must not be negative")
-        elif alibi and op.right_bound != 0:
-            yield _conflict(facts, "alibi_mask", "ALiBi needs a causal mask, which is right_bound 0")
+            message = f"right_bound is {op.right_bound}, but must not be negative"
+            yield _conflict(facts, "right_bound", message, unbounded)
+        elif facts.attribute("alibi_mask") and op.right_bound != 0:
+            message = "ALiBi needs a causal mask, since the format gives later keys no bias"
+            yield _conflict(facts, "alibi_mask", message, "Set right_bound to 0.")
     if facts.is_wide_backward and op.left_bound is not None and op.left_bound < 1:
-        yield _conflict(facts, "left_bound", f"left_bound is {op.left_bound}, but must be positive")
+        yield _conflict(facts, "left_bound", f"left_bound is {op.left_bound}, but must be positive", unbounded)
 
 
 def _check_key_length(facts: AttentionFacts) -> Iterator[Finding]:
@@ -118,26 +99,17 @@ def _check_key_length(facts: AttentionFacts) -> Iterator[Finding]:
             yield _conflict(facts, where, message, f"Set {where} to {keys} or to null.")
     elif not facts.is_paged:
         yield _conflict(facts, where, f"{where} is set, but K and V are not paged", f"Set {where} to null.")
-    elif BIAS in node and node["Bias"].dim[3] != keys:
-        yield _conflict(facts, where, f"{where} is {keys}, but Bias has {node['Bias'].dim[3]} columns")
-
-
-def _check_head_sizes(facts: AttentionFacts) -> Iterator[Finding]:
-    multiple = 16 if facts.is_fp8 else 8
-    for port, width in (("Q", facts.sizes.key_width), ("V", facts.sizes.value_width)):
-        if width % multiple:
-            message = f"the head size {width} is not a multiple of {multiple}"
-            yield report(attention.ATTENTION_OPTIONS, facts.node, port, message, "Pad the heads.")
-            return
 
 
 def _check_rows(facts: AttentionFacts) -> Iterator[Finding]:
+    if facts.odd_head:
+        return  # it misaligns every row, and has a finding of its own
     node = facts.node
     for port, tensor in facts.ports.items():
         if not (port.role is Role.DATA or port == BIAS or (port == STATS and facts.is_backward)):
             continue
         if tensor.stride[3] != 1:
-            message = f"{operand(node, port)} has stride {list(tensor.stride)}, but the last must be 1"
+            message = f"{operand(node, port)} has stride {list(tensor.stride)}, but cuDNN needs the last to be 1"
             yield report(attention.ATTENTION_LAYOUT, node, port, message)
         elif port.role is Role.DATA and not tensor.is_virtual:
             bits, wanted = BITS[type_of(tensor)], max(tensor.alignment, DEFAULT_ALIGNMENT)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from graphjson._ir import Node, Role, Uses, connected, has
+from graphjson._ir import DataType, Node, Port, Role, Uses, connected, has
+from graphjson._ir.dtypes import FP8
+from graphjson._ir.strides import row_major, same_layout
 from graphjson._ops.attention import Attention, ports
 from graphjson._ops.attention.ports import DROPOUT_MASK, K, O, Q, V
 
@@ -12,6 +14,8 @@ from graphjson._ops.attention.ports import DROPOUT_MASK, K, O, Q, V
 class GraphFacts:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = nodes
+        #: A fused node goes to other engines, which have numbers of their own.
+        self.is_one_node = len(nodes) == 1
 
     @cached_property
     def uses(self) -> Uses:
@@ -46,6 +50,7 @@ class AttentionFacts(Facts):
         self.is_backward, self.is_fp8, self.is_mx = op.is_backward, op.is_fp8, op.is_mx
         self.is_wide_forward = not (op.is_fp8 or op.is_backward)
         self.is_wide_backward = op.is_backward and not op.is_fp8
+        self.is_16_bit = node[Q].data_type in ("HALF", "BFLOAT16")
         self.is_ragged = any(port.role is Role.DATA if op.is_fp8 else port in (Q, K, V, O) for port in self.ragged)
         self.is_paged = has(node, *ports.PAGE_TABLES)
         self.is_grouped = node[K].dim[1] != sizes.heads or node[V].dim[1] != sizes.heads
@@ -57,6 +62,26 @@ class AttentionFacts(Facts):
         self.has_window = op.left_bound is not None
         self.has_bounds = self.has_window or op.right_bound is not None
         self.is_bottom_right = op.diagonal_alignment == "BOTTOM_RIGHT" and op.right_bound is not None
+
+    def type_of(self, port: Port) -> DataType | None:
+        return self.ports[port].data_type if port in self.ports else None
+
+    @property
+    def has_wide_results(self) -> bool:
+        return self.type_of(ports.DQ if self.is_backward else O) not in FP8
+
+    @property
+    def odd_head(self) -> Port | None:
+        """Q or V, if its head size is no multiple of what cuDNN's kernels read at once."""
+        multiple = 16 if self.is_fp8 else 8
+        return next((port for port, width in zip((Q, V), self.widths, strict=True) if width % multiple), None)
+
+    @property
+    def has_permuted_stats(self) -> bool:
+        stats = self.ports.get(ports.STATS)
+        if stats is None or stats.ragged_offset or stats.is_virtual:
+            return False
+        return not same_layout(stats.dim, stats.stride, row_major(stats.dim))
 
     @property
     def modifies_scores(self) -> bool:

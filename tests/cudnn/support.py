@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import json
 
 import numpy as np
 
@@ -64,6 +65,12 @@ def kinds(program):
     return "".join("c" if isinstance(step, CudnnStep) else "k" for step in program.steps)
 
 
+def was_loaded(program):
+    """The frontend keeps no nodes of a plan that it has restored."""
+    plan = next(step.plan for step in program.steps if isinstance(step, CudnnStep))
+    return not json.loads(repr(plan.lowered))["nodes"]
+
+
 def recorded_inputs(graph, name):
     return bind(graph, read_tensors(path_of(name).with_suffix(".inputs.safetensors")))
 
@@ -83,14 +90,14 @@ def aligned_block(size):
 
 
 class HostProgram:
-    """A program, compiled for the H100, at work in the host's memory at the addresses that the GPU would get.
+    """A program, compiled for the H100 by default, at work in the host's memory at the GPU's addresses.
 
     Generated kernels are compiled for the host. The reference computes each subgraph for which cuDNN has built a plan.
     """
 
-    def __init__(self, graph):
+    def __init__(self, graph, target=None):
         self.identity = identify(graph)
-        compilation = pipeline.Compilation(self.identity, h100())
+        compilation = pipeline.Compilation(self.identity, target or h100())
         list(compilation.stages())
         self.program = _bindable(compilation.program)
         self.kernels = [launch for launch in compilation.launches if isinstance(launch, Kernel)]

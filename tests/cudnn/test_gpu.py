@@ -13,7 +13,7 @@ from graphjson._values.comparison import check_outputs, compare, poisoned
 from graphjson._values.random_inputs import random_inputs
 from tests.codegen.random_graphs import random_graph
 from tests.cudnn.graphs import SPLIT_GRAPHS
-from tests.cudnn.support import NEEDS_SPLITTING, cudnn_is_before, recorded_inputs, recorded_outputs
+from tests.cudnn.support import NEEDS_SPLITTING, cudnn_is_before, recorded_inputs, recorded_outputs, was_loaded
 from tests.support import MANIFEST, cli, fixture_id, fixtures, path_of, resolved
 
 pytestmark = pytest.mark.gpu
@@ -111,7 +111,7 @@ def test_a_cached_program_gives_the_same_bits(name, tmp_path, monkeypatch):
     graph = resolved(name)
     inputs = random_inputs(graph, {})
     with started(graph) as built, started(graph) as cached:
-        assert (built.program.steps[-1].graph is None, cached.program.steps[-1].graph is None) == (False, True)
+        assert (was_loaded(built.program), was_loaded(cached.program)) == (False, True)
         first, second = built.run(inputs), cached.run(inputs)
     assert all(first[tensor].tobytes() == second[tensor].tobytes() for tensor in graph.outputs)
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ import graphjson
 from graphjson._backends.cudnn.compiler.identity import identify
 from graphjson._backends.cudnn.compiler.pipeline import compile_program
 from graphjson._backends.cudnn.compiler.program import CudnnStep
+from graphjson._backends.cudnn.frontend.installation import installation
 from graphjson._backends.cudnn.frontend.libraries import versions
 from graphjson._backends.cudnn.frontend.targets import load_target
 from graphjson._backends.cudnn.launch.autotune import tune
@@ -24,7 +26,7 @@ from graphjson._backends.cudnn.storage.programs import obtain
 from graphjson._runtime.errors import RunError
 from graphjson._verify import resolve
 from tests.cudnn.graphs import SPLIT_GRAPHS
-from tests.cudnn.support import compiled, h100, kinds
+from tests.cudnn.support import compiled, h100, kinds, was_loaded
 from tests.support import FIXTURES, ROOT, document, on_port, path_of, resolved
 
 
@@ -42,10 +44,6 @@ def content(program):
         for step in program.steps
     ]
     return replace(program, steps=()), steps
-
-
-def was_loaded(program):
-    return program.steps[0].graph is None
 
 
 def renumbered(name):
@@ -169,6 +167,29 @@ def test_another_stride_type_device_or_mode_misses(cache):
 
 
 @pytest.mark.cudnn
+def test_a_variable_that_cudnn_reads_misses_and_one_for_logging_does_not(cache, monkeypatch, tmp_path):
+    identity, errata = identify(resolved("conv_fprop")), tmp_path / "errata.json"
+
+    def hits(name, value):
+        monkeypatch.setenv(name, value)
+        return was_loaded(obtain(identity, h100(), cache))
+
+    obtain(identity, h100(), cache)
+    assert hits("CUDNN_FRONTEND_LOG_FILE", "stderr")
+    assert [hits("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT", "0") for _ in range(2)] == [False, True]
+    assert not hits("NVIDIA_TF32_OVERRIDE", "1")
+    for text in ('{"version": 1, "rules": []}', '{"version": 1, "rules": [ ]}'):
+        errata.write_text(text)
+        assert not hits("CUDNN_ERRATA_JSON_FILE", str(errata))
+
+
+@pytest.mark.cudnn
+def test_the_caches_know_which_nvrtc_and_cublas_cudnn_loads():
+    names = [Path(path).name.partition(".so")[0] for path, _ in installation()["libraries"]]
+    assert sorted(names) == ["libcublasLt", "libcuda", "libcudnn", "libnvrtc"]
+
+
+@pytest.mark.cudnn
 def test_a_checkout_that_differs_in_a_subfolder_misses_under_the_same_version(cache, tmp_path):
     package = shutil.copytree(ROOT / "graphjson", tmp_path / "graphjson")
     script = f"""
@@ -200,7 +221,7 @@ def test_each_stage_is_dumped_even_when_the_cache_has_the_program(cache, tmp_pat
     obtain(identity, h100(), cache)
     monkeypatch.setenv("GRAPHJSON_DUMP", str(tmp_path / "dump"))
 
-    assert obtain(identity, h100(), cache).steps[1].graph is None  # as in every plan that was loaded
+    assert was_loaded(obtain(identity, h100(), cache))
 
     files = {path.name.partition("-")[2]: path for path in (tmp_path / "dump").iterdir()}
     stages = ["0-input", "1-decompose", "2-place-views", "3-partition", "4-generate", "4-generate-step2"]

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -128,3 +130,13 @@ def test_a_cuda_graph_is_left_alone(tmp_path, torch):
     o.zero_()
     recorded.replay()
     assert torch.equal(o[0], wanted) and [path.suffix for path in tmp_path.iterdir()] == [".json"]
+
+
+@pytest.mark.gpu
+def test_the_document_names_the_plan_that_ran(tmp_path, torch):
+    with graphjson.capture(tmp_path) as paths:
+        call, pack = attention(torch)
+        assert "graphjson_log" not in json.loads(paths[0].read_text())
+        call()
+    graph, record = next(iter(pack)).owner(), json.loads(paths[0].read_text())["graphjson_log"]
+    assert (record["outcome"], record["engine"]) == ("ran", graph.get_plan_name_at_index(graph._plan_index))

@@ -1,10 +1,16 @@
 import contextlib
+import sys
 
 import pytest
 
-from graphjson._backends.cudnn.frontend.engine_names import EngineName
+import graphjson
+from graphjson._backends.cudnn.frontend.engine_names import EngineName, is_python_engine
+from graphjson._backends.cudnn.frontend.python_engines import posing_as
+from graphjson._backends.cudnn.frontend.targets import load_target
+from graphjson._repro.script import build_lines, script
 from tests.repro.test_script import without_gpu, written
 from tests.support import cli, path_of, resolved
+from tests.verify.attention_graphs import attention
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +70,9 @@ def test_a_script_pins_its_engine(offered, tmp_path):
     path = written("conv_fprop", tmp_path, "--target", "h100", "--engine", offered[1])
     status, printed = without_gpu(path)
     assert status == 0 and f"engine: {offered[1]}\n" in printed
+    profile = path.with_name("device.json").read_bytes()
     written("conv_fprop", tmp_path, "--engine", "eng999_k24=7")
+    path.with_name("device.json").write_bytes(profile)
     status, printed = without_gpu(path)
     assert status == 1 and "lacks the engine eng999_k24=7" in printed
 
@@ -93,3 +101,47 @@ def test_an_engine_that_the_heuristics_leave_out_is_built_too():
                 assert plan_with_engine(graph, h100(), wanted)[1].engine == wanted
                 return
     pytest.fail("no other configuration builds")
+
+
+def planning_of(graph, engine, gpu):
+    """Runs a script's planning as it goes on a real GPU of that kind, where the frontend applies its guards."""
+
+    target, namespace = load_target(gpu), {}
+    exec(script(graph, build_lines(graph), [], engine), namespace)
+    pygraph = namespace["cudnn"].pygraph
+    with pytest.MonkeyPatch.context() as patch, posing_as(target):
+        for name in ("_backend_guard_reason", "_backend_plan_guard", "_backend_engine_exclusions"):
+            patch.setattr(pygraph, name, getattr(pygraph, name))  # the script replaces these
+        patch.setattr(pygraph, "_compile_python_plan", lambda *_: None)  # only a GPU can
+        namespace["build_plan"](namespace["build"](**target.graph_arguments))
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_script_builds_an_engine_that_the_public_api_would_drop(is_pinned, capsys):
+    from graphjson._backends.cudnn.compiler.pinning import candidates
+
+    graph = attention(
+        queries=1, heads=32, kv_heads=8, batch=24, keys=1024, widths=(128, 128), ragged="K V", implementation="UNIFIED"
+    )
+    first = candidates(graph, load_target("b200"))[0]
+    planning_of(graph, first if is_pinned else None, "b200")
+    assert first.startswith("eng10_") and f"engine: {first}\n" in capsys.readouterr().out
+
+
+@pytest.mark.cudnn
+def test_a_script_takes_the_python_engine_that_ran(capsys):
+    graph = attention(widths=(128, 128), data_type="BFLOAT16", queries=4096, keys=4096, right_bound=0)
+    with pytest.raises(SystemExit, match="does not offer the plan sdpa_fwd_none"):
+        planning_of(graph, "sdpa_fwd_none", "h100")
+    names = []
+    for gpu in ("h100", "b200"):
+        pygraph = graphjson.to_pygraph(graph, **load_target(gpu).graph_arguments)
+        with posing_as(load_target(gpu)):
+            pygraph.create_execution_plans([sys.modules["cudnn"].heur_mode.A])
+        offered = map(pygraph.get_plan_name_at_index, range(pygraph.get_execution_plan_count()))
+        names.append([name for name in offered if not name.startswith("eng")][-1])
+        planning_of(graph, names[-1], gpu)
+    assert all(map(is_python_engine, names)) and capsys.readouterr().out.split("engine: ")[1:] == [
+        f"{n}\n" for n in names
+    ]

@@ -53,7 +53,7 @@ def test_build_gives_every_graph_that_the_python_api_can_express(path):
     source = script(resolved := resolve(graph), build_lines(resolved), [], None)
     exec(source, namespace)
     assert differ(graph, graphjson.from_pygraph(namespace["build"](**h100().graph_arguments))) == []
-    assert ("._" in source.replace(".__", "")) == ("flipped" in path.name)
+    assert ("._" in source.replace(".__", "").replace("pygraph._backend_", "")) == ("flipped" in path.name)
 
 
 def test_names_stay_text(tmp_path):

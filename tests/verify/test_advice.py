@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import graphjson
 from tests.support import cli, on_port
-from tests.verify.cases import RAGGED, extent, nchw, node, tensor
+from tests.verify.cases import RAGGED, envelope, extent, nchw, node, tensor
 from tests.verify.test_rules import edited
 
 
@@ -50,7 +50,7 @@ def test_an_output_inferred_in_another_layout_is_noted_through_an_epilogue():
 
 def test_a_window_with_no_later_keys_is_not_open():
     edits = [extent("Q O Stats", 2, 1), node(left_bound=8, right_bound=None, diagonal_alignment="BOTTOM_RIGHT")]
-    assert graphjson.validate(edited("sdpa_composite", edits)) == []
+    assert graphjson.validate(edited("sdpa_composite", [*edits, envelope(cudnn_backend_version="9.29.0")])) == []
 
 
 def huge(doc):

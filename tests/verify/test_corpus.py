@@ -17,6 +17,9 @@ WARNINGS = {
     **{f"graphs/{name}": ["GJ506"] for name in ("layout_transpose", "moe_grouped_matmul_backward")},
     **{f"graphs/{name}": ["GJ506"] for name in ("rope", "rope_backward", "rope_sdpa")},
     "mistakes/base/slice_transpose": ["GJ506"],
+    # The H100 ran these rightly, but other GPUs refuse the first and get the second wrong with the same cuDNN.
+    **{f"{folder}/sdpa_backward_ragged": ["GJ507"] for folder in ("graphs", "built", "older/1.27.0", "older/1.32.0")},
+    "graphs/sdpa_paged_decode": ["GJ705"],
     "graphs/select_logical_not": ["GJ120"],  # its recorder left a comparison unread
 }
 
@@ -28,7 +31,8 @@ def test_a_real_graph_raises_no_false_alarm(path):
 
 @pytest.mark.parametrize("path", fixtures("built"), ids=fixture_id)
 def test_a_built_document_gets_only_a_note(path):
-    assert found(path) == [("GJ504", "/nodes/0/inputs")]
+    note, *others = found(path)
+    assert (note, [code for code, _ in others]) == (("GJ504", "/nodes/0/inputs"), WARNINGS.get(fixture_id(path), []))
 
 
 @pytest.mark.parametrize("path", fixtures("special"), ids=fixture_id)

@@ -1,4 +1,4 @@
-"""The table of cuDNN's known bugs and limits: each entry has a graph that meets it, on its versions only."""
+"""The table of cuDNN's known bugs and limits: entries hold on the versions and GPUs that their sources name."""
 
 import json
 
@@ -7,9 +7,11 @@ import pytest
 import graphjson
 from graphjson._backends.cudnn.compiler.allowlist import why_not_allowlisted
 from graphjson._verify import resolve
-from graphjson._verify.known_bugs import TABLE, Stack, matches
+from graphjson._verify.known_bugs import TABLE, Stack, check_known_bugs, matches
 from tests.support import cli, document, found, resolved
+from tests.verify.attention_graphs import PACKED, attention
 from tests.verify.cases import connect, envelope, extent, node, offsets, tensor
+from tests.verify.test_known_bug_conditions import experts, pairs_for
 from tests.verify.test_rules import edited
 from tools import known_bugs_page
 
@@ -79,9 +81,9 @@ BUGS = {
     "NaN in dK and dV": (
         lambda: graph_of("sdpa_backward", ONE_QUERY),
         Stack((9, 26, 0), 90),
-        [Stack((9, 24, 0)), Stack((9, 26, 0), 100)],
+        [Stack((9, 26, 0), 100)],
     ),
-    "crashes while it makes the plan": (
+    "crashes the process": (
         lambda: graph_of("sdpa_backward", ONE_QUERY, *(extent(f"{QUERY_SIDE} {KEY_SIDE}", axis, 1) for axis in (0, 1))),
         Stack((9, 26, 1)),
         [Stack((9, 25, 1)), Stack((9, 27, 0))],
@@ -114,7 +116,7 @@ BUGS = {
         [Stack((9, 18, 0)), Stack((9, 17, 1), 100)],
     ),
     "answers NOT_SUPPORTED": (lambda: resolved("adalayernorm_backward"), Stack((9, 9, 0)), [Stack((9, 10, 2))]),
-    "two different head sizes": (
+    "has a bug when backward has two different head sizes": (
         lambda: graph_of("sdpa_backward", extent("Q K dQ dK", 3, 256), extent("V O dO dV", 3, 128)),
         Stack((9, 12, 0), 90),
         [Stack((9, 10, 2), 90), Stack((9, 13, 0), 90)],
@@ -136,14 +138,35 @@ BUGS = {
     ),
     "one query has a causal mask": (
         lambda: decode(right_bound=0, diagonal_alignment="BOTTOM_RIGHT"),
-        Stack((9, 18, 1)),
-        [Stack((9, 19, 0))],
+        Stack((9, 29, 0)),
+        [Stack((9, 9, 0))],
     ),
-    "only one head of each group": (ragged_decode, Stack((9, 27, 0), 100), [Stack((9, 27, 0), 90), Stack((9, 25, 0))]),
-    "nearly zero": (
-        lambda: graph_of("sdpa_fp8", extent("K V", 2, 4096), tensor("O", data_type="BFLOAT16"), node(right_bound=None)),
-        Stack((9, 24, 1), 103),
-        [Stack((9, 23, 2)), Stack((9, 25, 0)), Stack((9, 24, 0), 90)],
+    "only one head of each group": (ragged_decode, Stack((9, 27, 0), 80), []),
+    "scales O wrongly": (
+        lambda: attention("fp8", result="HALF"),
+        Stack((9, 25, 1), 103),
+        [Stack((9, 23, 2)), Stack((9, 26, 0)), Stack((9, 24, 0), 90)],
+    ),
+    "most of all for very negative scores": (
+        decode,
+        Stack((9, 25, 0), 110),
+        [Stack((9, 18, 1)), Stack((9, 24, 1)), Stack((9, 24, 2)), Stack((9, 25, 1)), Stack((9, 24, 0), 120)],
+    ),
+    "only the first expert": (lambda: experts(4, 4, "FP8_E4M3")(), Stack((9, 20, 0)), [Stack((9, 21, 0))]),
+    "wrong gradients when dense Stats": (
+        lambda: attention("backward", changes={"Stats": {"stride": (512, 1, 4, 1)}}),
+        Stack((9, 25, 1), 80),
+        [Stack((9, 26, 0), 80), Stack((9, 25, 1), 90)],
+    ),
+    "with engine 7 when a ragged dO": (
+        lambda: attention("backward", ragged=PACKED, changes={"dO": {"stride": (65536, 64, 512, 1)}}),
+        Stack((9, 29, 0), 80),
+        [Stack((9, 29, 0), 90)],
+    ),
+    "with engine 58": (
+        lambda: resolved("conv_fprop"),
+        Stack((9, 23, 0), 120),
+        [Stack((9, 22, 0), 120), Stack((9, 23, 0), 121)],
     ),
     "infinities and NaN": (lambda: resolved("sdpa_mxfp8"), Stack((9, 23, 1)), [Stack((9, 23, 2)), Stack((9, 22, 0))]),
     "writes Stats as if it were packed": (
@@ -152,7 +175,7 @@ BUGS = {
         [Stack((9, 12, 0))],
     ),
     "crashes at execution": (lambda: convolution("INT8", 8, 8, epilogue=scale_bias_relu), Stack((9, 4, 0)), []),
-    "3D convolution is 16-bit": (lambda: convolution("HALF", 8, 8, 8), Stack((9, 8, 0)), [Stack((9, 15, 0)), Stack()]),
+    "with engine 23": (lambda: convolution("HALF", 8, 8, 8), Stack((9, 8, 0)), [Stack((9, 15, 0)), Stack()]),
     "broken kernel": (lambda: convolution("FLOAT", 8, 8, 8), Stack((9, 15, 1)), [Stack((9, 16, 0)), Stack()]),
 }
 
@@ -201,8 +224,37 @@ def test_a_plain_graph_meets_nothing_on_hopper_in_any_version_but_the_withdrawn_
 
 
 def test_every_entry_has_a_source_and_every_bug_says_what_it_is_seen_on():
-    assert all(entry.source.startswith(("https://", "cudnn_frontend/node/", "recorded")) for entry in TABLE)
-    assert all(entry.advice() or entry.last for entry in TABLE)
+    assert all(entry.source.startswith(("https://", "cudnn_frontend/", "cudnn/", "recorded")) for entry in TABLE)
+    assert all(entry.advice() or entry.last or entry.engines for entry in TABLE)
+
+
+def spoils_every_engine(match):
+    return match.entry.is_avoided and not match.entry.engines
+
+
+def test_no_advice_to_upgrade_leads_to_a_version_with_a_like_bug():
+    for entry in (entry for entry in TABLE if entry.effect and entry.applies and entry.fixed):
+        for graph, _ in pairs_for(entry.condition):
+            for sm in {80, 90, 100, 103, 120} & set(entry.gpus.sms):
+                before, after = (
+                    {m.entry.condition for m in matches(graph.nodes, Stack(version, sm)) if spoils_every_engine(m)}
+                    for version in ((*entry.since, 0, 0, 0)[:3] if entry.since else (9, 19, 0), (*entry.fixed, 0)[:3])
+                )
+                # A bug that is met on both versions has a warning of its own, with its own advice.
+                assert after <= before, entry.condition
+
+
+@pytest.mark.parametrize(
+    ("graph", "stack"),
+    [
+        (attention(implementation="UNIFIED", dropout_probability=0.25, extra="Stats"), Stack((9, 27, 0), 100)),
+        (attention("backward", ragged=PACKED, extra="SINK_TOKEN"), Stack((9, 25, 0), 90)),
+        (attention(implementation="UNIFIED", extra="Block_mask"), Stack((9, 25, 0), 100)),
+    ],
+)
+def test_a_bug_that_only_recent_frontends_refuse_is_called_a_bug(graph, stack):
+    (bug,) = (found for found in check_known_bugs(graph.nodes, stack) if found.rule.code == "GJ705")
+    assert "older ones run it" in bug.help
 
 
 def test_the_page_is_current():
@@ -211,7 +263,7 @@ def test_the_page_is_current():
 
 def test_the_allowlist_keeps_a_wrong_result_from_the_versions_that_give_it():
     graph = BUGS["over 1024 keys"][0]()
-    assert why_not_allowlisted(graph, Stack((9, 14, 0), 90)).endswith("cuDNN 9.14.1 has the fix")
+    assert why_not_allowlisted(graph, Stack((9, 14, 0), 90)).endswith("(cuDNN 9.14.1 has the fix)")
     assert why_not_allowlisted(graph, Stack((9, 14, 1), 90)) is None
 
 

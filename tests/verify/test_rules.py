@@ -129,7 +129,9 @@ def test_a_sinks_gradient_needs_stats_ragged_as_the_queries_are():
     data = [g.tensor([2, 2, 8, 16], ragged_offset=offsets) for _ in range(5)]
     stats, sink, dsink = (g.tensor(dim, data_type="FLOAT") for dim in ([2, 2, 8, 1], [1, 2, 1, 1], [1, 2, 1, 1]))
     g.sdpa_backward(*data, stats, seq_len_q=lengths, seq_len_kv=lengths, sink_token=sink, dsink_token=dsink)
-    assert sorted(found(g)) == [("GJ506", "/nodes/0/tag"), ("GJ509", "/nodes/0/inputs/Stats")]
+    doc = json.loads(graphjson.dumps(g))
+    assert found(doc | {"cudnn_backend_version": "9.25.1"}) == [("GJ705", "/nodes/0/inputs/SINK_TOKEN")]
+    assert found(doc | {"cudnn_backend_version": "9.29.0"}) == [("GJ509", "/nodes/0/inputs/Stats")]
 
 
 def test_fp8_backward_takes_a_given_dropout_mask_with_a_bottom_right_bound():

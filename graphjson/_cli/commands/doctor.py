@@ -16,6 +16,7 @@ from graphjson._backends.cudnn.frontend.libraries import (
 )
 from graphjson._backends.cudnn.storage.cache import SIZE_VARIABLE, Cache
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
+from graphjson._cli.paths import check_output
 from graphjson._diagnostics import listing, printable
 from graphjson._support.files import write_atomically
 from graphjson._version import __version__
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    check_output(arguments.save_profile, "JSON", (".json", ".txt"))
     for subject, state in _report():
         print(printable(f"{subject:<24}{state}"), flush=True)
     if arguments.save_profile is not None:

@@ -15,14 +15,16 @@ ATTENTION_OPTIONS = Rule(
     "GJ502",
     "attention-options",
     "error",
-    "The node combines options or sizes that cuDNN's attention rejects on every GPU and version.",
-    "Change one of them.",
+    "The node's options contradict each other or leave its meaning open, as sequence lengths with no `padding_mask` "
+    "do. What has a meaning, and is merely refused by cuDNN, is GJ518.",
+    "Correct the option that the message names.",
 )
 ATTENTION_LAYOUT = Rule(
     "GJ503",
     "attention-layout",
-    "error",
-    "Attention needs rows that are contiguous (a last stride of 1) and that start on the tensor's alignment.",
+    "warning",
+    "cuDNN's attention refuses rows that are not contiguous (a last stride of 1), or that do not start on the tensor's "
+    "alignment. graphjson copies such a tensor, and the reference reads it as it is.",
     "Make the last axis the innermost one and pad the rows.",
 )
 BUILT_DOCUMENT = Rule(
@@ -68,9 +70,9 @@ STATS_LAYOUT = Rule(
     "GJ509",
     "stats-layout",
     "warning",
-    "Before 9.26, cuDNN's backward attention gives wrong gradients unless dense `Stats` is packed as [b,h,s,1], and "
-    "before 9.12 forward attention writes it so whatever its strides. Before 9.30, the sink's gradient is wrong where "
-    "`Q` is ragged and `Stats` is not.",
+    "Before 9.26, some of cuDNN's backward kernels give wrong gradients unless dense `Stats` is packed as [b,h,s,1], "
+    "and before 9.12 forward attention writes it so whatever its strides. From 9.26 to 9.29, the sink's gradient is "
+    "wrong where `Q` is ragged and `Stats` is not.",
     "Give `Stats` the strides [h*s, s, 1, 1].",
 )
 IMPLEMENTATION = Rule(
@@ -137,4 +139,12 @@ CAUSAL_DECODE = Rule(
     "With TOP_LEFT alignment, query 0 lines up with key 0. A lone query that follows a cache of keys then attends "
     "only to the oldest of them.",
     "Set `diagonal_alignment` to BOTTOM_RIGHT, or leave the mask out.",
+)
+BEYOND_CUDNN = Rule(
+    "GJ518",
+    "beyond-cudnn",
+    "warning",
+    "The node has a meaning, and the reference runs it, but cuDNN's own engines refuse it on every GPU and version. "
+    "`--strict` makes this fail, and with `--target` it becomes cuDNN's refusal.",
+    "Change what the message names, or run the graph with `--backend reference`.",
 )

@@ -1,6 +1,6 @@
 """The table of cuDNN's known bugs and limits, and what it says of a graph.
 
-`validate` warns from it, the compiler's allowlist avoids its wrong results, and its page in docs/ is written from it.
+`validate` warns from it, the compiler avoids its wrong results, and its page in docs/ is written from it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,13 @@ from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import attention
 from graphjson._ir import Graph, Node, Op, report
 from graphjson._verify.facts import AttentionFacts, Facts, GraphFacts
-from graphjson._verify.known_bugs import attention_bugs, attention_limits, other_kinds
+from graphjson._verify.known_bugs import (
+    attention_limits,
+    backward_attention_bugs,
+    convolution_bugs,
+    forward_attention_bugs,
+    other_kinds,
+)
 from graphjson._verify.known_bugs.record import EVERY_GPU, KnownBug, Stack, Version, dotted, parse_version
 
 __all__ = [
@@ -20,8 +26,9 @@ __all__ = [
 ]  # fmt: skip
 
 TABLE = (
-    *attention_limits.BY_VERSION, *attention_limits.BY_GPU, *other_kinds.LIMITS,
-    *attention_bugs.BUGS, *other_kinds.BUGS,
+    *attention_limits.EVERYWHERE, *attention_limits.BY_VERSION, *attention_limits.BY_GPU, *other_kinds.LIMITS,
+    *forward_attention_bugs.DECODING, *forward_attention_bugs.OTHERS, *backward_attention_bugs.BUGS,
+    *convolution_bugs.BUGS, *other_kinds.BUGS,
 )  # fmt: skip
 #: The rules that `check_known_bugs` reports under.
 RULES = frozenset({attention.LIMITED_ON_SOME_GPUS, *(entry.reported_as for entry in TABLE if entry.applies)})
@@ -42,12 +49,17 @@ class Match(NamedTuple):
         gpus = "" if entry.gpus is EVERY_GPU else f" on {entry.gpus.name}"
         condition = entry.condition + (f" (here {self.detail})" if self.detail else "")
         if entry.effect:
-            return f"cuDNN{gpus} {entry.effect} when {condition}"
+            return " ".join(filter(None, (f"cuDNN{gpus}", entry.effect, entry.with_engines(), "when", condition)))
+        if entry.is_everywhere:
+            return f"cuDNN's own engines do not take {condition}"
         if entry.fixed:
             return (
                 f"{condition}{gpus} {'needs' if entry.is_confirmed else 'is said to need'} cuDNN {dotted(entry.fixed)}"
             )
         return f"{condition} needs {entry.way_round}"
+
+    def with_fix(self) -> str:
+        return str(self) + (f" (cuDNN {dotted(self.entry.fixed)} has the fix)" if self.entry.fixed else "")
 
 
 def stack_of(graph: Graph) -> Stack:
@@ -76,29 +88,48 @@ def matches(nodes: Sequence[Node], stack: Stack) -> Iterator[Match]:
 class Limit(NamedTuple):
     node: Node
     reason: str
-    #: The first version that takes the graph, unless it needs another GPU.
+    #: The first version that takes the graph, unless no version does on this GPU.
     needs: str | None
+    help: str
 
 
-def explain_refusal(nodes: Sequence[Node], stack: Stack, *, only_confirmed: bool = False) -> Limit | None:
-    """Says why this stack refuses the graph, if the table knows. A GPU's limit comes first: no version lifts it."""
-    limits = [m for m in matches(nodes, stack) if not m.entry.effect and (m.entry.is_confirmed or not only_confirmed)]
+def explain_refusal(nodes: Sequence[Node], stack: Stack, *, was_refused: bool = False) -> Limit | None:
+    """Says why this stack refuses the graph, if the table knows. A limit that no version lifts comes first.
+
+    If the installed frontend has refused it, only what NVIDIA states counts, and so do the bugs that it guards against.
+    """
+
+    def explains(entry: KnownBug) -> bool:
+        return was_refused and entry.is_guarded if entry.effect else entry.is_confirmed or not was_refused
+
+    limits = [match for match in matches(nodes, stack) if explains(match.entry)]
     if not (limits := [match for match in limits if not match.entry.fixed] or limits):
         return None
-    needs = dotted(max(match.entry.fixed or () for match in limits))
-    return Limit(limits[0].node, listing(list(dict.fromkeys(map(str, limits)))), needs or None)
+    first, needs = limits[0].entry, dotted(max(match.entry.fixed or () for match in limits))
+    reasons = ("cudnn-frontend guards against a bug: " * bool(match.entry.effect) + str(match) for match in limits)
+    help = (
+        f"cuDNN {needs} lifts this limit." if needs else first.way_round if first.is_everywhere else "Use such a GPU."
+    )
+    return Limit(limits[0].node, listing(list(dict.fromkeys(reasons))), needs or None, help)
 
 
 def check_known_bugs(nodes: Sequence[Node], stack: Stack) -> Iterator[Finding]:
     """Gives a finding for each bug, and for each node one for the versions and one for the GPUs that it needs."""
     limits: dict[Node, list[Match]] = {}
-    for match in matches(nodes, stack):
+    met = list(matches(nodes, stack))
+    refused = {match.node for match in met if match.entry.is_everywhere}  # nothing else about these matters yet
+    for match in met:
         entry = match.entry
+        if (entry.is_quiet and (entry.effect or not stack.sm)) or (match.node in refused and not entry.is_everywhere):
+            continue
         if entry.effect:
             status = "; ".join(filter(None, (entry.versions(), "" if entry.is_confirmed else "reported only")))
+            guarded = " Recent frontends refuse the graph for this reason, and older ones run it." * entry.is_guarded
             source = f" See {entry.source}" if entry.source.startswith("https:") else ""
-            help = f"{entry.advice() or entry.reported_as.help}{source}"
+            help = f"{entry.advice() or entry.reported_as.help}{guarded}{source}"
             yield report(entry.reported_as, match.node, match.where, f"{match} ({status})".replace(") (", "; "), help)
+        elif entry.is_everywhere:
+            yield report(entry.reported_as, match.node, match.where, str(match), entry.way_round)
         else:
             limits.setdefault(match.node, []).append(match)
     for node, found in limits.items():

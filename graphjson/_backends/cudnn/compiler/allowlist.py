@@ -7,6 +7,7 @@ reductions only in forms that a recording from a GPU shows to be right. Generate
 from collections.abc import Iterator
 
 from graphjson import ops
+from graphjson._backends.cudnn.compiler.engine_choice import why_avoided
 from graphjson._ir import (
     Dims,
     Graph,
@@ -33,7 +34,7 @@ from graphjson._ops.convolution import Convolution
 from graphjson._ops.matmul import OVERRIDES
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._ops.rope import Rotation
-from graphjson._verify.known_bugs import Stack, dotted, matches
+from graphjson._verify.known_bugs import Stack
 
 #: Kinds that cuDNN takes only, or mostly, together with a matmul, a convolution or a norm.
 _COMPANIONS = (ops.GenStats, ops.BatchNormInference, ops.BlockScaleQuantize, ops.BlockScaleDequantize)
@@ -52,9 +53,8 @@ _ANY_STACK = Stack()
 
 def why_not_allowlisted(graph: Graph, stack: Stack = _ANY_STACK) -> str | None:
     """Says why cuDNN should not get this resolved graph as one plan, or returns None if it may."""
-    for match in matches(graph.nodes, stack):
-        if match.entry.is_avoided:
-            return str(match) + (f"; cuDNN {dotted(match.entry.fixed)} has the fix" if match.entry.fixed else "")
+    if reason := why_avoided(graph.nodes, stack):
+        return reason
     uses = Uses(graph.nodes)
     if _parallel_branches(graph, uses) > MOST_BRANCHES:
         return f"cuDNN's graph builder takes exponential time on more than {MOST_BRANCHES} parallel branches"

@@ -25,4 +25,5 @@ def describe(program: Program, identity: Identity) -> list[str]:
         from graphjson._backends.cudnn.compiler.decompose import decompose, working_copy
 
         lines += [f"  {change}" for change in decompose(working_copy(identity.graph))]
-    return lines
+    lines += [f"  graphjson {change}" for change in program.changes]
+    return lines + [f"  known bug: {bug}" for bug in program.known_bugs()]

@@ -14,7 +14,8 @@ from graphjson._backends.cudnn.codegen import View, why_no_kernel
 from graphjson._backends.cudnn.codegen.support import GENERATED
 from graphjson._backends.cudnn.compiler.allowlist import why_not_allowlisted
 from graphjson._backends.cudnn.compiler.decompositions import DECOMPOSITIONS, why_not_decomposed
-from graphjson._backends.cudnn.compiler.legalize import Form, legalize
+from graphjson._backends.cudnn.compiler.form import Form
+from graphjson._backends.cudnn.compiler.legalize import legalize
 from graphjson._backends.cudnn.compiler.subgraphs import Subgraph, extract, fold_batches
 from graphjson._backends.cudnn.compiler.support_query import SupportQuery
 from graphjson._backends.cudnn.frontend.engines import Built, require_health
@@ -23,6 +24,7 @@ from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph, Node, Rewriter, Role, Tensor, Uses, connected, report
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
 from graphjson._runtime.errors import RunError
+from graphjson._verify.known_bugs import matches
 
 #: Bounds the cost of the support queries about one root op.
 _MOST_FUSED = 50
@@ -184,9 +186,10 @@ class Partitioner:
         elif type(root.op) in DECOMPOSITIONS:
             message += f"; and {why_not_decomposed(root)}"
         alone = self._extract([*self._dequantizers(root), root])
-        if why_not_allowlisted(alone.graph, self._query.target.stack) and not self._query.why_unsupported(
-            alone, allowlist=False
-        ):
+        stack = self._query.target.stack
+        is_banned = any(match.entry.is_avoided for match in matches(alone.graph.nodes, stack))
+        is_our_choice = is_banned or why_not_allowlisted(alone.graph, stack)
+        if is_our_choice and not self._query.why_unsupported(alone, allowlist=False):
             help = _NOT_ALLOWLISTED
         elif reference.refusals(Graph([origin])):
             help = _RUNS_NOWHERE

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from graphjson._backends.cudnn.compiler.subgraphs import Subgraph, extract
-from graphjson._backends.cudnn.compiler.support_query import plan_as_written
+from graphjson._backends.cudnn.compiler.support_query import crashes_as_written, plan_as_written
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
 from graphjson._backends.cudnn.frontend.engines import Built, ask, build, configure, engine_names
 from graphjson._backends.cudnn.frontend.libraries import versions
@@ -12,7 +12,7 @@ from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics import abridged, listing
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph
-from graphjson._runtime.errors import RunError
+from graphjson._runtime.errors import RunError, refuse
 
 _MOST_LISTED = 6
 
@@ -23,6 +23,7 @@ class MissingEngine(RunError):
 
 def candidates(graph: Graph, target: Target) -> list[str]:
     """Returns the engines that cuDNN offers for the graph as it is written, best first. Raises RunError for none."""
+    refuse(crashes_as_written(graph, target.stack))
     with suppress(Refusal):
         lowered = ask(extract(graph.nodes, graph.context, as_written=True).graph, target)
         return list(dict.fromkeys(engine_names(lowered)))

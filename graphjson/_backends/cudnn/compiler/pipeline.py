@@ -10,11 +10,20 @@ from graphjson._backends.cudnn.codegen import Kernel, View, base_of, kernels
 from graphjson._backends.cudnn.codegen.nvrtc import compile_kernel
 from graphjson._backends.cudnn.codegen.views import place_views
 from graphjson._backends.cudnn.compiler.decompose import decompose, working_copy
+from graphjson._backends.cudnn.compiler.engine_choice import bugs_with
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
 from graphjson._backends.cudnn.compiler.partition import Fused, Partition, Partitioner
 from graphjson._backends.cudnn.compiler.pinning import plan_with_engine
-from graphjson._backends.cudnn.compiler.program import CudnnStep, KernelStep, Place, Program, RaggedScratch, Step
+from graphjson._backends.cudnn.compiler.program import (
+    AS_WRITTEN,
+    CudnnStep,
+    KernelStep,
+    Place,
+    Program,
+    RaggedScratch,
+    Step,
+)
 from graphjson._backends.cudnn.compiler.subgraphs import extract
 from graphjson._backends.cudnn.compiler.support_query import SupportQuery, crashes_as_written, plan_as_written
 from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built
@@ -65,6 +74,7 @@ class Compilation:
         self.reasons: dict[Node, str] = {}
         self.conversions: dict[Node, tuple[str, str]] = {}
         self.launches: list[Fused | Kernel] = []
+        self.changes: list[str] = []
 
     def stages(self, may_split: bool = True, engine: str | None = None) -> Iterator[str]:
         """Runs the compiler's stages in order, and yields the name of each once it is done."""
@@ -75,6 +85,10 @@ class Compilation:
         whole = self._plan_whole(Graph(self.graph.nodes, context)) if may_split else self._plan_as_written(engine)
         if isinstance(whole, Fused):
             partitions: list[Partition] = [whole]
+            if may_split and context != self.graph.context:
+                self.changes.append("fixed the shapes, which the document leaves open")
+            if crash := next(crashes_as_written(self.graph, self.query.target.stack), None):
+                self.changes.append(f"gave each port a tensor of its own, because {crash.message}")
         else:
             rewriter = working_copy(Graph(self.graph.nodes, context))
             self.graph, self.origins = rewriter.graph, rewriter.origins
@@ -101,10 +115,12 @@ class Compilation:
                 yield f"-step{step}.cu", launch.source
 
     def _plan_as_written(self, engine: str | None) -> Fused:
-        refuse(crashes_as_written(self.graph))
+        refuse(crashes_as_written(self.graph, self.query.target.stack))
         if engine:
-            return Fused(*plan_with_engine(self.graph, self.query.target, engine), "as written, with the engine pinned")
-        return Fused(*plan_as_written(self.graph, self.query.target), "as written")
+            return Fused(
+                *plan_with_engine(self.graph, self.query.target, engine), f"{AS_WRITTEN}, with the engine pinned"
+            )
+        return Fused(*plan_as_written(self.graph, self.query.target), AS_WRITTEN)
 
     def _plan_whole(self, graph: Graph) -> Fused | str:
         if not 0 < len(graph.nodes) <= MOST_NODES:
@@ -135,12 +151,15 @@ class Compilation:
                 subgraph = launch.subgraph
                 operands = {uid: slots[tensor] for uid, tensor in subgraph.sources.items()}
                 why = "; ".join(filter(None, (launch.why, subgraph.note)))
-                steps.append(CudnnStep(origins(subgraph.nodes), why, launch.plan, operands, subgraph.graph))
+                bugs = tuple(bugs_with(launch.plan.engine, subgraph.graph.nodes, self.query.target.stack))
+                steps.append(CudnnStep(origins(subgraph.nodes), why, launch.plan, operands, subgraph.graph, bugs))
+                self.changes += launch.plan.passed_over
             else:
                 code = cubin_of(launch.source, self.query.target.sm_version), launch.entry, launch.grid, launch.block
                 arguments = tuple(slots[tensor] for tensor in launch.arguments)
                 steps.append(KernelStep(origins(launch.nodes), self._why_generated(launch.nodes), *code, arguments))
-        return Program(tuple(steps), why_split, slots.tensors_size, tuple(slots.constants), tuple(slots.ragged))
+        memory = slots.tensors_size, tuple(slots.constants), tuple(slots.ragged)
+        return Program(tuple(steps), why_split, *memory, changes=tuple(dict.fromkeys(self.changes)))
 
     def _why_generated(self, nodes: tuple[Node, ...]) -> str:
         refused = [self.reasons[node] for node in nodes if node in self.reasons]

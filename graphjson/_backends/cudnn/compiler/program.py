@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from graphjson._backends.cudnn.frontend.engines import Built
 from graphjson._ir import Graph
+from graphjson._verify.known_bugs import Match
 
 
 class Place(NamedTuple):
@@ -19,6 +20,10 @@ class Place(NamedTuple):
     offset: int = 0
 
 
+#: Begins the `why` of a step that the user asked for with `--no-split` or `--engine`.
+AS_WRITTEN = "as written"
+
+
 @dataclass(frozen=True)
 class CudnnStep:
     nodes: tuple[int, ...]
@@ -26,8 +31,10 @@ class CudnnStep:
     plan: Built
     #: By the uids that the plan knows them by.
     operands: dict[int, Place]
-    #: The subgraph that was built, for tuning. A step that was read from a file has none.
+    #: The subgraph that was built. The plan files of the first releases do not hold it.
     graph: Graph | None = None
+    #: The known bugs that the plan meets.
+    bugs: tuple[Match, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,11 @@ class Program:
     constants: tuple[bytes, ...]
     ragged: tuple[RaggedScratch, ...]
     is_tuned: bool = False
+    #: Phrases on how it differs from cuDNN on the graph as it is written, besides `why_split`.
+    changes: tuple[str, ...] = ()
+
+    def known_bugs(self) -> list[str]:
+        return list(dict.fromkeys(bug.with_fix() for s in self.steps if isinstance(s, CudnnStep) for bug in s.bugs))
 
     @cached_property
     def drops_operands(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from graphjson._backends.cudnn.compiler.allowlist import why_not_allowlisted
+from graphjson._backends.cudnn.compiler.engine_choice import KnownWrong, build_first_sound
 from graphjson._backends.cudnn.compiler.subgraphs import Subgraph, extract
 from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built, Refusal, ask, build, require_health
 from graphjson._backends.cudnn.frontend.libraries import versions
@@ -17,7 +18,7 @@ from graphjson._ops.attention import ForwardAttention
 from graphjson._ops.attention.ports import DO, K, Q, V
 from graphjson._runtime.errors import RunError
 from graphjson._serde.writer import serialize
-from graphjson._verify.known_bugs import explain_refusal
+from graphjson._verify.known_bugs import Stack, explain_refusal, matches
 
 
 class SupportQuery:
@@ -33,6 +34,8 @@ class SupportQuery:
         """Gives the reason against a subgraph, or None. Nothing is compiled, so one that passes may fail to build."""
         if allowlist and (reason := why_not_allowlisted(subgraph.graph, self.target.stack)):
             return reason
+        if crash := next(known_crashes(subgraph.graph, self.target.stack), None):
+            return crash.message
         self.count += 1
         try:
             ask(subgraph.graph, self.target)
@@ -52,7 +55,7 @@ class SupportQuery:
     def _build(self, subgraph: Subgraph) -> Built | str:
         self.count += 1
         try:
-            plan = build(ask(subgraph.graph, self.target))
+            plan = build_first_sound(ask(subgraph.graph, self.target), subgraph.graph.nodes, self.target.stack)
         except Refusal as refusal:
             return _worded(refusal)
         if dropped := subgraph.sources.keys() - plan.variant_pack:  # such a plan would compute something else
@@ -74,7 +77,7 @@ class Refused(RunError):
 
 
 def _worded(refusal: Refusal) -> str:
-    return str(refusal) if isinstance(refusal, Inexpressible) else f"cuDNN refuses it: {refusal}"
+    return str(refusal) if isinstance(refusal, Inexpressible | KnownWrong) else f"cuDNN refuses it: {refusal}"
 
 
 def plan_as_written(graph: Graph, target: Target) -> tuple[Subgraph, Built]:
@@ -89,8 +92,16 @@ def plan_as_written(graph: Graph, target: Target) -> tuple[Subgraph, Built]:
         raise _refused(graph, target, str(refusal)) from None
 
 
-def crashes_as_written(graph: Graph) -> Iterator[Finding]:
-    """Composite attention transposes K in place, and backward V too, which reaches every port that holds the tensor."""
+def known_crashes(graph: Graph, stack: Stack) -> Iterator[Finding]:
+    for match in matches(graph.nodes, stack):
+        if match.entry.crashes:
+            yield report(backends.CUDNN_CRASHES, match.node, match.where, str(match), match.entry.advice())
+
+
+def crashes_as_written(graph: Graph, stack: Stack) -> Iterator[Finding]:
+    """Yields the reasons why cuDNN must not be given the graph as it is written, in a process that is to survive."""
+    yield from known_crashes(graph, stack)
+    # Composite attention transposes K in place, and backward V too, which reaches every port that holds the tensor.
     for node in graph.nodes:
         is_unified = isinstance(node.op, ForwardAttention) and node.op.implementation == "UNIFIED"
         if node.op.is_attention and not is_unified:
@@ -103,16 +114,16 @@ def crashes_as_written(graph: Graph) -> Iterator[Finding]:
 
 
 def _refused(graph: Graph, target: Target, reason: str) -> Refused:
-    limit = explain_refusal(graph.nodes, target.stack, only_confirmed=True)
+    limit = explain_refusal(graph.nodes, target.stack, was_refused=True)
     culprit = limit.node if limit else _first_too_many(graph, target)
     what = "the graph"
     if culprit:
         what = title(culprit) if limit or culprit is graph.nodes[0] else f"{title(culprit)} after the nodes before it"
     version, help = lifting_version(reason), "Change what the message names." if len(graph.nodes) == 1 else None
-    if limit:
-        reason, version, help = limit.reason, limit.needs, "Use such a GPU."
-    message = f"cuDNN {versions()['cuDNN']} refuses {what} on {target.name}: {reason}"
     help = f"cuDNN {version} lifts this limit." if version else help
+    if limit:
+        reason, version, help = limit.reason, limit.needs, limit.help
+    message = f"cuDNN {versions()['cuDNN']} refuses {what} on {target.name}: {reason}"
     error = Refused([backends.CUDNN_REFUSES.at(culprit, ("tag",) if culprit else ("nodes",), message, help)])
     error.reason, error.needs, error.is_explained = reason, version, bool(limit)
     suits_cublas = all(node.op.is_contraction or node.op.is_elementwise for node in graph.nodes)

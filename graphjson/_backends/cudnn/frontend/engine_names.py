@@ -16,6 +16,11 @@ _KNOB = re.compile(r"[_ ,{]+(?:k([0-9]{1,9})|(?:CUDNN_KNOB_TYPE_)?([A-Z][A-Z_]*)
 _ENGINE = re.compile(r"eng([0-9]{1,9})(?:\{?\})?")
 
 
+def is_python_engine(name: str) -> bool:
+    """Returns whether a plan's name, such as `sdpa_bwd_sm90[TILE_M=128]`, is of one of the frontend's own engines."""
+    return bool(re.fullmatch(r"(?!eng\d|backend_heuristics)[a-z][a-z0-9]*(_[a-z0-9]+)+(\[[\w=, .-]*\])?", name))
+
+
 class EngineName(NamedTuple):
     number: int
     #: The value of each knob that the name sets, by the knob's number.
@@ -33,6 +38,13 @@ class EngineName(NamedTuple):
             knobs[_KNOBS.index(name) if name else int(number)] = int(value)
         return cls(int(match[1]), dict(sorted(knobs.items())))
 
+    @staticmethod
+    def settings(candidate: str) -> tuple[int, dict[str, int]]:
+        """Returns the number and the known knobs of a name that cuDNN gave. A newer one may have more knobs."""
+        knobs = ((int(number), int(value)) for number, _, value in _KNOB.findall(candidate) if number)
+        match = _ENGINE.match(candidate)
+        return int(match[1]) if match else -1, {_KNOBS[knob]: value for knob, value in knobs if knob < len(_KNOBS)}
+
     def __str__(self) -> str:
         return "_".join([f"eng{self.number}", *(f"k{knob}={value}" for knob, value in self.knobs.items())])
 
@@ -43,3 +55,11 @@ class EngineName(NamedTuple):
     def admits(self, name: str) -> bool:
         """Returns whether a candidate is this engine, with the knobs that this name sets."""
         return set(str(self).split("_")) <= set(name.split("_"))
+
+
+def is_same_plan(recorded: str, engines: list[str]) -> bool:
+    """Returns whether these plans are the one that a log or a capture names."""
+    try:
+        return len(engines) == 1 and EngineName.parse(recorded).admits(engines[0])
+    except ValueError:
+        return False

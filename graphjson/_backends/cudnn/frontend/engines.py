@@ -26,6 +26,8 @@ class Built:
 
     lowered: Any
     engine: str
+    #: A phrase for each known bug for whose sake an engine that cuDNN preferred was not taken.
+    passed_over: tuple[str, ...] = ()
 
     @property
     def workspace_size(self) -> int:

@@ -30,6 +30,14 @@ class Execution(NamedTuple):
         handle = self.arguments.get("handle")
         return int(self.pygraph._resolve_stream(self.pygraph._handle if handle is None else handle, device) or 0)
 
+    def plan_name(self) -> str | None:
+        """Names the plan that the call launches: one of cuDNN's engines, or one of the frontend's Python engines."""
+        pygraph, index = self.pygraph, self.arguments.get("index")
+        if index is None and not pygraph._is_built:
+            return None  # the call builds it
+        index = pygraph._plan_index if index is None else index
+        return str(pygraph.get_plan_name_at_index(index)) if index < pygraph.get_execution_plan_count() else None
+
     @property
     def overrides_shapes(self) -> bool:
         return bool(self.arguments.get("override_uids") or self.arguments.get("kwargs", {}).get("override_uids"))
@@ -65,8 +73,9 @@ def intercepting(observer: Observer) -> Iterator[None]:
         def wrapper(pygraph: Any, *arguments: Any, **keywords: Any) -> Any:
             after = None
             with contextlib.suppress(TypeError):  # the method itself reports a wrong call
-                named = signature.bind(pygraph, *arguments, **keywords).arguments
-                after = observer.executing(Execution(pygraph, named)) if is_open else None
+                call = signature.bind(pygraph, *arguments, **keywords)
+                call.apply_defaults()
+                after = observer.executing(Execution(pygraph, call.arguments)) if is_open else None
             result = method(pygraph, *arguments, **keywords)
             if after:
                 after()

@@ -72,11 +72,15 @@ def _complete_loaded_cudnn() -> ctypes.CDLL | None:
     return ctypes.CDLL(str(folder / _CUDNN))
 
 
-def _mapped_folders(prefix: str) -> set[Path]:
-    """Returns the folders from which this process has loaded libraries with this prefix."""
+def mapped_files(*prefixes: str) -> set[Path]:
+    """Returns the libraries that this process has loaded, whose names start with one of the prefixes."""
     maps = Path("/proc/self/maps")
     paths = (Path(line.split(maxsplit=5)[-1]) for line in maps.read_text().splitlines()) if maps.exists() else ()
-    return {path.parent for path in paths if path.name.startswith(prefix)}
+    return {path for path in paths if path.name.startswith(prefixes) and path.exists()}
+
+
+def _mapped_folders(prefix: str) -> set[Path]:
+    return {path.parent for path in mapped_files(prefix)}
 
 
 def _cudnns_on_path() -> set[Path]:

@@ -76,7 +76,8 @@ class Builder:
             io_data_type=_data_type(context.io_data_type),
             intermediate_data_type=_data_type(context.intermediate_data_type),
             compute_data_type=_data_type(context.compute_data_type),
-            sm_count=context.sm_count,
+            # The Python layer's engines decline the -1 by which a document says "all".
+            **({"sm_count": context.sm_count} if context.sm_count > 0 else {}),
             is_dynamic_shape_enabled=context.is_dynamic_shape_enabled,
             is_override_shape_enabled=context.is_override_shape_enabled,
         )

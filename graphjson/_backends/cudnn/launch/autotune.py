@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
+from graphjson._backends.cudnn.compiler.engine_choice import candidates_with_bans
 from graphjson._backends.cudnn.compiler.program import CudnnStep, Program
 from graphjson._backends.cudnn.frontend.engines import Built, Refusal, ask, build
 from graphjson._backends.cudnn.frontend.libraries import CudaError
@@ -48,9 +50,12 @@ def tune(program: Program, target: Target, trials: Trials, log: Callable[[str], 
         heading = f"tuning plan {number} of {len(subgraphs)}"
         baseline = trials.seconds(program)
         log(f"{heading}: first choice {first.engine}: {baseline * 1e6:.1f} µs")
-        count = min(first.lowered.get_execution_plan_count(), MOST_CANDIDATES)
-        timed: list[tuple[float, Built]] = []
-        for index in range(count):
+        candidates = list(islice(candidates_with_bans(first.lowered, graph.nodes, target.stack), MOST_CANDIDATES))
+        count, timed = len(candidates), list[tuple[float, Built]]()
+        for index, (engine, ban) in enumerate(candidates):
+            if ban:
+                log(f"{heading}: candidate {index + 1} of {count} {engine} is passed over, because {ban}")
+                continue
             outcome = "does not run"
             with _skipping_failure(trials, f"candidate {index + 1}"):
                 plan = build(ask(graph, target), index)

@@ -8,22 +8,24 @@ from typing import Any
 from graphjson._backends.cudnn.codegen.views import copying
 from graphjson._backends.cudnn.compiler.describe import describe
 from graphjson._backends.cudnn.compiler.identity import Identity, identify
-from graphjson._backends.cudnn.compiler.program import Program
+from graphjson._backends.cudnn.compiler.program import CudnnStep, Program
+from graphjson._backends.cudnn.frontend.engine_names import is_same_plan
 from graphjson._backends.cudnn.launch.arguments import CallLayout, HostScalars, is_raw
 from graphjson._backends.cudnn.launch.autotune import Trials, tune
 from graphjson._backends.cudnn.launch.buffers import Buffers
 from graphjson._backends.cudnn.launch.device import Device, is_capturing, open_device
 from graphjson._backends.cudnn.launch.dlpack import ArrayView, GpuArray, borrow
 from graphjson._backends.cudnn.launch.executable import Executable, unload_retired
-from graphjson._backends.cudnn.launch.memory import hold, reclaim
+from graphjson._backends.cudnn.launch.memory import reclaim
 from graphjson._backends.cudnn.launch.streams import Stream, StreamSource, current_stream, library_of, stream_handle
 from graphjson._backends.cudnn.storage.cache import Cache
-from graphjson._backends.cudnn.storage.programs import obtain
+from graphjson._backends.cudnn.storage.programs import from_plan_file, obtain
 from graphjson._backends.interface import CallerArrays, Options, Session, array_error, gpu_of, warn
 from graphjson._ir import Graph, Node, Tensor, element_count, type_of
 from graphjson._ir.strides import axis_order, packed, span
 from graphjson._runtime.binding import bind
 from graphjson._runtime.rounding import Arrays
+from graphjson._serde.provenance import recorded_engine
 from graphjson._values.random_inputs import random_inputs
 
 
@@ -37,10 +39,10 @@ def start(graph: Graph, options: Options) -> "CudnnSession":
             return tune(program, device.target, Trials(untuned, buffers, inputs), options.log)
 
     with open_device(options.device) as device:
+        cache = Cache.of_user() if options.cache else None
         if options.plan_file:
-            program = options.plan_file.load(identity, device.target)
+            program = from_plan_file(options.plan_file, identity, device.target, cache)
         else:
-            cache = Cache.of_user() if options.cache else None
             program = obtain(
                 identity, device.target, cache, options.split, tuned if options.tune else None, options.engine
             )
@@ -68,7 +70,15 @@ class CudnnSession(Session):
 
     def departures(self) -> list[str]:
         why = self.program.why_split
-        return [f"graphjson rewrote the graph, because {why}"] if why else []
+        rewritten = [f"rewrote the graph, because {why}"] if why else []
+        departures = [f"graphjson {change}" for change in (*rewritten, *self.program.changes)]
+        engines = [step.plan.engine for step in self.program.steps if isinstance(step, CudnnStep)]
+        if (recorded := recorded_engine(self.graph)) and not is_same_plan(recorded, engines):
+            departures.append(f"the program that the graph came from used the plan {recorded}")
+        return departures
+
+    def known_bugs(self) -> list[str]:
+        return self.program.known_bugs()
 
     def prepare(
         self, on_host: Arrays, borrowed: Mapping[Tensor, ArrayView], stream: Stream | None = None, poison: bool = False
@@ -100,8 +110,6 @@ class CudnnSession(Session):
                 buffers.mark_captured()
             elif must_wait:
                 device.wait_for(buffers.stream)
-            elif stream is not None:
-                hold(device, buffers.staging.borrowed, buffers.stream)
             return {tensor: caller.result(tensor, buffers) for tensor in self.graph.outputs}, buffers.staging.known
 
     def bind(self, inputs: CallerArrays, outputs: CallerArrays, stream: object) -> Callable[[], None] | None:

@@ -7,14 +7,28 @@ from base64 import b64decode, b64encode
 from dataclasses import dataclass
 from typing import Any
 
+from graphjson._api import loads
+from graphjson._backends.cudnn.compiler.engine_choice import bugs_with
 from graphjson._backends.cudnn.compiler.identity import Identity
-from graphjson._backends.cudnn.compiler.program import CudnnStep, KernelStep, Place, Program, RaggedScratch, Step
+from graphjson._backends.cudnn.compiler.program import (
+    AS_WRITTEN,
+    CudnnStep,
+    KernelStep,
+    Place,
+    Program,
+    RaggedScratch,
+    Step,
+)
 from graphjson._backends.cudnn.frontend.engines import Built, Refusal, restore
 from graphjson._backends.cudnn.frontend.libraries import versions
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics.rules import backends
+from graphjson._ir import Graph
 from graphjson._runtime.errors import RunError
 from graphjson._serde.file_kinds import PLAN_FILE, file_kind
+from graphjson._serde.writer import serialize
+from graphjson._verify.known_bugs import Match
+from graphjson._verify.known_bugs.record import RECORDED
 from graphjson._version import __version__
 
 FORMAT = "graphjson-plan"
@@ -35,7 +49,9 @@ def encode(program: Program, identity: Identity, target: Target) -> bytes:
         code = _serialized(step.plan) if isinstance(step, CudnnStep) else step.cubin
         shared = {"nodes": step.nodes, "why": step.why, "code": positions.setdefault(code, len(positions))}
         if isinstance(step, CudnnStep):
-            return shared | {"engine": step.plan.engine, "operands": list(step.operands.items())}
+            # A later release holds the subgraph against the bugs that it knows.
+            graph = step.graph and serialize(step.graph)
+            return shared | {"engine": step.plan.engine, "operands": list(step.operands.items()), "graph": graph}
         return shared | {"entry": step.entry, "grid": step.grid, "block": step.block, "operands": step.operands}
 
     content = {
@@ -49,6 +65,7 @@ def encode(program: Program, identity: Identity, target: Target) -> bytes:
         "constants": [constant.hex() for constant in program.constants],
         "ragged": program.ragged,
         "is_tuned": program.is_tuned,
+        "changes": program.changes,
         "code": [b64encode(code).decode() for code in positions],
     }
     return gzip.compress(json.dumps(content).encode(), compresslevel=1, mtime=0)
@@ -107,6 +124,7 @@ class PlanFile:
             for number, step in enumerate(content["steps"], 1):
                 runs_on = f"cuDNN engine {step['engine']}" if "engine" in step else "generated kernel"
                 lines.append(f"  {number}. {runs_on}: {_counted(step['nodes'], 'node')} ({step['why']})")
+            lines += [f"  graphjson {change}" for change in content.get("changes", ())]
         except (LookupError, TypeError):
             raise _mismatch(f"{self.name} is damaged") from None
         return lines
@@ -114,7 +132,7 @@ class PlanFile:
     def load(self, identity: Identity, target: Target) -> Program:
         self._require(stamp(identity, target))
         try:
-            return self._program(target)
+            return self._program(identity, target)
         except Refusal as refusal:
             raise _mismatch(f"{self.name} holds a plan that cuDNN does not load: {refusal}") from None
         except (LookupError, TypeError, ValueError):
@@ -125,7 +143,7 @@ class PlanFile:
             if self.content.get(key) != value:
                 raise _mismatch(f"{self.name} was compiled for {key} {self.content.get(key)}, but here it is {value}")
 
-    def _program(self, target: Target) -> Program:
+    def _program(self, identity: Identity, target: Target) -> Program:
         content = self.content
         code = [b64decode(text) for text in content["code"]]
         plans: dict[int, Built] = {}
@@ -136,7 +154,7 @@ class PlanFile:
                 if position not in plans:
                     plans[position] = restore(code[position], entry["engine"], target)
                 by_uid = {uid: Place(*place) for uid, place in entry["operands"]}
-                steps.append(CudnnStep(nodes, why, plans[position], by_uid))
+                steps.append(CudnnStep(nodes, why, plans[position], by_uid, *_held_to_table(entry, identity, target)))
             else:
                 launch = entry["entry"], tuple(entry["grid"]), tuple(entry["block"])
                 places = tuple(Place(*place) for place in entry["operands"])
@@ -148,7 +166,18 @@ class PlanFile:
             tuple(map(bytes.fromhex, content["constants"])),
             tuple(RaggedScratch(*scratch) for scratch in content["ragged"]),
             content["is_tuned"],
+            tuple(content.get("changes", ())),
         )
+
+
+def _held_to_table(step: dict[str, Any], identity: Identity, target: Target) -> tuple[Graph | None, tuple[Match, ...]]:
+    """Returns a step's subgraph, and the bugs that its plan is known today to meet."""
+    graph = loads(json.dumps(step["graph"])) if step.get("graph") else None
+    nodes = graph.nodes if graph else [identity.nodes[position] for position in step["nodes"]]
+    # With no subgraph, the document's nodes stand in. They may show a recorded bug, which every release has cured.
+    is_cured = graph is None and not step["why"].startswith(AS_WRITTEN)
+    bugs = bugs_with(step["engine"], nodes, target.stack)
+    return graph, tuple(bug for bug in bugs if not (is_cured and bug.entry.source == RECORDED))
 
 
 def _counted(items: list[object], noun: str) -> str:

@@ -3,10 +3,12 @@
 import contextlib
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from graphjson._backends.cudnn.compiler.identity import Identity
-from graphjson._backends.cudnn.compiler.program import Program
+from graphjson._backends.cudnn.compiler.program import AS_WRITTEN, CudnnStep, Program
+from graphjson._backends.cudnn.frontend.installation import installation
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._backends.cudnn.storage.cache import Cache, own_source
 from graphjson._backends.cudnn.storage.plan_file import PlanFile, encode, stamp
@@ -47,7 +49,19 @@ def obtain(
     return program
 
 
+def from_plan_file(file: PlanFile, identity: Identity, target: Target, cache: Cache | None) -> Program:
+    """Returns the file's program, or a new one if it holds a plan that has since become known to be wrong."""
+    program = file.load(identity, target)
+    for step in (s for s in program.steps if isinstance(s, CudnnStep) and not s.why.startswith(AS_WRITTEN)):
+        if ban := next((bug for bug in step.bugs if bug.entry.is_avoided), None):
+            sound = obtain(identity, target, cache)
+            change = f"compiled the graph again, because {file.name} holds the engine {step.plan.engine}, and {ban}"
+            return replace(sound, changes=(change, *sound.changes))
+    return program
+
+
 def _key(identity: Identity, target: Target, may_split: bool) -> str:
     # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
     implementations = [node.op.implementation for node in identity.nodes if isinstance(node.op, ForwardAttention)]
-    return repr((__version__, own_source(), stamp(identity, target), target.provenance, may_split, implementations))
+    compiled_with = __version__, own_source(), installation(), target.provenance
+    return repr((compiled_with, stamp(identity, target), may_split, implementations))

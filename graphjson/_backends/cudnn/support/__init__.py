@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphjson._api import document_of
+from graphjson._backends.cudnn.compiler.engine_choice import bugs_with
 from graphjson._backends.cudnn.frontend.targets import read_profile
 from graphjson._backends.cudnn.support.probe import ask_cudnn
 from graphjson._backends.cudnn.support.releases import OLDEST_ASKED, Release, find_release
@@ -13,7 +14,7 @@ from graphjson._builder.graph import Graph
 from graphjson._ir import graph as _graph
 from graphjson._support.files import StrPath
 from graphjson._verify import Checked, check, unknown_parts
-from graphjson._verify.known_bugs import Stack, dotted, explain_refusal, matches, parse_version, stack_of
+from graphjson._verify.known_bugs import Stack, dotted, explain_refusal, parse_version, stack_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Verdict:
         reason: Why the graph does not build as it is written, or why graphjson would not run one that does.
         needs_cudnn: The first version that lifts the limit, where that is known.
         known_bugs: The known bugs that the graph meets there. A plan that builds may still compute wrongly.
+        python_engine: Where cuDNN's own engines refuse the graph, one of cudnn-frontend's Python engines that claims
+            it. A program that uses `cudnn.pygraph` then runs the graph all the same.
     """
 
     __module__ = "graphjson"
@@ -44,6 +47,7 @@ class Verdict:
     reason: str = ""
     needs_cudnn: str | None = None
     known_bugs: tuple[str, ...] = ()
+    python_engine: str | None = None
 
 
 def support(
@@ -100,9 +104,10 @@ def verdicts(documents: Mapping[str, Checked], targets: Sequence[str], cudnn: Se
         answer, bugs = obstacles[name] or columns[version][name][position], []
         if graph := graphs.get(name):
             stack = stack_of(graph)._replace(cudnn=parse_version(version), sm=sms[target])
-            bugs = [str(match) for match in matches(graph.nodes, stack) if match.entry.effect]
+            engine = answer.engine if answer.status == "builds" else None
+            bugs = list(map(str, bugs_with(engine, graph.nodes, stack)))
         facts = answer.status, answer.engine, answer.workspace, answer.reason, answer.needs
-        return Verdict(name, target, version, *facts, tuple(dict.fromkeys(bugs)))
+        return Verdict(name, target, version, *facts, tuple(dict.fromkeys(bugs)), answer.python_engine)
 
     return [verdict(name, *target, version) for name in documents for target in enumerate(sms) for version in columns]
 

@@ -12,6 +12,7 @@ from graphjson._verify import Checked, unknown_parts
 from graphjson._verify.known_bugs import Version, dotted, parse_version, stack_of
 
 _ANSWERED = (None, backends.CUDNN_REFUSES.code, backends.COMPILED_BUT_NOT_RUN.code)
+_LASTING_LIMITS = attention.NEEDS_OTHER_GPU, attention.BEYOND_CUDNN
 
 
 def add_answers(documents: Sequence[Checked], targets: Sequence[str], cudnn: str | None) -> list[Version | None]:
@@ -39,7 +40,7 @@ def _add(checked: Checked, answers: list[tuple[int, Answer]], answering: Version
     for sm, answer in answers:
         for finding in analysis.known_bugs(version, sm):
             is_limit = finding.rule is attention.NEEDS_NEWER_CUDNN
-            if answer.code not in _ANSWERED or not (is_limit or finding.rule is attention.NEEDS_OTHER_GPU):
+            if answer.code not in _ANSWERED or not (is_limit or finding.rule in _LASTING_LIMITS):
                 known.append(finding)
             elif is_limit and version != answering:
                 # Only the table can speak for a version that cannot be asked, so its warning stays.

@@ -46,10 +46,12 @@ def _grouped(verdicts: Iterable[Verdict], key: Callable[[Verdict], Key]) -> dict
 def _rows(verdicts: Sequence[Verdict]) -> list[list[str]]:
     versions = dict.fromkeys(f"cuDNN {verdict.cudnn}" for verdict in verdicts)
     by_target = _grouped(verdicts, lambda verdict: verdict.target)
-    cells = (
-        [target, *(v.verdict + ", known bug" * bool(v.known_bugs) for v in row)] for target, row in by_target.items()
-    )
+    cells = ([target, *(_cell(verdict) for verdict in row)] for target, row in by_target.items())
     return [["GPU", *versions], *cells]
+
+
+def _cell(verdict: Verdict) -> str:
+    return verdict.verdict + ", known bug" * bool(verdict.known_bugs) + ", Python engine" * bool(verdict.python_engine)
 
 
 def _where(some: Sequence[Verdict], verdicts: Sequence[Verdict]) -> str:

@@ -5,8 +5,9 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from graphjson._api import loads
+from graphjson._backends.cudnn.compiler.engine_choice import build_first_sound, why_avoided
 from graphjson._backends.cudnn.compiler.subgraphs import extract
-from graphjson._backends.cudnn.frontend.engines import Refusal, ask, build
+from graphjson._backends.cudnn.frontend.engines import Refusal, ask
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._builder.graph import Graph
 from graphjson._diagnostics import GraphError, abridged, listing
@@ -28,7 +29,6 @@ from graphjson._ir.strides import axis_order, channels_last, packed, row_major, 
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 from graphjson._ops.attention import BackwardAttention
 from graphjson._verify import resolve
-from graphjson._verify.known_bugs import matches
 
 #: A support query takes milliseconds, and a build a second or more.
 _MOST_QUERIES, _MOST_BUILDS, _MOST_NODES = 64, 6, 32
@@ -51,11 +51,11 @@ def smallest_change(document: str, culprit: int, target: Target) -> str | None:
         try:
             change.apply(copy := loads(document))
             changed = resolve(copy)
-            if builds == _MOST_BUILDS or any(match.entry.is_avoided for match in matches(changed.nodes, target.stack)):
+            if builds == _MOST_BUILDS or why_avoided(changed.nodes, target.stack):
                 continue
             lowered = ask(extract(changed.nodes, changed.context, as_written=True).graph, target)
             builds += 1
-            build(lowered)
+            build_first_sound(lowered, changed.nodes, target.stack)
         except (GraphError, Refusal):
             continue
         return change.sentence or f"it builds with {change.text}"

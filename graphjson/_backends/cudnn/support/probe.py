@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphjson._backends.cudnn.frontend.libraries import REINSTALL, InstallationError
 from graphjson._backends.cudnn.frontend.targets import read_profile
@@ -55,8 +55,7 @@ def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], folder: Path | No
     cache, threads = Cache.of_user("verdicts"), ThreadPoolExecutor(len(workers))
 
     def key(question: tuple[str, str]) -> str:
-        settings = sorted((name, value) for name, value in os.environ.items() if name.startswith("CUDNN_"))
-        return repr((own_source(), libraries, settings, profiles[question[1]], question[0]))
+        return repr((own_source(), libraries, profiles[question[1]], question[0]))
 
     def examine(question: tuple[str, str]) -> Answer:
         worker = idle.get()
@@ -104,8 +103,8 @@ def _workers(questions: int, folder: Path | None) -> list[Worker]:
     return [Worker(_PATIENCE_SECONDS, min(_WORKER_BYTES, memory), environment) for _ in range(count)]
 
 
-def _load(worker: Worker, folder: Path | None) -> dict[str, str]:
-    """Returns the libraries' versions, once it is sure that the right cuDNN will answer."""
+def _load(worker: Worker, folder: Path | None) -> dict[str, Any]:
+    """Describes the installation, once it is sure that the right cuDNN will answer."""
     try:
         libraries, loaded = worker.call(calls.describe_libraries)
     except InstallationError as error:
@@ -140,10 +139,22 @@ def _examine(document: str, target: str, worker: Worker) -> tuple[Answer, bool]:
         rule, reason = backends.CUDNN_CRASHES, f"the process in which cuDNN compiled the graph {crash}"
         answer, is_final = Answer("unknown", reason=reason, code=rule.code, message=reason, help=rule.help), False
     try:
-        run = worker.call(calls.as_run, document, target, answer.status == "builds")
+        run = worker.call(calls.as_run, document, target, answer.engine)
     except Crash as crash:
         run, is_final = Answer("unknown", reason=f"the process that compiled it {crash}"), False
+    if answer.code in (backends.CUDNN_REFUSES.code, backends.CUDNN_CRASHES.code):
+        answer = _with_python_engine(answer, document, target, worker)
     return _combined(answer, run), is_final
+
+
+def _with_python_engine(answer: Answer, document: str, target: str, worker: Worker) -> Answer:
+    with contextlib.suppress(Crash):
+        if name := worker.call(calls.python_engine, document, target):
+            claim = f"cudnn.pygraph would still take it, with the frontend's Python engine {name}"
+            return replace(
+                answer, python_engine=name, reason=f"{answer.reason}; {claim}", help=f"{answer.help} {claim}."
+            )
+    return answer
 
 
 def _with_nearby(answer: Answer, document: str, target: str, worker: Worker) -> Answer:
