@@ -35,7 +35,7 @@ _QUOTED_START = re.compile(rf'\{{(?:\s|\\[nrt])*+\\"{_FIRST_KEYS}\\"(?:[^"\\]|\\
 _BEFORE_FIRST_VALUE = re.compile(r'\{(?:\s*|"[\w$]*"?)')
 _ANY_START = re.compile(r'\{\s*"')
 _NEW_DOCUMENT = re.compile(r'\{"(?:context":\{|cudnnVersion":)')
-_MESSAGE = re.compile(r"\[cudnn_frontend\] |! CuDNN \(")
+_MESSAGE = re.compile(r'\[cudnn_frontend\] |! CuDNN \(|\{\\"engineId')
 _GRAPH_WORDS = re.compile(r'"(?:(?:compute|intermediate|io)_data_type|cudnn_frontend_version|cudnnVersion|is_virtual)"')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 #: The letters are those of true, false and null, which a wrapped line may split.
