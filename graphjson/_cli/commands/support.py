@@ -16,6 +16,7 @@ from graphjson._backends.cudnn.support.matrix import as_markdown, as_text, escap
 from graphjson._cli import UsageError, counted, remark
 from graphjson._cli.paths import Batch, add_paths
 from graphjson._diagnostics import printable
+from graphjson._serde.json_text import UnreadableText, decode
 from graphjson._verify import check
 
 
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--baseline",
         metavar="FILE",
-        help="list what changed since this JSON result, and fail only if a verdict is worse",
+        help="list what changed since this JSON result, and fail if a verdict is worse, gone or has a new known bug",
     )
 
 
@@ -54,9 +55,13 @@ def main(arguments: argparse.Namespace) -> int:
     outcome = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses))) or "no verdicts"
     failed = not all(checked.is_valid for checked in documents.values())
     if baseline is not None:
-        changed = changes(baseline, found)
+        changed = changes(baseline, found, Path(arguments.baseline).parent)
         worse = sum(change.is_worse for change in changed)
-        outcome, failed = f"{outcome}; {counted(len(changed), 'change')}, {worse} for the worse", bool(worse)
+        outcome = f"{outcome}; {counted(len(changed), 'change')}, {worse} for the worse"
+        is_unmatched = sum(change.before is None for change in changed) == len(found)
+        if is_unmatched:
+            outcome += f"; nothing was compared, since {arguments.baseline} has none of these documents on these GPUs"
+        failed = failed or is_unmatched or bool(worse)
         _print_changes([str(change) for change in changed], arguments.format)
     sys.stdout.flush()
     return batch.finish(outcome, failed=failed)
@@ -64,7 +69,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _read_baseline(path: str) -> list[Verdict]:
     try:
-        return TypeAdapter(list[Verdict]).validate_json(Path(path).read_bytes())
+        return TypeAdapter(list[Verdict]).validate_json(decode(Path(path).read_bytes()))
+    except UnreadableText as error:
+        raise UsageError(f"{path}: {error.finding.message}. {error.finding.help}") from None
     except ValidationError as invalid:
         error = invalid.errors()[0]
         where = "".join(f"/{step}" for step in error["loc"])
