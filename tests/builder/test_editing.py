@@ -35,7 +35,7 @@ def test_infer_fills_in_the_same_tensors_and_undoes_a_build():
     g.infer()
 
     assert (k.data_type, k.stride) == ("HALF", load("sdpa_backward_ragged")["k"].stride)
-    assert "Attn_scale" not in g.nodes[0] and graphjson.validate(g) == []
+    assert "Attn_scale" not in g.nodes[0] and [found.code for found in graphjson.validate(g)] == ["GJ507"]
     assert g.fingerprint() == fingerprint == CASES["sdpa_backward_ragged"]().fingerprint() != load("sdpa").fingerprint()
 
 

@@ -9,6 +9,7 @@ from graphjson._ops.attention import Sdpa
 from graphjson._ops.matmul import Matmul
 from graphjson._ops.reduction import Reduction
 from graphjson._verify import resolve
+from graphjson._verify.known_bugs import Stack
 from tests.codegen.graphs import Sketch, one_node, real, tensor, virtual
 from tests.cudnn.graphs import attention_with_loose_operands, half, layer_norm, layers, product, with_epilogue
 from tests.cudnn.support import RUNS_WHOLE, WRONG_WHOLE
@@ -40,7 +41,7 @@ def test_only_the_cases_of_the_sweep_that_were_right_are_allowlisted():
 
 def test_of_the_graphs_that_ran_only_the_wrong_ones_are_kept_out():
     """The recording of nested offsets is right only because its outer offsets are the identity."""
-    assert [name for name in RUNS_WHOLE if why_not_allowlisted(resolved(name))] == WRONG_WHOLE
+    assert [name for name in RUNS_WHOLE if why_not_allowlisted(resolved(name), Stack((9, 19, 0), 90))] == WRONG_WHOLE
 
 
 def test_the_warning_points_at_the_operand_and_names_the_versions():

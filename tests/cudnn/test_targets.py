@@ -69,7 +69,7 @@ def test_a_plan_for_a_written_profile_is_refused_by_name_on_another_card():
 @pytest.mark.parametrize("card", ["t4", "a100", "h100", "b200", "rtx5090"])
 def test_cudnn_refuses_whatever_a_confirmed_limit_says_it_does(card):
     target = load_target(card)
-    limited = [g for g in map(resolved, MANIFEST) if explain_refusal(g.nodes, target.stack, only_confirmed=True)]
+    limited = [g for g in map(resolved, MANIFEST) if explain_refusal(g.nodes, target.stack, was_refused=True)]
     assert limited or card == "b200"
     for graph in limited:
         with pytest.raises(Refusal):

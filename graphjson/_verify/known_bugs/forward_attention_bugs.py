@@ -198,7 +198,8 @@ OTHERS = (
         ForwardAttention, "UNIFIED attention has dropout and Stats",
         lambda f: f.is_unified and f.op.dropout_probability is not None and STATS in f.ports, _SURFACE,
         "can draw another mask than backward attention does, which gives wrong gradients,", "implementation",
-        since=(9, 22), fixed=(9, 28), gpus=SM10X, way_round="Use COMPOSITE.", is_of_implementation=True, is_guarded=True,
+        since=(9, 22), fixed=(9, 28), gpus=SM10X, way_round="Use COMPOSITE.", is_of_implementation=True,
+        is_guarded=True,
     ),
     KnownBug(
         (SdpaMxfp8, SdpaMxfp8Backward), "attention is MXFP8", lambda _: True, f"{TRANSFORMER_ENGINE}/pull/3173",
