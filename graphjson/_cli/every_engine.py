@@ -1,20 +1,22 @@
 """graphjson run --check --engine all"""
 
+from collections.abc import Callable
+
 from graphjson._backends.cudnn.compiler.pinning import candidates
 from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.cudnn.launch.device import open_device
 from graphjson._backends.cudnn.launch.session import start
 from graphjson._backends.interface import Options
-from graphjson._checking import result_of
+from graphjson._checking import CheckResult
 from graphjson._cli import CLEAN, FINDINGS, counted, remark
 from graphjson._diagnostics import printable
 from graphjson._ir import Graph
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.rounding import Arrays
-from graphjson._values.comparison import check_outputs, poisoned
+from graphjson._values.comparison import poisoned
 
 
-def check_every_engine(graph: Graph, inputs: Arrays, *, sample: bool) -> int:
+def check_every_engine(graph: Graph, inputs: Arrays, judge: Callable[[Arrays], CheckResult]) -> int:
     """Prints a verdict for each engine that cuDNN offers. One that does not build is no failure, unless none does."""
     with open_device() as device:
         engines = candidates(graph, device.target)
@@ -23,7 +25,7 @@ def check_every_engine(graph: Graph, inputs: Arrays, *, sample: bool) -> int:
     for engine in engines:
         try:
             with start(graph, Options(engine=engine)) as session:
-                outputs = session.run(given, poison=True)
+                outputs, bugs = session.run(given, poison=True), session.known_bugs()
         except RunError as error:
             print(printable(f"{engine}: does not build: {error.findings[0].message}"), flush=True)
             continue
@@ -36,9 +38,15 @@ def check_every_engine(graph: Graph, inputs: Arrays, *, sample: bool) -> int:
             print(printable(f"{engine}: FAILED to launch: {error}"), flush=True)
             verdicts.append(False)
             continue
-        result = result_of(check_outputs(graph, inputs, outputs, sample=sample), [])
+        result = judge(outputs)
         verdicts.append(result.matches)
         details = [] if result.matches else str(result).split("\n")
-        print(f"{engine}: {'matches' if result.matches else 'MISMATCH'}", *details, sep="\n  ", flush=True)
+        print(
+            f"{engine}: {'matches' if result.matches else result.status.upper()}",
+            *details,
+            *bugs,
+            sep="\n  ",
+            flush=True,
+        )
     print(f"{sum(verdicts)} of the {counted(len(verdicts), 'engine')} that built gave the right outputs")
     return CLEAN if verdicts and all(verdicts) else FINDINGS

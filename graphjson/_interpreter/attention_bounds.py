@@ -54,6 +54,16 @@ class _Model:
         least = smallest(data_type) * (self.problem.x[f"Descale_{name}"].item() if self.problem.is_scaled else 1)
         return np.asarray(np.maximum(max(epsilon(data_type), _TF32) * magnitude, np.minimum(magnitude, least)) ** 2)
 
+    def flushed(self, ds: Array, operand: Array) -> Array | float:
+        """Returns the error of ds @ operand from the elements of dS that become 0 in HALF, with or without the scale.
+
+        Many of them have one sign, so their errors add up as they are, and not in quadrature.
+        """
+        if type_of(self.problem.node[DO]) != "HALF":
+            return 0.0
+        limits = (smallest("HALF") / 2 * factor for factor in (1, abs(self.problem.scale)))
+        return np.asarray(np.maximum(*((np.where(np.abs(ds) <= limit, ds, 0) @ operand) ** 2 for limit in limits)))
+
     def of_scores(self, tile: Tile, scores: Array) -> Array:
         problem, query, key = self.problem, self.values(Q, tile), self.values(K, tile)
         variance = ((self.step * query) ** 2 + self.inherited(Q, tile)) @ (key**2).T
@@ -100,9 +110,14 @@ def _backward(model: _Model, problem: Problem, tile: Tile) -> Values:
     scale = problem.scale
     of_ds, ds = of_ds * scale**2 + model.rounding(ds * scale, "dP", DO), ds * scale
     if tile.for_queries:  # the error of D is the same for all of a row's keys
-        shares[DQ] = of_ds @ key**2 + of_d * (scale * p @ key) ** 2 + model.through(ds, K, tile)
+        shares[DQ] = (
+            of_ds @ key**2 + of_d * (scale * p @ key) ** 2 + model.through(ds, K, tile) + model.flushed(ds, key)
+        )
     if tile.for_keys:
         p = p * dropout
         shares[DK] = of_ds.T @ query**2 + model.through(ds.T, Q, tile)
+        # A key's sum runs over several tiles and heads, whose squares are added.
+        parts = problem.length(Q, tile.sequence) / max(len(query), 1) * problem.sizes.heads / problem.node[K].dim[1]
+        shares[DK] += parts * model.flushed(ds.T, query)
         shares[DV] = (model.rounding(p, "S", Q) + p**2 * of_scores).T @ gradient**2 + model.through(p.T, DO, tile)
     return shares

@@ -25,6 +25,7 @@ from graphjson._ir import (
     tensors_of,
     type_of,
 )
+from graphjson._ir.dtypes import BITS
 from graphjson._ir.ports import INDEX_ROLES
 from graphjson._ops.attention import Attention
 from graphjson._ops.convolution import ConvDgrad, ConvWgrad
@@ -34,6 +35,8 @@ from graphjson._ops.pointwise import IN_0, OUT_0, Pointwise
 from graphjson._runtime.rounding import Array, epsilon, generator, is_floating, is_whole, store, widen
 
 _FLOAT, _TF32 = 2.0**-23, 2.0**-10
+#: Hopper keeps about 14 bits of an FP8 sum, to which it adds 32 terms at a time.
+_FP8_SUM = 2.0**-13 / 32
 _TRIALS = 4
 _AT_ONCE = 2**16
 
@@ -64,15 +67,23 @@ def bound(graph: Graph, node: Node, x: Values, errors: Values) -> Values:
     return {} if op.draws_random_numbers() else _by_trial(node, x, errors, lambda values: compute(op, node, values))
 
 
-def with_rounding(graph: Graph, node: Node, tensor: Tensor, values: Array, own: Array | None) -> Array | None:
-    """Adds the rounding of a result that other nodes read. A kernel may hold it in the graph's 16-bit type instead."""
-    if not is_floating(type_of(tensor)) or node.op.is_data_movement or not Uses(graph.nodes).readers(tensor):
+def operand_type(node: Node) -> DataType | None:
+    """Returns the narrowest floating type among the factors of a contraction."""
+    factors = (type_of(tensor) for port, tensor in connected(node, Role.DATA, Role.WEIGHT) if port in node.inputs)
+    return max(filter(is_floating, factors), key=epsilon, default=None)
+
+
+def with_rounding(node: Node, tensor: Tensor, values: Array, own: Array | None, uses: Uses) -> Array | None:
+    """Adds the rounding of a result that other nodes read. Tensor cores take both factors in one 16-bit type."""
+    if not is_floating(type_of(tensor)) or not (readers := uses.readers(tensor)):
+        return own
+    products = (reader for reader in readers if reader.op.is_contraction and not reader.op.is_attention)
+    steps = [epsilon(each) for each in map(operand_type, products) if each and BITS[each] == 16]
+    step = max([_FLOAT, epsilon(type_of(tensor)), *steps])
+    if node.op.is_data_movement and step <= max(_FLOAT, epsilon(type_of(tensor))):
         return own
     total = np.zeros(values.shape, np.float32) if own is None else np.array(own)
-    step, is_exact = (
-        max(epsilon(type_of(tensor)), _working_epsilon(graph)),
-        own is None and epsilon(type_of(tensor)) <= _FLOAT,
-    )
+    is_exact = own is None and epsilon(type_of(tensor)) <= _FLOAT
     flat, errors = values.reshape(-1), total.reshape(-1)
     for start in range(0, flat.size, _AT_ONCE):
         block, error = widen(flat[start : start + _AT_ONCE]), errors[start : start + _AT_ONCE]
@@ -99,7 +110,10 @@ def _accumulation(graph: Graph, node: Node) -> float:
         return epsilon("HALF") * sqrt(terms)
     has_floats = any(t.data_type == "FLOAT" and element_count(t) > 1 for t in node.inputs.values())
     # Tensor cores truncate, and so the error of a FLOAT accumulator may grow with each term.
-    return max(min(_FLOAT * terms, epsilon("BFLOAT16")), sqrt(2) * _TF32 if has_floats else 0, _partial_sums(node))
+    truncation = min(_FLOAT * terms, epsilon("BFLOAT16"))
+    if BITS[operand_type(node) or "FLOAT"] <= 8:
+        truncation = min(_FP8_SUM * terms, 4 * epsilon("BFLOAT16"))
+    return max(truncation, sqrt(2) * _TF32 if has_floats else 0, _partial_sums(node))
 
 
 def _partial_sums(node: Node) -> float:

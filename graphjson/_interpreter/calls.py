@@ -8,7 +8,7 @@ import numpy as np
 from graphjson._interpreter.bounds import bound, with_rounding
 from graphjson._interpreter.kernels import KERNELS, ROWS, Values
 from graphjson._interpreter.rows import Selection, block_of, blocks, is_sampled, row_ports
-from graphjson._ir import DataType, Graph, Node, Tensor, type_of
+from graphjson._ir import DataType, Graph, Node, Tensor, Uses, type_of
 from graphjson._ir.dtypes import INTEGERS
 from graphjson._ir.op import Computing
 from graphjson._ops.layout import packed_view
@@ -22,7 +22,13 @@ _COMPUTE_TYPES = INTEGERS | {"HALF", "BFLOAT16", "DOUBLE"}
 
 
 def run_node(
-    graph: Graph, node: Node, live: Arrays, random: Arrays, selection: Selection | None, bounds: Arrays | None
+    graph: Graph,
+    uses: Uses,
+    node: Node,
+    live: Arrays,
+    random: Arrays,
+    selection: Selection | None,
+    bounds: Arrays | None,
 ) -> None:
     """Adds the node's results to `live`, and their error bounds to `bounds` if that is given."""
     if view := packed_view(node):  # it needs the offsets, which kernels never see
@@ -49,7 +55,7 @@ def run_node(
             live[tensor] = host_form(tensor, results[port], live)
         if bounds is not None and port in results:
             own = host_form(tensor, found[port], live, _bound_type(tensor)) if port in found else None
-            if (total := with_rounding(graph, node, tensor, live[tensor], own)) is not None:
+            if (total := with_rounding(node, tensor, live[tensor], own, uses)) is not None:
                 bounds[tensor] = total
 
 

@@ -116,7 +116,7 @@ def evaluate_rows(
             _require_memory([node], live, {}, with_bounds)  # its offsets may not have been known before
         try:
             with np.errstate(all="ignore"):
-                run_node(graph, node, live, random, selections.get(node), bounds if with_bounds else None)
+                run_node(graph, uses, node, live, random, selections.get(node), bounds if with_bounds else None)
         except MemoryError:
             raise RunError([refused(node, "tag", "it in the memory that is free")]) from None
         if watch:

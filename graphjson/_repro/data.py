@@ -9,18 +9,23 @@ from graphjson._interpreter import refusals, with_derived
 from graphjson._interpreter.executor import evaluate_rows
 from graphjson._ir import Dims, Graph, Tensor, Uses, type_of
 from graphjson._ir.dtypes import ARRAY_TYPES, BITS
+from graphjson._ops.attention.ports import RNG_DUMP
 from graphjson._runtime.binding import keys_of
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.ragged import strided, token_stride
 from graphjson._runtime.rounding import Array, Arrays, numpy_type, widen
 from graphjson._runtime.storage import memory_size, to_memory
-from graphjson._values.comparison import poisoned, random_outputs, tolerance
-from graphjson._values.comparison.criterion import segment_limits
+from graphjson._values.comparison import poisoned, random_outputs
+from graphjson._values.comparison.criterion import judge, matters, segment_limits
 from graphjson._values.comparison.output import Output
+from graphjson._values.comparison.power import MOST_BLIND
+from graphjson._values.comparison.tolerance import tolerances
 from graphjson._values.undefined import defined
 
 #: The types that PyTorch can compare and safetensors can store. Any other is kept as bytes.
 _TORCH_TYPES = ("HALF", "BFLOAT16", "FLOAT", "DOUBLE", "FP8_E4M3", "FP8_E5M2", "INT8", "UINT8", "INT32", "INT64")
+#: A slack that excuses every finite value, and that FLOAT holds.
+_ANY_NUMBER = 3e38
 
 
 class Buffer(NamedTuple):
@@ -33,7 +38,7 @@ class Buffer(NamedTuple):
     size: int
     shape: Dims = ()
     stride: Dims = ()
-    #: The reason why it is not compared, if it is not.
+    #: The reason why it cannot pass, if it cannot. With a shape it is still compared, since it may be found wrong.
     skipped: str = ""
 
 
@@ -53,28 +58,47 @@ def lay_out(graph: Graph, inputs: Arrays) -> Data:
         is_typed = type_of(tensor) in _TORCH_TYPES
         arrays[f"input/{keys[tensor]}"] = memory.view(numpy_type(type_of(tensor))) if is_typed else memory
     reasons = {t: "PyTorch cannot read its type or layout" for t in graph.outputs if not _is_plain(t)}
-    reasons |= dict.fromkeys(random_outputs(graph), "a random stream decides it")
+    masks_drawn = (node.outputs.get(RNG_DUMP) for node in graph.nodes)  # a kernel need not write all of it
+    reasons |= dict.fromkeys(filter(None, masks_drawn), "it holds cuDNN's random numbers")
     if refusals(graph):
         reasons = dict.fromkeys(graph.outputs, "the reference cannot compute it")
+    random = set(random_outputs(graph))
     compared = [tensor for tensor in graph.outputs if tensor not in reasons]
     found = evaluate_rows(graph, inputs, dict.fromkeys(compared), with_bounds=True)
-    masks, uses, outputs = defined(graph, inputs), Uses(graph.nodes), []
+    masks, uses, shares, outputs = defined(graph, inputs), Uses(graph.nodes), tolerances(graph), []
     for tensor in graph.outputs:
         size = memory_size(graph, tensor, known)
         if tensor in reasons:
             outputs.append(Buffer(keys[tensor], tensor.uid, "uint8", size, skipped=reasons[tensor]))
             continue
-        output, size = Output(tensor, uses, known, None, tolerance(graph)), size * 8 // BITS[type_of(tensor)]
+        output, size = Output(tensor, uses, known, {}, shares[tensor]), size * 8 // BITS[type_of(tensor)]
         shape, stride = _view(output, size)
         sides = widen(found.values[tensor]), found.bounds.get(tensor, np.zeros(1)), masks.get(tensor, np.ones(1, bool))
         expected, bound, is_defined = (_viewed(tensor, side, size, shape, stride) for side in sides)
         expected = np.where(is_defined, expected, 0)
         slack, limit = segment_limits(expected, widen(bound), output.limit)
+        doubt = _doubt(output, expected, widen(bound), is_defined)
+        if tensor in random:
+            doubt, slack = "a random stream decides it, so it is checked only for NaN", np.full(shape, _ANY_NUMBER)
         wide = np.float64 if BITS[type_of(tensor)] > 16 else np.float32
         named = {"expected": expected, "slack": np.where(is_defined, slack, np.inf), "limit": limit}
         arrays |= {f"{name}/{keys[tensor]}": array.astype(wide) for name, array in named.items()}
-        outputs.append(Buffer(keys[tensor], tensor.uid, ARRAY_TYPES[type_of(tensor)], size, shape, stride))
+        outputs.append(Buffer(keys[tensor], tensor.uid, ARRAY_TYPES[type_of(tensor)], size, shape, stride, doubt))
     return Data(arrays, outputs, {tensor: found.values[tensor] for tensor in compared})
+
+
+def _doubt(output: Output, expected: Array, bound: Array, is_defined: Array) -> str:
+    """Returns why a result within the script's limits would prove too little, if it would."""
+    if not is_defined.any():
+        return "none of its elements is in use"
+    if not (is_defined & np.isfinite(expected)).any():
+        return "every element of the reference's is NaN or infinite"
+    with np.errstate(all="ignore"):
+        found = judge(expected, expected, bound, output.limit)
+    blind = found.is_blind[matters(found.size)]
+    if blind.size and blind.mean() > MOST_BLIND:
+        return f"the error bounds are so wide that a zeroed row would pass in {blind.mean():.0%} of the rows"
+    return ""
 
 
 def _is_plain(tensor: Tensor) -> bool:

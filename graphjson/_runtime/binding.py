@@ -73,6 +73,18 @@ def names_any(key: Key, tensors: Iterable[Tensor]) -> bool:
     return any(_written(key) in _aliases(tensor) for tensor in tensors)
 
 
+def keys_naming(keys: Iterable[K], tensors: Iterable[Tensor]) -> dict[K, Tensor]:
+    """Returns the keys that name any of the tensors, each with one that it names."""
+    index = {alias: tensor for tensor in tensors for alias in _aliases(tensor)}
+    return {key: index[_written(key)] for key in keys if _written(key) in index}
+
+
+def without_outputs(graph: Graph, given: Mapping[K, ArrayLike]) -> dict[K, ArrayLike]:
+    """Leaves out the arrays of outputs, so that one dump serves as the inputs of every command."""
+    outputs = keys_naming(given, graph.outputs).keys() - keys_naming(given, inputs_of(graph)).keys()
+    return {key: array for key, array in given.items() if key not in outputs}
+
+
 def _aliases(tensor: Tensor) -> set[Key | None]:
     return {tensor.name or None, str(tensor.uid), tensor.uid}
 

@@ -13,13 +13,14 @@ from graphjson._interpreter import with_derived
 from graphjson._ir import Graph, Node, Role, Tensor, connected, label, title, type_of
 from graphjson._ir.dtypes import BITS
 from graphjson._ops import Opaque
+from graphjson._ops.attention.ports import BIAS
 from graphjson._ops.matmul import MoeGroupedMatmul
-from graphjson._runtime.binding import bind_partly, names_any
+from graphjson._runtime.binding import bind_partly, keys_naming, without_outputs
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.groups import destinations, groups_of, index_limits, override_limits
 from graphjson._runtime.host_arrays import as_numpy
 from graphjson._runtime.ragged import is_placed, packing, ragged_tensors
-from graphjson._runtime.rounding import Array, Arrays, numpy_type
+from graphjson._runtime.rounding import Array, Arrays, compact, numpy_type
 from graphjson._runtime.sides import Side, attentions
 from graphjson._values.non_finite import check_finite
 from graphjson._values.offset_checks import at, check_offsets, check_workspaces, disorder
@@ -33,7 +34,7 @@ def check_inputs(graph: Graph, given: Mapping[str, ArrayLike]) -> list[Finding]:
     """Checks the keys, shapes, types and values of the arrays in a tensor file."""
     if any(isinstance(node.op, Opaque) for node in graph.nodes):
         return unknown_parts(graph)  # the shapes after such a node may be unknown too
-    arrays, findings = bind_partly(graph, given)
+    arrays, findings = bind_partly(graph, without_outputs(graph, given))
     return findings + review_inputs(graph, arrays, given)
 
 
@@ -50,10 +51,26 @@ def review_inputs(
     release = re.match(r"(\d{1,9})\.(\d{1,9})", graph._envelope.cudnn_backend_version)
     if not is_launched and release and tuple(map(int, release.groups())) >= _NO_KEYS_FIXED:
         findings = [finding for finding in findings if finding.rule is not values.NO_KEYS]
+    mistaken = dict(_masks_as_biases(graph, arrays))
+    keys = {tensor: key for key, tensor in keys_naming(given, arrays).items()}
     for tensor in arrays:
-        for key in (key for key in given if names_any(key, [tensor]) and not tensor.is_pass_by_value):
-            findings += _check_type(tensor, given[key])
-    return findings
+        if tensor in keys and not tensor.is_pass_by_value and tensor not in mistaken:
+            findings += _check_type(tensor, given[keys[tensor]])
+    return [*findings, *mistaken.values()]
+
+
+def _masks_as_biases(graph: Graph, arrays: Arrays) -> Iterator[tuple[Tensor, Finding]]:
+    for node in graph.nodes:
+        if node.op.is_attention and (bias := node.inputs.get(BIAS)) and bias in arrays and is_boolean(arrays[bias]):
+            problem = f"{label(bias)} holds only 0 and 1, which {title(node)} adds to its scores, so it masks nothing"
+            yield bias, values.MASK_AS_BIAS.at(bias, (), problem)
+
+
+def is_boolean(array: Array) -> bool:
+    """Returns whether the array holds both 0 and 1, and nothing else."""
+    distinct = compact(array)
+    ones = np.count_nonzero(distinct == 1) if distinct.flat[0] in (0, 1) else 0
+    return bool(0 < ones < distinct.size and ones == np.count_nonzero(distinct))
 
 
 def _check_type(tensor: Tensor, given: Any) -> Iterator[Finding]:

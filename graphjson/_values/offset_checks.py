@@ -45,12 +45,13 @@ def check_offsets(graph: Graph, known: Arrays) -> Iterator[Finding]:
         if source not in absent and is_placed(tensor, known):
             places, buffer = packing(tensor, known), known.get(tensor)
             is_best_evidence = tensor not in offsets and (buffer is not None or source not in with_buffers)
+            scaling = _check_scaling(source, places, rows, ragged) if rows else None
             finding = (
                 _check_order(source, places)
                 or (_check_spacing(source, places, rows) if rows else None)
                 or (_check_unit(source, places, buffer) if not rows and is_best_evidence else None)
-                or _check_buffer_size(source, places, buffer, tensor in offsets)
-                or (_check_scaling(source, places, rows, ragged) if rows else None)
+                or _check_buffer_size(source, places, buffer, tensor in offsets, scaling)
+                or scaling
                 or (_check_alignment(source, places) if tensor in attended else None)
             )
         if finding:
@@ -130,7 +131,9 @@ def _in_tokens(source: Tensor, places: Packing) -> Finding:
     return at(values.OFFSETS_IN_TOKENS, source, problem, f"Give {_shown(wanted)}, or set the multiplier to {stride}.")
 
 
-def _check_buffer_size(source: Tensor, places: Packing, buffer: Array | None, holds_offsets: bool) -> Finding | None:
+def _check_buffer_size(
+    source: Tensor, places: Packing, buffer: Array | None, holds_offsets: bool, cause: Finding | None = None
+) -> Finding | None:
     tensor = places.tensor
     # The last token needs no padding after it: K's buffer may be a view into a packed QKV.
     needed = places.size - max(0, token_stride(tensor) - sequence_span(tensor, 1))
@@ -139,7 +142,9 @@ def _check_buffer_size(source: Tensor, places: Packing, buffer: Array | None, ho
     if buffer is None or buffer.size >= needed:
         return None
     problem = f"the offsets reach {needed} elements into {label(tensor)}, but its buffer has {buffer.size}"
-    return at(values.OFFSETS_PAST_BUFFER, source, problem)
+    if cause:
+        problem += "; " + cause.message.removeprefix(f"{label(source)}: ")
+    return at(values.OFFSETS_PAST_BUFFER, source, problem, cause.help if cause else None)
 
 
 def _check_alignment(source: Tensor, places: Packing) -> Finding | None:

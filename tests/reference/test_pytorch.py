@@ -53,7 +53,25 @@ def test_attention(torch, data_type, case):
 
     graphjson.compare(forward, {"o": o, "stats": stats}, inputs=inputs).assert_matches()
     graphjson.compare(backward, gradients | {"o": o, "stats": stats}, inputs=inputs).assert_matches()
-    graphjson.compare(backward, gradients, inputs=inputs, sample=True).assert_matches()
+    # Without the kernel's own O, its rounding is unknown, and may be all that there is to a row of dQ.
+    is_fragile = data_type == "BFLOAT16" and case in ("huge logits", "keys and values with a common mean")
+    status = graphjson.compare(backward, gradients, inputs=inputs, sample=True).status
+    assert status == ("inconclusive" if is_fragile else "matches")
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("data_type", "rate", "causal"), [("BFLOAT16", 0.1, True), ("HALF", 0.5, False)])
+def test_attention_with_dropout(torch, data_type, rate, causal, seed):
+    torch.manual_seed(seed)
+    dim = (2, 2, 128, 64)
+    q, k, v, do = (normal(torch, data_type, *dim).requires_grad_() for _ in range(4))
+    o = torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=causal)
+    o.backward(do)
+    dump = {"q": q, "k": k, "v": v, "o": o, "do": do, "dq": q.grad, "dk": k.grad, "dv": v.grad, "seed": 0, "offset": 0}
+
+    for backward in (False, True):
+        graph = workloads.attention(dim, data_type, backward=backward, rate=rate, use_causal_mask=causal)
+        graphjson.compare(graph, dump).assert_matches()
 
 
 @SIXTEEN_BITS

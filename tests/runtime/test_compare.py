@@ -10,7 +10,7 @@ from graphjson._interpreter import execute
 from graphjson._ir import Node, Tensor
 from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.binding import bind
-from graphjson._values.comparison import check_outputs, compare, poisoned, random_outputs, reached_by_padding
+from graphjson._values.comparison import check_outputs, compare, poisoned, reached_by_padding
 from graphjson._values.non_finite import trace
 from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
@@ -118,20 +118,6 @@ def test_rows_that_no_expert_takes_are_undefined():
     for last, matches in ((4, True), (5, False)):
         outputs[graph.outputs[0]][0, :last] = np.nan
         assert check_outputs(graph, inputs, outputs)[0].matches is matches
-
-
-def test_without_rng_dump_only_the_statistics_are_compared():
-    graph = resolved("sdpa_dropout_philox")
-    del graph.nodes[0].outputs["RNG_DUMP"]
-    inputs = random_inputs(graph, {})
-
-    comparisons = check_outputs(graph, inputs, execute(graph, inputs))
-
-    assert [held.name for held in random_outputs(graph)] == ["o"]
-    assert {found.tensor.name: str(found)[:35] for found in comparisons} == {
-        "o": "not compared: cuDNN's random stream",
-        "stats": "error 0.0e+00, tolerance 2e-03",
-    }
 
 
 @pytest.mark.parametrize(("x", "words"), [(-4, '"root" is the first node to make NaN'), (4, "the GPU's kernels did")])

@@ -112,7 +112,6 @@ def test_inputs_are_named_by_name_or_uid():
     ("keys", "code", "words"),
     [
         (["querry"], "GJ602", 'Did you mean "query"'),
-        (["out"], "GJ602", "is not an input"),
         (["same"], "GJ603", "could be"),
         (["query", "1"], "GJ603", "given twice"),
     ],

@@ -6,12 +6,15 @@ import graphjson
 
 
 def attention(
-    dim, data_type="BFLOAT16", *, kv_heads=None, backward=False, ragged=False, padded=False, scale=1, **options
+    dim, data_type="BFLOAT16", *, kv_heads=None, backward=False, ragged=False, padded=False, scale=1, rate=0, **options
 ):
     """`scale` multiplies the usual one. The padded and ragged forms take "lengths" and "key_lengths"."""
     batch, heads, length, width = dim
     graph, layout = graphjson.Graph(io_data_type=data_type), {}
     options["attn_scale"] = scale / width**0.5
+    if rate:
+        options |= {name: graph.tensor([1, 1, 1, 1], name, data_type="INT64") for name in ("seed", "offset")}
+        options["dropout_probability"] = rate
     if ragged or padded:
         options["seq_len_q"] = graph.tensor([batch], "lengths", data_type="INT32")
         options["seq_len_kv"] = graph.tensor([batch], "key_lengths", data_type="INT32")

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 from graphjson._checking import result_of
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
@@ -22,8 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("expected", metavar="EXPECTED", nargs="?", help="outputs to use in place of the reference's")
     parser.add_argument("--inputs", metavar="FILE", help="the inputs, all of which the reference needs")
     add_sample(parser)
+    add_judging(parser)
     parser.add_argument("--format", choices=["text", "json"], default="text")
     parser.add_argument("--plot", metavar="FILE", help="draw the error by head and token, as PNG; needs matplotlib")
+
+
+def add_judging(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--only", nargs="+", action="extend", metavar="NAME", help="judge these outputs alone; otherwise all must pass"
+    )
+    parser.add_argument(
+        "--trust-inputs",
+        action="store_true",
+        help="do not hold a backward node's O, Stats or saved statistics to the forward pass",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -33,12 +46,16 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("--plot needs matplotlib; install it with `pip install 'graphjson[plot]'`")
     with runnable(arguments.document, has_values=True) as (graph, checked):
         dumps = {path: Dump(path, read_tensors(path)) for path in dict.fromkeys(paths) if path is not None}
+        if arguments.expected is not None and Path(arguments.got).samefile(arguments.expected):
+            dumps[arguments.expected] = Dump(arguments.expected, dumps[arguments.got].arrays)
         comparisons, findings, remarks = compare_dumps(
             graph,
             dumps[arguments.got],
             dumps.get(arguments.expected),
             dumps.get(arguments.inputs),
             sample=arguments.sample,
+            only=arguments.only,
+            trust_inputs=arguments.trust_inputs,
         )
     write_text(checked.place(findings), sys.stderr, checked.document.text)
     for line in remarks:
@@ -56,10 +73,12 @@ def main(arguments: argparse.Namespace) -> int:
 def _as_json(found: Comparison) -> dict[str, object]:
     return {
         "name": found.name,
-        "matches": None if found.skipped else found.matches,
+        "status": found.status,
+        "matches": None if found.reason else found.matches,
         "regions": found.regions,
         "descriptions": found.descriptions,
         "error": found.error if math.isfinite(found.error) and not found.skipped else None,
         "tolerance": found.tolerance,
-        "details": [found.skipped] if found.skipped else found.details,
+        "details": [*filter(None, [found.reason]), *found.details],
+        "hint": found.hint,
     }

@@ -1,7 +1,9 @@
 """graphjson run"""
 
 import argparse
+import shlex
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -13,18 +15,19 @@ from graphjson._backends.plan import Backend, select_provider
 from graphjson._backends.reference import ReferenceProvider
 from graphjson._checking import check_run
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
+from graphjson._cli.commands.compare import add_judging
 from graphjson._cli.execution import add_document, add_engine, add_no_split, add_sample, add_tune, print_table, runnable
 from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
 from graphjson._interpreter import with_derived
 from graphjson._ir import Graph, Tensor, type_of
-from graphjson._runtime.binding import bind, inputs_of, keys_of
+from graphjson._runtime.binding import bind, inputs_of, keys_of, without_outputs
 from graphjson._runtime.capacity import elements, host_bytes, require_memory
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.rounding import Array, Arrays, numpy_type, widen
 from graphjson._runtime.tensor_files import memory_to_write, read_tensors, write_tensors
 from graphjson._values.comparison import poisoned, random_outputs
-from graphjson._values.dumps import named
+from graphjson._values.dumps import named, select_outputs
 from graphjson._values.index_checks import review_inputs
 from graphjson._values.non_finite import Tracer, trace
 from graphjson._values.random_inputs import random_inputs
@@ -43,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the random inputs (default: 0)")
     parser.add_argument("--check", action="store_true", help="compare cuDNN with the reference; exit 1 if they differ")
     add_sample(parser)
+    add_judging(parser)
     add_no_split(parser)
     add_tune(parser)
     parser.add_argument("--plan", metavar="FILE", help="use the plans that `graphjson compile` built")
@@ -61,8 +65,8 @@ def main(arguments: argparse.Namespace) -> int:
     ):
         raise UsageError("--output and --save-inputs name the same file")
     with runnable(arguments.document, has_values=arguments.inputs is not None) as (graph, checked):
-        arrays = read_tensors(arguments.inputs) if arguments.inputs is not None else {}
-        given, tracer = bind(graph, arrays), Tracer(graph)
+        arrays = without_outputs(graph, read_tensors(arguments.inputs)) if arguments.inputs is not None else {}
+        given, tracer, wanted = bind(graph, arrays), Tracer(graph), select_outputs(graph, arguments.only)
         options = _options(graph, arguments)._replace(watch=tracer)
         provider = select_provider(backend)
         provider.require_support(graph)
@@ -81,17 +85,20 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.output is not None and graph.outputs:
             _require_memory_to_write(graph, inputs, arguments.output)
 
+        untrusted = () if arguments.trust_inputs else given
+        judge = partial(check_run, graph, inputs, sample=arguments.sample, only=wanted, untrusted=untrusted)
         if arguments.engine == "all":
             from graphjson._cli.every_engine import check_every_engine
 
-            return check_every_engine(graph, inputs, sample=arguments.sample)
+            return check_every_engine(graph, inputs, lambda outputs: judge(outputs, None))
         status = CLEAN
         with provider.start(graph, options) as session:
             remark(*session.report())
             outputs = session.run(poisoned(graph, inputs) if arguments.check else inputs, poison=arguments.check)
             _present(graph, outputs, arguments.output)
             if arguments.check:
-                result = check_run(graph, inputs, outputs, partial(session.run, poison=True), sample=arguments.sample)
+                result = judge(outputs, partial(session.run, poison=True))
+                result = replace(result, departures=tuple(session.departures()), _as_written=_as_written(arguments))
                 print(f"\n{result}", flush=True)
                 status = CLEAN if result else FINDINGS
         for line in trace(graph, inputs, outputs, tracer if is_reference else None):
@@ -108,8 +115,9 @@ def _backend(arguments: argparse.Namespace) -> str:
         raise UsageError(f"--{flags[0]} needs cuDNN, so it does not go with --backend reference")
     if arguments.plan and (arguments.no_split or arguments.tune):
         raise UsageError("--plan runs the plans as they were compiled, so it does not go with --no-split or --tune")
-    if arguments.sample and not arguments.check:
-        raise UsageError("--sample says how to check, so it needs --check")
+    for name in ("sample", "only", "trust_inputs"):
+        if getattr(arguments, name) and not arguments.check:
+            raise UsageError(f"--{name.replace('_', '-')} says how to check, so it needs --check")
     if arguments.engine and (arguments.plan or arguments.tune):
         raise UsageError("--engine chooses the engine, so it does not go with --plan or --tune")
     if arguments.engine == "all" and (not arguments.check or arguments.output):
@@ -117,6 +125,16 @@ def _backend(arguments: argparse.Namespace) -> str:
     if arguments.seed < 0:
         raise UsageError("--seed must not be negative")
     return "cudnn" if flags else str(arguments.backend)
+
+
+def _as_written(arguments: argparse.Namespace) -> str:
+    """Returns the command that makes the same check of cuDNN itself."""
+    words = ["graphjson", "run", arguments.document, "--check", "--no-split"]
+    for name in ("inputs", "seed", "sample", "trust_inputs", "only"):
+        if value := getattr(arguments, name):
+            values = [] if value is True else value if isinstance(value, list) else [str(value)]
+            words += [f"--{name.replace('_', '-')}", *values]
+    return shlex.join(words)
 
 
 def _options(graph: Graph, arguments: argparse.Namespace) -> Options:

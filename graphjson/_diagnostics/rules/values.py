@@ -171,6 +171,14 @@ PADDING_NOT_FINITE = Rule(
     "no effect on the reference, but some kernels multiply such rows by 0, and so spread NaN.",
     "Fill the padding with zeros.",
 )
+MASK_AS_BIAS = Rule(
+    "GJ625",
+    "mask-as-bias",
+    "warning",
+    "Attention's Bias holds only 0 and 1, as a boolean mask does. Bias is added to the scores, so these values mask "
+    "nothing.",
+    "Give 0 where a key is seen and -inf where it is masked, as `torch.where(mask, 0.0, -torch.inf)` does.",
+)
 NO_REFERENCE = Rule(
     "GJ630",
     "no-reference",

@@ -4,97 +4,119 @@ The first pass holds each row to the tolerance. Only for the rows that miss it d
 its error bounds, which excuse sums that cancel and large logits. That gives the same verdict for less work.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from math import sqrt
-from typing import Any
 
 import numpy as np
 
-from graphjson._diagnostics import abridged
 from graphjson._interpreter import refusals, with_derived
-from graphjson._interpreter.executor import evaluate_rows
-from graphjson._interpreter.rows import Mask, is_empty
-from graphjson._ir import Graph, Node, Role, Tensor, Uses, connected
-from graphjson._ops.attention.ports import MAX, STATS, SUM_EXP
+from graphjson._interpreter.executor import evaluate, evaluate_rows
+from graphjson._ir import Graph, Node, Tensor, Uses
+from graphjson._ops.attention import Attention
 from graphjson._runtime.binding import inputs_of, keys_of
 from graphjson._runtime.errors import refuse
-from graphjson._runtime.rounding import Array, Arrays, widen
-from graphjson._support.progress import progress
-from graphjson._values.comparison.criterion import SEGMENT, UNVERIFIED, Scores, blocks, tolerance
+from graphjson._runtime.rounding import Array, Arrays, all_finite, widen
+from graphjson._values.comparison.amax import wrong_amaxes
+from graphjson._values.comparison.confusions import hint_for
+from graphjson._values.comparison.criterion import ANY_NUMBER, blocks
+from graphjson._values.comparison.draws import judge_draws, random_numbers, random_tensors
+from graphjson._values.comparison.dropout import is_linear, judge_dropout
 from graphjson._values.comparison.output import SAMPLE_STRIDE, Output, any_in_row, count
-from graphjson._values.comparison.patterns import axis_names, describe, shown
-from graphjson._values.comparison.regions import Box, across_sequences, beside_failures, boxes_of
-from graphjson._values.comparison.verdict import Comparison, verdict
+from graphjson._values.comparison.power import doubt, survey
+from graphjson._values.comparison.regions import beside_failures
+from graphjson._values.comparison.tolerance import tolerances
+from graphjson._values.comparison.verdict import Comparison, Status, verdict
 from graphjson._values.undefined import defined_rows, poisoned, poisoned_padding
 
 __all__ = [
-    "SEGMENT",
-    "UNVERIFIED",
-    "Box",
     "Comparison",
-    "abridged",
-    "across_sequences",
-    "axis_names",
-    "boxes_of",
+    "Status",
     "check_outputs",
     "compare",
-    "describe",
+    "doubted",
     "has_bounds",
-    "is_empty",
     "poisoned",
-    "progress",
     "random_outputs",
     "reached_by_padding",
-    "shown",
-    "tolerance",
 ]
 
 #: With more failing rows than this, a sample of them shows whether the bounds are worth computing for all.
 _MANY_ROWS = 2**14
 
 
-def check_outputs(graph: Graph, inputs: Arrays, got: Arrays, *, sample: bool = False) -> list[Comparison]:
-    """Compares outputs with the reference's. The reference reuses any random numbers that are among them."""
+def check_outputs(
+    graph: Graph, inputs: Arrays, got: Arrays, *, sample: bool = False, only: Collection[Tensor] | None = None
+) -> list[Comparison]:
+    """Judges outputs by the reference, which reuses any random numbers among them, even those that `only` omits."""
     refuse(refusals(graph))
-    reused = _reused(graph, got)
-    skipped = dict.fromkeys(random_outputs(graph, reused), "cuDNN's random stream decides it, and no output holds that")
-    skipped |= dict.fromkeys(reused, "it holds cuDNN's random numbers, which the reference took over")
-    outputs, masks = _outputs(graph, inputs, [tensor for tensor in got if tensor not in skipped])
+    keys, reused = keys_of(graph), _reused(graph, got)
+    wanted = [tensor for tensor in graph.outputs if tensor in got and (only is None or tensor in only)]
+    outputs, masks = _outputs(graph, inputs, [tensor for tensor in wanted if tensor not in reused])
+    random, found, spoilt = random_tensors(graph, reused), dict[Tensor, Comparison](), dict[Node, str]()
+    for node in graph.nodes:
+        if (dump := random_numbers(node)) and dump in reused:
+            found[dump] = judge_draws(graph, node, inputs, keys[dump], got[dump])
+            if found[dump].regions:
+                spoilt[node] = f"it follows from the random numbers in {keys[dump]}, which are wrong"
+        elif node.op.is_attention and node.op.draws_random_numbers() and random.isdisjoint(node.inputs.values()):
+            linear = {output: keys[output.tensor] for output in outputs if is_linear(output, node)}
+            found |= {each.tensor: each for each in judge_dropout(graph, node, inputs, linear, got, sample=sample)}
+    for output in (output for output in outputs if output.tensor in random and output.tensor not in found):
+        found[output.tensor] = _scanned(graph, inputs, output, keys[output.tensor], got[output.tensor], masks)
+
+    outputs = [output for output in outputs if output.tensor not in found]
     first = evaluate_rows(graph, inputs, {o.tensor: o.sample() if sample else None for o in outputs}, reused)
     for output in outputs:
         tensor = output.tensor
-        _attach(output, got[tensor], np.require(first.values[tensor], requirements="W"), masks.get(tensor))
-        _measure(output, first.rows[tensor])
-    _excuse(graph, inputs, outputs, reused, adopt=sample)
+        output.attach(got[tensor], np.require(first.values[tensor], requirements="W"), masks.get(tensor))
+        output.measure(first.rows[tensor])
+    doubts = _excuse(graph, inputs, outputs, reused, adopt=sample)
     if sample:  # find the ends of each wrong run of rows, unless that would take longer than the sample did
         ends = {o: [any_in_row(np.logical_xor(*beside_failures(s.ratio))) for s in o.scores] for o in outputs}
         cheap = {o: rows for o, rows in ends.items() if count(rows) <= max(1024, count(o.compared()))}
         _with_bounds(graph, inputs, cheap, reused, adopt=True)
-    keys, found = keys_of(graph), {output.tensor: output for output in outputs}
-    return [
-        verdict(keys[tensor], found[tensor], first.rows[tensor])
-        if tensor in found
-        else Comparison(keys[tensor], tensor, skipped=skipped[tensor])
-        for tensor in graph.outputs
-        if tensor in got
-    ]
-
-
-def compare(graph: Graph, inputs: Arrays, got: Arrays, expected: Arrays) -> list[Comparison]:
-    """Compares the outputs that both sides have. Without all the inputs, a share of each output's size is its bound."""
-    outputs, masks = _outputs(graph, inputs, [t for t in graph.outputs if t in got and t in expected])
     for output in outputs:
-        _attach(output, got[output.tensor], expected[output.tensor], masks.get(output.tensor))
-        if has_bounds(graph, inputs):
-            _measure(output, None)
+        result = verdict(keys[output.tensor], output, first.rows[output.tensor], doubts[output])
+        found[output.tensor] = replace(result, hint=hint_for(graph, output, reused)) if result.regions else result
+    found |= {each.tensor: each for each in wrong_amaxes(outputs, found)}
+    spared = {*reused, *(set(wanted) - random_tensors(graph))}
+    return list(doubted(graph, [found[tensor] for tensor in wanted], spoilt, spare=spared))
+
+
+def compare(
+    graph: Graph, inputs: Arrays, got: Arrays, expected: Arrays, only: Collection[Tensor] | None = None
+) -> list[Comparison]:
+    """Compares the outputs that both sides have. Without all the inputs, a share of each output's size is its bound."""
+    shared = [t for t in graph.outputs if t in got and t in expected and (only is None or t in only)]
+    (outputs, masks), is_bounded, keys = _outputs(graph, inputs, shared), has_bounds(graph, inputs), keys_of(graph)
+    doubts = {}
+    for output in outputs:
+        output.attach(got[output.tensor], expected[output.tensor], masks.get(output.tensor))
+        if is_bounded:
+            output.measure(None)
         else:
-            floor = 0 if output.limit.is_logarithm else output.limit.tolerance * _typical_size(output) / 15
-            for scores in output.scores:
-                scores.measure(bound=float(floor), spread=0.5)
-    if has_bounds(graph, inputs):
-        _excuse(graph, inputs, outputs, _reused(graph, got), adopt=False)
-    keys = keys_of(graph)
-    return [verdict(keys[output.tensor], output, None) for output in outputs]
+            doubts[output] = _measure_unbounded(output)
+    if is_bounded:
+        doubts = _excuse(graph, inputs, outputs, _reused(graph, got), adopt=False)
+    return [verdict(keys[output.tensor], output, None, doubts[output]) for output in outputs]
+
+
+def doubted(
+    graph: Graph, comparisons: list[Comparison], reasons: Mapping[Node, str], spare: Collection[Tensor] = ()
+) -> Iterator[Comparison]:
+    """Takes the pass from each output that follows from one of these nodes, and tells a wrong one the reason too."""
+    spoilt: dict[Tensor, str] = {}
+    for node in graph.nodes if reasons else ():
+        if reason := reasons.get(node) or next((spoilt[t] for t in node.inputs.values() if t in spoilt), None):
+            spoilt |= dict.fromkeys(node.outputs.values(), reason)
+    for found in comparisons:
+        if found.tensor not in spoilt or found.tensor in spare or found.skipped:
+            yield found
+        elif found.regions:
+            yield replace(found, details=(*found.details, spoilt[found.tensor]))
+        else:
+            yield replace(found, inconclusive=spoilt[found.tensor])
 
 
 def has_bounds(graph: Graph, inputs: Arrays) -> bool:
@@ -110,33 +132,49 @@ def reached_by_padding(
     if not padded:
         return None
     again = run(poisoned(graph, inputs) | padded)
-    return [found.tensor for found in compare(graph, inputs, again, got) if not found.matches]
+    return [found.tensor for found in compare(graph, inputs, again, got) if found.regions]
 
 
 def _outputs(graph: Graph, inputs: Arrays, tensors: list[Tensor]) -> tuple[list[Output], Arrays]:
-    known, uses = with_derived(graph, inputs), Uses(graph.nodes)
+    known, uses, shares = with_derived(graph, inputs), Uses(graph.nodes), tolerances(graph)
     lengths, masks = defined_rows(graph, known)
-    return [Output(tensor, uses, known, lengths.get(tensor), tolerance(graph)) for tensor in tensors], masks
+    return [Output(tensor, uses, known, lengths, shares[tensor]) for tensor in tensors], masks
 
 
-def _attach(output: Output, got: Array, expected: Array, defined: Array | None) -> None:
-    pairs = list(zip(output.pieces(got), output.pieces(expected), strict=True))
-    masks = _pieces_or(None, output, defined)
-    output.scores = [Scores(*pair, mask, output.limit) for pair, mask in zip(pairs, masks, strict=True)]
+def _scanned(graph: Graph, inputs: Arrays, output: Output, name: str, got: Array, masks: Arrays) -> Comparison:
+    """Looks for NaN and infinity in an output whose values cannot be judged."""
+    if not all_finite(got):
+        output.attach(got, evaluate(graph, inputs, [output.tensor])[output.tensor], masks.get(output.tensor))
+        output.measure(None, ANY_NUMBER)
+        if count(output.failing()):
+            for scores in output.scores:
+                scores.bias[...] = np.nan
+            return verdict(name, output, None)
+    reason = "a random stream decides it, and no output holds the numbers; it was checked only for NaN and infinity"
+    return Comparison(name, output.tensor, skipped=reason)
 
 
-def _pieces_or(default: float | None, output: Output, array: Mask | None) -> list[Any]:
-    return [default] * len(output.lengths or [0]) if array is None else output.pieces(array)
+def _measure_unbounded(output: Output) -> str | None:
+    """Measures with a bound that is a share of the typical element. Returns why a pass is inconclusive, if it is."""
+    typical = 0.0 if output.limit.is_logarithm else output.limit.tolerance * _typical_size(output)
+    for scores in output.scores:
+        scores.measure(bound=typical / 15, spread=0.5)
+    node = output.root[0] if output.root else None
+    if not (node and isinstance(node.op, Attention) and node.op.is_backward and count(output.failing())):
+        return doubt(output, survey(output))
+    # The rounding of O moves every row of the gradients by about the same amount, however small the row is.
+    for scores in output.scores:
+        scores.measure(bound=20 * typical, spread=0.5)
+    return "only the inputs can tell these differences from rounding; give Q, K, V and dO"
 
 
-def _measure(output: Output, mask: Mask | None, bound: Array | None = None, values: Array | None = None) -> None:
-    pieces = _pieces_or(None, output, mask), _pieces_or(0.0, output, bound), _pieces_or(None, output, values)
-    for scores, *arguments in zip(output.scores, *pieces, strict=True):
-        scores.measure(*arguments)
+def _excuse(
+    graph: Graph, inputs: Arrays, outputs: list[Output], reused: Arrays, *, adopt: bool
+) -> dict[Output, str | None]:
+    """Measures the failing rows again with the reference's bounds, and returns why a pass would be inconclusive.
 
-
-def _excuse(graph: Graph, inputs: Arrays, outputs: list[Output], reused: Arrays, *, adopt: bool) -> None:
-    """Measures the failing rows again, with the reference's bounds. No bound excuses a NaN."""
+    No bound excuses a NaN.
+    """
     suspects = {}
     for output in outputs:
         is_exact = not output.limit.tolerance
@@ -150,6 +188,9 @@ def _excuse(graph: Graph, inputs: Arrays, outputs: list[Output], reused: Arrays,
         if 2 * count(list(map(np.logical_and, rows, output.failing()))) > count(rows):
             del suspects[output]
     _with_bounds(graph, inputs, suspects, reused, adopt=adopt)
+    surveyed = {output: [] if count(output.failing()) else survey(output) for output in outputs}
+    _with_bounds(graph, inputs, surveyed, reused, adopt=False)
+    return {output: doubt(output, rows) for output, rows in surveyed.items()}
 
 
 def _with_bounds(graph: Graph, inputs: Arrays, rows: dict[Output, list[Array]], reused: Arrays, *, adopt: bool) -> None:
@@ -157,7 +198,7 @@ def _with_bounds(graph: Graph, inputs: Arrays, rows: dict[Output, list[Array]], 
     if masks:
         found = evaluate_rows(graph, inputs, {o.tensor: mask for o, mask in masks.items()}, reused, with_bounds=True)
         for output, mask in masks.items():
-            _measure(output, mask, found.bounds.get(output.tensor), found.values[output.tensor] if adopt else None)
+            output.measure(mask, found.bounds.get(output.tensor, 0.0), found.values[output.tensor] if adopt else None)
 
 
 def _typical_size(output: Output) -> float:
@@ -173,21 +214,10 @@ def _typical_size(output: Output) -> float:
 
 
 def _reused(graph: Graph, got: Arrays) -> Arrays:
-    return {dump: got[dump] for node in graph.nodes if (dump := _random_numbers(node)) and dump in got}
+    return {dump: got[dump] for node in graph.nodes if (dump := random_numbers(node)) and dump in got}
 
 
-def _random_numbers(node: Node) -> Tensor | None:
-    """Returns the output that holds a node's random numbers, if it has one."""
-    return next((tensor for _, tensor in connected(node, Role.RANDOM)), None)
-
-
-def random_outputs(graph: Graph, reused: Arrays | None = None) -> list[Tensor]:
-    """Returns the outputs that depend on a random stream which the `reused` numbers do not replace."""
-    random: set[Tensor] = set()
-    for node in graph.nodes:
-        if not random.isdisjoint(node.inputs.values()):
-            random.update(node.outputs.values())
-        elif node.op.draws_random_numbers() and _random_numbers(node) not in (reused or ()):
-            # The softmax's statistics are taken before dropout.
-            random.update(tensor for port, tensor in node.outputs.items() if port not in (STATS, MAX, SUM_EXP))
+def random_outputs(graph: Graph) -> list[Tensor]:
+    """Returns the outputs that depend on a random stream."""
+    random = random_tensors(graph)
     return [tensor for tensor in graph.outputs if tensor in random]

@@ -7,11 +7,11 @@ segment.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphjson._ir import DataType, Dims, Graph, tensors_of, type_of
+from graphjson._ir import DataType, Dims
 from graphjson._ir.dtypes import BITS
 from graphjson._runtime.rounding import Array, all_finite, epsilon, is_floating, is_whole, smallest, widen
 from graphjson._runtime.tracking import tracked
@@ -20,20 +20,15 @@ SEGMENT = 128
 #: The ratio of a segment that holds NaN or infinity, and that the reference has not computed.
 UNVERIFIED = np.float32(1e38)
 
-_TOLERANCES = {"HALF": 2e-3, "BFLOAT16": 1e-2, "FP8_E4M3": 8e-2, "FP8_E5M2": 8e-2, "FP4_E2M1": 8e-2}
-_FLOAT, _TF32 = 1e-4, 1e-3
 #: A bound is about four standard deviations, and an output of 10^9 elements needs six.
-_BOUND_FACTOR = 1.5
+BOUND_FACTOR = 1.5
+#: A bound that excuses every finite value.
+ANY_NUMBER = 1e300
 _BLOCK = 2**16
+#: A row matters unless its norm is below this share of the root mean square of the rows of its matrix.
+_TINY = 0.1
 
 Index = tuple[slice, ...]
-
-
-def tolerance(graph: Graph) -> float:
-    """Returns the tolerance of floating outputs, which follows the narrowest type in the graph."""
-    tensors = [tensor for node in graph.nodes for tensor in tensors_of(node) if not tensor.is_pass_by_value]
-    least = _TF32 if any(node.op.is_contraction for node in graph.nodes) else _FLOAT
-    return max([least, *(_TOLERANCES.get(type_of(tensor), 0) for tensor in tensors)])
 
 
 @dataclass(frozen=True)
@@ -45,6 +40,11 @@ class Limit:
     tolerance: float
     #: Whether the output is a logarithm, whose absolute error is the relative error of what it stands for.
     is_logarithm: bool = False
+
+    @property
+    def share(self) -> float:
+        """The error that a row may have, in the unit of `Scores.error`."""
+        return self.tolerance / 8 if self.is_logarithm else self.tolerance
 
 
 def blocks(shape: Dims, size: int = _BLOCK) -> Iterator[Index]:
@@ -68,11 +68,15 @@ class Scores:
         shape = (*got.shape[:-1], -(-got.shape[-1] // SEGMENT))
         #: Each segment's error over its limit, or NaN if it has not been compared.
         self.ratio = np.full(shape, np.nan, np.float32)
-        #: The factor between the two, less 1, where the segment matches and stands well above its rounding errors.
+        #: The expected norm, and the whole error as a share of it. In a logarithm, each element counts as 1.
+        self.size, self.error = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+        #: The factor between the two, less 1, where the segment stands well above its type's rounding.
         self.bias = np.full(shape, np.nan, np.float32)
+        #: Whether the limit and the bounds are so wide that zeros would pass.
+        self.is_blind = np.zeros(shape, bool)
         #: The first and the last wrong element of each segment that fails.
         self.columns = np.zeros((*shape, 2), np.uint8)
-        self.nan_in_both = 0
+        self.nan_in_both, self.has_finite = 0, False
 
     def measure(
         self, chosen: Array | None = None, bound: Array | float = 0.0, values: Array | None = None, spread: float = 0
@@ -97,15 +101,23 @@ class Scores:
             if values is not None:
                 self.expected[index][rows] = values[index][rows]
             got, expected = widen(self.got[index][rows]), widen(self.expected[index][rows])
+            is_finite = None if self.has_finite else np.isfinite(expected)
             for mask in (self.defined, chosen):
                 if mask is not None and not (counts := mask[index][rows]).all():
                     got, expected = np.where(counts, got, 0), np.where(counts, expected, 0)
+                    is_finite = None if is_finite is None else is_finite & counts
+            self.has_finite = is_finite is None or bool(is_finite.any())
             excused = bound if isinstance(bound, float) else widen(bound[index][rows])
             with np.errstate(all="ignore"):
-                ratio, bias, columns, nans = _judge(got, expected, excused, self.limit, spread)
-            self.ratio[place][rows] = np.fmax(ratio, self.ratio[place][rows]) if is_first else ratio
-            self.bias[place][rows], self.columns[place][rows] = bias, columns
-            self.nan_in_both += nans if is_first else 0
+                found = judge(got, expected, excused, self.limit, spread)
+                self.size[place][rows], self.error[place][rows] = np.minimum(found.size, 1e38), found.error
+                self.bias[place][rows], self.is_blind[place][rows] = found.bias, found.is_blind
+            self.ratio[place][rows] = np.fmax(found.ratio, self.ratio[place][rows]) if is_first else found.ratio
+            self.columns[place][rows] = found.columns
+            self.nan_in_both += found.nans if is_first else 0
+
+    def matters(self) -> Array:
+        return matters(self.size)
 
     def _flag_non_finite(self, index: Index, place: Index, wanted: Array) -> None:
         special = ~np.isfinite(self.got[index]) & ~wanted & (True if self.defined is None else self.defined[index])
@@ -113,10 +125,27 @@ class Scores:
         self.ratio[place][flagged], self.columns[place][flagged] = UNVERIFIED, (0, SEGMENT - 1)
 
 
-def _judge(
-    got: Array, expected: Array, bound: Array | float, limit: Limit, spread: float
-) -> tuple[Array, Array, Array | int, int]:
-    """Returns each segment's ratio, bias and wrong columns, and the number of elements that are NaN in both."""
+def matters(size: Array) -> Array:
+    """Marks the segments that are not tiny beside the others of their matrix, as a row that cancels to nothing is."""
+    axes = tuple(range(size.ndim))[-2:]
+    squares = np.square(size, dtype=float)
+    mean = squares.sum(axes, keepdims=True) / np.maximum(np.count_nonzero(size, axes, keepdims=True), 1)
+    return np.asarray(squares > _TINY**2 * mean)
+
+
+class Measures(NamedTuple):
+    """What `Scores` holds for each segment of one block, and the number of elements that are NaN on both sides."""
+
+    ratio: Array
+    size: Array
+    error: Array
+    bias: Array | float
+    is_blind: Array
+    columns: Array | int
+    nans: int
+
+
+def judge(got: Array, expected: Array, bound: Array | float, limit: Limit, spread: float = 0) -> Measures:
     width, nans = got.shape[-1], 0
     starts = np.arange(0, width, SEGMENT)
     counts = np.diff(starts, append=width)
@@ -131,32 +160,37 @@ def _judge(
         both_nan, is_finite = np.isnan(got) & np.isnan(expected), np.isfinite(got) & np.isfinite(expected)
         error = np.where(is_finite, error, np.where(both_nan | (got == expected), 0, np.inf))
         expected, nans = np.where(is_finite, expected, 0), int(both_nan.sum())
-    excess, magnitude = np.abs(error), np.abs(expected, dtype=float)
-    if np.any(bound):
-        bound = _BOUND_FACTOR * np.where(np.isfinite(bound), bound, 0)
-        excess = np.maximum(excess - bound, 0)
-    if not is_floating(limit.data_type):
-        ratio, bias, wrong = np.where(norm(excess) > 0, np.inf, 0), np.full(len(starts), np.nan), excess > 0
-        return ratio, bias, _wrong_columns(wrong, starts), nans
-
+    magnitude = np.abs(expected, dtype=float)
     largest = np.maximum.reduceat(magnitude, starts, -1)
     unit = np.where((largest > 1e100) | ((largest < 1e-100) & (largest > 0)), largest, 1)  # keeps squares in range
     if (unit != 1).any():
-        error, excess, expected, bound = (a / np.repeat(unit, counts, -1) for a in (error, excess, expected, bound))
+        error, expected, bound = (each / np.repeat(unit, counts, -1) for each in (error, expected, bound))
         magnitude, largest = np.abs(expected), largest / unit
-    size, share, step = norm(expected), limit.tolerance * (1 + spread), _step(limit)
+    excess, size = np.abs(error), norm(magnitude)
+    weight = np.broadcast_to(np.sqrt(counts), size.shape) if limit.is_logarithm else size
+    distance, visible = norm(excess), weight
+    real_error = np.where(distance == 0, 0, distance / weight)
+    if np.any(bound):
+        bound = BOUND_FACTOR * np.where(np.isfinite(bound), bound, 0)
+        excess = np.maximum(excess - bound, 0)
+        # In a logarithm, an error of 1 is as gross as a zeroed row is elsewhere.
+        gross = np.ones(error.shape) if limit.is_logarithm else magnitude
+        distance, visible = norm(excess), norm(np.maximum(gross - bound, 0))
+    if not is_floating(limit.data_type):
+        ratio, columns = np.where(distance > 0, np.inf, 0), _wrong_columns(excess > 0, starts)
+        return Measures(ratio, size, real_error, np.nan, visible == 0, columns, nans)
+
     allowed = _allowed(limit, size, largest, counts, spread, unit)
-    distance = norm(excess)
     ratio = np.where(distance == 0, 0, np.minimum(distance / allowed, np.where(distance < np.inf, 1e30, np.inf)))
-    is_clear = (ratio <= 1) & (
-        size > 4 * (allowed + (norm(np.broadcast_to(bound, error.shape)) if np.any(bound) else 0))
-    )
-    bias = np.where(is_clear, np.add.reduceat(error * expected, starts, -1) / size**2, np.nan)
+    # The bounds have no say here: only rows with a large error have any, and those would then hide a large factor.
+    bias = np.where(size > 4 * allowed, np.add.reduceat(error * expected, starts, -1) / size**2, np.nan)
+    found = Measures(ratio, weight * unit, real_error, bias, visible <= allowed, 0, nans)
     if not (ratio > 1).any():
-        return ratio, bias, 0, nans
-    floor = np.maximum(np.repeat(allowed / np.sqrt(counts), counts, -1), (share + step) * magnitude)
+        return found
+    share = limit.tolerance * (1 + spread) + _step(limit)
+    floor = np.maximum(np.repeat(allowed / np.sqrt(counts), counts, -1), share * magnitude)
     wrong = excess >= np.minimum(floor, np.repeat(np.maximum.reduceat(excess, starts, -1), counts, -1))
-    return ratio, bias, _wrong_columns(wrong, starts), nans
+    return found._replace(columns=_wrong_columns(wrong, starts))
 
 
 def _step(limit: Limit) -> float:
@@ -177,7 +211,7 @@ def _allowed(
 
 def segment_limits(expected: Array, bound: Array, limit: Limit) -> tuple[Array, Array]:
     """Returns the criterion as numbers for another program: each element's slack, and each segment's limit."""
-    slack, magnitude = (np.where(np.isfinite(a), np.abs(a, dtype=float), 0) for a in (_BOUND_FACTOR * bound, expected))
+    slack, magnitude = (np.where(np.isfinite(a), np.abs(a, dtype=float), 0) for a in (BOUND_FACTOR * bound, expected))
     starts = np.arange(0, expected.shape[-1], SEGMENT)
     size, largest = np.sqrt(np.add.reduceat(magnitude**2, starts, -1)), np.maximum.reduceat(magnitude, starts, -1)
     if not is_floating(limit.data_type):

@@ -18,7 +18,7 @@ _MOST_ROWS, _MOST_COLUMNS, _MOST_SEARCHED = 256, 1024, 2**22
 
 def describe(output: Output, box: Box) -> str:
     """Returns words such as "sequence 2, head 17, tokens 4096 to 4223, all columns: zero"."""
-    extents = list(output.tensor.dim)
+    extents = list(output.dim)
     if output.lengths:
         extents[2] = max(output.lengths[slice(*box[0])])
     names = axis_names(output)
@@ -31,7 +31,7 @@ def describe(output: Output, box: Box) -> str:
 
 
 def axis_names(output: Output) -> list[str]:
-    rank, (node, port) = len(output.tensor.dim), output.root or (None, None)
+    rank, (node, port) = len(output.dim), output.root or (None, None)
     if output.has_tokens or (node and node.op.data_axes == "heads" and rank == 4):
         return [
             "sequence",

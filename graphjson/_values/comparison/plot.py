@@ -20,9 +20,7 @@ def draw(comparisons: Sequence[Comparison], format: str) -> bytes:
     from matplotlib.patches import Rectangle
     from matplotlib.ticker import MaxNLocator
 
-    shown = sorted((found for found in comparisons if not found.skipped), key=lambda found: found.matches)[
-        :_MOST_PANELS
-    ]
+    shown = sorted((found for found in comparisons if found._output), key=lambda found: found.matches)[:_MOST_PANELS]
     figure = Figure(figsize=(10, 0.6 + 2.9 * max(len(shown), 1)), layout="constrained")
     for number, found in enumerate(shown, 1):
         panel, (ratios, down, across) = figure.add_subplot(len(shown), 1, number), found._map()
@@ -40,7 +38,7 @@ def draw(comparisons: Sequence[Comparison], format: str) -> bytes:
             left, top = wrong_columns.min() - 0.5 - columns / 80, wrong_lines.min() - 0.5 - lines / 30
             size = np.ptp(wrong_columns) + 1 + columns / 40, np.ptp(wrong_lines) + 1 + lines / 15
             panel.add_patch(Rectangle((left, top), *size, fill=False, edgecolor="red", clip_on=False))
-        title = f"{found.name}: {found.descriptions[0] if found.descriptions else 'matches'}"
+        title = f"{found.name}: {found.descriptions[0] if found.descriptions else found.status}"
         panel.set_title(title[:120], loc="left", fontsize=10, parse_math=False)
         panel.set(xlabel=across, ylabel=down)
         for axis in (panel.xaxis, panel.yaxis):

@@ -32,9 +32,12 @@ def _recipes(graph: Graph) -> Iterator[tuple[Node, list[Port], Callable[[Node, V
 
 
 def derivable(graph: Graph) -> set[Tensor]:
-    """Returns the inputs that the other inputs determine: the O and Stats of backward attention in 16 or 32 bits."""
-    backward = (node for node in graph.nodes if isinstance(node.op, SdpaBackward) and not node.op.dropout_probability)
-    return {node[port] for node in backward for port in (O, STATS)}
+    """Returns the inputs that the other inputs determine: the O and Stats of backward attention in 16 or 32 bits.
+
+    Under dropout, O depends on a mask that is not known.
+    """
+    backward = (node for node in graph.nodes if isinstance(node.op, SdpaBackward))
+    return {node[port] for node in backward for port in ((STATS,) if node.op.draws_random_numbers() else (O, STATS))}
 
 
 def make_consistent(graph: Graph, arrays: Arrays, generated: set[Tensor]) -> None:
