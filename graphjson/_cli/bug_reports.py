@@ -15,7 +15,7 @@ from graphjson._diagnostics import abridged, listing, quote
 from graphjson._interpreter import with_derived
 from graphjson._ir import Graph
 from graphjson._reduce.sources import Sources
-from graphjson._runtime.binding import bind, bind_output, inputs_of, match_keys, names_any, require_all
+from graphjson._runtime.binding import bind, bind_output, inputs_of, keys_naming, match_keys, require_all
 from graphjson._runtime.rounding import Arrays
 from graphjson._runtime.tensor_files import read_tensors
 from graphjson._values.dumps import named
@@ -78,7 +78,7 @@ def read_dump(graph: Graph, arguments: argparse.Namespace) -> Call:
 def _sorted_out(graph: Graph, path: str) -> tuple[Arrays, Arrays]:
     """Returns the inputs and the outputs in a file. While an input is missing, any other array is an error."""
     arrays, inputs = read_tensors(path), inputs_of(graph)
-    input_keys, output_keys = ([key for key in arrays if names_any(key, own)] for own in (inputs, graph.outputs))
+    input_keys, output_keys = keys_naming(arrays, inputs), keys_naming(arrays, graph.outputs)
     given = bind(graph, {key: arrays[key] for key in input_keys})
     others = arrays.keys() - set(input_keys)
     if unused := sorted(others - set(output_keys)):

@@ -71,8 +71,8 @@ def mismatch_in(graph: Graph, inputs: Arrays, outputs: Arrays) -> Symptom:
         faults = [(_fault(found, outputs[found.tensor], known), found.tensor) for found in wrong]
         remark = f"cuDNN differs from the reference in {listing([label(found.tensor) for found in wrong])}"
         return Symptom("a mismatch", True, remark, first_error(wrong), _causes(faults), _upstream(graph, faults))
-    if unjudged := next((found for found in comparisons if not found.matches), None):
-        return Symptom(f"{label(unjudged.tensor)} cannot be judged", remark=f"{label(unjudged.tensor)}: {unjudged}")
+    if (unjudged := next((found for found in comparisons if not found.matches), None)) is not None:
+        return Symptom(f"{label(unjudged.tensor)} is {unjudged.status}: {unjudged.reason}")
     return Symptom(remark="cuDNN matches the reference")
 
 

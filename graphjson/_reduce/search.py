@@ -24,6 +24,7 @@ from graphjson._reduce.probes import Location
 from graphjson._reduce.reading import unread_elements
 from graphjson._runtime.rounding import all_finite
 from graphjson._runtime.sides import attentions
+from graphjson._verify.known_bugs import KnownBug, matches, stack_of
 
 #: Cutting these first makes all later work cheap, the reference's included.
 _INDEPENDENT = ("batch", "groups of heads", "heads per group", "heads")
@@ -51,6 +52,7 @@ class Search:
         self._criterion, self._progress = criterion, progress
         self._outcomes = {_digest(encoded(start)): Outcome.UNRESOLVED}
         self._allowed = start.changed(start.graph.clone()[0], start.inputs).warnings
+        self._known = _known_entries(start)
 
     def run(self, location: Location | None = None) -> None:
         if location:
@@ -103,6 +105,9 @@ class Search:
         # Such a candidate would fail for a reason of its own.
         new = case.warnings - self._allowed
         if not case.graph.outputs or values.NO_KEYS in new or (new and self._criterion.avoids_warnings):
+            return Outcome.UNRESOLVED
+        unmet = [entry for entry in _known_entries(case) if entry not in self._known]
+        if any(entry.is_everywhere or (entry.effect and self._criterion.avoids_warnings) for entry in unmet):
             return Outcome.UNRESOLVED
         if changes_forward and self._recomputes:
             case = recomputed(case)
@@ -260,6 +265,11 @@ class Search:
 
 def _digest(files: Files) -> bytes:
     return b"".join(hashlib.sha256(data).digest() for data in files)
+
+
+def _known_entries(case: Case) -> list[KnownBug]:
+    """Returns the known bugs and limits that a case meets. Many of them share one rule."""
+    return [match.entry for match in matches(case.graph.nodes, stack_of(case.graph))]
 
 
 def _elements(case: Case) -> int:

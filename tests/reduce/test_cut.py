@@ -11,7 +11,7 @@ from graphjson._runtime.ragged import packing
 from graphjson._runtime.sides import rows_in_use
 from graphjson._verify import resolve
 from tests.reduce.cases import block, ragged_backward
-from tests.support import fixtures, path_of
+from tests.support import fixtures, found, path_of
 
 ATTENTION = [p.stem for p in fixtures("graphs") if "sdpa" in p.stem and not {"philox", "alibi"} & {*p.stem.split("_")}]
 
@@ -93,7 +93,7 @@ def test_a_ragged_backward_graph_keeps_a_whole_group_and_its_totals_follow():
     assert (part["q"].dim, part["k"].dim, part.nodes[0].op.max_total_seq_len_q) == ((1, 4, 9, 8), (1, 1, 9, 8), 7)
     assert [kept[name].ravel().tolist() for name in ("len_q", "q_offsets", "k_offsets")] == [[7], [0, 224], [0, 56]]
     same(kept["o"].reshape(7, 4, 8).astype(float), inputs["o"][13:, 4:])
-    assert graph["q"].dim == (3, 8, 9, 8) and graphjson.validate(part) == graphjson.validate(graph) == []
+    assert graph["q"].dim == (3, 8, 9, 8) and found(part) == found(graph)
 
 
 def test_o_and_stats_follow_a_cut_of_the_keys_unless_they_were_wrong():
@@ -165,7 +165,6 @@ def test_a_graph_is_cut_without_inputs_too():
     [
         ("sdpa", {"sequences": [99]}, "an index of sequences is 99"),
         ("sdpa", {"tokens": []}, "an index of tokens"),
-        ("sdpa", {"channels": range(3)}, "multiple of 8"),
         ("sdpa", {"tokens": [0], "keys": [1]}, "shares an axis"),
         ("sdpa", {"pages": 0}, "which axis holds the pages"),
         ("sdpa", {"axes": {("nobody", 0): 0}}, "nobody"),

@@ -82,6 +82,14 @@ def test_a_nan_does_not_become_a_wrong_number(tmp_path):
     assert names(reduced(g, {"x": np.ones((2, 4), np.float32)}, tmp_path, with_faults, faults)) == ["bad"]
 
 
+def test_an_output_that_cannot_be_judged_is_neither_a_mismatch_nor_a_match():
+    g = graphjson.Graph(io_data_type="FLOAT")
+    g.output(g.sqrt(g.tensor([2, 4], "x")), "out")
+    inputs = bind(graph := resolve(g), {"x": -np.ones((2, 4), np.float32)})
+    symptom = probes.mismatch_in(graph, inputs, execute(graph, inputs))
+    assert not symptom.is_failure and "NaN or infinite on both sides" in symptom.kind
+
+
 def test_a_nan_from_padding_does_not_become_one_from_a_key_that_is_read(tmp_path):
     def reads_padding(_, inputs):
         return probes.Symptom("NaN", True) if np.isnan(read_tensors(inputs)["v"]).any() else probes.Symptom()

@@ -29,6 +29,7 @@ from graphjson._show.listing import as_text
 from graphjson._values.comparison import check_outputs
 from graphjson._values.index_checks import review_inputs
 from graphjson._values.non_finite import nonfinite_places
+from graphjson._values.saved_inputs import distrust
 
 _FILE_NAMES = "repro.py", "data.safetensors", "README.md", "device.json"
 
@@ -116,7 +117,7 @@ def _observed(graph: Graph, call: Call, inputs: Arrays, arguments: argparse.Name
     """Says how the original run's outputs differ from the reference's, and how this GPU's do for the new inputs."""
     lines = []
     if call.outputs and not refusals(graph):
-        verdicts = check_outputs(graph, call.inputs, call.outputs)
+        verdicts = distrust(graph, call.inputs, check_outputs(graph, call.inputs, call.outputs))
         lines += ["The outputs of the original run:", *str(result_of(verdicts, [])).split("\n")]
     if arguments.target is None and not missing_gpu():
         lines += outcome_on_gpu(graph, inputs, arguments.engine)
