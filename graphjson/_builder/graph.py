@@ -17,6 +17,7 @@ from graphjson._ir.dtypes import DataTypeLike, Reordering
 from graphjson._ir.layouts import Layout, strides
 from graphjson._ir.operators import Key
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
+from graphjson._ir.watched import watch_tensors
 from graphjson._ops import KINDS
 from graphjson._verify import check, resolve
 
@@ -32,8 +33,8 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
     Each node kind and pointwise mode is a method that adds a node and returns its outputs, which are virtual until
     `output` marks them. A call that would make the graph invalid raises GraphError and changes nothing. The first
-    change to a loaded graph calls `infer`, and so does the first one after `nodes` or a node's ports were edited by
-    hand. After changing a tensor's fields by hand, call `infer` yourself.
+    change to a loaded graph calls `infer`, and so does the first one after `nodes`, a node's ports or a tensor were
+    edited by hand.
 
     Every node's method takes `name`, a label for the node and its outputs. Most take `data_type`, the type of the
     result, and `compute_data_type`. Those two default to the context's intermediate and compute types. Any type may
@@ -52,6 +53,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
     __module__ = "graphjson"
     __iter__ = None
+    _has_changed_tensors = True
 
     def __init__(
         self,
@@ -277,7 +279,13 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
 
         A node uses the tensors on its input ports, and the ragged offsets of all its tensors, to any depth.
         """
+        self._notice_changed_tensors()
         return self._uses().consumers(self._find(tensor))
+
+    def _notice_changed_tensors(self) -> None:
+        if self._has_changed_tensors:
+            watch_tensors()
+            self._index, self._editor, self._has_changed_tensors = None, None, False
 
     def _find(self, reference: Reference) -> Tensor:
         if not isinstance(reference, Tensor):
@@ -293,7 +301,7 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
         return twin, copies
 
     def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
-        state = {key: value for key, value in vars(self).items() if key != "_index"}
+        state = {key: value for key, value in vars(self).items() if key not in ("_index", "_has_changed_tensors")}
         state |= {"nodes": list(self.nodes), "_envelope": _graph.plain_fields(self._envelope), "_editor": None}
         return _builder.lookup.offsets_first(self), state
 
@@ -428,13 +436,17 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
     @contextmanager
     def _editing(self) -> Iterator[Editor]:
         """Wraps a change that verifies itself. Only the first such change takes more than constant time."""
-        if self._editor and self._editor.is_current:
-            yield self._editor
-            return
-        with self._restored_on_error():
-            self.infer()
-            self._editor = _builder.editor.Editor(self)
-            yield self._editor
+        self._notice_changed_tensors()
+        try:
+            if self._editor and self._editor.is_current:
+                yield self._editor
+                return
+            with self._restored_on_error():
+                self.infer()
+                self._editor, self._has_changed_tensors = _builder.editor.Editor(self), False
+                yield self._editor
+        finally:
+            self._has_changed_tensors = False  # the editor knows of its own changes
 
     @contextmanager
     def _rewriting(self) -> Iterator[None]:

@@ -129,7 +129,7 @@ class Op(Trait, BaseModel):
         return vars(self).get("mode")
 
     def effective_attributes(self) -> dict[str, object]:
-        """Returns the attributes that decide the results, each in one spellin, in the order that fingerprints hash."""
+        """Returns the attributes that decide the results, each in one spelling, in the order of fingerprints."""
         return dict(vars(self))
 
     def input_default(self, node: Node, port: str) -> Inferred | None:

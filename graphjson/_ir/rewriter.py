@@ -1,4 +1,4 @@
-"""The one way in which the builder, the passes and the compiler change a graph's structure."""
+"""Changes a graph's nodes and ports one at a time, without building its index again after each."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,13 @@
-"""A dict and a list that tell an index when someone changes them, so that it never answers from an old graph."""
+"""Notices changes by hand to a graph's nodes, ports and tensors, so that no index answers from an old graph.
+
+To look for changes at each call instead would make building a graph, or walking through one, take quadratic time.
+"""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Protocol, TypeVar
+
+from graphjson._ir.tensor import Tensor
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -46,3 +52,16 @@ for _kind, _methods in (
 ):
     for _name in _methods.split():
         setattr(_kind, _name, _notifying(getattr(_kind, _name)))
+
+
+@cache
+def watch_tensors() -> None:
+    """From now on, a tensor tells its graph of changes. That slows making tensors, so only editors ask for it."""
+    meaningful = frozenset(Tensor.__slots__) - {"name", "uid", "_extra", "_owner"}
+
+    def assign(tensor: Tensor, key: str, value: object) -> None:
+        object.__setattr__(tensor, key, value)
+        if key in meaningful and (graph := getattr(tensor, "_owner", None)) is not None:
+            graph._has_changed_tensors = True
+
+    Tensor.__setattr__ = assign  # type: ignore[assignment,method-assign]

@@ -11,6 +11,7 @@ from graphjson._diagnostics.rules import attention, structure
 from graphjson._ir import (
     Graph,
     Node,
+    Rewriter,
     Role,
     Tensor,
     Uses,
@@ -39,7 +40,7 @@ _TRANSPOSED_SCALES = ports.block_scales(ports.Q_T, ports.K_T)
 def normalize(graph: Graph) -> list[Finding]:
     """Normalizes the graph in place, and reports what it changed."""
     attention = [node for node in graph.nodes if node.op.is_attention]
-    findings = [*_undo_build(attention), *_swap_dropout_back(attention)]
+    findings = [*_undo_build(graph, attention), *_swap_dropout_back(graph, attention)]
     if colliding := list(filter(_may_have_lost_port, graph.nodes)):
         findings += _repair_ports(graph, colliding)
     return findings
@@ -57,12 +58,18 @@ def widen_index_vectors(graph: Graph, ragged: list[Tensor]) -> None:
         tensor.dim, tensor.stride = as_column(tensor.dim), as_column(tensor.stride)
 
 
-def _undo_build(nodes: list[Node]) -> Iterator[Finding]:
-    changes = {node: list(_drop_added_ports(node)) for node in nodes}
+def _set_inputs(graph: Graph, node: Node, tensors: dict[str, Tensor | None]) -> None:
+    rewriter = Rewriter(graph)  # made only here, since most documents need no change and so no index
+    for port, tensor in tensors.items():
+        rewriter.set_port(node, port, tensor)
+
+
+def _undo_build(graph: Graph, nodes: list[Node]) -> Iterator[Finding]:
+    changes = {node: list(_drop_added_ports(graph, node)) for node in nodes}
     is_built = any(changes.values())
     for node, undone in changes.items():
         if node.op.is_backward:
-            undone += _drop_padding_workaround(node)
+            undone += _drop_padding_workaround(graph, node)
         swapped = list(_swap_back(node))
         if swapped:
             _repack_scales(node)
@@ -73,7 +80,7 @@ def _undo_build(nodes: list[Node]) -> Iterator[Finding]:
             yield report(attention.BUILT_DOCUMENT, node, "inputs", f"taken after a build; {listing(undone)}")
 
 
-def _drop_added_ports(node: Node) -> Iterator[str]:
+def _drop_added_ports(graph: Graph, node: Node) -> Iterator[str]:
     op = node.op
     assert isinstance(op, Attention)
     for port, tensor in present(node, ports.ATTN_SCALE, ports.DROPOUT_SCALE, ports.DROPOUT_SCALE_INV):
@@ -84,15 +91,15 @@ def _drop_added_ports(node: Node) -> Iterator[str]:
         else:
             added = value is not None and op.dropout_probability is not None and op.is_backward
         if added:
-            del node.inputs[port]
+            _set_inputs(graph, node, {port: None})
             yield f"dropped the {port} that it added"
 
 
-def _drop_padding_workaround(node: Node) -> Iterator[str]:
+def _drop_padding_workaround(graph: Graph, node: Node) -> Iterator[str]:
     """For cuDNN 9.15 and earlier, the frontend adds a padding mask whose lengths it fills with the full ones."""
     lengths = present(node, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV)
     if [tensor.name for _, tensor in lengths] == [f"{_WORKAROUND}_q", f"{_WORKAROUND}_kv"]:
-        del node.inputs["SEQ_LEN_Q"], node.inputs["SEQ_LEN_KV"]
+        _set_inputs(graph, node, {port: None for port, _ in lengths})
         node.op = node.op.model_copy(update={"padding_mask": False})
         yield "dropped the padding mask that it added"
 
@@ -120,13 +127,13 @@ def _repack_scales(node: Node) -> None:
         scales.stride = row_major(scales.dim)
 
 
-def _swap_dropout_back(nodes: list[Node]) -> Iterator[Finding]:
+def _swap_dropout_back(graph: Graph, nodes: list[Node]) -> Iterator[Finding]:
     for node in nodes:
         mask, scale = node.inputs.get(ports.DROPOUT_MASK), node.inputs.get(ports.DROPOUT_SCALE)
         if not node.op.is_backward and mask and scale and set(mask.dim) == {1} and set(scale.dim) - {1}:
             message = f"{shaped(node, 'Dropout_scale')} and {operand(node, 'Dropout_mask')} is one element"
             yield report(attention.SWAPPED_DROPOUT, node, "Dropout_scale", f"{message}, so the two are swapped")
-            node.inputs.update(Dropout_mask=scale, Dropout_scale=mask)
+            _set_inputs(graph, node, {ports.DROPOUT_MASK: scale, ports.DROPOUT_SCALE: mask})
 
 
 def _may_have_lost_port(node: Node) -> bool:
@@ -165,7 +172,7 @@ def _repair_ports(graph: Graph, nodes: list[Node]) -> Iterator[Finding]:
         # With several candidates, nothing says which one lost its port.
         if len(pool) == 1:
             lost = pool.pop()
-            node.inputs[first], node.inputs[second] = (lost, kept) if kept_is_second else (kept, lost)
+            _set_inputs(graph, node, {first: lost, second: kept} if kept_is_second else {second: lost})
             message = f"{label(lost)} lost its port; reading {operand(node, first)} and {operand(node, second)}"
             yield report(structure.COLLIDING_PORTS, node, first, message)
         elif kept in groups and first == X:

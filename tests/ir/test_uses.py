@@ -141,3 +141,52 @@ def test_a_bad_attribute_is_refused_and_changes_nothing(changes, words):
 def test_with_attributes_checks_its_values(forked):
     with pytest.raises(GraphError, match="mode cannot be 'NOPE'"):
         forked[0].nodes[0].op.with_attributes(mode="NOPE")
+
+
+def test_offsets_that_are_set_by_hand_reach_the_index():
+    graph = Graph()
+    x, offsets = graph.tensor([2, 1, 4, 8], layout="BSHD"), graph.tensor([3, 1, 1, 1], data_type="INT32")
+    graph.relu(x)
+    assert graph.consumers(offsets) == []
+
+    x.ragged_offset = offsets
+    assert graph.consumers(offsets) == graph.nodes
+    x.ragged_offset = None
+    assert graph.consumers(offsets) == []
+
+
+def test_the_builder_notices_a_tensor_that_was_changed_by_hand(forked):
+    graph, a, _ = forked
+    graph["x"].dim = (2, 4)
+    for _ in range(2):
+        with pytest.raises(GraphError, match=r"\[2, 4\]"):
+            graph.exp(a)
+
+    graph["x"].dim = (4, 4)
+    assert graph.exp(a).dim == (4, 4)
+
+
+def test_the_builder_does_not_start_again_after_its_own_changes_or_a_new_name(forked):
+    graph, a, _ = forked
+    editor = graph._editor
+    graph.output(graph.softmax(a)[1:], layout="COLUMN_MAJOR").name = "y"
+    graph.consumers(a)
+    graph.exp(a)
+    assert graph._editor is editor
+
+
+def test_a_backward_slice_takes_the_offsets_of_an_operand_and_their_nodes():
+    starts, offsets, result = Tensor(), Tensor(), Tensor()
+    scaling = Node(Pointwise(mode="NEG"), {"IN_0": starts}, {"OUT_0": offsets})
+    reader = Node(Pointwise(mode="NEG"), {"IN_0": Tensor(ragged_offset=offsets)}, {"OUT_0": result})
+
+    nodes, needed = Uses([scaling, reader]).backward_slice([result])
+
+    assert nodes == {scaling, reader}
+    assert starts in needed
+
+
+def test_a_backward_slice_takes_the_offsets_of_a_result_that_is_not_wanted():
+    offsets, wanted = Tensor(), Tensor()
+    node = Node(Pointwise(mode="NEG"), {"IN_0": Tensor()}, {"OUT_0": wanted, "other": Tensor(ragged_offset=offsets)})
+    assert offsets in Uses([node]).backward_slice([wanted])[1]

@@ -1,7 +1,7 @@
 """Decides which nodes a kernel can be generated for."""
 
-from graphjson._backends.cudnn.frontend.coverage import first_unhandled, handled
 from graphjson._ir import DataType, Node, Op, Tensor, element_count, operand
+from graphjson._ir.coverage import first_unhandled, handled
 from graphjson._ir.dtypes import INTEGERS
 from graphjson._ir.graph import with_offsets
 from graphjson._ir.op import Computing

@@ -8,8 +8,8 @@ from typing import Any
 
 from graphjson._backends.cudnn.codegen.support import exact_type
 from graphjson._backends.cudnn.compiler.emitter import Emitter
-from graphjson._backends.cudnn.frontend.coverage import first_unhandled, handled
 from graphjson._ir import Node, Op, Tensor, element_count, type_of
+from graphjson._ir.coverage import first_unhandled, handled
 from graphjson._ops import batchnorm
 from graphjson._ops.convolution import INDEX, PaddingMode, Resample
 from graphjson._ops.layout import Transpose
