@@ -17,7 +17,10 @@ FINALIZE = "lize() c"
 #: An entry matters only if its header has one of these.
 KEYWORDS = (FINALIZE, "_checks() c", "W! CuDNN", "E! CuDNN")
 #: A process that has given up on a graph fetches the error or destroys the graph.
-_GIVING_UP = re.compile(rb"function cudnn(?:GetLastErrorString|BackendDestroyDescriptor)\(")
+_GIVING_UP = re.compile(
+    rb"function cudnn(?:GetLastErrorString|BackendDestroyDescriptor\(\) called:"
+    rb"(?!\ni! +(?:status|descriptor: type=CUDNN_BACKEND_(?!OPERATIONGRAPH))))"
+)
 #: Of the thousands of lines with which cuDNN prints a descriptor, only these are read.
 _LAST_LINE = re.compile(rb"! (?:Process=|CuDNN \()")
 _PLAN_LINES = re.compile(rb"! (?:Process=|CuDNN \(| *+(?:dimA|operation|engine_id|deviceVer|CUDNN_KNOB_TYPE_\w+): )")
@@ -99,7 +102,7 @@ class BackendLog:
         if len(self.open) != 1:
             return start
         (entry,) = self.open.values()
-        if self.struggling or not (entry.descriptor or entry.status or entry.graph):
+        if not (entry.descriptor or entry.status or entry.graph):
             return start
         match = (_PLAN_LINES if entry.descriptor == _PLAN else _LAST_LINE).search(chunk, start, end)
         return match.start() if match else end

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from graphjson._diagnostics.rules import legacy
-from graphjson._logs.builds import Builds, Stage
+from graphjson._logs.builds import HAS_ENGINES, HAS_PLAN, LOGGED, VALIDATED, Builds
 from graphjson._logs.census import MOST_REMEMBERED, Census, Sighting, forget_oldest
 from graphjson._logs.dumps import Dump, fit, integers
 from graphjson._logs.outcome import END, Outcome
@@ -94,9 +94,9 @@ class FrontendLog:
             if "VALIDATING GRAPH" in line:
                 writer.builds.announce()
             elif "VALIDATED ALL OK" in line:
-                writer.builds.advance(Stage.VALIDATED)
+                writer.builds.advance(VALIDATED)
         elif "QUERY ALL OK" in line:
-            self._writer(self._source_of(line)).builds.advance(Stage.HAS_ENGINES)
+            self._writer(self._source_of(line)).builds.advance(HAS_ENGINES)
         elif "Dump" in line and (dump := _DUMP.search(line)):
             self._take_dump(self._source_of(line), number, dump)
         elif executing := _EXECUTING.search(line):
@@ -123,8 +123,8 @@ class FrontendLog:
 
     def _take_plan(self, source: int, name: str) -> None:
         builds = self._writer(source).builds
-        is_ambiguous = builds.is_ambiguous(Stage.HAS_ENGINES)
-        outcome = builds.advance(Stage.HAS_PLAN, _engine(name))
+        is_ambiguous = builds.is_ambiguous(HAS_ENGINES)
+        outcome = builds.advance(HAS_PLAN, _engine(name))
         if (outcome or is_ambiguous) and outcome not in (others := self._by_plan.get((source, name), [])):
             self._by_plan[source, name] = [*others[-1:], outcome]
             forget_oldest(self._by_plan, MOST_REMEMBERED)
@@ -143,9 +143,9 @@ class FrontendLog:
         elif not writer.is_unplaced and (build := writer.builds.fail(*stages)):
             outcome = build.outcome
             # The frontend goes on to the next mode of the heuristics, or to the next engine.
-            may_go_on = build.stage is Stage.HAS_ENGINES or "ENGINEHEUR" in error or "EXECUTION_PLAN" in error
+            may_go_on = build.stage == HAS_ENGINES or "ENGINEHEUR" in error or "EXECUTION_PLAN" in error
             is_final = "No valid" in error or not may_go_on
-            if build.entry and build.stage is Stage.LOGGED and not build.entry.is_validated:
+            if build.entry and build.stage == LOGGED and not build.entry.is_validated:
                 build.entry.is_validated = False
         else:
             outcome = earlier
@@ -224,17 +224,17 @@ class FrontendLog:
             self._census.say(legacy.DUMP_NOT_PLACED.at(None, (), message), self._log, call.line)
 
 
-def _stages_of(error: str) -> tuple[Stage, ...]:
+def _stages_of(error: str) -> tuple[int, ...]:
     """Returns the stages that a build may have reached when it logs this error."""
     if "validate" in error:
-        return (Stage.LOGGED,)
+        return (LOGGED,)
     if "No valid engine" in error:
-        return Stage.VALIDATED, Stage.HAS_ENGINES
+        return VALIDATED, HAS_ENGINES
     if "heur" in error.lower() or "OPERATIONGRAPH" in error:
-        return (Stage.VALIDATED,)
+        return (VALIDATED,)
     if "plan" in error.lower():
-        return (Stage.HAS_ENGINES,)
-    return Stage.LOGGED, Stage.VALIDATED, Stage.HAS_ENGINES
+        return (HAS_ENGINES,)
+    return LOGGED, VALIDATED, HAS_ENGINES
 
 
 def _engine(plan: str) -> str:

@@ -19,6 +19,7 @@ _KEYWORDS = (*frontend_log.KEYWORDS, *backend_log.KEYWORDS, *errors.KEYWORDS, py
 _OF_FRONTEND = range(len(frontend_log.KEYWORDS))
 _CALL, _FINALIZE = _KEYWORDS.index(frontend_log.CALL), _KEYWORDS.index(backend_log.FINALIZE)
 _LINE_END = ord("\n")
+_WORTH_NUMPY = 1024
 
 
 @cache
@@ -83,8 +84,10 @@ class Scanner:
                 break
             start = chunk.rfind(b"\n", position, target) + 1 or position
             end = chunk.find(b"\n", target) + 1 or size
-            if start > position:
+            if start - position > _WORTH_NUMPY:
                 self._line += int(np.count_nonzero(is_line_end[position:start]))
+            elif start > position:
+                self._line += chunk.count(_LINE_END, position, start)
             line = chunk[start:end].decode(errors="replace").rstrip("\r\n")
             if brace < end <= keyword and "\r" not in line and not (is_following or is_in_entry):
                 self._read_json(self._line, line, is_backend="engineConfig" in line[: brace - start])

@@ -29,9 +29,10 @@ def chunks(stream: io.BufferedIOBase) -> Iterator[bytes]:
     for form in _CONTAINER_LINES:
         if any(match and match["end"] for match in map(form.match, lines)):
             whole = _joined(whole, form)
+    may_be_csv = bool(re.search(rb'[",;\t]', lines[0]))
     for chunk in whole:
         plain = _COLOUR.sub(b"", chunk) if b"\x1b" in chunk else chunk
-        yield _CSV_LINE.sub(lambda line: line[0].replace(b'""', b'"'), plain)
+        yield _CSV_LINE.sub(lambda line: line[0].replace(b'""', b'"'), plain) if may_be_csv else plain
 
 
 def _pieces(stream: io.BufferedIOBase) -> Iterator[bytes]:

@@ -8,13 +8,13 @@ one that is not seen again, the words in which they differ name nobody. Every ot
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 from graphjson._serde.logs import LABEL, LONGEST_PREFIX
 
 #: The words of a prefix that may name its writer, each with its position.
-_Name = frozenset[tuple[int, str]]
+_Name = frozenset[tuple[int, bytes]]
 
 _MOST_REMEMBERED = 4096
 #: Bounds on the search for the prefix that another one continues.
@@ -22,7 +22,8 @@ _MOST_ORPHANS, _MOST_EARLIER = 32, 128
 #: A word with more values than this is a clock even if its values come round again.
 _FEW_VALUES = 16
 _GID = re.compile(r"\b(?:gid|graph_uid)\W{1,4}(\d+)")
-_WORD = re.compile(r"[^\W_]+")
+_PUNCTUATION = bytes(byte for byte in range(128) if not chr(byte).isalnum())
+_TO_SPACES = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
 
 
 class _Step(NamedTuple):
@@ -35,23 +36,25 @@ class _Step(NamedTuple):
 
 _STEPS = (
     _Step(r"I! CuDNN \(.*GraphVisualize", begins="entry graph"),
-    _Step(r"[IWE]! CuDNN \(.*(?:CfgVisualize|_checks)", begins="entry", needs="graph"),
-    _Step(r"[IWE]! CuDNN \(", begins="entry"),
+    _Step(r"I! CuDNN \(.*(?:CfgVisualize|_checks)", begins="entry", needs="graph"),
+    _Step(r"I! CuDNN \(|W! CuDNN \(|E! CuDNN \(", begins="entry"),
     _Step(r"i! +descriptor: type=CUDNN_BACKEND_(?:ENGINE|EXECUTION|KNOB)", begins="call", needs="entry graph"),
     _Step(r"i! +(?:descriptor|apiLog)", begins="call", needs="entry"),
     _Step(r"i! +status: ", needs="entry call"),
-    _Step(r"[iwe]! ", needs="entry"),
+    _Step(r"i! |w! |e! ", needs="entry"),
     _Step(r"VALIDATING GRAPH", begins="validation"),
     _Step(r'\{\\?"context\\?":', begins="document", needs="validation"),
     _Step(r"VALIDATED ALL OK", begins="heuristics", needs="validation"),
     _Step(r"QUERY ALL OK", needs="heuristics document"),
     _Step(r"PLAN_DESCRIPTOR : |INFO: Executing |Tensor Dump|\] ERROR: (?!Unified)", needs="document"),
     _Step(r"ConvolutionParams", begins="convolution"),
-    _Step(r"(?:(?:input|output|weight): \w+Descriptor|(?:data_type|padding|dimA|strideA) = )", needs="convolution"),
+    _Step(r"input: Tensor|output: Tensor|weight: Filter|data_type = |padding = |dimA = ", needs="convolution"),
     _Step(r"\{\s*$", begins="object"),
-    _Step(r'(?<= )"\w+": (?:[\[{]|"?[\w.]*"?,?)\s*$', needs="object"),
+    _Step(r'"(?<= ")\w+": (?:[\[{]|"?[\w.]*"?,?)\s*$', needs="object"),
 )
-_MESSAGE = re.compile("|".join(f"({step.pattern})" for step in _STEPS))
+#: With no groups, the search can pass quickly over the characters that start no message.
+_MESSAGE = re.compile("|".join(step.pattern for step in _STEPS))
+_WHICH = re.compile("|".join(f"({step.pattern})" for step in _STEPS))
 _WORK = [(frozenset(step.begins.split()), frozenset(step.needs.split())) for step in _STEPS]
 
 
@@ -65,8 +68,8 @@ class Writers:
     """Gives each writer a number. It reads ahead in the current chunk only when it meets a new name."""
 
     def __init__(self) -> None:
-        #: The positions of the words that name nobody.
-        self._ignored: set[int] = set()
+        #: For each position, whether the word there may be part of a name.
+        self._is_naming = [True] * LONGEST_PREFIX
         #: The writer of each name, the last one to write last.
         self._numbers: dict[_Name, int] = {}
         self._count = 0
@@ -79,7 +82,7 @@ class Writers:
 
     def of(self, prefix: str) -> int:
         """Returns the writer of a line, given the text before its message or a whole line of the frontend."""
-        prefix = prefix[:LONGEST_PREFIX].partition(LABEL)[0]
+        prefix = "" if prefix.startswith(LABEL) else prefix[:LONGEST_PREFIX].partition(LABEL)[0]
         if prefix != self._last[0]:
             name = self._name(prefix)
             if name not in self._numbers and (name or self._numbers) and not self._is_studied:
@@ -93,20 +96,23 @@ class Writers:
         return self._last[1]
 
     def _name(self, prefix: str) -> _Name:
-        return frozenset([word for word in enumerate(_WORD.findall(prefix)) if word[0] not in self._ignored])
+        return frozenset(
+            compress(enumerate(prefix.encode(errors="replace").translate(_TO_SPACES).split()), self._is_naming)
+        )
 
     def _study(self) -> None:
         self._is_studied = True
         messages = list(self._messages())
         while found := _changing_words(messages, list(self._numbers)):
-            self._ignored |= found
+            for position in found:
+                self._is_naming[position] = False
             self._numbers = {_without(name, found): number for name, number in self._numbers.items()}
             messages = [_Message(_without(name, found), *work) for name, *work in messages]
 
     def _messages(self) -> Iterator[_Message]:
         names: dict[str, _Name] = {}
         for line in b"".join(self._chunks).decode(errors="replace").splitlines():
-            if match := _MESSAGE.search(line):
+            if (found := _MESSAGE.search(line)) and (match := _WHICH.match(line, found.start())):
                 prefix = line[: match.start() + (match[0][0] == "]")][:LONGEST_PREFIX].partition(LABEL)[0]
                 name = names.get(prefix) or names.setdefault(prefix, self._name(prefix))
                 begins, needs = _WORK[(match.lastindex or 1) - 1]
@@ -123,8 +129,8 @@ def _changing_words(messages: list[_Message], known: list[_Name]) -> set[int]:
     """Returns the positions of the words that most plainly changed in the middle of some writer's work."""
     last_of_name = dict.fromkeys(known, -1) | {message.name: at for at, message in enumerate(messages)}
     first_of_name = {message.name: at for at, message in reversed(list(enumerate(messages)))} | dict.fromkeys(known, -1)
-    first: dict[tuple[int, str], int] = {}
-    last: dict[tuple[int, str], int] = {}
+    first: dict[tuple[int, bytes], int] = {}
+    last: dict[tuple[int, bytes], int] = {}
     for name, end in last_of_name.items():
         for word in name:
             first[word] = min(first.get(word, end), first_of_name[name])
