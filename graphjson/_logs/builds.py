@@ -20,6 +20,7 @@ class Build:
     #: None for a document that was logged with no banners, after which any step may come.
     stage: int | None
     has_failed: bool = False
+    has_unnamed_node: bool = False
     #: The builds, itself among them, with which it may have been confused.
     rivals: list["Build"] = field(default_factory=list)
 
@@ -87,6 +88,12 @@ class Builds:
         build = _choose(candidates)
         build.has_failed = True
         return None if build.rivals else build
+
+    def note_unnamed_node(self) -> None:
+        for build in self._at(LOGGED, VALIDATED):
+            if build.entry and not build.has_unnamed_node:
+                build.has_unnamed_node = True
+                build.entry.builds_with_unnamed_nodes += 1
 
     def is_ambiguous(self, *stages: int) -> bool:
         return len({build.outcome for build in self._at(*stages)}) > 1

@@ -46,6 +46,8 @@ class Entry:
     attention: Summary | None = None
     #: How often each kind of log holds it, by whether that is a frontend's.
     counts: dict[bool, int] = field(default_factory=lambda: {True: 0, False: 0})
+    #: In attention with no pointwise node of its own, these builds had a callback.
+    builds_with_unnamed_nodes: int = 0
     #: The frontend's verdict, if the log has it.
     is_validated: bool | None = None
     outcomes: dict[Hashable, Outcome] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from graphjson._logs.census import Census
 from graphjson._logs.outcome import ENGINE, REASON, Outcome
 from graphjson._logs.writers import Writers
 
-KEYWORDS = ("CUDNN_FE fail", "No valid engine", "cuDNN error", "cuDNN Error", "Frontend error")
+KEYWORDS = ("CUDNN_FE fail", "No valid engine", "cuDNN ")
 #: The error of a graph that is printed only when it fails, until its message is found.
 UNSTATED = "PyTorch reported an error of cuDNN"
 
@@ -33,7 +33,7 @@ class ErrorReader:
     """
 
     def __init__(self, census: Census, log: str, writers: Writers) -> None:
-        self._census, self._log, self._writer_of = census, log, writers.of
+        self._census, self._log, self._writers = census, log, writers
         #: The outcome whose reason each writer is about to print.
         self.explained: dict[int, _Placed] = {}
         self._errors: deque[_Placed] = deque()
@@ -42,17 +42,17 @@ class ErrorReader:
     def read(self, number: int, line: str) -> None:
         self.explained = {writer: last for writer, last in self.explained.items() if number - last.line <= _NEAR}
         if ("rror" in line or "No valid" in line or "_FE" in line) and (message := _MESSAGE.search(line)):
-            error = self._pending(number, self._writer_of(line[: message.start()]), is_message=True)
+            error = self._pending(number, self._writers.of(line[: message.start()]), is_message=True)
             error.fail(message[0].partition("\\n")[0].strip())
         if self.explained and (reason := REASON.search(line)):
             prefix = re.sub(r"\w+: $", "", line[: reason.start()])
-            if explained := self.explained.pop(self._writer_of(prefix), None):
+            if explained := self.explained.pop(self._writers.of(prefix), None):
                 explained.outcome.add_reason(reason[1], reason[2])
 
     def read_engine(self, number: int, line: str, failing: Callable[[int], Outcome | None]) -> None:
         """Reads a refused engine's configuration. `failing` gives the graph that a frontend's log says it is about."""
         if engine := ENGINE.search(line):
-            writer = self._writer_of(line[: engine.start()])
+            writer = self._writers.of(line[: engine.start()])
             outcome = failing(writer) or self._pending(number, writer, is_message=False)
             outcome.sm_version, self.explained[writer] = int(engine[1]) // 10, _Placed(number, writer, outcome)
 
@@ -76,7 +76,7 @@ class ErrorReader:
             line, writer, found = self._errors.popleft()
             near = [graph for graph in self._graphs if abs(graph.line - line) <= _NEAR]
             if len({graph.outcome for graph in near}) > 1:
-                near = [graph for graph in near if graph.writer == writer or graph.line == line]
+                near = [graph for graph in near if self._writers.may_be_one(graph.writer, writer) or graph.line == line]
             if found.error and near:
                 outcome = next((graph for graph in near if graph.line >= line), near[-1]).outcome
                 outcome.error = outcome.error.removeprefix(UNSTATED)

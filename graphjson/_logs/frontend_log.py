@@ -12,8 +12,10 @@ from graphjson._logs.writers import Writers
 from graphjson._serde.logs import LABEL, Logged
 
 CALL = "Executing "
+#: The frontend names each node that it expands attention into, and numbers those that a callback leaves unnamed.
+_UNNAMED = "pointwise node 0"
 #: A line matters only if it has one of these.
-KEYWORDS = ("VALIDAT", CALL, "Tensor Dump", "] ERROR: ", "PLAN_DESCRIPTOR : ", "QUERY ALL OK")
+KEYWORDS = ("VALIDAT", CALL, "Tensor Dump", "] ERROR: ", "PLAN_DESCRIPTOR : ", "QUERY ALL OK", _UNNAMED)
 
 _MOST_SOURCES = 1024
 _MOST_CALLS = 8
@@ -97,6 +99,8 @@ class FrontendLog:
                 writer.builds.advance(VALIDATED)
         elif "QUERY ALL OK" in line:
             self._writer(self._source_of(line)).builds.advance(HAS_ENGINES)
+        elif _UNNAMED in line:
+            self._writer(self._source_of(line)).builds.note_unnamed_node()
         elif "Dump" in line and (dump := _DUMP.search(line)):
             self._take_dump(self._source_of(line), number, dump)
         elif executing := _EXECUTING.search(line):
@@ -132,7 +136,7 @@ class FrontendLog:
     def _take_error(self, writer: _Writer, number: int, error: str) -> None:
         earlier, stages = Outcome(), _stages_of(error)
         if writer.failing and _PASSED_ON.fullmatch(error):
-            if not writer.is_unplaced:
+            if not writer.is_unplaced or (_PROBE in writer.failing.error and "valid" not in error):
                 return
             earlier, error = writer.failing, writer.failing.error
         is_of_either = error.startswith("No valid") and len(stages) > 1 and writer.builds.is_ambiguous(*stages)

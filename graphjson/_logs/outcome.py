@@ -37,6 +37,8 @@ class Outcome:
     has_plan: bool = False
     #: The engine configurations that the heuristics offered and cuDNN did not refuse, if they were asked.
     viable: int | None = None
+    #: Whether the log has the start of an attempt, without which that count may lack some.
+    is_started: bool = False
     #: Whether the process gave up. Until then, another mode of the heuristics or another engine may yet succeed.
     is_concluded: bool = False
     #: Says why the log may hold more about the graph than could be credited to it.
@@ -45,7 +47,7 @@ class Outcome:
     @property
     def setback(self) -> str:
         """The error that stands unless the process goes on to succeed."""
-        has_no_engine = not self.has_plan and self.viable is not None and self.viable <= 0
+        has_no_engine = self.is_started and not self.has_plan and self.viable is not None and self.viable <= 0
         return self.error or ("No valid engine configs" if has_no_engine else "")
 
     @property
@@ -57,7 +59,7 @@ class Outcome:
         self.is_concluded = bool(self.error)
 
     def start_attempt(self) -> None:
-        self.has_plan, self.viable, self.is_concluded = False, None, self.is_concluded and bool(self.error)
+        self.has_plan, self.viable, self.is_started = False, None, True
 
     def fail(self, error: str, *, is_final: bool = True) -> None:
         """Keeps the first error, since the later ones are usually its consequences."""

@@ -54,10 +54,26 @@ def pair(entries: list["Entry"]) -> list["Entry"]:
     """Merges each graph of cuDNN's own log into its frontend document, and returns the entries that remain."""
     documents = [entry for entry in entries if entry.is_from_frontend and entry.document]
     translated = [entry for entry in entries if not entry.is_from_frontend]
-    if not documents or not translated:
-        return entries
-    merged = _pair_attention(documents, translated) | _pair_others(documents, translated)
+    merged: set[Entry] = set()
+    if documents and translated:
+        merged = _pair_attention(documents, translated) | _pair_others(documents, translated)
+    # Where cuDNN's own log has the graph, it has told more exactly what a callback did.
+    logged = {entry.attention.key for entry in translated if entry.attention}
+    for entry in documents:
+        if entry.attention and entry.attention.key not in logged and not entry.counts[False]:
+            _refuse_if_expanded(entry)
     return [entry for entry in entries if entry not in merged]
+
+
+def _refuse_if_expanded(entry: "Entry") -> None:
+    """Refuses attention that the frontend's log shows to have been built with more nodes than it has."""
+    if not entry.document or entry.builds_with_unnamed_nodes < entry.counts[True] or b'"POINTWISE"' in entry.document:
+        return
+    message = "the frontend built this attention, or one logged beside it, with a callback that its document lacks"
+    help = "Add cuDNN's own log, which holds the callback's operations: set CUDNN_LOGLEVEL_DBG=3 and CUDNN_LOGDEST_DBG."
+    entry.document, entry.outline = None, "attention with a score callback"
+    entry.pending = [legacy.CALLBACK_LOST.at(None, (), message, help).diagnostic(file=entry.log, line=entry.line)]
+    entry.errors = [legacy.CALLBACK_LOST.code]
 
 
 def _merge(entry: "Entry", documents: list["Entry"]) -> None:

@@ -17,6 +17,8 @@ _CONTAINER_LINES = (
     re.compile(rb"(?P<head>\S+ (?P<stream>std...) (?:P|(?P<end>F)) )(?P<text>.*)"),
     re.compile(rb'(?P<head>\{"log": ?")(?P<text>.*(?:(?P<end>\\n)|(?<!\\n)))", ?"stream": ?"(?P<stream>std...)".*'),
 )
+#: Text that was copied from a web page may have no-break spaces. Those in JSON may be part of a name.
+_BEFORE_JSON = re.compile(rb"(?m)^[^{\"\n]*\xc2\xa0")
 #: A line of CSV with JSON in a cell, whose quotes are doubled.
 _CSV_LINE = re.compile(rb'\{""\w+"":.*')
 
@@ -32,6 +34,8 @@ def chunks(stream: io.BufferedIOBase) -> Iterator[bytes]:
     may_be_csv = bool(re.search(rb'[",;\t]', lines[0]))
     for chunk in whole:
         plain = _COLOUR.sub(b"", chunk) if b"\x1b" in chunk else chunk
+        if b"\xc2" in plain:
+            plain = _BEFORE_JSON.sub(lambda text: text[0].replace(b"\xc2\xa0", b" "), plain)
         yield _CSV_LINE.sub(lambda line: line[0].replace(b'""', b'"'), plain) if may_be_csv else plain
 
 

@@ -5,6 +5,7 @@ look alike. The messages do. A process cannot finish what it never began, so whe
 one that is not seen again, the words in which they differ name nobody. Every other word counts as part of the name.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -46,7 +47,8 @@ _STEPS = (
     _Step(r'\{\\?"context\\?":', begins="document", needs="validation"),
     _Step(r"VALIDATED ALL OK", begins="heuristics", needs="validation"),
     _Step(r"QUERY ALL OK", needs="heuristics document"),
-    _Step(r"PLAN_DESCRIPTOR : |INFO: Executing |Tensor Dump|\] ERROR: (?!Unified)", needs="document"),
+    _Step(r"\] ERROR: No valid", begins="refusal", needs="document"),
+    _Step(r"PLAN_DESCRIPTOR : |INFO: Executing |Tensor Dump|\] ERROR: (?!Unified|\S+ at /)", needs="document"),
     _Step(r"ConvolutionParams", begins="convolution"),
     _Step(r"input: Tensor|output: Tensor|weight: Filter|data_type = |padding = |dimA = ", needs="convolution"),
     _Step(r"\{\s*$", begins="object"),
@@ -95,6 +97,11 @@ class Writers:
                 del self._numbers[next(iter(self._numbers))]
         return self._last[1]
 
+    def may_be_one(self, first: int, second: int) -> bool:
+        """Returns whether two writers differ only in that one has more words, as when a message leads into a graph."""
+        names = sorted((name for name, number in self._numbers.items() if number in (first, second)), key=len)
+        return first == second or (len(names) == 2 and names[0] <= names[1])
+
     def _name(self, prefix: str) -> _Name:
         return frozenset(
             compress(enumerate(prefix.encode(errors="replace").translate(_TO_SPACES).split()), self._is_naming)
@@ -116,9 +123,11 @@ class Writers:
                 prefix = line[: match.start() + (match[0][0] == "]")][:LONGEST_PREFIX].partition(LABEL)[0]
                 name = names.get(prefix) or names.setdefault(prefix, self._name(prefix))
                 begins, needs = _WORK[(match.lastindex or 1) - 1]
-                if "document" in begins | needs and (gid := _GID.search(line)):
+                if "document" in begins | needs and "refusal" not in begins and (gid := _GID.search(line)):
                     begins, needs = (begins | {gid[1]}, needs) if begins else (begins, needs | {gid[1]})
                 yield _Message(name, begins, needs)
+            elif 0 <= (start := line.find(LABEL)) < LONGEST_PREFIX:
+                yield _Message(self._name(line[:start]), frozenset(), frozenset())
 
 
 def _without(name: _Name, positions: set[int]) -> _Name:
@@ -138,31 +147,40 @@ def _changing_words(messages: list[_Message], known: list[_Name]) -> set[int]:
     values = Counter(position for position, _ in first)
 
     explanations = []
-    for at, name, earlier, may_be_cut in islice(_orphans(messages, known), _MOST_ORPHANS):
+    for name, earlier, may_be_cut in islice(_orphans(messages, known), _MOST_ORPHANS):
         for before in earlier:
             old, new = dict(before - name), dict(name - before)
             positions = old.keys() | new.keys()
             # A clock's old value ends before its new one starts, and a message in front of a line only adds words.
             unclear = [p for p in old.keys() & new.keys() if last[p, old[p]] > first[p, new[p]]]
             is_clock = all(values[p] > _FEW_VALUES for p in old.keys() & new.keys())
-            if last_of_name[before] < at or is_clock or not may_be_cut:
-                explanations.append((sum(1 / values[p] for p in unclear), len(positions), sorted(positions)))
+            cost = sum(1 / values[p] for p in unclear), len(positions)
+            if last_of_name[before] < first_of_name[name] or is_clock:
+                explanations.append((*cost, sorted(positions)))
+            elif not may_be_cut:
+                # Words that come and go at random may shift those after them.
+                explanations.append((math.inf, len(positions), list(range(min(positions), max(values) + 1))))
     return set(min(explanations)[2]) if explanations else set()
 
 
-def _orphans(messages: list[_Message], known: list[_Name]) -> Iterator[tuple[int, _Name, list[_Name], bool]]:
-    """Yields the first place where a new name continues work that it did not begin, and the names that began such.
+def _orphans(messages: list[_Message], known: list[_Name]) -> Iterator[tuple[_Name, list[_Name], bool]]:
+    """Yields each new name that continues work that it did not begin, and the names that began such.
 
     Also says whether this may be a writer whose first lines were cut off, which shows nothing about its prefix.
     """
     begun: defaultdict[str, dict[_Name, None]] = defaultdict(lambda: dict.fromkeys(known))
+    steps = Counter(work for message in messages for work in message.begins)
+    is_cut = steps["heuristics"] > steps["validation"]
     reported = set()
-    for at, (name, begins, needs) in enumerate(messages):
+    refused: set[_Name] = set()  # these have no work left to continue
+    for name, begins, needs in messages:
         for work in sorted(needs):
             if name not in begun[work] and (name, work) not in reported and begun[work]:
                 reported.add((name, work))
-                may_be_cut = work.isdecimal() or (work != "validation" and name not in begun["validation"])
-                yield at, name, list(islice(reversed(begun[work]), _MOST_EARLIER)), may_be_cut
+                may_be_cut = is_cut or work.isdecimal() or (work != "validation" and name not in begun["validation"])
+                earlier = islice(reversed(begun[work]), _MOST_EARLIER)
+                yield name, [other for other in earlier if not (may_be_cut and other in refused)], may_be_cut
         for work in begins:
+            (refused.add if work == "refusal" else refused.discard)(name)
             begun[work].pop(name, None)
             begun[work][name] = None

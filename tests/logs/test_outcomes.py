@@ -99,6 +99,7 @@ def each_line(change):
 
 SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
+    "no-break spaces": each_line(lambda _, row: row if "{" in row else row.replace(" ", "\xa0")),
     "utf-16": lambda text: text.encode("utf-16"),
     "timestamps": each_line(lambda n, row: f"2026-01-02T03:04:{n % 60:02}.{n:05}Z [rank3]: {row}"),
     "numbered": each_line(lambda n, row: f"{n:6}\t{row}"),
@@ -137,6 +138,11 @@ def test_a_callback_is_noticed_in_whole_logs(tmp_path):
     status, (row,), err, folder = extract(tmp_path, whole("callback.frontend"), whole("callback"))
     assert status == 1 and not folder.exists() and re.search(r"0\.log:9: error\[GJ814\].*TANH_FWD", err)
     assert row["outcome"] == "built eng9, cuDNN 9.29.0, SM90"
+
+
+def test_a_callback_is_noticed_in_the_frontends_log_alone(tmp_path):
+    status, (row,), err, folder = extract(tmp_path, whole("callback.frontend"))
+    assert (status, row["graph"], folder.exists()) == (1, "(not written)", False) and "GJ814" in err
 
 
 def test_a_truncated_entry_is_reported(tmp_path):

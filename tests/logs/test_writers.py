@@ -11,7 +11,7 @@ from graphjson._logs.census import Census
 from graphjson._logs.outcome import combined
 from graphjson._logs.scanner import Scanner
 from tests.logs.support import extract, whole
-from tests.support import FIXTURES
+from tests.support import FIXTURES, document
 
 SEEDS = range(25)
 #: How launchers and clusters name the process of a rank.
@@ -165,6 +165,57 @@ def test_a_log_that_ends_between_two_engines_says_so(tmp_path):
     text = whole("not-compiled")
     record = extract(tmp_path, text[: text.index("cudnnGetErrorString", text.index("E! CuDNN"))]).record()
     assert "outcome" not in record and "so far: CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED" in record["notes"][-1]
+
+
+STEPS = {
+    "engines": "||| ===   HEURISTICS QUERY ALL OK   == |||",
+    "plan": "CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR : eng1, numeric_notes:[]",
+    "no engines": "ERROR: No valid engine configs returned from heuristics.",
+    "passed on": "ERROR: heuristics_status at /graph_interface.h:1",
+    "bad plan": "ERROR: CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR: cudnnFinalize Descriptor Failed. ",
+    "no plans": 'ERROR: No valid execution plans built. ["FAILED"] because (candidate == -1) at /plans.h:1',
+    "probe": 'ERROR: Unified SDPA node requires cuDNN 9.13.1. ["GRAPH_NOT_SUPPORTED"] because (old) at /sdpa.h:1',
+}
+
+
+@pytest.mark.parametrize(
+    "steps, expected",
+    [
+        ("sdpa, conv_fprop, engines, plan", ["", ""]),
+        ("sdpa, conv_fprop, engines, engines, plan, plan", ["built", "built"]),
+        ("sdpa, conv_fprop, no engines, passed on, engines, plan", ["", ""]),
+        ("sdpa, engines, conv_fprop, no engines, passed on, plan", ["built", "No valid"]),
+        ("sdpa, sdpa, engines, plan, sdpa, conv_fprop, engines, plan", ["built", "built"]),
+        ("sdpa, engines, bad plan", [""]),
+        ("sdpa, engines, bad plan, plan", ["built"]),
+        ("sdpa, engines, bad plan, no plans", ["CUDNN_BA"]),
+        ("sdpa, engines, probe", [""]),
+    ],
+)
+def test_a_step_counts_only_if_its_graph_is_certain_and_an_error_only_if_it_is_the_last_word(steps, expected):
+    lines = []
+    for step in steps.split(", "):
+        if step in STEPS:
+            lines.append(f"[cudnn_frontend] {STEPS[step]}")
+        else:
+            lines += ["[cudnn_frontend] VALIDATING GRAPH", json.dumps(document(step))]
+            lines.append("[cudnn_frontend] VALIDATED ALL OK")
+    assert [outcome[:8] for outcome, _ in outcomes(lines).values()] == expected
+
+
+def test_a_frameworks_error_goes_to_the_graph_of_its_own_rank():
+    error = "10.0.0.1: RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"
+    graphs = [f"10.0.0.{rank}: {json.dumps(document(name))}" for rank, name in [(2, "sdpa"), (1, "conv_fprop")]]
+    assert [bool(outcome) for outcome, _ in outcomes([error, *graphs]).values()] == [False, True]
+
+
+@pytest.mark.parametrize("kind", LOGS)
+@pytest.mark.parametrize("seed", SEEDS[:10])
+def test_a_log_that_lost_its_start_gives_no_wrong_outcome(seed, kind):
+    rng = random.Random(seed)
+    lines, true = shared_log(rng, kind, usual_prefix(rng))
+    found = outcomes(lines[rng.randrange(len(lines) // 2) :])
+    assert_none_wrong(found, true)
 
 
 def test_json_lines_that_start_with_a_time(tmp_path):

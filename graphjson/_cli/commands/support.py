@@ -70,8 +70,8 @@ def main(arguments: argparse.Namespace) -> int:
 def _read_baseline(path: str) -> list[Verdict]:
     try:
         return TypeAdapter(list[Verdict]).validate_json(decode(Path(path).read_bytes()))
-    except UnreadableText as error:
-        raise UsageError(f"{path}: {error.finding.message}. {error.finding.help}") from None
+    except UnreadableText as unreadable:
+        raise UsageError(f"{path}: {unreadable.finding.message}. {unreadable.finding.help}") from None
     except ValidationError as invalid:
         error = invalid.errors()[0]
         where = "".join(f"/{step}" for step in error["loc"])

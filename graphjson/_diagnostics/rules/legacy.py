@@ -109,7 +109,7 @@ CALLBACK_LOST = Rule(
     "GJ814",
     "callback-lost",
     "error",
-    "cuDNN's own log shows that attention applies operations to its scores that the frontend's document lacks: those "
+    "A log shows that attention applies operations to its scores that the frontend's document lacks: those "
     "of a `score_mod` callback. The document would run as plain attention, so it is not written.",
     "Graph JSON cannot hold a callback. Report the problem with both logs, or express the callback as Bias, bounds or "
     "a padding mask.",

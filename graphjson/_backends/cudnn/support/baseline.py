@@ -83,10 +83,10 @@ def changes(baseline: Sequence[Verdict], verdicts: Sequence[Verdict], folder: Pa
 def _file(written: str, folder: Path, files: set[str]) -> str:
     """Returns which of the files a baseline means. It may have been written in another folder or another checkout."""
     path = PureWindowsPath(written)  # this takes either kind of slash
-    places = [written, path.as_posix(), folder / path.as_posix()]
+    places: list[str | Path] = [written, path.as_posix(), folder / path.as_posix()]
     if path.anchor and not Path(written).exists():
         places += [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
-    return next((real for real in map(os.path.realpath, places) if real in files), written)
+    return next((real for place in places if (real := os.path.realpath(place)) in files), written)
 
 
 def _gpu(target: str, folder: Path) -> str:
