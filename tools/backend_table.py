@@ -5,7 +5,7 @@ from pathlib import Path
 from graphjson import _interpreter as reference
 from graphjson import ops
 from graphjson._backends.cudnn.compiler.decompositions import DECOMPOSITIONS
-from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE
+from graphjson._backends.cudnn.frontend.op_table import METHODS, UNREACHABLE
 from graphjson._diagnostics import listing
 from graphjson._ir import Op
 from graphjson._ops import KINDS
@@ -39,7 +39,7 @@ def as_written(kind: type[Op]) -> str:
     if kind in UNREACHABLE:
         return f"No: {UNREACHABLE[kind]}"
     declared = (*kind.inputs.names, *kind.outputs.names, *kind.model_fields, *["peer_stats"] * kind.has_peer_stats)
-    missing = [f"`{name}`" for name in declared if name not in CALLS[kind].handles]
+    missing = [f"`{name}`" for name in declared if name not in METHODS[kind].handles]
     return f"cuDNN, without {listing(missing, 'or')}" if missing else "cuDNN"
 
 

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from graphjson._api import dumps
 from graphjson._backends.cudnn.compiler.identity import Identity, identify
+from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.interception import Execution, intercepting
 from graphjson._backends.cudnn.frontend.libraries import versions
 from graphjson._backends.cudnn.frontend.pygraph import from_pygraph
@@ -86,7 +87,7 @@ class _Recorder:
     def building(self, pygraph: Any) -> None:
         with self._guarded("a graph"):
             # A graph may still change until it has been validated.
-            if not _is_reading.active and (pygraph not in self._seen or not getattr(pygraph, "_is_validated", True)):
+            if not _is_reading.active and (pygraph not in self._seen or not private.is_validated(pygraph)):
                 self._save(pygraph)
 
     def executing(self, execution: Execution) -> Callable[[], None] | None:

@@ -7,45 +7,48 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from graphjson._analysis.differences import differences
-from graphjson._backends.cudnn.frontend.coverage import first_unhandled
 from graphjson._backends.cudnn.frontend.engine_names import EngineName, is_python_engine
 from graphjson._backends.cudnn.frontend.libraries import missing_installation
-from graphjson._backends.cudnn.frontend.lowering import is_readable
-from graphjson._backends.cudnn.frontend.op_table import CALLS, why_unreachable
-from graphjson._backends.cudnn.frontend.pygraph import from_pygraph
+from graphjson._backends.cudnn.frontend.lowering import Lowering, build_faithfully, by_methods, by_reader, obstacle
+from graphjson._backends.cudnn.frontend.pygraph import changes_in, would_change
 from graphjson._backends.cudnn.frontend.targets import load_target
-from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import legacy
-from graphjson._ir import Graph, Node, has, report
+from graphjson._ir import Graph, has, report
 from graphjson._ops.matmul import OVERRIDES
-from graphjson._repro.builder import building, reading
 from graphjson._repro.data import Buffer
-from graphjson._repro.source import Code, call, literal
+from graphjson._repro.source import Code, call, literal, source_of
 from graphjson._runtime.binding import inputs_of, keys_of
-from graphjson._runtime.errors import RunError, refuse
-from graphjson._verify import check
+from graphjson._runtime.errors import refuse
 
 #: The frontend's methods take no argument for these attributes.
 _ONLY_IN_JSON = ("elu_alpha", "softplus_beta", "is_deterministic")
+#: Left to itself, the frontend takes UNIFIED attention where this cuDNN has it, and falls back as graphjson does.
+_LEFT_OPEN = ("UNIFIED",)
 _THRESHOLD_VARIABLE = "CUDNN_RESCALE_THRESHOLD"
 
 
 def build_lines(graph: Graph) -> list[str]:
     """Returns the body of `build`, or raises RunError. It is tried out if cudnn-frontend is installed."""
-    refuse(finding for node in graph.nodes if (finding := _obstacle(node)))
+    refuse(report(legacy.NO_COUNTERPART, node, *found) for node in graph.nodes if (found := obstacle(node)))
     settings = _environment(graph)
     if missing_installation():
         needs_reader = any(has(n, *OVERRIDES) or any(map(vars(n.op).get, _ONLY_IN_JSON)) for n in graph.nodes)
-        return settings + (reading(graph) if needs_reader and is_readable(graph) else building(graph))
-    if not (lost := _lost(graph, lines := settings + building(graph))):
-        return lines
-    if not _lost(graph, lines := settings + building(graph, names_unified=True)):  # the frontend found none of its own
-        return lines
-    if is_readable(graph) and not _lost(graph, lines := settings + reading(graph)):
-        return lines
-    messages = (f"cudnn-frontend's Python API would change the graph: {change}" for change in lost)
-    raise RunError(legacy.NO_COUNTERPART.at(None, (), message) for message in messages)
+        return settings + source_of((needs_reader and by_reader(graph)) or by_methods(graph, _LEFT_OPEN))
+
+    def attempt(lowering: Lowering) -> tuple[list[str], list[str]]:
+        lines = settings + source_of(lowering)
+        try:
+            return lines, _changes(graph, lines)
+        except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+            if lowering.document:
+                raise
+            return lines, [str(error).partition("\n")[0]]
+
+    lines, changes = build_faithfully(graph, attempt, _LEFT_OPEN)
+    if changes:  # the frontend may have found no implementation of its own
+        lines, changes = build_faithfully(graph, attempt)
+    refuse(map(would_change, changes))
+    return lines
 
 
 def _environment(graph: Graph) -> list[str]:
@@ -54,15 +57,7 @@ def _environment(graph: Graph) -> list[str]:
     return [f'os.environ["{_THRESHOLD_VARIABLE}"] = "{value:.9g}"' for value in thresholds[:1]]
 
 
-def _obstacle(node: Node) -> Finding | None:
-    if reason := why_unreachable(node):
-        return report(legacy.NO_COUNTERPART, node, "tag", reason)
-    if key := first_unhandled(node, CALLS[type(node.op)].handles):
-        return report(legacy.NO_COUNTERPART, node, key, f"cudnn-frontend's Python API cannot set {key}")
-    return None
-
-
-def _lost(graph: Graph, body: list[str]) -> list[str]:
+def _changes(graph: Graph, body: list[str]) -> list[str]:
     """Runs a body of `build`, and returns the ways in which its graph differs."""
     namespace: dict[str, Any] = {"__name__": "repro"}
     exec(script(graph, body, [], None), namespace)  # the document's text is only ever a literal in it
@@ -70,14 +65,11 @@ def _lost(graph: Graph, body: list[str]) -> list[str]:
     ours = os.environ.pop(_THRESHOLD_VARIABLE, None)  # only the script's own setting may count
     try:
         with warnings.catch_warnings(action="ignore"):
-            rebuilt = from_pygraph(build(**load_target("h100").graph_arguments))
-    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-        return [str(error).partition("\n")[0]]
+            return changes_in(build(**load_target("h100").graph_arguments), graph)
     finally:
         os.environ.pop(_THRESHOLD_VARIABLE, None)
         if ours is not None:
             os.environ[_THRESHOLD_VARIABLE] = ours
-    return list(map(str, differences(graph, check(rebuilt).analysis.resolved)))
 
 
 def script(graph: Graph, body: list[str], outputs: list[Buffer], engine: str | None) -> str:

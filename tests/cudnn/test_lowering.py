@@ -1,5 +1,6 @@
 """cuDNN itself judges every lowering. `lower` prints the frontend's graph and compares it with the document."""
 
+import importlib
 import json
 from dataclasses import replace
 
@@ -8,15 +9,21 @@ import pytest
 import graphjson
 from graphjson import _interpreter as reference
 from graphjson._backends.cudnn.compiler.subgraphs import extract
+from graphjson._backends.cudnn.frontend import private
+from graphjson._backends.cudnn.frontend.calls import Callback, Enumerator, GraphCall, SetterCalls, tensors_in
 from graphjson._backends.cudnn.frontend.engines import Refusal, ask, build
-from graphjson._backends.cudnn.frontend.lowering import lower
-from graphjson._backends.cudnn.frontend.op_table import CALLS, UNREACHABLE, Call
+from graphjson._backends.cudnn.frontend.libraries import frontend
+from graphjson._backends.cudnn.frontend.lowering import Lowering, by_methods, lower
+from graphjson._backends.cudnn.frontend.op_table import METHODS, UNREACHABLE, Method
 from graphjson._backends.cudnn.frontend.reasons import Inexpressible
+from graphjson._ir import Tensor
 from graphjson._ir.scalars import Constant, Embedded, Float32
 from graphjson._ops import KINDS
 from graphjson._ops.layout import Concatenate
 from graphjson._ops.matmul import Matmul
 from graphjson._ops.pointwise import ARITY
+from graphjson._repro.script import build_lines
+from graphjson._repro.source import source_of
 from graphjson._verify import resolve
 from tests.codegen.graphs import Sketch, one_node, real, tensor
 from tests.cudnn.support import cudnn_is_before, h100
@@ -69,13 +76,13 @@ SIDES = ("inputs", "outputs")
 
 
 def test_each_kind_is_implemented_or_refused_in_each_backend():
-    assert sorted(kind.tag for kind in (*CALLS, *UNREACHABLE)) == sorted(KINDS)
+    assert sorted(kind.tag for kind in (*METHODS, *UNREACHABLE)) == sorted(KINDS)
     assert {tag for tag in KINDS if not reference.support()[tag][0]} == {"CUSTOM_REDUCTION"}
 
 
 def test_a_misspelt_name_in_the_table_is_an_error():
     with pytest.raises(NameError, match="MATMUL has no port or attribute M_overide"):
-        Call(Matmul, "matmul", "A B M_overide", "C")
+        Method(Matmul, "matmul", "A B M_overide", "C")
 
 
 def test_the_table_of_kinds_is_current():
@@ -258,3 +265,45 @@ def test_kinds_that_python_cannot_build_are_refused(name):
     graph = resolved(f"special/{name}")
     with pytest.raises(Inexpressible, match=UNREACHABLE[type(graph.nodes[0].op)]):
         printed(graph)
+
+
+def with_callback():
+    """Attention whose scores get a tensor from outside added to them, in a callback."""
+    context, calls, _ = by_methods(as_written(resolved("sdpa")), ("UNIFIED", "COMPOSITE"))
+    scores, shifted, shift = Tensor(), Tensor(name='"; x'), Tensor(name="graph")
+    in_float = {"compute_data_type": Enumerator("data_type", "FLOAT")}
+    body = [
+        GraphCall("add", (scores, shift), in_float, {"OUT_0": shifted}),
+        SetterCalls(shifted, {"set_name": shifted.name}),
+    ]
+    callback = Callback({"scores": scores}, body, shifted)
+    assert list(tensors_in(callback)) == [shift]
+    fields = {"dim": [1] * 4, "stride": [1] * 4, "data_type": Enumerator("data_type", "FLOAT"), "uid": 77}
+    (attention,) = (call for call in calls if getattr(call, "method", "") == "sdpa")
+    attention.keywords["score_mod"] = callback
+    return Lowering(context, [GraphCall("tensor", (), fields, {"shift": shift}), *calls])
+
+
+@pytest.mark.cudnn
+@pytest.mark.parametrize("is_printed", [False, True])
+def test_the_body_of_a_callback_reaches_cudnn(is_printed):
+    target = h100()
+    if is_printed:
+        namespace = {"cudnn": importlib.import_module("cudnn"), "options": target.graph_arguments}
+        exec("\n".join(source_of(with_callback())), namespace)
+        private.lower_now(namespace["graph"])
+        lowered = private.compiled_graph_of(namespace["graph"])
+    else:
+        lowered, _ = with_callback().build(target.new_graph)
+        lowered.validate()
+    lowered.build_operation_graph()
+    lowered.create_execution_plans([frontend().heur_mode.A])
+    assert 77 in build(lowered).variant_pack
+
+
+@pytest.mark.cudnn
+def test_what_the_methods_lose_is_named_when_the_reader_fails_too():
+    graph = resolved("special/scalars_of_every_type")
+    for build_with in (build_lines, lambda graph: graphjson.to_pygraph(graph, **h100().graph_arguments)):
+        with pytest.raises(graphjson.GraphError, match="IN_1: data_type HALF → FLOAT"):
+            build_with(graph)

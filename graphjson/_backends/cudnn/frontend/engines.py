@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
 from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause
 from graphjson._backends.cudnn.frontend.lowering import lower
@@ -36,7 +37,7 @@ class Built:
     @property
     def variant_pack(self) -> frozenset[int]:
         """The uids whose addresses reach cuDNN. The frontend drops any other address that it is given."""
-        return frozenset(self.lowered._get_variant_pack_uids_sorted())
+        return frozenset(private.variant_pack_uids(self.lowered))
 
     def serialize(self) -> bytes:
         with _refusals():

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.libraries import frontend
 
 #: Every way to a plan passes through one of these.
@@ -24,18 +25,16 @@ class Execution(NamedTuple):
         pack, uids = self.arguments["tensor_dict"], self.arguments.get("tensor_uids")
         if uids is not None:
             pack = dict(zip(uids, pack, strict=True))
-        return dict(self.pygraph._uid_to_data(pack))
+        return private.buffers_by_uid(self.pygraph, pack)
 
     def stream(self, device: int) -> int:
-        handle = self.arguments.get("handle")
-        return int(self.pygraph._resolve_stream(self.pygraph._handle if handle is None else handle, device) or 0)
+        return private.stream_of(self.pygraph, self.arguments.get("handle"), device)
 
     def plan_name(self) -> str | None:
         """Names the plan that the call launches: one of cuDNN's engines, or one of the frontend's Python engines."""
         pygraph, index = self.pygraph, self.arguments.get("index")
-        if index is None and not pygraph._is_built:
+        if index is None and (index := private.built_plan_index(pygraph)) is None:
             return None  # the call builds it
-        index = pygraph._plan_index if index is None else index
         return str(pygraph.get_plan_name_at_index(index)) if index < pygraph.get_execution_plan_count() else None
 
     @property

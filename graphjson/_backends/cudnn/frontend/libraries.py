@@ -8,6 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from graphjson._backends.cudnn.frontend import private
+
 INSTALL_EXTRA = 'the gpu extra is not installed; run pip install ".[gpu]" in a checkout of graphjson'
 REINSTALL = "reinstall the gpu extra"
 INSTALL_DRIVER = (
@@ -47,13 +49,14 @@ def frontend() -> Any:
         in_use = _complete_loaded_cudnn()
         import cudnn
 
+        bindings = private.compiled_bindings(cudnn)
         if in_use:
-            cudnn._pybind_module._set_dlhandle_cudnn(in_use._handle)
+            private.use_library(bindings, in_use)
         cudnn.backend_version()
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise InstallationError(f"NVIDIA's libraries do not load ({reason}); {likely_cause()}") from error
-    return cudnn._pybind_module
+    return bindings
 
 
 def _complete_loaded_cudnn() -> ctypes.CDLL | None:

@@ -1,11 +1,11 @@
-"""Gives, for each node kind, the call on cudnn-frontend's builder that makes it."""
+"""Gives, for each node kind, the method of cudnn-frontend's builder that makes it."""
 
 from collections.abc import Callable
 from typing import Any
 
 from graphjson import ops
 from graphjson._backends.cudnn.frontend.coverage import handled
-from graphjson._ir import Node, Op, Tensor, present
+from graphjson._ir import Node, Op, present
 from graphjson._ir.node import numbered
 from graphjson._ops.attention.ports import DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV, STATS
 from graphjson._ops.batchnorm import MOMENTUM
@@ -13,14 +13,13 @@ from graphjson._ops.layout import packed_view
 from graphjson._ops.norm import DBIAS
 from graphjson._ops.rng import OFFSET, SEED
 
-Arguments = dict[str, Any]
-Lower = Callable[[Tensor], Any]
+Keywords = dict[str, Any]
 
 #: The enumerations that are not named as their keyword is. That of `mode` is named after the method.
 ENUMERATIONS = {"compute_data_type": "data_type", "implementation": "attention_implementation"}
 
 
-class Call:
+class Method:
     """Describes one of the builder's methods. Lists of ports and attributes are separated by spaces.
 
     A misspelt name raises NameError. A node that sets a port or an attribute which no list names is refused.
@@ -28,20 +27,20 @@ class Call:
     Args:
         arguments: `key=keyword` passes a port or an attribute, and a bare key is passed in lower case.
         results: The output ports, in the order in which the method returns them.
-        derive: Returns the arguments that take more than a renaming.
+        derive: Returns the arguments that take more than a renaming, in the forms that calls.py lists.
         indirect: What reaches the frontend through `derive`, through its JSON reader, or from the environment.
         free: What the frontend may print differently, since it repeats the tensors or does not change the result.
         readable: Whether the JSON reader rebuilds the kind correctly. It takes a few things that the builder does not.
     """
 
     def __init__(
-        self, kind: type[Op], method: str, arguments: str, results: str,
-        derive: Callable[[Any, Node, Lower], Arguments] = lambda *_: {},
+        self, kind: type[Op], name: str, arguments: str, results: str,
+        derive: Callable[[Any, Node], Keywords] = lambda *_: {},
         indirect: str = "", free: str = "", readable: bool = False,
     ) -> None:  # fmt: skip
         pairs = (entry.partition("=") for entry in arguments.split())
         self.keywords = {key: keyword or key.lower() for key, _, keyword in pairs}
-        self.kind, self.method, self.results, self.derive = kind, method, results.split(), derive
+        self.kind, self.name, self.results, self.derive = kind, name, results.split(), derive
         self.free, self.readable = free.split(), readable
         self.handles = handled(kind, " ".join([*self.keywords, results, indirect, free]))
 
@@ -71,31 +70,31 @@ _POINTWISE_KEYWORDS = {
 }
 
 
-def _pointwise(op: ops.Pointwise, *_: object) -> Arguments:
+def _pointwise(op: ops.Pointwise, *_: object) -> Keywords:
     return {_POINTWISE_KEYWORDS[name]: value for name, value in op.parameters().items() if name in _POINTWISE_KEYWORDS}
 
 
-def _slices(op: ops.Slice, *_: object) -> Arguments:
+def _slices(op: ops.Slice, *_: object) -> Keywords:
     return {"slices": [slice(taken.start, taken.stop, taken.step) for taken in op.ranges()]}
 
 
-def _inputs(_: Op, node: Node, lower: Lower) -> Arguments:
-    return {"inputs": [lower(tensor) for tensor in numbered(node.inputs)]}
+def _inputs(_: Op, node: Node) -> Keywords:
+    return {"inputs": list(numbered(node.inputs))}
 
 
-def _batchnorm(op: Op, node: Node, lower: Lower) -> Arguments:
+def _batchnorm(op: Op, node: Node) -> Keywords:
     absent = () if op.is_backward or MOMENTUM in node else ("in_running_mean", "in_running_var", "momentum")
-    return {"peer_stats": [lower(tensor) for tensor in node.peer_stats]} | dict.fromkeys(absent)
+    return {"peer_stats": list(node.peer_stats)} | dict.fromkeys(absent)
 
 
-def _attention(op: Any, node: Node, lower: Lower) -> Arguments:
-    arguments: Arguments = {} if op.is_backward else {"generate_stats": STATS in node}
+def _attention(op: Any, node: Node) -> Keywords:
+    arguments: Keywords = {} if op.is_backward else {"generate_stats": STATS in node}
     if op.is_mx and not op.is_backward:
         return arguments
     if op.dropout_probability is not None and SEED in node:
-        arguments["dropout"] = (op.dropout_probability, lower(node[SEED]), lower(node[OFFSET]))
+        arguments["dropout"] = (op.dropout_probability, node[SEED], node[OFFSET])
     elif mask := present(node, DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV):
-        arguments["dropout"] = tuple(lower(tensor) for _, tensor in mask)
+        arguments["dropout"] = tuple(tensor for _, tensor in mask)
     return arguments
 
 
@@ -128,83 +127,83 @@ _DROPOUT = "dropout_probability Seed Offset Dropout_mask Dropout_scale"
 _IMPLIED = "is_mxfp8 rescale_threshold"
 _CHOSEN = "generate_stats implementation"
 
-CALLS: dict[type[Op], Call] = {call.kind: call for call in (
+METHODS: dict[type[Op], Method] = {method.kind: method for method in (
     # The mode names the method, which takes its operands by position.
-    Call(
+    Method(
         ops.Pointwise, "", _TYPE, "OUT_0", _pointwise,
         f"IN_0 IN_1 IN_2 mode elu_alpha softplus_beta {' '.join(_POINTWISE_KEYWORDS)}", readable=True,
     ),
-    Call(
+    Method(
         ops.Reduction, "reduction", f"X=input Group_offset mode {_TYPE}", "Y",
         indirect="is_deterministic", readable=True,
     ),
-    Call(
+    Method(
         ops.Matmul, "matmul", f"A=A B=B padding_value=padding {_TYPE}", "C",
         indirect="M_override N_override K_override", readable=True,
     ),
-    Call(ops.ConvFprop, "conv_fprop", f"X=image W=weight {_CONVOLUTION}", "Y", readable=True),
-    Call(ops.ConvDgrad, "conv_dgrad", f"DY=loss W=filter {_CONVOLUTION}", "DX", readable=True),
-    Call(ops.ConvWgrad, "conv_wgrad", f"X=image DY=loss {_CONVOLUTION}", "DW", readable=True),
-    Call(ops.Reshape, "reshape", "X=input reshape_mode", "Y", free=f"dim stride {_TYPE}"),
-    Call(ops.Transpose, "transpose", f"X=input permutation {_TYPE}", "Y", readable=True),
-    Call(ops.Slice, "slice", f"X=input {_TYPE}", "Y", _slices, "slices", "slice_strides", readable=True),
-    Call(ops.Concatenate, "concatenate", "axis in_place_index", "Y", _inputs),
-    Call(ops.Rope, "rope", f"INPUT {_ROTATION}", "OUTPUT"),
-    Call(ops.RopeBackward, "rope_backward", f"DY=dY {_ROTATION}", "DX"),
-    Call(ops.BlockScaleQuantize, "block_scale_quantize", f"X=input block_size axis {_TYPE}", "Y scale"),
-    Call(
+    Method(ops.ConvFprop, "conv_fprop", f"X=image W=weight {_CONVOLUTION}", "Y", readable=True),
+    Method(ops.ConvDgrad, "conv_dgrad", f"DY=loss W=filter {_CONVOLUTION}", "DX", readable=True),
+    Method(ops.ConvWgrad, "conv_wgrad", f"X=image DY=loss {_CONVOLUTION}", "DW", readable=True),
+    Method(ops.Reshape, "reshape", "X=input reshape_mode", "Y", free=f"dim stride {_TYPE}"),
+    Method(ops.Transpose, "transpose", f"X=input permutation {_TYPE}", "Y", readable=True),
+    Method(ops.Slice, "slice", f"X=input {_TYPE}", "Y", _slices, "slices", "slice_strides", readable=True),
+    Method(ops.Concatenate, "concatenate", "axis in_place_index", "Y", _inputs),
+    Method(ops.Rope, "rope", f"INPUT {_ROTATION}", "OUTPUT"),
+    Method(ops.RopeBackward, "rope_backward", f"DY=dY {_ROTATION}", "DX"),
+    Method(ops.BlockScaleQuantize, "block_scale_quantize", f"X=input block_size axis {_TYPE}", "Y scale"),
+    Method(
         ops.BlockScaleDequantize, "block_scale_dequantize",
         f"X=input scale=descale block_size is_negative_scale {_TYPE}", "Y",
     ),
-    Call(
+    Method(
         ops.MoeGroupedMatmul, "moe_grouped_matmul",
         f"{_EXPERTS} Weight TokenIndex=token_index TokenKs=token_ks TopKScores=top_k_scores top_k mode", "Output",
     ),
-    Call(ops.MoeGroupedMatmulBackward, "moe_grouped_matmul_bwd", f"{_EXPERTS} DOutput", "DWeight"),
-    Call(ops.LayerNorm, "layernorm", _NORM, _NORMALIZED),
-    Call(ops.AdaLayerNorm, "adalayernorm", _NORM, _NORMALIZED),
-    Call(ops.InstanceNorm, "instancenorm", _NORM, _NORMALIZED),
-    Call(ops.RmsNorm, "rmsnorm", _NORM, "Y INV_VARIANCE"),
-    Call(ops.LayerNormBackward, "layernorm_backward", _NORM_BACKWARD, _GRADIENTS),
-    Call(ops.AdaLayerNormBackward, "adalayernorm_backward", _NORM_BACKWARD, _GRADIENTS),
-    Call(ops.InstanceNormBackward, "instancenorm_backward", _NORM_BACKWARD, _GRADIENTS),
-    Call(
+    Method(ops.MoeGroupedMatmulBackward, "moe_grouped_matmul_bwd", f"{_EXPERTS} DOutput", "DWeight"),
+    Method(ops.LayerNorm, "layernorm", _NORM, _NORMALIZED),
+    Method(ops.AdaLayerNorm, "adalayernorm", _NORM, _NORMALIZED),
+    Method(ops.InstanceNorm, "instancenorm", _NORM, _NORMALIZED),
+    Method(ops.RmsNorm, "rmsnorm", _NORM, "Y INV_VARIANCE"),
+    Method(ops.LayerNormBackward, "layernorm_backward", _NORM_BACKWARD, _GRADIENTS),
+    Method(ops.AdaLayerNormBackward, "adalayernorm_backward", _NORM_BACKWARD, _GRADIENTS),
+    Method(ops.InstanceNormBackward, "instancenorm_backward", _NORM_BACKWARD, _GRADIENTS),
+    Method(
         ops.RmsNormBackward, "rmsnorm_backward", _RMS_BACKWARD, _GRADIENTS,
-        lambda _, node, __: {"has_dbias": DBIAS in node},
+        lambda _, node: {"has_dbias": DBIAS in node},
     ),
-    Call(
+    Method(
         ops.BatchNorm, "batchnorm",
         f"X=input SCALE BIAS EPSILON MOMENTUM {_TYPE} "
         "PREV_RUNNING_MEAN=in_running_mean PREV_RUNNING_VAR=in_running_var",
         f"{_NORMALIZED} NEXT_RUNNING_MEAN NEXT_RUNNING_VAR", _batchnorm,
     ),
-    Call(ops.BatchNormInference, "batchnorm_inference", f"X=input MEAN INV_VARIANCE SCALE BIAS {_TYPE}", "Y"),
-    Call(ops.BatchNormBackward, "batchnorm_backward", _NORM_BACKWARD, _GRADIENTS, _batchnorm),
-    Call(ops.GenStats, "genstats", f"X=input {_TYPE}", "SUM SQ_SUM"),
-    Call(
+    Method(ops.BatchNormInference, "batchnorm_inference", f"X=input MEAN INV_VARIANCE SCALE BIAS {_TYPE}", "Y"),
+    Method(ops.BatchNormBackward, "batchnorm_backward", _NORM_BACKWARD, _GRADIENTS, _batchnorm),
+    Method(ops.GenStats, "genstats", f"X=input {_TYPE}", "SUM SQ_SUM"),
+    Method(
         ops.Sdpa, "sdpa", f"{_FORWARD} {_BAND} {_SCORES} {_SOFTMAX} Block_mask", "O Stats",
         _attention, f"{_DROPOUT} {_IMPLIED}", _CHOSEN,
     ),
-    Call(
+    Method(
         ops.SdpaFp8, "sdpa_fp8",
         f"{_FORWARD} left_bound right_bound {_SCORES} {_SOFTMAX} {_DESCALES} Descale_S Scale_S Scale_O",
         "O Stats Amax_S Amax_O", _attention, f"{_DROPOUT} {_IMPLIED}", f"{_CHOSEN} mma_core_mode",
     ),
-    Call(
+    Method(
         ops.SdpaMxfp8, "sdpa_mxfp8", f"{_FORWARD} {_BAND} {_DESCALES}", "O Stats Amax_O",
         _attention, _IMPLIED, f"{_CHOSEN} mma_core_mode",
     ),
-    Call(
+    Method(
         ops.SdpaBackward, "sdpa_backward", f"{_BACKWARD} O {_BAND} {_SCORES} dBias=dBias", "dQ dK dV",
         _attention, f"{_DROPOUT} Dropout_scale_inv",
     ),
-    Call(
+    Method(
         ops.SdpaFp8Backward, "sdpa_fp8_backward",
         f"{_FP8_BACKWARD} O Descale_O Descale_S Descale_dP=descale_dP "
         "Scale_S Scale_dQ=scale_dQ Scale_dK=scale_dK Scale_dV=scale_dV Scale_dP=scale_dP",
         f"{_AMAX_OF_GRADIENTS} Amax_dP", _attention, f"{_DROPOUT} Dropout_scale_inv {_IMPLIED}",
     ),
-    Call(
+    Method(
         ops.SdpaMxfp8Backward, "sdpa_mxfp8_backward",
         f"{_FP8_BACKWARD} O=o_f16 Q_T=q_T K_T=k_T dO_T=dO_T dO_f16=dO_f16 "
         "Descale_Q_T=descale_q_T Descale_K_T=descale_k_T Descale_dO_T=descale_dO_T",

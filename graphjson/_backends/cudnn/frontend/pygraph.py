@@ -1,27 +1,21 @@
-"""Converts graphs to and from a live `cudnn.pygraph`. Only this module uses the private names of that class."""
+"""Converts graphs to and from a live `cudnn.pygraph`."""
 
-import copy
-import json
 import warnings
-from contextlib import suppress
 from typing import Any
 
-from graphjson._analysis.differences import Difference, differences
-from graphjson._backends.cudnn.frontend import lowering
+from graphjson._analysis.differences import differences
+from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.libraries import frontend
+from graphjson._backends.cudnn.frontend.lowering import Lowering, build_faithfully
 from graphjson._backends.cudnn.frontend.op_table import why_unreachable
 from graphjson._builder.graph import Graph
-from graphjson._diagnostics import GraphError, quote
+from graphjson._diagnostics import Finding, GraphError, quote
 from graphjson._diagnostics.rules import legacy
-from graphjson._ir import Node, Tensor, report
 from graphjson._ir import graph as _graph
+from graphjson._ir import report
 from graphjson._passes.normalize import normalize
 from graphjson._serde.document import read
-from graphjson._serde.writer import serialize
 from graphjson._verify import check, require_runnable
-
-#: Lets the frontend print a graph without asking a GPU what it is. It is not written into the document.
-_ANY_ARCHITECTURE = 90
 
 
 def from_pygraph(pygraph: Any) -> Graph:
@@ -37,8 +31,7 @@ def from_pygraph(pygraph: Any) -> Graph:
     """
     if not hasattr(pygraph, "build_operation_graph"):
         raise TypeError(f"expected a cudnn.pygraph, not {type(pygraph).__name__}")
-    lowered = getattr(pygraph, "_lowered_graph", pygraph)  # before 1.27 there is no Python layer
-    document = read(repr(_lowered_twin(pygraph) if lowered is None else lowered), graph := Graph())
+    document = read(repr(_compiled(pygraph)), graph := Graph())
     document.require()
     if graph._declared and not graph.nodes:
         message = "a pygraph that was restored from a plan blob keeps no nodes"
@@ -54,34 +47,13 @@ def from_pygraph(pygraph: Any) -> Graph:
     return graph
 
 
-def _lowered_twin(pygraph: Any) -> Any:
-    """Lowers a copy of the pygraph, since lowering would fill in the original, freeze it and need a GPU."""
-    if node := pygraph._unlowerable_node():
+def _compiled(pygraph: Any) -> Any:
+    if (lowered := private.compiled_graph_of(pygraph)) is not None:
+        return lowered
+    if node := private.python_only_node(pygraph):
         message = f"{node.node_type.name} {quote(node.name)} uses what only the frontend's Python engines know"
         raise GraphError([legacy.NO_COUNTERPART.at(None, (), f"{message}, so it has no graph JSON").diagnostic()])
-    twin = copy.copy(pygraph)
-    tensors = twin._tensor_by_uid = {uid: copy.copy(tensor) for uid, tensor in pygraph._tensor_by_uid.items()}
-    for tensor in tensors.values():
-        tensor.owner = None
-
-    def relinked(ports: dict[str, Any]) -> dict[str, Any]:
-        return {key: tensor and tensors.get(tensor.uid, tensor) for key, tensor in ports.items()}
-
-    twin._tensors = relinked(pygraph._tensors)
-    twin._nodes = [copy.copy(node) for node in pygraph._nodes]
-    for node in twin._nodes:
-        node.inputs, node.outputs, node.params = relinked(node.inputs), relinked(node.outputs), dict(node.params)
-    twin._cpp_graph_kwargs = {"sm_version": _ANY_ARCHITECTURE, **pygraph._cpp_graph_kwargs}
-    twin._backend_handle_for_lowering = lambda _: None
-    twin._backend_lowerable = lambda: False  # so that validating only infers
-    # The graph that the frontend refuses is the one that a user most wants to see.
-    refusals = (ValueError, RuntimeError, frontend().cudnnGraphNotSupportedError)
-    with suppress(*refusals):
-        twin.validate()
-    lowered = twin._lower_to_cpp()
-    with suppress(*refusals):
-        lowered.validate()
-    return lowered
+    return private.lowered_twin(pygraph, (ValueError, RuntimeError, frontend().cudnnGraphNotSupportedError))
 
 
 def to_pygraph(graph: Graph, **options: Any) -> Any:
@@ -101,34 +73,26 @@ def to_pygraph(graph: Graph, **options: Any) -> Any:
     frontend()  # loads the libraries, or says what is missing
     import cudnn
 
-    pygraph = _Builder(wanted, lambda **context: cudnn.pygraph(**context | options)).lowered
-    lost = _lost(wanted, pygraph)
-    if lost and lowering.is_readable(wanted):
-        with suppress(RuntimeError):  # the frontend's reader takes a few things that its builder does not
-            pygraph = cudnn.pygraph(**options)
-            pygraph._ensure_lowered()  # or deserializing forgets some of the options
-            pygraph.deserialize(json.dumps(serialize(wanted)))
-            lost = _lost(wanted, pygraph)
-    if lost:
-        messages = (f"cudnn-frontend's Python API would change the graph: {difference}" for difference in lost)
-        raise GraphError(legacy.NO_COUNTERPART.at(None, (), message).diagnostic() for message in messages)
+    def attempt(lowering: Lowering) -> tuple[Any, list[str]]:
+        def new_graph(**context: Any) -> Any:
+            pygraph = cudnn.pygraph(**context | options)
+            if lowering.document:
+                private.lower_now(pygraph)  # or deserializing forgets some of the options
+            return pygraph
+
+        pygraph, _ = lowering.build(new_graph)
+        return pygraph, changes_in(pygraph, wanted)
+
+    pygraph, changes = build_faithfully(wanted, attempt)
+    if changes:
+        raise GraphError(would_change(change).diagnostic() for change in changes)
     return pygraph
 
 
-def _lost(wanted: _graph.Graph, pygraph: Any) -> list[Difference]:
-    return differences(wanted, check(from_pygraph(pygraph)).analysis.resolved)
+def changes_in(pygraph: Any, wanted: _graph.Graph) -> list[str]:
+    """Returns the ways in which a pygraph differs from the resolved graph that it was built from."""
+    return list(map(str, differences(wanted, check(from_pygraph(pygraph)).analysis.resolved)))
 
 
-class _Builder(lowering.Builder):
-    """The Python layer has the compiled one's calls for nodes, but tensors of its own."""
-
-    def _new_tensor(self, tensor: Tensor) -> Any:
-        return self.lowered.tensor(tensor.dim, is_pass_by_value=tensor.is_pass_by_value)
-
-    def _set_storage(self, made: Any, tensor: Tensor) -> None:
-        made.set_data_type(getattr(frontend().data_type, str(tensor.data_type), None))
-
-    def _add(self, node: Node) -> None:
-        super()._add(node)
-        made = self.lowered.nodes[-1]
-        made.name = node.name or made.name
+def would_change(change: str) -> Finding:
+    return legacy.NO_COUNTERPART.at(None, (), f"cudnn-frontend's Python API would change the graph: {change}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.gpus import ARCHITECTURES, CARDS, shipped_profile
 from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause
 from graphjson._diagnostics import listing
@@ -36,7 +37,7 @@ class Target:
         return Stack(parse_version(frontend().backend_version_string()), self.sm_version, any_implementation=True)
 
     def new_graph(self, **context: Any) -> Any:
-        return frontend().backend_graph(**self.graph_arguments, **context)
+        return private.new_compiled_graph(frontend(), **self.graph_arguments, **context)
 
 
 class Profile(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
+from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError, frontend, likely_cause
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._backends.cudnn.launch.streams import LEGACY, current_streams
@@ -145,7 +146,7 @@ class Device:
         return any(map(is_capturing, (*streams, LEGACY, *current)))
 
     def send_cudnn_to(self, stream: int) -> None:
-        frontend()._raw_set_stream(self.handle, stream)
+        private.set_stream(frontend(), self.handle, stream)
 
     def upload(self, address: int, data: NDArray[np.uint8], stream: int) -> None:
         """Returns once `data` may be changed."""

@@ -10,6 +10,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from graphjson._backends.cudnn.compiler.program import CudnnStep, KernelStep, Program
+from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.cudnn.launch.allocators import allocator_of
 from graphjson._backends.cudnn.launch.device import Device, Event, checked, is_capturing
@@ -144,7 +145,7 @@ class Executable:
     def _execute(self, step: CudnnStep, operands: Operands) -> None:
         addresses = {uid: operands.address(place) for uid, place in step.operands.items()}
         try:
-            step.plan.lowered._execute(addresses, operands.scratch, self.device.handle)
+            private.launch_plan(step.plan.lowered, addresses, operands.scratch, self.device.handle)
         except Exception as error:
             raise CudaError(f"cuDNN failed to launch engine {step.plan.engine}: {error}") from error
 

@@ -21,7 +21,7 @@ from graphjson._runtime.errors import RunError
 
 
 @dataclass
-class _Block:
+class _Allocation:
     address: int
     size: int
     #: The work that must end before the memory is used again: up to these events, and all that these streams hold.
@@ -30,8 +30,8 @@ class _Block:
     is_used_anywhere: bool = False
 
 
-_unfreed: defaultdict[Device, deque[_Block]] = defaultdict(deque)
-_used_anywhere: defaultdict[Device, deque[_Block]] = defaultdict(deque)
+_unfreed: defaultdict[Device, deque[_Allocation]] = defaultdict(deque)
+_used_anywhere: defaultdict[Device, deque[_Allocation]] = defaultdict(deque)
 _held_arrays: defaultdict[Device, deque[tuple[Event, object]]] = defaultdict(deque)
 
 
@@ -49,7 +49,7 @@ class Memory:
             address = allocator_of(device).allocate(size, device.stream if stream is None else stream)
             if address is None:
                 raise _out_of_memory(device, size, purpose)
-            self.address, self._block = address, _Block(address, size)
+            self.address, self._block = address, _Allocation(address, size)
             self.free = weakref.finalize(self, _free, device, self._block)
             self.free.atexit = False
             if stream is None:
@@ -101,7 +101,7 @@ def hold_behind(device: Device, arrays: object, event: Event) -> None:
         hold(device, arrays, device.cleanup_stream)
 
 
-def _free(device: Device, block: _Block) -> None:
+def _free(device: Device, block: _Allocation) -> None:
     if block.is_used_anywhere:
         _used_anywhere[device].append(block)
         return
@@ -131,7 +131,7 @@ def reclaim_from_any_stream(device: Device, *streams: int) -> None:
         all_work = Event().record_all(device)
         for _ in range(count):
             block = blocks.popleft()
-            _unfreed[device].append(_Block(block.address, block.size, {all_work}))
+            _unfreed[device].append(_Allocation(block.address, block.size, {all_work}))
         _queue_frees(device)
 
 
