@@ -6,10 +6,9 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, get_type_hints
+from typing import Any
 
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, ValidationError
 
 from graphjson._diagnostics import Finding, JsonPath, closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import structure
@@ -18,7 +17,7 @@ from graphjson._ir.graph import NEWEST_FRONTEND
 from graphjson._ir.scalars import Float32
 from graphjson._ops import KINDS
 from graphjson._serde.json_text import TOO_LARGE
-from graphjson._serde.models import Entry, OpaqueEntry, TensorEntry, node_model, validator
+from graphjson._serde.models import Entry, Model, OpaqueEntry, TensorEntry, node_model
 
 _SIDES = ("inputs", "outputs")
 _UNKNOWN_RULES = (structure.UNKNOWN_KEY, structure.UNKNOWN_PORT, structure.UNKNOWN_NAME)
@@ -53,10 +52,10 @@ class EntryValidator:
         self._is_newer = isinstance(version, int) and version > NEWEST_FRONTEND
         self.findings: list[Finding] = []
 
-    def validate(self, model: Any, entry: Any, path: JsonPath) -> tuple[Entry, Entry] | None:
+    def validate(self, model: Model, entry: Any, path: JsonPath) -> tuple[Entry, Entry] | None:
         """Returns the validated entry and the keys that a newer frontend added to it, or None if it is invalid."""
         try:
-            return validator(model)(entry), {}
+            return model.validate(entry), {}
         except ValidationError as error:
             return self._recover(model, entry, path, list(_explain(error, model, entry, path)))
 
@@ -68,7 +67,9 @@ class EntryValidator:
             return self.validate(node_model(KINDS[tag]), entry, path)
         return self._recover(None, entry, path, [_unknown_name((*path, "tag"), tag, KINDS)])
 
-    def _recover(self, model: Any, entry: Entry, path: JsonPath, found: list[Finding]) -> tuple[Entry, Entry] | None:
+    def _recover(
+        self, model: Model | None, entry: Entry, path: JsonPath, found: list[Finding]
+    ) -> tuple[Entry, Entry] | None:
         """Reports the findings. If all are about what a newer frontend added, returns the entry without that."""
         if self._is_newer and all(finding.rule in _UNKNOWN_RULES for finding in found):
             warnings = [structure.NEWER_FEATURE.at(None, finding.path, finding.message) for finding in found]
@@ -77,7 +78,7 @@ class EntryValidator:
             known |= {key: value for key, value in _PLACEHOLDERS.items() if key in unknown and model is TensorEntry}
             with suppress(ValidationError):
                 if model is not None:
-                    known = validator(model)(known)
+                    known = model.validate(known)
                     self.findings += warnings
                     return known, unknown
             if path[:1] == ("nodes",):
@@ -121,7 +122,7 @@ def _unknown_name(path: JsonPath, word: str, known: Collection[str]) -> Finding:
     return structure.UNKNOWN_NAME.at(None, path, f"unknown {_key_of(path)} {quote(word)}{did_you_mean(meant)}", choices)
 
 
-def _explain(error: ValidationError, model: Any, entry: object, root: JsonPath) -> Iterator[Finding]:
+def _explain(error: ValidationError, model: Model, entry: object, root: JsonPath) -> Iterator[Finding]:
     owner = owner_of(entry, root[0]) if len(root) > 1 else "the context" if root else "the document"
     missing: dict[JsonPath, list[str]] = {}
     unknown: dict[JsonPath, list[str]] = {}
@@ -173,12 +174,12 @@ def _key_of(path: JsonPath) -> str:
 
 
 @lru_cache(maxsize=256)
-def _known_keys(model: Any, container: JsonPath) -> tuple[str, ...]:
+def _known_keys(model: Model, container: JsonPath) -> tuple[str, ...]:
     if not container:
-        return tuple(model.__annotations__)
+        return tuple(model.keys)
     if container[0] in _SIDES:
-        return tuple(getattr(get_type_hints(model)[str(container[0])], "__annotations__", ()))
-    return _SCALAR_KEYS.get(str(container[-1])) or tuple(TensorEntry.__annotations__)
+        return tuple(model.keys[str(container[0])]["schema"].get("fields", ()))
+    return _SCALAR_KEYS.get(str(container[-1])) or tuple(TensorEntry.keys)
 
 
 def _wrong_value(details: ErrorDetails, path: JsonPath, owner: str) -> Finding:

@@ -1,16 +1,17 @@
-"""The Pydantic models of graph JSON 2.0, as cudnn-frontend 1.27 to 1.35.1 write it.
+"""The models of graph JSON 2.0, as cudnn-frontend 1.27 to 1.35.1 write it.
 
-They are TypedDicts, which keep absent apart from null and validate faster than classes. Each node's is derived from
-its declaration in `_ops`, on first use.
+They are core schemas of dicts, which keep absent apart from null. Having Pydantic derive them from classes, and look
+for its plugins, would add a fifth to a short run. Each node's model follows from its declaration in `_ops`.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, reduce
-from operator import or_
-from typing import Annotated, Any, Literal, NotRequired
+from functools import cache, cached_property
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import ConfigDict, Discriminator, Field, TypeAdapter, with_config
-from typing_extensions import TypedDict
+from pydantic import GetPydanticSchema
+from pydantic_core import SchemaValidator
+from pydantic_core import core_schema as core
 
 from graphjson._ir import DataType, Op, Ports
 from graphjson._ir.attributes import HexFloat, Int, Ints, Number
@@ -38,105 +39,136 @@ PLAN_KEYS = (
 #: The fields of a tensor that are written only if they differ from these defaults.
 TENSOR_DEFAULTS = {"name": "", "ragged_offset_multiplier": 1, "alignment": DEFAULT_ALIGNMENT}
 
-_STRICT = ConfigDict(strict=True, extra="forbid")
-Int32 = Annotated[int, Field(ge=-INT32_MAX - 1, le=INT32_MAX)]
-_EMBEDDED_VALUES = {"INT64": Int, "INT32": Int32, "DOUBLE": Number | None}
+_CONSTRAINTS = ("strict", "ge", "le", "pattern")
 
 
-def _described(annotation: Any, description: str | None, *, optional: bool = False) -> Any:
-    annotated = Annotated[annotation, Field(description=description)]
-    return NotRequired[annotated] if optional else annotated
+def schema_of(annotation: Any) -> Any:
+    """Returns the core schema of an attribute's type. A test holds it to Pydantic's own for every attribute."""
+    origin, members = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        if isinstance(members[1], GetPydanticSchema):
+            return members[1].__get_pydantic_core_schema__(members[0], None)
+        marks = [mark for member in members[1:] for mark in getattr(member, "metadata", [member])]
+        return schema_of(members[0]) | {k: getattr(mark, k) for mark in marks for k in _CONSTRAINTS if hasattr(mark, k)}
+    if origin is Literal:
+        return core.literal_schema(list(members))
+    if origin is tuple:
+        items = [schema_of(member) for member in members if member is not ...]
+        return core.tuple_schema(items, variadic_item_index=0 if ... in members else None)
+    if members[1:] == (NoneType,):
+        return core.nullable_schema(schema_of(members[0]))
+    return {bool: core.bool_schema, int: core.int_schema, str: core.str_schema}[annotation]()
 
 
-def _model(name: str, description: str | None, keys: Mapping[str, Any]) -> Any:
-    model = TypedDict(name, dict(keys))  # type: ignore[misc]  # noqa: UP013
-    model.__doc__ = description
-    return with_config(_STRICT)(model)
+class Model:
+    """The keys that one kind of JSON object has. `name` and `description` are for the JSON Schema."""
+
+    def __init__(self, name: str, description: str | None, keys: Mapping[str, Any], *, is_open: bool = False) -> None:
+        self.name, self.keys = name, dict(keys)
+        self.schema = core.typed_dict_schema(
+            self.keys, ref=name, metadata={"description": description},
+            extra_behavior="ignore" if is_open else "forbid", config=core.CoreConfig(strict=True),
+        )  # fmt: skip
+
+    @cached_property
+    def validate(self) -> Callable[[Any], Any]:
+        """A function that gives a validated copy of a JSON value, or raises ValidationError."""
+        return SchemaValidator(self.schema).validate_python
 
 
-def _tagged(key: str, models: Iterable[Any]) -> Any:
-    return Annotated[reduce(or_, models), Discriminator(key)]
+def _key(schema: Any, description: str | None = None, *, optional: bool = False) -> core.TypedDictField:
+    return core.typed_dict_field(schema, required=not optional, metadata={"description": description})
 
 
-def _embedded_model(name: str, index: int) -> Any:
-    keys = {"index": Literal[index], "value": _EMBEDDED_VALUES.get(name, HexFloat)}
-    return _model(f"Embedded{name}", f"A run-time scalar stored as {name}.", keys)
+_BOOL, _STR, _INT, _INTS, _TYPE = map(schema_of, (bool, str, Int, Ints, DataType | None))
+_INT32 = core.int_schema(ge=-INT32_MAX - 1, le=INT32_MAX)
+_OBJECT, _ARRAY = core.dict_schema(_STR, core.any_schema()), core.list_schema(core.any_schema())
+_EMBEDDED_VALUES = {"INT64": _INT, "INT32": _INT32, "DOUBLE": schema_of(Number | None)}
 
 
-def _constant_model(name: str, digits: int) -> Any:
-    raw = Annotated[str, Field(pattern=f"^[0-9A-Fa-f]{{{digits}}}$", max_length=digits)]
-    keys = {"type": Literal[name], "raw": raw}
-    return _model(f"Constant{name}", f"A compile-time {name}, as the hex digits of its bits.", keys)
+def _tagged(key: str, models: Iterable[Model]) -> core.CoreSchema:
+    return core.tagged_union_schema({model.keys[key]["schema"]["expected"][0]: model.schema for model in models}, key)
 
 
-EmbeddedEntry = _tagged("index", (_embedded_model(name, index) for index, name in enumerate(SCALAR_TYPES)))
-ConstantEntry = _tagged("type", (_constant_model(name, BITS[name] // 4) for name in SCALAR_TYPES))
+def _embedded_model(name: str, index: int) -> Model:
+    keys = {"index": _key(core.literal_schema([index])), "value": _key(_EMBEDDED_VALUES.get(name, schema_of(HexFloat)))}
+    return Model(f"Embedded{name}", f"A run-time scalar stored as {name}.", keys)
 
-TensorEntry = _model(
+
+def _constant_model(name: str, digits: int) -> Model:
+    raw = core.str_schema(pattern=f"^[0-9A-Fa-f]{{{digits}}}$", max_length=digits)
+    keys = {"type": _key(core.literal_schema([name])), "raw": _key(raw)}
+    return Model(f"Constant{name}", f"A compile-time {name}, as the hex digits of its bits.", keys)
+
+
+_EMBEDDED = core.nullable_schema(_tagged("index", (_embedded_model(name, n) for n, name in enumerate(SCALAR_TYPES))))
+_CONSTANT = _tagged("type", (_constant_model(name, BITS[name] // 4) for name in SCALAR_TYPES))
+
+TensorEntry = Model(
     "Tensor",
     "A tensor. It is an input if it is neither virtual nor produced, and an output if it is produced and not virtual.",
     {
-        "uid": _described(Int, "The tensor's identity; ports and ragged tensors refer to it."),
-        "name": _described(str, "A label, which need not be unique.", optional=True),
-        "data_type": _described(DataType | None, "Null takes the context's: intermediate if virtual, else io."),
-        "dim": _described(Ints, "Logical extents; empty if not inferred yet."),
-        "stride": _described(Ints, "Strides in elements; empty if not inferred yet."),
-        "is_virtual": _described(bool, "Whether the value is internal, with no buffer of the caller's."),
-        "is_pass_by_value": _described(bool, "Whether it is a host scalar, not device memory."),
-        "pass_by_value": _described(EmbeddedEntry | None, "The host scalar's value; null if the caller supplies it."),
-        "reordering_type": _described(Reordering, "A tiled layout, which the strides do not describe."),
-        "ragged_offset_uid": _described(Int, "The tensor that holds where each sequence starts.", optional=True),
-        "ragged_offset_name": _described(str, "Repeats the name of that tensor.", optional=True),
-        "ragged_offset_multiplier": _described(Int, "Elements per unit of offset; 1 if absent.", optional=True),
-        "alignment": _described(Int, "The pointer's alignment in bytes; 16 if absent.", optional=True),
-        "has_compile_time_constant": _described(bool, "Whether the value is compiled in.", optional=True),
-        "compile_time_constant_value": _described(ConstantEntry, "The value that is compiled in.", optional=True),
-        "uid_assigned": _described(bool, "Left over from format 1.0; it has no effect.", optional=True),
+        "uid": _key(_INT, "The tensor's identity; ports and ragged tensors refer to it."),
+        "name": _key(_STR, "A label, which need not be unique.", optional=True),
+        "data_type": _key(_TYPE, "Null takes the context's: intermediate if virtual, else io."),
+        "dim": _key(_INTS, "Logical extents; empty if not inferred yet."),
+        "stride": _key(_INTS, "Strides in elements; empty if not inferred yet."),
+        "is_virtual": _key(_BOOL, "Whether the value is internal, with no buffer of the caller's."),
+        "is_pass_by_value": _key(_BOOL, "Whether it is a host scalar, not device memory."),
+        "pass_by_value": _key(_EMBEDDED, "The host scalar's value; null if the caller supplies it."),
+        "reordering_type": _key(schema_of(Reordering), "A tiled layout, which the strides do not describe."),
+        "ragged_offset_uid": _key(_INT, "The tensor that holds where each sequence starts.", optional=True),
+        "ragged_offset_name": _key(_STR, "Repeats the name of that tensor.", optional=True),
+        "ragged_offset_multiplier": _key(_INT, "Elements per unit of offset; 1 if absent.", optional=True),
+        "alignment": _key(_INT, "The pointer's alignment in bytes; 16 if absent.", optional=True),
+        "has_compile_time_constant": _key(_BOOL, "Whether the value is compiled in.", optional=True),
+        "compile_time_constant_value": _key(_CONSTANT, "The value that is compiled in.", optional=True),
+        "uid_assigned": _key(_BOOL, "Left over from format 1.0; it has no effect.", optional=True),
     },
 )
 
-ContextEntry = _model(
+ContextEntry = Model(
     "Context",
     "Graph-wide defaults.",
     {
-        key: _described(annotation, description, optional=True)
-        for key, annotation, description in (
-            ("io_data_type", DataType | None, "The type of a tensor that is not virtual and names none."),
-            ("intermediate_data_type", DataType | None, "The type of a virtual tensor that names none."),
-            ("compute_data_type", DataType | None, "The compute type of a node that names none."),
-            ("name", str, "A label."),
-            ("sm_count", Int32, "The multiprocessors that cuDNN's heuristics aim at; -1 is unset."),
-            ("is_dynamic_shape_enabled", bool, "Whether kernels are reused across shapes."),
-            ("is_override_shape_enabled", bool, "Whether the caller may pass other shapes at execution."),
+        key: _key(schema, description, optional=True)
+        for key, schema, description in (
+            ("io_data_type", _TYPE, "The type of a tensor that is not virtual and names none."),
+            ("intermediate_data_type", _TYPE, "The type of a virtual tensor that names none."),
+            ("compute_data_type", _TYPE, "The compute type of a node that names none."),
+            ("name", _STR, "A label."),
+            ("sm_count", _INT32, "The multiprocessors that cuDNN's heuristics aim at; -1 is unset."),
+            ("is_dynamic_shape_enabled", _BOOL, "Whether kernels are reused across shapes."),
+            ("is_override_shape_enabled", _BOOL, "Whether the caller may pass other shapes at execution."),
         )
     },
 )
 
 #: The context, the nodes and the tensors are validated one by one, so that an error in one does not hide the others.
-DocumentEntry = _model(
+DocumentEntry = Model(
     "Document",
     "An operation graph as NVIDIA's cudnn-frontend writes it: a tensor table keyed by uid, and nodes that refer to it.",
     {
-        "$schema": _described(str, "Where an editor finds this schema.", optional=True),
-        LOG_KEY: _described(dict[str, Any], "What the log that the graph came from says about it.", optional=True),
-        "json_version": _described(Literal["2.0"], "The version of the format."),
-        "gid": _described(Annotated[int, Field(ge=0, lt=2**64)], "The writer's count of graphs; it has no meaning."),
-        "cudnn_frontend_version": _described(Int, "The writer: major * 10000 + minor * 100 + patch.", optional=True),
-        "cudnn_backend_version": _described(str, "The cuDNN that the writer had loaded.", optional=True),
-        "context": _described(dict[str, Any], "Graph-wide defaults.", optional=True),
-        "nodes": _described(list[Any], "The operations, each after those that it reads from."),
-        "tensors": _described(list[Any], "The tensors on ports, and their ragged offsets."),
+        "$schema": _key(_STR, "Where an editor finds this schema.", optional=True),
+        LOG_KEY: _key(_OBJECT, "What the log that the graph came from says about it.", optional=True),
+        "json_version": _key(core.literal_schema([VERSION]), "The version of the format."),
+        "gid": _key(core.int_schema(ge=0, lt=2**64), "The writer's count of graphs; it has no meaning."),
+        "cudnn_frontend_version": _key(_INT, "The writer: major * 10000 + minor * 100 + patch.", optional=True),
+        "cudnn_backend_version": _key(_STR, "The cuDNN that the writer had loaded.", optional=True),
+        "context": _key(_OBJECT, "Graph-wide defaults.", optional=True),
+        "nodes": _key(_ARRAY, "The operations, each after those that it reads from."),
+        "tensors": _key(_ARRAY, "The tensors on ports, and their ragged offsets."),
         **{
-            key: _described(Any, "Metadata of a compiled plan; it is kept and not read.", optional=True)
+            key: _key(core.any_schema(), "Metadata of a compiled plan; it is kept and not read.", optional=True)
             for key in PLAN_KEYS
         },
     },
 )
 
-_NumberedPorts = Annotated[dict[Annotated[str, Field(pattern="^(0|[1-9][0-9]*)$")], Int], Field(min_length=1)]
+_ANY_PORTS = _key(core.dict_schema(_STR, _INT))
 #: The keys that a node of any kind has.
-OpaqueEntry = with_config(ConfigDict(strict=True))(
-    TypedDict("OpaqueEntry", {"tag": str, "name": str, "inputs": dict[str, Int], "outputs": dict[str, Int]})  # type: ignore[operator]
+OpaqueEntry = Model(
+    "Node", None, {"tag": _key(_STR), "name": _key(_STR), "inputs": _ANY_PORTS, "outputs": _ANY_PORTS}, is_open=True
 )
 
 
@@ -147,28 +179,23 @@ def is_fully_modelled(document: object) -> bool:
     return document["cudnn_frontend_version"] in range(NEWEST_FRONTEND + 1)
 
 
-def _ports_model(name: str, ports: Ports) -> Any:
+def _ports_schema(name: str, ports: Ports) -> core.CoreSchema:
     if ports.numbered:
-        return _NumberedPorts
-    return _model(name, None, {port.name: Int if port in ports.required else NotRequired[Int] for port in ports})
+        return core.dict_schema(core.str_schema(pattern="^(0|[1-9][0-9]*)$"), _INT, min_length=1)
+    return Model(name, None, {port.name: _key(_INT, optional=port not in ports.required) for port in ports}).schema
 
 
 @cache
-def node_model(kind: type[Op]) -> Any:
+def node_model(kind: type[Op]) -> Model:
     keys = {
-        "tag": _described(Literal[kind.tag], "The node kind."),
-        "name": _described(str, "A label; may be empty."),
-        "inputs": _described(_ports_model(f"{kind.tag}_inputs", kind.inputs), "The uid on each input port."),
-        "outputs": _described(_ports_model(f"{kind.tag}_outputs", kind.outputs), "The uid on each output port."),
+        "tag": _key(core.literal_schema([kind.tag]), "The node kind."),
+        "name": _key(_STR, "A label; may be empty."),
+        "inputs": _key(_ports_schema(f"{kind.tag}_inputs", kind.inputs), "The uid on each input port."),
+        "outputs": _key(_ports_schema(f"{kind.tag}_outputs", kind.outputs), "The uid on each output port."),
     }
     for name, info in kind.model_fields.items():
-        keys[name] = _described(info.rebuild_annotation(), info.description, optional=name in kind.optional_keys)
+        keys[name] = _key(schema_of(info.rebuild_annotation()), info.description, optional=name in kind.optional_keys)
     if kind.has_peer_stats:
-        keys["peer_stats"] = _described(list[TensorEntry], "Whole entries of the buffers exchanged between GPUs.")  # type: ignore[valid-type]
-    return _model(kind.tag, kind.__doc__, keys)
-
-
-@cache
-def validator(model: Any) -> Callable[[Any], Any]:
-    """Returns a function that gives a validated copy of a JSON value, or raises ValidationError."""
-    return TypeAdapter(model).validator.validate_python
+        peers = core.list_schema(TensorEntry.schema)
+        keys["peer_stats"] = _key(peers, "Whole entries of the buffers exchanged between GPUs.")
+    return Model(kind.tag, kind.__doc__, keys)

@@ -5,16 +5,17 @@ from typing import Any
 
 from graphjson._diagnostics import JsonPath, quote
 from graphjson._diagnostics.rules import ragged, structure
-from graphjson._ir import Context, Graph, Node, Tensor, label
+from graphjson._ir import Context, Graph, Node, Op, Tensor, label
 from graphjson._ir.graph import Envelope, reachable
 from graphjson._ir.links import duplicate_uid, offset_cycles
+from graphjson._ir.op import defaults_of
 from graphjson._ir.scalars import SCALAR_TYPES, Constant, Embedded
 from graphjson._ir.tensor import ExtraFields
 from graphjson._ops import KINDS, Opaque
 from graphjson._serde.entries import EntryValidator, owner_of
 from graphjson._serde.models import ENVELOPE_KEYS, TENSOR_DEFAULTS, ContextEntry, DocumentEntry, Entry, TensorEntry
 
-_CONTEXT_KEYS = frozenset(ContextEntry.__annotations__) - {"name"}
+_CONTEXT_KEYS = frozenset(ContextEntry.keys) - {"name"}
 
 
 class Reader:
@@ -68,9 +69,8 @@ class Reader:
         if tag is None:
             return Node(Opaque(written_tag=written["tag"]), inputs, outputs, name, peers, ExtraFields({}, unknown))
         kind = KINDS[tag]
-        op = kind.model_validate(entry)  # a second validation, but faster than `model_construct`
         absent = kind.optional_keys.difference(entry, kind.omitted_when_unset)
-        return Node(op, inputs, outputs, name, peers, _extra({}, unknown, absent))
+        return Node(_validated_op(kind, entry), inputs, outputs, name, peers, _extra({}, unknown, absent))
 
     def _report_dangling_ports(self, written: Entry, index: int) -> None:
         for side in ("inputs", "outputs"):
@@ -78,6 +78,16 @@ class Reader:
                 if uid not in self._table.by_uid and self._table.mark_missing(uid):
                     message = f"{owner_of(written, 'nodes')}: {port} is uid {uid}, which is not in the tensor table"
                     self.findings.append(structure.DANGLING_PORT.at(None, ("nodes", index, side, port), message))
+
+
+def _validated_op(kind: type[Op], attributes: Entry) -> Op:
+    """Makes an op as unpickling does. `model_construct` is slower even than validating the attributes again."""
+    op = kind.__new__(kind)
+    op.__setstate__({
+        "__dict__": defaults_of(kind) | attributes, "__pydantic_fields_set__": set(attributes),
+        "__pydantic_extra__": None, "__pydantic_private__": None,
+    })  # fmt: skip
+    return op
 
 
 def _extra(redundant: Entry, unknown: Entry, absent: frozenset[str]) -> ExtraFields | None:

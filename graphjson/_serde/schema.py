@@ -1,9 +1,10 @@
 """Generates the JSON Schema of graph JSON 2.0 from the models."""
 
+import inspect
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
@@ -30,6 +31,12 @@ class _Generator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
+    def typed_dict_schema(self, schema: core_schema.TypedDictSchema) -> JsonSchemaValue:
+        generated = super().typed_dict_schema(schema) | _description(schema)
+        for key, field in schema["fields"].items():
+            generated["properties"][key] = generated["properties"][key] | _description(field)
+        return generated | {"title": schema["ref"], "additionalProperties": False}
+
     def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:
         branches = {value: self.generate_inner(choice) for value, choice in schema["choices"].items()}
         return _dispatch(str(schema["discriminator"]), branches)
@@ -39,16 +46,19 @@ class _Generator(GenerateJsonSchema):
         return generated | {"additionalProperties": False} if "patternProperties" in generated else generated
 
 
+def _description(schema: Mapping[str, Any]) -> JsonSchemaValue:
+    text = schema["metadata"]["description"]
+    return {"description": inspect.cleandoc(text)} if text else {}
+
+
 def _reference(name: str) -> JsonSchemaValue:
     return {"$ref": f"#/$defs/{name}"}
 
 
 def schema() -> JsonSchemaValue:
     models = [DocumentEntry, ContextEntry, TensorEntry, *map(node_model, KINDS.values())]
-    _, generated = TypeAdapter.json_schemas(
-        [(model.__name__, "validation", TypeAdapter(model)) for model in models], schema_generator=_Generator
-    )
-    definitions = generated["$defs"]
+    _, generated = _Generator().generate_definitions([(model.name, "validation", model.schema) for model in models])
+    definitions: dict[str, JsonSchemaValue] = {str(name): definition for name, definition in generated.items()}
     definitions["Tensor"] |= {
         "if": {"required": ["has_compile_time_constant"], "properties": {"has_compile_time_constant": {"const": True}}},
         "then": {"required": ["compile_time_constant_value"], "properties": {"pass_by_value": {"type": "null"}}},
