@@ -1,8 +1,8 @@
 """Round-trip, validate and execute the graph JSON that NVIDIA's cudnn-frontend writes."""
 
 import importlib
-import sys
 
+from graphjson._support import old_pickles as _old_pickles  # noqa: F401
 from graphjson._version import __version__
 
 TYPE_CHECKING = False  # importing `typing` for this would take longer than all the rest
@@ -64,18 +64,3 @@ if not TYPE_CHECKING:  # type checkers would take any misspelt name for a late o
 
     def __dir__() -> list[str]:
         return __all__
-
-
-def _old_name(name: str) -> object:
-    """Finds a class under the private name that pickles from 0.1.0 know it by."""
-    private = {"Kept": "tensor.ExtraFields", "Envelope": "graph.Envelope"}
-    if name in private:
-        module, name = private[name].split(".")
-        return getattr(importlib.import_module(f"graphjson._ir.{module}"), name)
-    if name in __all__:
-        return getattr(sys.modules[__name__], name)
-    raise AttributeError(name)
-
-
-for _old in ("_graph", "_tensor", "_scalars", "_ops.base"):
-    vars(sys.modules.setdefault(f"{__name__}.{_old}", type(sys)(f"{__name__}.{_old}")))["__getattr__"] = _old_name

@@ -1,1 +1,1 @@
-"""Operating-system plumbing that knows nothing of graphs."""
+"""Plumbing for files, processes and imports that knows nothing of graphs."""
