@@ -4,14 +4,12 @@ import argparse
 import contextlib
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from graphjson._cli import FINDINGS, UNUSABLE, UsageError, describe, remark
 from graphjson._cli.report import write_text
 from graphjson._cli.streams import drop_unwritten
 from graphjson._diagnostics import GraphError
-from graphjson._support.files import own_descriptor
-from graphjson._support.gc import collector_paused
 from graphjson._version import __version__
 
 _PIPE_CLOSED = 141
@@ -27,19 +25,21 @@ def _parse(summaries: Mapping[str, str], argv: Sequence[str]) -> argparse.Namesp
     )
     parser.add_argument("--version", action="version", version=f"graphjson {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, summary in summaries.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in argv[:1]:  # only the chosen command pays for its imports
-            with collector_paused():
-                module = importlib.import_module(f"graphjson._cli.commands.{name}")
+    chosen = [name for name in argv[:1] if name in summaries]  # only that command pays for its parser and imports
+    for name in chosen or summaries:
+        command = commands.add_parser(name, help=summaries[name], description=summaries[name], allow_abbrev=False)
+        if chosen:
+            module = importlib.import_module(f"graphjson._cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main)
     return parser.parse_args(argv)
 
 
-def dispatch(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
+def dispatch(
+    summaries: Mapping[str, str], argv: Sequence[str], when_imported: Callable[[], None] = lambda: None
+) -> int:
     try:
-        return _run(summaries, argv)
+        return _run(summaries, argv, when_imported)
     except BrokenPipeError:
         return _PIPE_CLOSED
     except OSError:  # standard error itself has failed
@@ -49,13 +49,20 @@ def dispatch(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
         drop_unwritten(sys.stderr)
 
 
-def _run(summaries: Mapping[str, str], argv: Sequence[str]) -> int:
+def _is_standard_output(path: str) -> bool:
+    from graphjson._support.files import own_descriptor  # a command that writes no file does not pay for this
+
+    return own_descriptor(path) == 1
+
+
+def _run(summaries: Mapping[str, str], argv: Sequence[str], when_imported: Callable[[], None]) -> int:
     try:
         with contextlib.ExitStack() as stack:
             stack.callback(sys.stdout.flush)
             arguments = _parse(summaries, argv)
+            when_imported()
             paths = (getattr(arguments, option, None) for option in ("output", "save_profile"))
-            if any(path and own_descriptor(path) == 1 for path in paths):
+            if any(path and _is_standard_output(path) for path in paths):
                 stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # or the listing would corrupt the file
             return int(arguments.main(arguments))
     except GraphError as error:

@@ -30,13 +30,23 @@ def main(argv: list[str] | None = None) -> int:
     """Runs a command. With no `argv`, the process is graphjson's own, so this sets up its signals and streams too."""
     if argv is None:
         _stop_at_signals()
+        gc.disable()
         from graphjson._cli.streams import replace_standard_streams
 
         replace_standard_streams()
         atexit.register(_skip_last_collections)
     from graphjson._cli.dispatch import dispatch
 
-    return dispatch(COMMANDS, sys.argv[1:] if argv is None else argv)
+    if argv is None:
+        return dispatch(COMMANDS, sys.argv[1:], when_imported=_start_collecting)
+    return dispatch(COMMANDS, argv)
+
+
+def _start_collecting() -> None:
+    """Imports leave little garbage, so what they made goes to the oldest generation without being scanned."""
+    gc.freeze()
+    gc.unfreeze()
+    gc.enable()
 
 
 def _skip_last_collections() -> None:

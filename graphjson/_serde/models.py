@@ -9,7 +9,6 @@ from functools import cache, cached_property
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import GetPydanticSchema
 from pydantic_core import SchemaValidator
 from pydantic_core import core_schema as core
 
@@ -46,8 +45,8 @@ def schema_of(annotation: Any) -> Any:
     """Returns the core schema of an attribute's type. A test holds it to Pydantic's own for every attribute."""
     origin, members = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        if isinstance(members[1], GetPydanticSchema):
-            return members[1].__get_pydantic_core_schema__(members[0], None)
+        if make := getattr(members[1], "get_pydantic_core_schema", None):
+            return make(members[0], None)
         marks = [mark for member in members[1:] for mark in getattr(member, "metadata", [member])]
         return schema_of(members[0]) | {k: getattr(mark, k) for mark in marks for k in _CONSTRAINTS if hasattr(mark, k)}
     if origin is Literal:
@@ -57,7 +56,7 @@ def schema_of(annotation: Any) -> Any:
         return core.tuple_schema(items, variadic_item_index=0 if ... in members else None)
     if members[1:] == (NoneType,):
         return core.nullable_schema(schema_of(members[0]))
-    return {bool: core.bool_schema, int: core.int_schema, str: core.str_schema}[annotation]()
+    return {bool: core.bool_schema(), int: core.int_schema(), str: core.str_schema()}[annotation]
 
 
 class Model:

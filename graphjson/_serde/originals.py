@@ -13,8 +13,6 @@ from pathlib import Path
 from graphjson._serde.document import BLOB, GRAPH_KEYS
 from graphjson._serde.file_kinds import GZIP, HEAD_BYTES, file_kind
 from graphjson._serde.json_text import MAX_BYTES
-from graphjson._serde.logs import encoding_of
-from graphjson._support.files import StrPath, is_stream
 
 _BLOB, _LOG = "a plan blob", "a log"
 _LOG_NAME = re.compile(r"\.log(?:[.-]\d[\d-]*)?(?:\.\w{2,3})?$", re.IGNORECASE)
@@ -24,14 +22,18 @@ _PRINTED_GRAPH = '"compute_data_type'
 _CHUNK, _OVERLAP = 2**20, 32
 
 
-def require_replaceable(path: StrPath) -> None:
+def require_replaceable(path: str | os.PathLike[str]) -> None:
     """Raises FileExistsError if the path names a log or a plan blob."""
+    from graphjson._support.files import is_stream  # commands that only read do not pay for this
+
     if not is_stream(path) and Path(path).is_file() and (kind := _original_kind(Path(path))):
         message = f"Is {kind}, which graphjson never replaces; name another file"
         raise FileExistsError(errno.EEXIST, message, os.fspath(path))
 
 
 def _original_kind(path: Path) -> str | None:
+    from graphjson._serde.logs import encoding_of
+
     with path.open("rb") as stream:
         head = stream.read(HEAD_BYTES)
     if BLOB.match(head):
@@ -51,6 +53,8 @@ def _original_kind(path: Path) -> str | None:
 
 
 def _holds_any(path: Path, signs: tuple[str, ...], is_compressed: bool) -> bool:
+    from graphjson._serde.logs import encoding_of
+
     opened = gzip.open(path) if is_compressed else path.open("rb")  # noqa: SIM115
     with opened as stream, suppress(EOFError, zlib.error, gzip.BadGzipFile):
         text, last = io.TextIOWrapper(stream, encoding_of(stream.peek(HEAD_BYTES)), "replace"), ""
