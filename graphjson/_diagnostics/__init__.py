@@ -93,7 +93,7 @@ class Finding:
 
 
 def any_error(findings: Iterable[Finding]) -> bool:
-    return any(finding.is_error for finding in findings)
+    return bool(findings) and any(finding.is_error for finding in findings)  # most lists are empty
 
 
 def pointer(path: JsonPath) -> str:

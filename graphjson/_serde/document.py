@@ -19,10 +19,10 @@ from graphjson._serde.file_kinds import HEAD_BYTES, file_kind
 from graphjson._serde.models import VERSION, Entry
 from graphjson._serde.reader import Reader
 from graphjson._serde.source_map import lines_and_columns, offsets_of
-from graphjson._support.files import StrPath
 from graphjson._support.gc import collector_paused
 
 OffsetType = Literal["int32", "int64"]
+_OFFSET_TYPES = (None, *get_args(OffsetType))
 FROM_PYGRAPH = "Convert it with graphjson.from_pygraph(graph)."
 
 #: UBJSON opens an object with the length of a key, or with a count; the other is the frontend's container for code.
@@ -104,7 +104,7 @@ class Document:
         return existing_steps(self.value, path)
 
 
-def read_file(path: StrPath, graph: Graph, *, offset_type: OffsetType | None = None) -> Document:
+def read_file(path: str | os.PathLike[str], graph: Graph, *, offset_type: OffsetType | None = None) -> Document:
     """Reads a file into the empty `graph`. Raises OSError if the path cannot be read."""
     with Path(path).open("rb") as stream:
         try:
@@ -134,7 +134,7 @@ def read(
     data: bytes | str, graph: Graph, file: str | None = None, *, offset_type: OffsetType | None = None
 ) -> Document:
     """Reads text, or a file's bytes, into the empty `graph`. `offset_type` is that of offsets with no entry."""
-    if offset_type not in (None, *get_args(OffsetType)):
+    if offset_type not in _OFFSET_TYPES:
         raise ValueError(f'offset_type must be "int32" or "int64", not {offset_type!r}')
     document = Document(graph, file, "", data=data if isinstance(data, bytes) else b"")
     with collector_paused():
@@ -144,7 +144,7 @@ def read(
             _explain_unreadable(document, data.encode(errors="replace") if isinstance(data, str) else data, error)
             return document
         value, document.is_json = document.value, True
-        document.is_foreign = not isinstance(value, dict) or not any(key in value for key in GRAPH_KEYS)
+        document.is_foreign = not isinstance(value, dict) or value.keys().isdisjoint(GRAPH_KEYS)
         if document.is_foreign:
             message = "this JSON is not a graph: it has none of the keys json_version, nodes and tensors"
             document.findings = [structure.NOT_A_GRAPH.at(None, (), message)]
@@ -212,7 +212,12 @@ def _upgraded_value(document: Document, offset_type: OffsetType | None) -> Entry
 
 
 def _check_format(value: Entry) -> Finding | None:
-    version, tensors, node = value.get("json_version"), value.get("tensors"), _first(value.get("nodes"))
+    version, tensors = value.get("json_version"), value.get("tensors")
+    layout = VERSION if isinstance(tensors, list) else _LEGACY_VERSION if isinstance(tensors, dict) else None
+    is_known = version in (_LEGACY_VERSION, VERSION)
+    if is_known and layout in (None, version):
+        return None
+    node = _first(value.get("nodes"))
     if version is None and (("type" in node and "tag" not in node) or "dtype" in _first(tensors)):
         message = "this is what repr(cudnn.pygraph) prints before the graph is lowered, which is not graph JSON"
         help = "Use graphjson.from_pygraph(graph), or call graph.key() or graph.build_operation_graph() before repr."
@@ -220,9 +225,7 @@ def _check_format(value: Entry) -> Finding | None:
     if value.keys().isdisjoint({"json_version", "tensors"}) and "tag" in node and isinstance(node.get("inputs"), list):
         message = "this is the form of cudnn-frontend 1.1 to 1.4, which lacks the context and the compute types"
         return structure.WRONG_VERSION.at(None, (), message, "Write the graph with cudnn-frontend 1.5 or later.")
-    layout = VERSION if isinstance(tensors, list) else _LEGACY_VERSION if isinstance(tensors, dict) else None
-    is_known = version in (_LEGACY_VERSION, VERSION)
-    if "json_version" not in value or (is_known and layout in (None, version)):
+    if "json_version" not in value:
         return None
     if is_known:
         message = f'json_version is "{version}", but the tensor table has the layout of {layout}'

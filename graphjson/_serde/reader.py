@@ -6,11 +6,12 @@ from typing import Any
 from graphjson._diagnostics import JsonPath, quote
 from graphjson._diagnostics.rules import ragged, structure
 from graphjson._ir import Context, Graph, Node, Op, Tensor, label
-from graphjson._ir.graph import Envelope, reachable
+from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND, Envelope, reachable
 from graphjson._ir.links import duplicate_uid, offset_cycles
 from graphjson._ir.op import defaults_of
 from graphjson._ir.scalars import SCALAR_TYPES, Constant, Embedded
 from graphjson._ir.tensor import ExtraFields
+from graphjson._ir.watched import WatchedList
 from graphjson._ops import KINDS, Opaque
 from graphjson._serde.entries import EntryValidator, owner_of
 from graphjson._serde.models import ENVELOPE_KEYS, TENSOR_DEFAULTS, ContextEntry, DocumentEntry, Entry, TensorEntry
@@ -41,7 +42,7 @@ class Reader:
             graph._envelope = _envelope(*envelope, uids=list(self._table.by_uid))
         if isinstance(document.get("nodes"), list):
             self.nodes = [self._node(entry, index) for index, entry in enumerate(document["nodes"])]
-        graph.nodes += filter(None, self.nodes)
+        graph.nodes = WatchedList(filter(None, self.nodes))
         used = reachable(graph)
         graph._declared = [tensor for tensor in self._table.by_uid.values() if tensor not in used]
 
@@ -95,12 +96,13 @@ def _extra(redundant: Entry, unknown: Entry, absent: frozenset[str]) -> ExtraFie
 
 
 def _envelope(entry: Entry, unknown: Entry, uids: list[int]) -> Envelope:
-    redundant = {key: value for key, value in entry.items() if key not in ENVELOPE_KEYS}
-    return Envelope(
-        **{key: entry[key] for key in ("gid", "cudnn_frontend_version", "cudnn_backend_version") if key in entry},
-        table_order=() if uids == sorted(uids) else tuple(uids),
-        extra=_extra(redundant, unknown, ENVELOPE_KEYS.difference(entry)),
-    )
+    extra = None
+    if unknown or entry.keys() != ENVELOPE_KEYS:
+        redundant = {key: value for key, value in entry.items() if key not in ENVELOPE_KEYS}
+        extra = ExtraFields(redundant, unknown, ENVELOPE_KEYS.difference(entry))
+    frontend = entry.get("cudnn_frontend_version", NEWEST_FRONTEND)
+    backend = entry.get("cudnn_backend_version", NO_BACKEND)
+    return Envelope(entry["gid"], frontend, backend, () if uids == sorted(uids) else tuple(uids), extra)
 
 
 class _TensorTable:
@@ -127,8 +129,10 @@ class _TensorTable:
                 self._invalid.add(tensor.uid)
             elif "ragged_offset_uid" in entry:
                 ragged_entries.append((tensor, entry))
-        self._link_offsets(ragged_entries)
-        self._drop_invalid(ragged_entries)
+        if ragged_entries:
+            self._link_offsets(ragged_entries)
+        if self._invalid:
+            self._drop_invalid(ragged_entries)
 
     def mark_missing(self, uid: int) -> bool:
         """Records a uid that is not in the table, and returns whether no earlier finding accounts for that."""
@@ -139,8 +143,9 @@ class _TensorTable:
     def _tensor(self, entry: Entry, unknown: Entry, path: JsonPath) -> Tensor | None:
         tensor = Tensor(
             entry["dim"], entry["stride"], entry["data_type"], "", entry["uid"], entry["is_virtual"],
-            entry["is_pass_by_value"], entry["reordering_type"], _owner=self._owner,
+            entry["is_pass_by_value"], entry["reordering_type"],
         )  # fmt: skip
+        tensor._owner = self._owner
         redundant = {"uid_assigned": entry["uid_assigned"]} if "uid_assigned" in entry else {}
         for key, default in TENSOR_DEFAULTS.items():
             if key in entry:

@@ -3,12 +3,12 @@
 from graphjson._diagnostics.rules import attention, shapes, tensors
 from graphjson._ir import Findings, Node, Role, Tensor, connected, label, operand, report
 from graphjson._ir.strides import axis_order, channels_last, packed, row_major, same_layout
-from graphjson._ops.attention import Attention
 from graphjson._ops.rope import FREQS, Rotation
+from graphjson._verify.facts import AttentionFacts
 
 
-def check_mask(op: Attention, node: Node) -> Findings:
-    _, _, queries, keys, _, _ = op.sizes(node)
+def check_mask(facts: AttentionFacts) -> Findings:
+    op, node, queries, keys = facts.op, facts.node, facts.queries, facts.keys
     is_top_left = op.diagonal_alignment == "TOP_LEFT"
     if op.left_bound is not None and op.right_bound is None and (keys if is_top_left else queries) > 1:
         message = f"left_bound is {op.left_bound} and right_bound is null, so every query also sees all later keys"

@@ -49,10 +49,13 @@ def analyse(graph: Graph, *, is_complete: bool = True) -> Analysis:
         work = Graph()
         copies = copy_into(work, graph, reachable(graph, peer_stats=True))
         tensors = list(copies.values())
-        for tensor, uid in uids(tensors).items():
-            tensor.uid = uid
-        ragged = [tensor for tensor in tensors if tensor.ragged_offset is not None]
-        findings = [*duplicate_uids(tensors), *offset_cycles(ragged)]
+        findings: list[Finding] = []
+        if len({None, *[tensor.uid for tensor in tensors]}) <= len(tensors):  # some have no uid, or share one
+            for tensor, uid in uids(tensors).items():
+                tensor.uid = uid
+            findings += duplicate_uids(tensors)
+        if ragged := [tensor for tensor in tensors if tensor.ragged_offset is not None]:
+            findings += offset_cycles(ragged)
         analysis = Analysis(work, findings, [*copies, *graph.nodes], [*tensors, *work.nodes])
         if findings:
             return analysis
@@ -60,19 +63,21 @@ def analyse(graph: Graph, *, is_complete: bool = True) -> Analysis:
         findings += normalize(work)
         widen_index_vectors(work, ragged)
         flow = Dataflow(work.nodes, tensors, ragged, is_complete=is_complete)
-        work.nodes[:] = flow.nodes
+        if flow.nodes is not work.nodes:
+            work.nodes[:] = flow.nodes
         findings += flow.findings
         verifier = Verifier(work.context, flow.rejected)
         for node in work.nodes:
             findings += verifier.verify(node)
         findings += verifier.verify_unused(work._declared)
-        findings += check_shared_offsets(filter(verifier.is_verified, ragged))
+        if ragged:
+            findings += check_shared_offsets(filter(verifier.is_verified, ragged))
         if is_complete and not any_error(findings):
             findings += flow.check_unused(work._declared)
         # Attention's entries look at one node alone, so they hold even if the rest of the graph is in doubt.
         is_whole = is_complete and len(verifier.passed) == len(work.nodes) and not any_error(findings)
         analysis._verified = [node for node in verifier.passed if is_whole or node.op.is_attention]
-        findings += analysis.known_bugs()
+        findings += check_known_bugs(analysis._verified, stack_of(work), verifier.facts)
         if is_whole:
             findings += check_widened_weights(work)
         work._declared, work._index = [], None

@@ -11,7 +11,7 @@ from graphjson._diagnostics.rules import attention, tensors
 from graphjson._ir import Context, Node, Role, operand, present, report, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
-from graphjson._ops.attention import Attention, page_tables, ports, token_axis
+from graphjson._ops.attention import page_tables, ports, token_axis
 from graphjson._ops.attention.ports import BIAS, DROPOUT_MASK, STATS, K, V
 from graphjson._verify.advice import check_mask
 from graphjson._verify.facts import AttentionFacts
@@ -23,8 +23,8 @@ _CALLBACK = (
 )
 
 
-def check_attention(op: Attention, node: Node, context: Context) -> Iterator[Finding]:
-    facts = AttentionFacts(node)
+def check_attention(facts: AttentionFacts, context: Context) -> Iterator[Finding]:
+    node = facts.node
     if context.intermediate_data_type is None:
         yield report(tensors.MISSING_TYPE, node, "tag", "attention needs the context's intermediate_data_type")
     found = [*_check_options(facts), *_check_rows(facts), *_check_offset_range(facts)]
@@ -33,7 +33,7 @@ def check_attention(op: Attention, node: Node, context: Context) -> Iterator[Fin
         yield from _check_implementation(facts, context)
         yield from _check_pages(facts)
         yield from _check_types(node)
-        yield from check_mask(op, node)
+        yield from check_mask(facts)
 
 
 def _conflict(facts: AttentionFacts, where: str, message: str, help: str) -> Finding:

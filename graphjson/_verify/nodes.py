@@ -9,11 +9,11 @@ from graphjson._diagnostics.rules import shapes, tensors
 from graphjson._ir import Context, Findings, Node, Op, Tensor, label, operand, report, shaped
 from graphjson._ir.op import Trait, infer_outputs
 from graphjson._ops import Opaque
-from graphjson._ops.attention import Attention
 from graphjson._ops.common import X
 from graphjson._ops.rope import Rotation
 from graphjson._verify.advice import InferredLayouts, check_frequencies
 from graphjson._verify.attention import check_attention
+from graphjson._verify.facts import AttentionFacts
 from graphjson._verify.ports import traits_of
 from graphjson._verify.ragged import check_ragged
 from graphjson._verify.tensors import check_declared, check_filled
@@ -21,12 +21,16 @@ from graphjson._verify.tensors import check_declared, check_filled
 _Check = Callable[[Node], Findings]
 
 
-@cache
 def _checks(kind: type[Op], stage: str) -> list[_Check]:
     """Lists the checks of one stage: those that the ports imply, those of the kind's traits, and its own."""
     inherited, own = getattr(Trait, stage), getattr(kind, stage)
     checks = [getattr(trait, stage) for trait in traits_of(kind) if getattr(type(trait), stage) is not inherited]
     return checks if own is inherited else [*checks, lambda node: own(node.op, node)]
+
+
+@cache
+def _stages(kind: type[Op]) -> list[list[_Check]]:
+    return [_checks(kind, stage) for stage in ("check_ports", "check", "check_outputs")]
 
 
 class Verifier:
@@ -41,6 +45,7 @@ class Verifier:
         self._missing_defaults: set[str] = set()
         #: The nodes that have passed every stage.
         self.passed: list[Node] = []
+        self.facts: dict[Node, AttentionFacts] = {}
 
     def is_verified(self, tensor: Tensor) -> bool:
         return self._verified.get(tensor, False)
@@ -68,14 +73,13 @@ class Verifier:
         return self._found
 
     def _passes_every_stage(self, node: Node) -> bool:
-        kind = type(node.op)
+        of_ports, of_inputs, of_outputs = _stages(type(node.op))
         return (
-            self._passes(node, _checks(kind, "check_ports"))
+            self._passes(node, of_ports)
             and self._verify_inputs(node)
-            and self._passes(node, _checks(kind, "check"))
+            and self._passes(node, of_inputs)
             and self._infer_outputs(node)
-            and self._passes(node, _checks(kind, "check_outputs"))
-            and self._passes(node, [self._check_in_context])
+            and self._passes(node, [*of_outputs, self._check_in_context])
         )
 
     def _passes(self, node: Node, checks: list[_Check]) -> bool:
@@ -184,7 +188,10 @@ class Verifier:
                 return [report(tensors.MISSING_TYPE, node, "compute_data_type", message)]
         if isinstance(op, Rotation):
             return check_frequencies(op, node)
-        return check_attention(op, node, self._context) if isinstance(op, Attention) else ()
+        if not op.is_attention:
+            return ()
+        facts = self.facts[node] = AttentionFacts(node)
+        return check_attention(facts, self._context)
 
 
 def _default_key(tensor: Tensor) -> str:

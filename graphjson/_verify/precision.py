@@ -12,11 +12,11 @@ _MOST_NAMED = 8
 
 def check_widened_weights(graph: Graph) -> Iterator[Finding]:
     """Gives one finding for all the 16-bit weights that meet an operand which is FLOAT only by default."""
-    if graph.context.intermediate_data_type != "FLOAT":
+    products = [node for node in graph.nodes if node.op.is_contraction and not node.op.is_attention]
+    if not products or len(graph.nodes) == 1 or graph.context.intermediate_data_type != "FLOAT":
         return
     weights: dict[Tensor, Node] = {}
-    products = [node for node in graph.nodes if node.op.is_contraction and not node.op.is_attention]
-    uses = Uses(graph.nodes if products else ())
+    uses = Uses(graph.nodes)
     for node in products:
         data = [tensor for port, tensor in connected(node, Role.DATA) if port in node.inputs]
         if len(products) == 1 and all(isinstance(other.op, Pointwise) for other in uses.backward_slice(data)[0]):

@@ -3,7 +3,7 @@
 `validate` warns from it, the compiler avoids its wrong results, and its page in docs/ is written from it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ RULES = frozenset({attention.LIMITED_ON_SOME_GPUS, *(entry.reported_as for entry
 
 #: Where no version is known, attention is held to this one, and other kinds only to what no version has fixed.
 _ASSUMED, _NEWEST = (9, 19, 0), (99, 0, 0)
+_NO_FACTS: Mapping[Node, Facts] = {}
 
 
 class Match(NamedTuple):
@@ -68,19 +69,30 @@ def stack_of(graph: Graph) -> Stack:
 
 
 @lru_cache(maxsize=1024)
-def _entries(kind: type[Op], stack: Stack) -> list[KnownBug]:
+def _entries(kind: type[Op], stack: Stack, only_reported: bool) -> list[tuple[Callable[[Facts], object], KnownBug]]:
+    """Lists the entries that a node of this kind may meet, each with its test."""
     assumed = _ASSUMED if kind.is_attention else _NEWEST
-    return [entry for entry in TABLE if issubclass(kind, entry.kinds) and entry.affects(stack, assumed)]
+    entries = [entry for entry in TABLE if issubclass(kind, entry.kinds) and entry.affects(stack, assumed)]
+    if only_reported:  # a limit that holds everywhere hides the others, even if it is quiet
+        entries = [entry for entry in entries if entry.is_everywhere or _is_reported(entry, stack)]
+    return [(entry.applies, entry) for entry in entries if entry.applies]
 
 
-def matches(nodes: Sequence[Node], stack: Stack) -> Iterator[Match]:
-    """Yields the entries that a graph's verified nodes meet on this stack."""
+def _is_reported(entry: KnownBug, stack: Stack) -> bool:
+    return not (entry.is_quiet and (entry.effect or not stack.sm))
+
+
+def matches(
+    nodes: Sequence[Node], stack: Stack, known: Mapping[Node, Facts] = _NO_FACTS, *, only_reported: bool = False
+) -> Iterator[Match]:
+    """Yields the entries that a graph's verified nodes meet on this stack. Some nodes' facts may be `known` already."""
     graph = GraphFacts(nodes)
     for node in nodes:
-        if entries := _entries(type(node.op), stack):
-            facts = (AttentionFacts if node.op.is_attention else Facts)(node, graph)
-            for entry in entries:
-                if found := entry.applies and entry.applies(facts):
+        if entries := _entries(type(node.op), stack, only_reported):
+            facts = known.get(node) or (AttentionFacts if node.op.is_attention else Facts)(node, graph)
+            facts.graph = graph
+            for applies, entry in entries:
+                if found := applies(facts):
                     where = found if isinstance(found, str) else entry.where
                     yield Match(node, where, entry, entry.detail(facts) if entry.detail else "")
 
@@ -113,14 +125,15 @@ def explain_refusal(nodes: Sequence[Node], stack: Stack, *, was_refused: bool = 
     return Limit(limits[0].node, listing(list(dict.fromkeys(reasons))), needs or None, help)
 
 
-def check_known_bugs(nodes: Sequence[Node], stack: Stack) -> Iterator[Finding]:
+def check_known_bugs(nodes: Sequence[Node], stack: Stack, known: Mapping[Node, Facts] = _NO_FACTS) -> Iterator[Finding]:
     """Gives a finding for each bug, and for each node one for the versions and one for the GPUs that it needs."""
+    if not (met := list(matches(nodes, stack, known, only_reported=True))):
+        return
     limits: dict[Node, list[Match]] = {}
-    met = list(matches(nodes, stack))
     refused = {match.node for match in met if match.entry.is_everywhere}  # nothing else about these matters yet
     for match in met:
         entry = match.entry
-        if (entry.is_quiet and (entry.effect or not stack.sm)) or (match.node in refused and not entry.is_everywhere):
+        if not _is_reported(entry, stack) or (match.node in refused and not entry.is_everywhere):
             continue
         if entry.effect:
             status = "; ".join(filter(None, (entry.versions(), "" if entry.is_confirmed else "reported only")))

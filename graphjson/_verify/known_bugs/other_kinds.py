@@ -28,17 +28,18 @@ from graphjson._verify.known_bugs.record import (
 
 
 def _vector_against_batch(facts: Facts) -> str | None:
-    node, dim = facts.node, facts.node["OUT_0"].dim
-    if len(dim) != 3 or 1 in dim or not facts.graph.is_unfused:
-        return None
-    return next((port for port, tensor in node.inputs.items() if len(tensor.dim) - tensor.dim.count(1) == 1), None)
+    node, dim = facts.node, facts.node.outputs["OUT_0"].dim
+    for port, tensor in node.inputs.items() if len(dim) == 3 and 1 not in dim else ():
+        if len(tensor.dim) - tensor.dim.count(1) == 1 and facts.graph.is_unfused:
+            return port
+    return None
 
 
 def _no_unit_stride(facts: Facts) -> str | None:
-    node, dim = facts.node, facts.node["OUT_0"].dim
-    for port, tensor in (node.inputs | node.outputs).items() if facts.graph.is_unfused else ():
-        if not tensor.is_virtual and tensor.dim == dim and max(dim) > 1 and min(tensor.stride) > 1:
-            return port
+    node, dim = facts.node, facts.node.outputs["OUT_0"].dim
+    for port, tensor in (node.inputs | node.outputs).items():
+        if min(tensor.stride) > 1 and not tensor.is_virtual and tensor.dim == dim and max(dim) > 1:
+            return port if facts.graph.is_unfused else None
     return None
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from graphjson._diagnostics import Rule, listing
@@ -15,6 +16,7 @@ Version = tuple[int, ...]
 _VERSION = re.compile(r"([1-9]\d?)\.(\d{1,3})(?:\.(\d{1,3})(?:\.\d{1,4})?)?", re.ASCII)
 
 
+@lru_cache(maxsize=64)
 def parse_version(text: str) -> Version | None:
     """Reads `9.15`, `9.15.1` or a wheel's `9.15.1.9` as three numbers. Returns None for anything else."""
     match = _VERSION.fullmatch(text)
