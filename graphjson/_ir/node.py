@@ -98,6 +98,11 @@ def connected(node: Node, *roles: Role) -> list[tuple[Port, Tensor]]:
     return [(port, tensor) for name, tensor in sides if (port := declared(name)) and (not roles or port.role in roles)]
 
 
+def set_attributes(node: Node, **attributes: object) -> None:
+    """Changes attributes of the node's op, and checks nothing."""
+    node.op = node.op.model_copy(update=attributes)
+
+
 def numbered(ports: Mapping[str, Tensor]) -> list[Tensor]:
     """Returns the tensors on numbered ports, in numeric order."""
     return [ports[str(index)] for index in range(len(ports))]

@@ -1,6 +1,6 @@
 """The base class of node kinds. Its class variables and methods are the questions that passes may ask of an op."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
@@ -13,6 +13,7 @@ from graphjson._ir.attributes import attribute, from_python
 from graphjson._ir.dtypes import DataType
 from graphjson._ir.node import Findings, Node
 from graphjson._ir.ports import Axes, Axis, Port, Ports, broadcasting
+from graphjson._ir.relations import Extent, Relation
 from graphjson._ir.strides import MAX_RANK, Dims, axis_order, packed, row_major
 from graphjson._ir.tensor import Tensor
 
@@ -65,6 +66,9 @@ class Trait:
     def check_outputs(self, node: Node) -> Findings:
         """Checks the outputs, which are now filled in."""
         return ()
+
+    def refit(self, old: Node, node: Node) -> None:
+        """Updates whatever only repeats the extents and strides of the tensors, which have changed since `old`."""
 
 
 Traits = tuple[Trait, ...]
@@ -137,7 +141,7 @@ class Op(Trait, BaseModel):
         return None
 
     def axes(self, node: Node) -> Mapping[str, Axes]:
-        """Names the axes of a valid node's ports. Axes with one name and one extent change together in a resize.
+        """Names the axes of a valid node's ports. Axes with one name and one extent are resized and cut together.
 
         A kind whose ports declare no axes aligns their last axes, as in broadcasting.
         """
@@ -145,9 +149,41 @@ class Op(Trait, BaseModel):
             return {name: port.axes for name in node.inputs | node.outputs if (port := self.port(name))}
         return {name: broadcasting(*positional_axes(tensor)) for name, tensor in (node.inputs | node.outputs).items()}
 
+    def relations(self, node: Node) -> Iterable[Relation]:
+        """States how a valid node's axes relate, where their names in `axes` cannot."""
+        return ()
+
+    def batch_and_lengths(self, node: Node) -> list[Extent]:
+        """Returns the batch, and then the lengths of the sequences or the sides of the image, if the kind has them."""
+        return []
+
+    def scale_blocks(self, node: Node) -> Mapping[Port, Dims]:
+        """Returns, for each port of block scales, a block's extent on each axis of the port that it is `like`."""
+        return {}
+
+    def terms(self, node: Node) -> int:
+        """Returns how many elements a node that only adds them up sums into each result, and otherwise 0."""
+        return 0
+
+    def resized_attributes(self, old: Node, node: Node, extent: Callable[[Extent], int]) -> dict[str, object]:
+        """Returns the attributes that change with a resize. `extent` gives the new extent of an axis of `node`."""
+        return {}
+
+    def why_not_resized(self, old: Node, node: Node) -> str | None:
+        """Says why the document does not tell what the node should mean at its new extents."""
+        return None
+
+    def cut_attributes(self, old: Node, kept: Callable[[Tensor, int], Sequence[int]]) -> dict[str, object]:
+        """Returns the attributes that change with a cut. `kept` gives the indices that stay of an axis of `old`."""
+        return {}
+
     def flops(self, node: Node) -> int | None:
         """Counts a valid node's arithmetic, a multiply-add as two. Returns None where there is no usual count."""
         return 0 if self.is_data_movement else None
+
+    def reads_memory(self) -> bool:
+        """Returns whether the result depends on the strides of the input."""
+        return False
 
     def draws_random_numbers(self) -> bool:
         return False

@@ -23,7 +23,7 @@ class Role(Enum):
     SCALE = auto()  # a quantization factor
     BLOCK_SCALE = auto()  # one quantization factor for each block of the port `like`
     MASK = auto()
-    COUNT = auto()  # a whole number, such as a seed
+    COUNT = auto()  # a whole number, such as a seed, or the number of terms in each sum on the port `like`
     RANDOM = auto()  # the random numbers that the node draws
     LENGTHS = auto()
     PAGE_TABLE = auto()  # the pages of the port `like` that each sequence uses
@@ -70,6 +70,7 @@ class Port(str):
         role: What its values are for.
         types: The data types that it takes; empty for any.
         like: The port that it is a gradient, a copy, a scale or a page table of, or whose rows it has.
+        bounds: The port and the axis whose valid part its values count.
         ragged: Whether a ragged tensor has a meaning on it.
         scalar: Whether it holds one element. The builder then takes a Python number for it.
         on_request: Whether the builder makes this output only when the caller passes a tensor for it.
@@ -82,10 +83,11 @@ class Port(str):
     def __init__(
         self, name: str, doc: str, axes: Axes = (), *, role: Role = Role.DATA, types: Collection[str] = (),
         like: "Port | None" = None, ragged: bool = False, scalar: bool = False, on_request: bool = False,
-        parameter: str = "",
+        parameter: str = "", bounds: "tuple[Port, int] | None" = None,
     ) -> None:  # fmt: skip
         self.name, self.doc, self.axes, self.role, self.types, self.like = name, doc, axes, role, types, like
         self.ragged, self.scalar, self.on_request, self.parameter = ragged, scalar, on_request, parameter
+        self.bounds = bounds
 
     @property
     def broadcasts(self) -> bool:

@@ -75,3 +75,11 @@ class Constant:
 
 
 Scalar = Embedded | Constant
+
+
+def with_value(scalar: Scalar, number: int) -> Scalar:
+    """Returns a scalar of the same kind and type that holds another whole number."""
+    if isinstance(scalar, Constant):
+        return Constant(scalar.data_type, encode(scalar.data_type, number))
+    value = Float32.of(number) if isinstance(scalar.value, Float32) else type(scalar.value or 0)(number)
+    return Embedded(scalar.data_type, value)

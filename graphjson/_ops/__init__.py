@@ -1,6 +1,6 @@
 """Declares each node kind once. The JSON models, the schema and the builder derive from these declarations."""
 
-from graphjson._ir import Op, Ports
+from graphjson._ir import Node, Op, Ports
 from graphjson._ops import (
     attention,
     batchnorm,
@@ -40,6 +40,9 @@ class Opaque(Op):
 
     def effective_attributes(self) -> dict[str, object]:
         return {}
+
+    def why_not_resized(self, old: Node, node: Node) -> str:
+        return "graphjson does not know the node, so its tensors cannot be resized"
 
 
 for _kind in (*KINDS.values(), Opaque):

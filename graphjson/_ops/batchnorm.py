@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from graphjson._ir import Inferred, Node, Port, Ports, Role
+from graphjson._ir import Inferred, Node, Port, Ports, Role, element_count
 from graphjson._ir.op import Computing, Traits, copy_of
 from graphjson._ir.strides import channels_last
 from graphjson._ops.common import DX, DY, X, Y
@@ -16,7 +16,7 @@ def _coefficient(name: str, doc: str) -> Port:
 
 SUM = _coefficient("SUM", "Each channel's sum.")
 SQ_SUM = _coefficient("SQ_SUM", "Each channel's sum of squares.")
-ACCUM_COUNT = Port("ACCUM_COUNT", "The number of elements in each sum.", role=Role.COUNT, scalar=True)
+ACCUM_COUNT = Port("ACCUM_COUNT", "The number of elements in each sum.", role=Role.COUNT, like=SUM, scalar=True)
 MOMENTUM = EPSILON.but(name="MOMENTUM", doc="The weight of this batch in the running statistics.")
 PREV_RUNNING_MEAN = _coefficient("PREV_RUNNING_MEAN", "The running mean before this batch.")
 PREV_RUNNING_VAR = _coefficient("PREV_RUNNING_VAR", "The running variance before this batch.")
@@ -98,6 +98,9 @@ class GenStats(Computing):
     outputs = Ports(SUM, SQ_SUM)
     traits = _channelwise(X)
     data_axes = "channels"
+
+    def terms(self, node: Node) -> int:
+        return element_count(node[X]) // node[X].dim[1]
 
 
 class BatchNormFinalize(Computing):

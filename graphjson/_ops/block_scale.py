@@ -1,16 +1,19 @@
 """Quantization with one scale for each block of elements."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from graphjson._diagnostics.rules import shapes, tensors
 from graphjson._ir import Dims, Findings, Inferred, Node, Port, Ports, Role, Tensor, operand, report, shaped
 from graphjson._ir.attributes import Int, Ints, attribute
 from graphjson._ir.op import Computing, copy_of, ordered_like
 from graphjson._ir.ports import Axes
+from graphjson._ir.relations import Blocks, Relation
 from graphjson._ops.common import X, Y
 from graphjson._ops.traits import AttributesSet, Rank
 
 BLOCK_SCALES = Port("scale", "One scale for each block.", role=Role.BLOCK_SCALE, like=X)
+#: F8_128x4 pads a matrix of scales to these multiples.
+_TILE_ROWS, _TILE_BLOCKS = 128, 4
 
 
 def block_counts(dim: Dims, block: Dims) -> Dims:
@@ -24,6 +27,14 @@ def covers(scale: Tensor, counts: Dims) -> bool:
     return scale.dim[:-2] == counts[:-2] and all(a >= b for a, b in zip(scale.dim[-2:], counts[-2:], strict=True))
 
 
+def scale_relations(node: Node) -> Iterator[Relation]:
+    for port, block in node.op.scale_blocks(node).items():
+        for axis, size in enumerate(block):
+            is_padded = node[port].reordering_type == "F8_128x4" and axis >= len(block) - 2
+            multiple = 1 if not is_padded else _TILE_BLOCKS if size > 1 else _TILE_ROWS
+            yield Blocks((node[port], axis), (node[port.like or port], axis), size, multiple)
+
+
 class BlockScaling(Computing):
     """Holds what quantization and dequantization share."""
 
@@ -33,6 +44,12 @@ class BlockScaling(Computing):
 
     def axes(self, node: Node) -> Mapping[str, Axes]:
         return {**super().axes(node), BLOCK_SCALES: ()}
+
+    def scale_blocks(self, node: Node) -> Mapping[Port, Dims]:
+        return {BLOCK_SCALES: self.block(node)}
+
+    def relations(self, node: Node) -> Iterator[Relation]:
+        return scale_relations(node)
 
 
 class BlockScaleQuantize(BlockScaling):

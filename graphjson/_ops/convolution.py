@@ -1,16 +1,31 @@
 """Nodes that slide a window over [N, C, spatial...] tensors: convolutions and pooling."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import ClassVar, Literal
 
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir import Dims, Findings, Inferred, Node, Op, Port, Ports, Role, element_count, operand, report, shaped
+from graphjson._ir import (
+    Dims,
+    Findings,
+    Inferred,
+    Node,
+    Op,
+    Port,
+    Ports,
+    Role,
+    Tensor,
+    element_count,
+    operand,
+    report,
+    shaped,
+)
 from graphjson._ir.attributes import Ints, attribute
 from graphjson._ir.dtypes import INT32_MAX
 from graphjson._ir.node import exclude, require
 from graphjson._ir.op import Computing, Trait
 from graphjson._ir.ports import Axes, Axis, broadcasting
+from graphjson._ir.relations import Extent, Factor, Product, Relation, Window, all_axes
 from graphjson._ir.strides import channels_last
 from graphjson._ops.common import DX, DY, X, Y
 from graphjson._ops.traits import AttributesSet, Declared, Rank
@@ -44,6 +59,10 @@ def _window_positions(extents: Dims, windows: Dims, op: "Convolution | Resample"
     return tuple((extent + before + after - window) // step + 1 for extent, window, before, after, step in per_axis)
 
 
+def _batch_and_sides(image: Tensor) -> list[Extent]:
+    return [(image, 0), *all_axes(image)[2:]]
+
+
 class Convolution(Computing):
     """Holds what the three convolutions share. The gradients carry the attributes of the forward one."""
 
@@ -63,6 +82,19 @@ class Convolution(Computing):
     def axes(self, node: Node) -> Mapping[str, Axes]:
         image, weight, result = self.operands
         return {image: (_BATCH, _CHANNELS), weight: (_FILTERS, *broadcasting(_CHANNELS)), result: (_BATCH, _FILTERS)}
+
+    def relations(self, node: Node) -> Iterator[Relation]:
+        image, weight, result = (node[port] for port in self.operands)
+        groups = Factor(image.dim[1] // weight.dim[1])
+        # A depthwise filter stays so; any other keeps its number of groups.
+        yield Product((image, 1), [groups, (weight, 1)], follower=(weight, 1) if weight.dim[1] > 1 else None)
+        yield Product((weight, 0), [groups, Factor(weight.dim[0] // groups.extent)])
+        per_axis = zip(self.stride, self.pre_padding, self.post_padding, self.dilation, strict=True)
+        for axis, (step, before, after, gap) in enumerate(per_axis, start=2):
+            yield Window((image, axis), (result, axis), step, before + after, (weight, axis), gap)
+
+    def batch_and_lengths(self, node: Node) -> list[Extent]:
+        return _batch_and_sides(node[self.operands[0]])
 
     def flops(self, node: Node) -> int:
         _, weight, result = self.operands
@@ -158,6 +190,18 @@ class Resample(Op):
 
     def axes(self, node: Node) -> Mapping[str, Axes]:
         return dict.fromkeys((X, Y, INDEX), (_BATCH, _CHANNELS))
+
+    def relations(self, node: Node) -> Iterator[Relation]:
+        per_axis = zip(self.stride, self.pre_padding, self.post_padding, self.window, strict=True)
+        for axis, (step, before, after, taps) in enumerate(() if self.interpolates else per_axis, start=2):
+            yield Window((node[X], axis), (node[Y], axis), step, before + after, taps)
+
+    def batch_and_lengths(self, node: Node) -> list[Extent]:
+        return _batch_and_sides(node[X])
+
+    def why_not_resized(self, old: Node, node: Node) -> str | None:
+        is_scaled = self.interpolates and node[X].dim[2:] != old[X].dim[2:]
+        return "the document does not hold the factor by which it scales" if is_scaled else None
 
     def check_ports(self, node: Node) -> Findings:
         if self.generate_index and self.resample_mode == "MAXPOOL":

@@ -1,8 +1,9 @@
 """Nodes that move elements without changing them."""
 
-from collections.abc import Mapping
-from math import prod
-from typing import Annotated, Literal, NamedTuple
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import gcd, prod
+from typing import Annotated, Literal
 
 from pydantic import Strict
 
@@ -22,10 +23,12 @@ from graphjson._ir import (
     shaped,
 )
 from graphjson._ir.attributes import Int, Ints, attribute
-from graphjson._ir.node import numbered
+from graphjson._ir.layouts import nesting
+from graphjson._ir.node import numbered, set_attributes
 from graphjson._ir.op import Computing, Trait, ordered_like, positional_axes
 from graphjson._ir.ports import Axes, Axis
-from graphjson._ir.strides import MAX_RANK, channels_last, span
+from graphjson._ir.relations import Extent, Factor, PackedView, Product, Regrouping, Relation, Whole, all_axes
+from graphjson._ir.strides import MAX_RANK, channels_last, packed, same_layout, span
 from graphjson._ops.common import X, Y
 from graphjson._ops.traits import AttributesSet, Declared
 
@@ -65,14 +68,9 @@ class ShapedByAttributes(Trait):
         fallback = node["X"].data_type if X in node else None
         return {"Y": Inferred(node["Y"].dim or dim, lambda dim: stride or channels_last(dim), fallback_type=fallback)}
 
-
-class PackedView(NamedTuple):
-    """The two sides of graphjson's own kind of RESHAPE. Row i of sequence n of `ragged` is token `start + i` of
-    `packed`, where `start` is the sequence's offset in units of the ragged tensor's token stride.
-    """
-
-    packed: Tensor
-    ragged: Tensor
+    def refit(self, old: Node, node: Node) -> None:
+        dim, stride = self._attributes(node)
+        set_attributes(node, dim=dim and node[Y].dim, stride=stride and node[Y].stride)
 
 
 def packed_view(node: Node) -> PackedView | None:
@@ -80,6 +78,22 @@ def packed_view(node: Node) -> PackedView | None:
     if not node.op.is_view or not (node[X].ragged_offset or node[Y].ragged_offset):
         return None
     return PackedView(node[Y], node[X]) if node[X].ragged_offset else PackedView(node[X], node[Y])
+
+
+def _pieces(axis: int, tensors: list[Tensor], start: int = 0) -> Iterator[Relation]:
+    """Treats the pieces of an axis as fixed numbers of one common run, such as Q, K and V in a packed QKV."""
+    common = Factor(gcd(start, *(tensor.dim[axis] for tensor in tensors)))
+    for tensor in tensors:
+        yield Product((tensor, axis), [Factor(tensor.dim[axis] // common.extent, is_fixed=True), common])
+
+
+class _FollowsStrides(Trait):
+    """A Y that had the strides of a view of X keeps them."""
+
+    def refit(self, old: Node, node: Node) -> None:
+        was, now = (each.op.infer(each)[Y].stride(each[Y].dim) for each in (old, node))
+        if old[Y].stride == was:
+            node[Y].stride = now
 
 
 class View(Computing):
@@ -117,6 +131,26 @@ class Reshape(View):
             for port in (X, Y)
         }
 
+    def relations(self, node: Node) -> Iterator[Relation]:
+        if view := packed_view(node):
+            yield view
+            return
+        sides = [[(t, axis) for axis in nesting(t)] if self.reads_memory() else all_axes(t) for t in (node[X], node[Y])]
+        yield Regrouping(*sides)
+        if self._sees_gaps(node):
+            yield Whole(sides[0] + sides[1])
+
+    def reads_memory(self) -> bool:
+        return self.reshape_mode != "LOGICAL"
+
+    def _sees_gaps(self, node: Node) -> bool:
+        is_packed = all(same_layout(t.dim, t.stride, packed(t.dim, nesting(t))) for t in (node[X], node[Y]))
+        return self.reads_memory() and not is_packed
+
+    def why_not_resized(self, old: Node, node: Node) -> str | None:
+        reason = "it views memory that has gaps or repeats, so other extents would read other elements"
+        return reason if self._sees_gaps(old) else None
+
     def _check_packed_view(self, node: Node, dim: Dims) -> Findings:
         port, other = (X, Y) if node[X].ragged_offset else (Y, X)
         dims = {X: node[X].dim, Y: dim}
@@ -152,7 +186,7 @@ class Transpose(View):
     """Axis i of Y is axis permutation[i] of X."""
 
     tag = "TRANSPOSE"
-    traits = (KeepsType(),)
+    traits = (KeepsType(), _FollowsStrides())
 
     permutation: Ints = attribute("For each axis of Y, the axis of X.")
 
@@ -176,7 +210,7 @@ class Slice(View):
     """Y = X[start:limit:step] on each axis."""
 
     tag = "SLICE"
-    traits = (KeepsType(),)
+    traits = (KeepsType(), _FollowsStrides())
 
     slices: Annotated[tuple[Annotated[tuple[Int, Int], Strict(False)], ...], Strict(False)] = attribute(
         "The half-open [start, limit] of each axis."
@@ -197,6 +231,20 @@ class Slice(View):
     def axes(self, node: Node) -> Mapping[str, Axes]:
         per_axis = zip(positional_axes(node[X]), node[X].dim, node[Y].dim, strict=True)
         return dict.fromkeys((X, Y), tuple(axis if taken == whole else None for axis, whole, taken in per_axis))
+
+    def relations(self, node: Node) -> Iterator[Relation]:
+        for axis, taken in enumerate(self.ranges()):
+            if taken.step == 1:
+                yield from _pieces(axis, [node[X], node[Y]], taken.start)
+
+    def resized_attributes(self, old: Node, node: Node, extent: Callable[[Extent], int]) -> dict[str, object]:
+        """A slice that ran over a whole axis still does."""
+        per_axis = zip(self.slices, old[X].dim, node[X].dim, strict=True)
+        return {"slices": tuple((0, new) if part == (0, was) else part for part, was, new in per_axis)}
+
+    def cut_attributes(self, old: Node, kept: Callable[[Tensor, int], Sequence[int]]) -> dict[str, object]:
+        bounds = ((bisect_left(kept(old[X], axis), end) for end in ends) for axis, ends in enumerate(self.slices))
+        return {"slices": tuple(map(tuple, bounds))}
 
     def check(self, node: Node) -> Findings:
         dim, steps = node["X"].dim, self.slice_strides
@@ -236,6 +284,9 @@ class Concatenate(Op):
     def axes(self, node: Node) -> Mapping[str, Axes]:
         shared = tuple(None if index == self.axis else axis for index, axis in enumerate(positional_axes(node[Y])))
         return dict.fromkeys(node.inputs | node.outputs, shared)
+
+    def relations(self, node: Node) -> Iterator[Relation]:
+        return _pieces(self.axis or 0, [node[Y], *numbered(node.inputs)])
 
     def check(self, node: Node) -> Findings:
         first = node["0"].dim

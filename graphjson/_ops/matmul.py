@@ -1,6 +1,6 @@
 """Matrix products, plain and grouped by expert."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import ClassVar, Literal
 
@@ -26,14 +26,17 @@ from graphjson._ir.dtypes import INDEX_TYPES
 from graphjson._ir.node import exclude, require
 from graphjson._ir.op import Computing, Trait, Traits
 from graphjson._ir.ports import Axes, Axis
+from graphjson._ir.relations import Equal, Relation, Whole
 from graphjson._ir.strides import broadcast, broadcasts_to, packed
+from graphjson._ops.common import group_relations
 from graphjson._ops.traits import AttributesSet, Rank
 
 A = Port("A", "The left operand, [..., m, k].")
 B = Port("B", "The right operand, [..., k, n].", role=Role.WEIGHT)
 C = Port("C", "The product, [..., m, n].")
 OVERRIDES = M_OVERRIDE, N_OVERRIDE, K_OVERRIDE = tuple(
-    Port(f"{size}_override", f"The valid {size} of each product.", role=Role.INDEX, types=INDEX_TYPES) for size in "MNK"
+    Port(f"{size}_override", f"The valid {size} of each product.", role=Role.INDEX, types=INDEX_TYPES, bounds=axis)
+    for size, axis in {"M": (A, -2), "N": (B, -1), "K": (A, -1)}.items()
 )
 
 _EXPERTS, _TOKENS, _M, _K, _N = map(Axis, ("experts", "tokens", "m", "k", "n"))
@@ -159,6 +162,13 @@ class MoeGroupedMatmul(Op):
         entries, experts = node["FirstTokenOffset"].dim[0], node["Weight"].dim[0]
         return entries if entries == 1 or (experts > 1 and entries % experts == 0) else entries - 1
 
+    def relations(self, node: Node) -> Iterator[Relation]:
+        if TOKEN_INDEX in node:
+            yield Whole([(tensor, 1) for _, tensor in present(node, TOKEN, TOKEN_INDEX, TOKEN_KS)])
+        else:
+            yield Equal((node["Output"], 1), (node[TOKEN], 1))
+        yield from group_relations(node[FIRST_TOKEN_OFFSET], node[WEIGHT])
+
     def flops(self, node: Node) -> int:
         return 2 * node[TOKEN_INDEX if TOKEN_INDEX in node else TOKEN].dim[1] * prod(node[WEIGHT].dim[1:])
 
@@ -196,6 +206,9 @@ class MoeGroupedMatmulBackward(Op):
     outputs = Ports(Port("DWeight", "The gradient of Weight.", WEIGHT.axes))
     traits = (Rank(TOKEN, _DOUTPUT, FIRST_TOKEN_OFFSET, exactly=3), _GroupedRows())
     is_contraction = True
+
+    def relations(self, node: Node) -> Iterator[Relation]:
+        return group_relations(node[FIRST_TOKEN_OFFSET], node["DWeight"])
 
     def flops(self, node: Node) -> int:
         return 2 * element_count(node[TOKEN]) * node[_DOUTPUT].dim[2]

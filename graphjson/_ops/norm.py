@@ -9,6 +9,7 @@ from graphjson._ir.attributes import attribute
 from graphjson._ir.dtypes import FLOATS
 from graphjson._ir.node import exclude, require
 from graphjson._ir.op import Computing, Traits, copy_of, ordered_like
+from graphjson._ir.relations import Folded, Relation
 from graphjson._ir.strides import broadcasts_to, channels_last, row_major
 from graphjson._ops.common import DX, DY, X, Y
 from graphjson._ops.traits import AttributesSet, BroadcastTo, Needs, PerChannel, Rank, SameShape, per_channel
@@ -73,6 +74,9 @@ class ForwardNorm(Normalization):
     def check_ports(self, node: Node) -> Findings:
         port_rule = require if self.forward_phase == "TRAINING" else exclude
         return port_rule(node, self.outputs.optional, f"forward_phase {self.forward_phase}")
+
+    def relations(self, node: Node) -> list[Relation]:
+        return [] if SCALE in node else [Folded(node[X], port) for port, _ in present(node, *_STATISTICS)]
 
     def input_default(self, node: Node, port: str) -> Inferred | None:
         source = node["X"]

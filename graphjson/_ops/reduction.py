@@ -1,6 +1,6 @@
 """Reductions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field, Strict
@@ -24,8 +24,9 @@ from graphjson._ir.attributes import Ints, attribute
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.node import numbered
 from graphjson._ir.op import Computing
+from graphjson._ir.relations import Folded, Relation
 from graphjson._ir.strides import broadcasts_to, channels_last
-from graphjson._ops.common import X, Y
+from graphjson._ops.common import X, Y, group_relations
 from graphjson._ops.traits import AttributesSet, Rank, SameShape
 
 ReductionMode = Literal["ADD", "MUL", "MIN", "MAX", "AMAX", "AVG", "NORM1", "NORM2", "MUL_NO_ZEROS"]
@@ -49,6 +50,14 @@ class Reduction(Computing):
 
     mode: ReductionMode | None = attribute("How to fold. AMAX is the largest magnitude.")
     is_deterministic: bool = attribute("Whether the order of the additions is fixed.", False)
+
+    def relations(self, node: Node) -> Iterator[Relation]:
+        yield Folded(node[X], Y)
+        if GROUP_OFFSET in node:
+            yield from group_relations(node[GROUP_OFFSET], node[Y])
+
+    def terms(self, node: Node) -> int:
+        return element_count(node[X]) // element_count(node[Y]) if self.mode == "ADD" else 0
 
     def flops(self, node: Node) -> int:
         return element_count(node[X])

@@ -1,12 +1,14 @@
 """Rotary position embedding."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from graphjson._diagnostics.rules import shapes
 from graphjson._ir import Findings, Inferred, Node, Port, Ports, Role, report, shaped
 from graphjson._ir.attributes import HexFloat, Int, attribute
+from graphjson._ir.node import set_attributes
 from graphjson._ir.op import Computing, copy_of
 from graphjson._ir.ports import Axis
+from graphjson._ir.relations import Blocks, Factor, Product, Relation, Whole
 from graphjson._ir.scalars import Float32
 from graphjson._ops.common import DX, DY
 from graphjson._ops.traits import Rank
@@ -23,6 +25,16 @@ class Rotation(Computing):
 
     output_scale: HexFloat = attribute("Multiplies the result.", Float32.of(1))
     rope_dim: Int = attribute("How many of the last features are rotated; 0 is all.", 0)
+
+    def relations(self, node: Node) -> Iterator[Relation]:
+        data = node[self.inputs.required[0]]
+        yield Blocks((node[FREQS], 0), (data, 2), has_spare=True)
+        yield Product((data, 3), [Factor(2, is_fixed=True), Factor(data.dim[3] // 2)])
+        if self.rope_dim not in (0, data.dim[3]):
+            yield Whole([(data, 3), (node[FREQS], 3)])
+
+    def refit(self, old: Node, node: Node) -> None:
+        set_attributes(node, rope_dim=self.rope_dim and node[FREQS].dim[3])
 
     def check(self, node: Node) -> Findings:
         source = self.inputs.required[0]

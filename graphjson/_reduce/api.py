@@ -11,13 +11,13 @@ from graphjson._diagnostics.rules import shapes
 from graphjson._ir import Node, label
 from graphjson._ir.arguments import graph_error, integer, integers, wrong_value
 from graphjson._ir.graph import copy_into, reachable
+from graphjson._ir.relations import Extent, Factor, extent_of
 from graphjson._ops.attention import page_tables
 from graphjson._ops.convolution import Convolution
-from graphjson._passes.resize.extents import Extent
-from graphjson._reduce.axes import Axes, extent_of, keys_axis
+from graphjson._reduce.axes import Axes, keys_axis
 from graphjson._reduce.case import Case
 from graphjson._reduce.cutting import select, tightened
-from graphjson._reduce.factors import Factor, covering
+from graphjson._reduce.factors import covering
 from graphjson._reduce.forward import agrees_with_forward, has_slopes, recomputed
 from graphjson._reduce.nodes import with_index_inputs, with_nodes
 from graphjson._runtime.binding import bind, inputs_of, keys_of, match_keys, names_any, require_all

@@ -7,15 +7,12 @@ from itertools import accumulate
 import numpy as np
 
 from graphjson._ir import Node, Role, Tensor, connected, tensors_of
-from graphjson._ir.layouts import restrided
+from graphjson._ir.node import set_attributes
 from graphjson._ir.ports import INDEX_ROLES
-from graphjson._ops.attention import Attention, length_port, page_tables
+from graphjson._ops.attention import Attention, length_port
 from graphjson._ops.attention.ports import KEYS, QUERIES
-from graphjson._ops.layout import Slice
-from graphjson._ops.matmul import K_OVERRIDE, M_OVERRIDE, N_OVERRIDE, TOKEN
-from graphjson._ops.rope import Rotation
-from graphjson._passes.resize import update_views
-from graphjson._passes.resize.rules import set_attributes
+from graphjson._ops.matmul import TOKEN
+from graphjson._passes.refit import count_ratios, recount, refit, restride
 from graphjson._reduce.axes import Axes, keys_axis
 from graphjson._reduce.case import Case, Draft
 from graphjson._reduce.factors import Selection
@@ -24,15 +21,11 @@ from graphjson._reduce.pages import repage
 from graphjson._runtime.rounding import Array
 from graphjson._runtime.sides import attentions, rows_in_use, sides_of
 
-#: The axis whose valid part each of a matmul's overrides counts.
-_OVERRIDDEN = {M_OVERRIDE: ("A", -2), N_OVERRIDE: ("B", -1), K_OVERRIDE: ("A", -1)}
-
 
 def select(case: Case, axes: Axes, selection: Selection) -> Case:
     """Returns the case with only the selected indices. Raises GraphError if that is not valid."""
     draft, selection = Draft(case), with_packed_tokens(case, axes, axes.completed(selection))
     kept = {t: [axes.kept((t, axis), selection) for axis in range(len(t.dim))] for t in case.graph.tensors}
-    paged = [node for node in case.graph.nodes if page_tables(node) and axes.can_repage(node)]
     origins = dict(case.origins)
     for old, chosen in kept.items():
         new = draft.copies[old]
@@ -55,17 +48,16 @@ def select(case: Case, axes: Axes, selection: Selection) -> Case:
         draft.values.pop(draft.nodes[node][port], None)
     for node, port, numbers in counts:
         draft.rewriter.set_port(draft.nodes[node], port, draft.assign(draft.nodes[node][port], numbers))
-    for node in paged:
-        repage(draft, node, kept, axes.kept(keys_axis(node), selection))
+    for node, pages in axes.repageable.items():
+        repage(draft, node, kept, axes.kept(pages.tokens, selection))
 
     for old, new in draft.copies.items():
-        if new.dim != old.dim:
-            new.stride = restrided(old, new.dim)
-            if old.ragged_offset and old.ragged_offset_multiplier == old.stride[2] > 1:
-                new.ragged_offset_multiplier = new.stride[2]  # the offsets count tokens
+        restride(old, new)
     for node, twin in draft.nodes.items():
         if any(draft.copies[tensor].dim != tensor.dim for tensor in tensors_of(node)):
-            _update_attributes(node, twin, kept)
+            set_attributes(twin, **node.op.cut_attributes(node, lambda tensor, axis: kept[tensor][axis].tolist()))
+            refit(node, twin)
+    _recount(draft)
     return replace(draft.finish(), origins=origins)
 
 
@@ -94,8 +86,8 @@ def _counts(
                 counts[port] = np.cumsum([0, *lengths]) if side.is_cumulative else lengths
     for port, tensor in given.items():
         values = _taken(case.inputs[tensor], kept[tensor]) if not tensor.ragged_offset else np.empty(0)
-        if port in _OVERRIDDEN:
-            operand, position = _OVERRIDDEN[port]
+        if port.bounds:
+            operand, position = port.bounds
             counts[port] = np.searchsorted(kept[node[operand]][position], values)
         elif port.role is Role.GROUP_OFFSETS:
             rows = node[TOKEN if TOKEN in node else "X"]
@@ -103,13 +95,17 @@ def _counts(
     return counts
 
 
-def _update_attributes(old: Node, node: Node, kept: Mapping[Tensor, list[Array]]) -> None:
-    if isinstance(op := old.op, Slice):
-        bounds = (np.searchsorted(own, pair).tolist() for own, pair in zip(kept[old["X"]], op.slices, strict=True))
-        set_attributes(node, slices=tuple(map(tuple, bounds)))
-    elif isinstance(op, Rotation) and op.rope_dim:
-        set_attributes(node, rope_dim=node["FREQS"].dim[3])
-    update_views(old, node)
+def _recount(draft: Draft) -> None:
+    """Scales the counts of terms in sums that have lost some, whether the document or the inputs hold them."""
+    recount(draft.case.graph, draft.graph)
+    ratios = count_ratios(draft.case.graph, draft.graph)
+    counts = [
+        (node, port, draft.values[node[port]] * float(by)) for node, port, by in ratios if node[port] in draft.values
+    ]
+    for node, port, _ in counts:
+        draft.values.pop(node[port], None)
+    for node, port, count in counts:
+        draft.rewriter.set_port(node, port, draft.assign(node[port], np.rint(count).clip(1)))
 
 
 def tightened(case: Case, lengths: Mapping[Tensor, list[int]] | None = None) -> Case:

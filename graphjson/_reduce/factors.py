@@ -5,22 +5,12 @@ indices of factors, and each axis keeps the elements whose digits were all chose
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
+from graphjson._ir.relations import Factor
 from graphjson._runtime.rounding import Array
-
-
-@dataclass(eq=False)
-class Factor:
-    extent: int
-    #: Whether it must be kept whole.
-    is_fixed: bool = False
-    #: The factors, outermost first, that stand for this one since it was split or merged.
-    replacement: Sequence["Factor"] = ()
-
 
 #: The ascending indices to keep of some factors. The others stay whole.
 Selection = Mapping[Factor, Sequence[int]]

@@ -8,15 +8,14 @@ import numpy as np
 from pydantic_core import PydanticUndefined
 
 from graphjson._ir import Graph, Node, Role, Tensor, Uses, connected, tensors_of, title
+from graphjson._ir.node import set_attributes
 from graphjson._ir.op import defaults_of
 from graphjson._ir.strides import packed, row_major, same_layout
 from graphjson._ops.attention import Attention, page_tables
 from graphjson._ops.attention import ports as attention
-from graphjson._ops.layout import Reshape
 from graphjson._ops.norm import ForwardNorm
 from graphjson._ops.rng import OFFSET, SEED
-from graphjson._passes.resize import update_views
-from graphjson._passes.resize.rules import set_attributes
+from graphjson._passes.refit import refit
 from graphjson._reduce.axes import name_of
 from graphjson._reduce.case import Case, Draft
 from graphjson._reduce.nodes import prune, with_index_inputs
@@ -144,7 +143,7 @@ def unusual_layouts(graph: Graph) -> list[Tensor]:
         for tensor in (*graph.inputs, *graph.outputs)
         if not (tensor.ragged_offset or same_layout(tensor.dim, tensor.stride, row_major(tensor.dim)))
         and tensor.reordering_type == "NONE"
-        and not any(isinstance(n.op, Reshape) and n.op.reshape_mode != "LOGICAL" for n in uses.nodes_on(tensor))
+        and not any(node.op.reads_memory() for node in uses.nodes_on(tensor))
     ]
 
 
@@ -155,5 +154,5 @@ def in_row_major(case: Case, uids: Sequence[int | None]) -> Case:
             tensor.stride = row_major(tensor.dim)
     for old, node in zip(case.graph.nodes, graph.nodes, strict=True):
         if node.op.is_view and node["Y"].uid not in uids:
-            update_views(old, node)
+            refit(old, node)
     return case.changed(graph, case.inputs)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphjson._ops.layout import PackedView
+from graphjson._ir.relations import PackedView
 from graphjson._reduce.axes import Axes
 from graphjson._reduce.case import Case
 from graphjson._reduce.factors import Selection

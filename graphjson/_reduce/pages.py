@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphjson._ir import Node, Tensor
+from graphjson._ir.node import set_attributes
 from graphjson._ir.strides import row_major
 from graphjson._ops.attention import Attention, page_tables
-from graphjson._passes.resize.rules import set_attributes
 from graphjson._reduce.case import Case, Draft
 from graphjson._runtime.ragged import packing
 from graphjson._runtime.rounding import Array

@@ -10,13 +10,14 @@ import numpy as np
 from graphjson._diagnostics import GraphError, abridged, listing
 from graphjson._diagnostics.rules import values
 from graphjson._ir import Node, Tensor, Uses, title
+from graphjson._ir.relations import Factor
 from graphjson._reduce.axes import Axes, Dimension, name_of
 from graphjson._reduce.bisection import Outcome, narrow, smallest_drop
 from graphjson._reduce.blanking import Blanker
 from graphjson._reduce.case import Case
 from graphjson._reduce.criteria import Criterion, Files, encoded
 from graphjson._reduce.cutting import select, tightened
-from graphjson._reduce.factors import Factor, covering
+from graphjson._reduce.factors import covering
 from graphjson._reduce.features import features, in_row_major, unusual_layouts
 from graphjson._reduce.forward import agrees_with_forward, has_slopes, recomputed
 from graphjson._reduce.nodes import bypassed, can_bypass, leading_to, with_index_inputs, with_nodes

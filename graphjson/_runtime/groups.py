@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from graphjson._ir import Node
-from graphjson._ops.matmul import K_OVERRIDE, M_OVERRIDE, N_OVERRIDE, TOKEN, TOKEN_INDEX, TOKEN_KS, MoeGroupedMatmul
+from graphjson._ir import Node, connected
+from graphjson._ops.matmul import TOKEN, TOKEN_INDEX, TOKEN_KS, MoeGroupedMatmul
 from graphjson._runtime.rounding import Array
 
 
@@ -48,5 +48,4 @@ def destinations(op: MoeGroupedMatmul, rows: slice, index: Array, ks: Array) -> 
 
 def override_limits(node: Node) -> dict[str, int]:
     """Returns a matmul's override ports, and the extent that each may reach."""
-    extents = {M_OVERRIDE: ("A", -2), N_OVERRIDE: ("B", -1), K_OVERRIDE: ("A", -1)}
-    return {port: node[operand].dim[axis] for port, (operand, axis) in extents.items() if port in node}
+    return {port: node[port.bounds[0]].dim[port.bounds[1]] for port, _ in connected(node) if port.bounds}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphjson._ops.layout import PackedView
+from graphjson._ir.relations import PackedView
 from graphjson._runtime.ragged import packing, token_stride
 from graphjson._runtime.rounding import Array, Arrays
 

@@ -3,7 +3,7 @@
 These checks are the ones that give a node a meaning. What cuDNN supports is checked in `_verify.attention`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import prod
 from typing import ClassVar, Literal, NamedTuple
 
@@ -32,11 +32,12 @@ from graphjson._ir.dtypes import FP8
 from graphjson._ir.node import exclude, require
 from graphjson._ir.op import Trait, Traits
 from graphjson._ir.ports import Axes, Axis, typed
+from graphjson._ir.relations import Blocks, Extent, Factor, Pages, Product, Relation
 from graphjson._ir.strides import as_column, broadcasts_to
 from graphjson._ops.attention import ports
 from graphjson._ops.attention.ports import BIAS, DBIAS, DK, DO, DQ, DV, KEYS, PAGE_TABLES, QUERIES, STATS, K, O, Q, V
 from graphjson._ops.attention.votes import outvoted
-from graphjson._ops.block_scale import block_counts, covers
+from graphjson._ops.block_scale import block_counts, covers, scale_relations
 from graphjson._ops.rng import OFFSET, SEED
 from graphjson._ops.traits import AllOrNone, Needs, Rank
 
@@ -100,6 +101,38 @@ class Attention(Op):
     def axes(self, node: Node) -> Mapping[str, Axes]:
         pools = {pool.name: (None, pool.axes[1], None, pool.axes[3]) for pool in page_tables(node)}
         return {**super().axes(node), **pools}
+
+    def extent(self, node: Node, axis: Axis) -> Extent:
+        """Returns a named axis of the node. No tensor need have it: paged keys have no axis for their length."""
+        return node, (axis.name, getattr(self.sizes(node), axis.name))
+
+    def batch_and_lengths(self, node: Node) -> list[Extent]:
+        return [self.extent(node, axis) for axis in (ports.BATCH, QUERIES, KEYS)]
+
+    def scale_blocks(self, node: Node) -> Mapping[Port, Dims]:
+        return {port: mx_block(node, port) for port, _ in connected(node, Role.BLOCK_SCALE)}
+
+    def relations(self, node: Node) -> Iterator[Relation]:
+        if tables := page_tables(node):
+            yield Pages(self.extent(node, KEYS), [(node[pool], node[table]) for pool, table in tables.items()])
+        for port, tensor in connected(node):
+            for position, axis in enumerate(port.axes):
+                if isinstance(axis, Axis) and axis.tile > 1:
+                    yield Blocks((tensor, position), self.extent(node, axis), axis.tile)
+        for shared in (node[K], node[V]):
+            group = Factor(node[Q].dim[1] // shared.dim[1])
+            yield Product((node[Q], 1), [(shared, 1), group], follower=(shared, 1) if group.extent == 1 else None)
+        yield from scale_relations(node)
+
+    def resized_attributes(self, old: Node, node: Node, extent: Callable[[Extent], int]) -> dict[str, object]:
+        was = self.sizes(old)
+        batch, queries, keys = (extent((node, (a.name, getattr(was, a.name)))) for a in (ports.BATCH, QUERIES, KEYS))
+        changes: dict[str, object] = {"max_seq_len_kv": keys} if page_tables(old) and keys != was.key_length else {}
+        if self.max_total_seq_len_q is not None and (batch, queries) != (was.batch, was.query_length):
+            changes["max_total_seq_len_q"] = batch * queries
+        if self.max_total_seq_len_kv is not None and (batch, keys) != (was.batch, was.key_length):
+            changes["max_total_seq_len_kv"] = batch * keys
+        return changes
 
     def flops(self, node: Node) -> int:
         """Counts masked scores too."""
