@@ -15,6 +15,7 @@ from graphjson._ops.norm import EPSILON, INV_VARIANCE, MEAN
 from graphjson._runtime.rounding import Array, Arrays, epsilon, is_floating, widen
 from graphjson._values.comparison import Comparison, check_outputs, doubted
 from graphjson._values.comparison.draws import random_tensors
+from graphjson._values.random_inputs.consistency import source_of
 from graphjson._values.undefined import defined_rows
 
 #: A backward norm need not state the epsilon of its forward pass, which may then be up to this.
@@ -33,9 +34,7 @@ def distrust(
     uses, random, reasons = Uses(graph.nodes), random_tensors(graph), {}
 
     def is_given(tensor: Tensor) -> bool:
-        while (node := uses.producer(tensor)) and node.op.is_data_movement and "X" in node:
-            tensor = node["X"]
-        return tensor in (inputs if given is None else given)
+        return source_of(tensor, uses)[0] in (inputs if given is None else given)
 
     for node in (node for node in graph.nodes if node.op.is_backward and random.isdisjoint(node.inputs.values())):
         if saved := {

@@ -185,3 +185,20 @@ def test_one_query_with_a_sink(backward):
     for each, matches in ((p, True), (plain, False)):
         got = {"dv": each.mT @ inputs["do"].astype(float)} if backward else {"o": each @ inputs["v"].astype(float)}
         assert graphjson.compare(graph, got, inputs=inputs, only=list(got)).matches is matches
+
+
+def test_a_saved_input_is_drawn_and_checked_through_views():
+    graph = graphjson.Graph(io_data_type="HALF", intermediate_data_type="HALF")
+    cu, lengths = graph.tensor([3], "cu", data_type="INT32"), graph.tensor([2], "lengths", data_type="INT32")
+    fused, stats = graph.tensor([40, 10, 32], "fused"), graph.tensor([2, 2, 24, 1], "stats", data_type="FLOAT")
+    operands = (graph.as_ragged(fused[:, head : head + 2], cu, 24) for head in range(0, 10, 2))
+    results = graph.sdpa_backward(*operands, stats, attn_scale=0.2, seq_len_q=lengths, seq_len_kv=lengths)
+    for result, name in zip(results, ("dq", "dk", "dv"), strict=False):
+        graph.output(graph.as_packed(result, 40), name)
+    inputs = graphjson.random_inputs(graph, {"cu": [0, 20, 37], "lengths": [20, 17]})
+    graphjson.compare(graph, reference(graph, inputs), inputs=inputs).assert_matches()
+    inputs["fused"][25, 7] = 0
+
+    assert "sequence 1, head 1, token 5, all columns: zero" in str(
+        graphjson.compare(graph, reference(graph, inputs), inputs=inputs)
+    )

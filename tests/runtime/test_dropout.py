@@ -35,19 +35,29 @@ def kernel(inputs, keep, factor):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("sample", [False, True])
 @pytest.mark.parametrize(
     "options",
     [{}, {"ragged": True, "use_causal_mask": True}, {"padded": True, "kv_heads": 2}, {"scale": 8}, {"rate": 0.5}],
     ids=str,
 )
-def test_any_mask_matches(backward, sample, options):
+def test_any_mask_matches(backward, options):
     graph = workloads.attention((2, 4, 160, 32), backward=backward, **{"rate": 0.1} | options)
     inputs = graphjson.random_inputs(graph)
 
-    status = graphjson.compare(graph, reference(graph, inputs), inputs=inputs, sample=sample).status
+    graphjson.compare(graph, reference(graph, inputs), inputs=inputs).assert_matches()
 
-    assert status == "matches" or (sample and status == "inconclusive")
+
+@BOTH_WAYS
+def test_a_sample_answers_for_heads(backward):
+    graph = workloads.attention((2, 4, 1024, 64), backward=backward, rate=0.25, right_bound=0, left_bound=128)
+    inputs = graphjson.random_inputs(graph)
+    outputs = reference(graph, inputs)
+    graphjson.compare(graph, outputs, inputs=inputs, sample=True).assert_matches()
+    for array in outputs.values():
+        array[1, 2] = 0
+
+    for found in graphjson.compare(graph, outputs, inputs=inputs, sample=True).outputs.values():
+        assert not found.matches and {box[:2] for box in found.regions} <= {((1, 2), (2, 3))}
 
 
 def test_what_an_h100_computed_matches_without_its_mask():
@@ -163,3 +173,12 @@ def test_an_output_that_cannot_be_judged_is_no_pass_and_is_scanned_for_nan():
 
     assert graphjson.compare(graph, {"x": x, "y": x}).status == "not compared"
     assert graphjson.compare(graph, {"x": x, "y": x * np.nan}).status == "mismatch"
+
+
+@pytest.mark.parametrize("sample", [False, True])
+def test_nan_from_an_input_is_no_mismatch(sample):
+    graph, inputs, _ = prepared(False)
+    inputs = inputs | {"v": inputs["v"].copy()}
+    inputs["v"][0, 0, 200] = np.nan
+
+    assert not graphjson.compare(graph, reference(graph, inputs), inputs=inputs, sample=sample).outputs["o"].regions

@@ -16,19 +16,20 @@ from graphjson._interpreter.dropout_noise import LINEAR_PORTS, Terms, calmest, t
 from graphjson._interpreter.executor import evaluate, evaluate_rows
 from graphjson._interpreter.kernels import ROWS
 from graphjson._interpreter.tiles import Problem
-from graphjson._ir import Graph, Node
+from graphjson._ir import Graph, Node, type_of
 from graphjson._ops.attention import Attention, token_axis
-from graphjson._ops.attention.ports import DBIAS, DV, KEYS, O
-from graphjson._runtime.rounding import Array, Arrays, widen
-from graphjson._values.comparison.criterion import ANY_NUMBER, SEGMENT, matters, segment_limits
+from graphjson._ops.attention.ports import DBIAS, DV, KEYS, O, Q
+from graphjson._runtime.rounding import Array, Arrays, epsilon, widen
+from graphjson._values.comparison.criterion import ANY_NUMBER, SEGMENT, UNVERIFIED, matters, segment_limits
 from graphjson._values.comparison.draws import FALSE_ALARM, SHARED, sixteenths, without_dropout
-from graphjson._values.comparison.output import Output, count
+from graphjson._values.comparison.output import Output, any_in_row, count
 from graphjson._values.comparison.power import MOST_BLIND, underflow
-from graphjson._values.comparison.verdict import LARGEST_BIAS, Comparison, verdict
+from graphjson._values.comparison.verdict import Comparison, verdict
 from graphjson._values.random_inputs.consistency import make_consistent
 
-#: Rows are tested alone, and in tiles of these many. A head and the whole output are tested too.
-_TILES = (1, 16, 128)
+#: Rows are tested in groups of these many: alone, in tiles, by head, and all together.
+_TILE, _HEAD, _ALL = 16, 2**62, 0
+_LEVELS = (1, _TILE, 128, _HEAD, _ALL)
 #: Four tails at each of those five levels, and the distance of a row, which counts twice.
 _FAMILIES = 22
 #: A row's squared distance counts for at most this many times its mean, so that the sum has bounded terms.
@@ -65,11 +66,14 @@ def judge_dropout(
     ideals, chosen = {}, {}
     for output in outputs:
         assert output.root
-        output.attach(got[output.tensor], means[output.tensor], None)
+        output.attach(got[output.tensor], np.require(means[output.tensor], requirements="W"), None)
         output.measure(ideal.rows[output.tensor], ANY_NUMBER)  # finds NaN and infinity
         if output.root[1] != DBIAS or ideal.rows[output.tensor] is None:
             ideals[output.root[1]] = _sequences(output.pieces(ideal.values[output.tensor]))
             chosen[output.root[1]] = _sequences(output.compared())
+        if count(rows := [any_in_row(scores.ratio == UNVERIFIED) for scores in output.scores]):
+            mask = output.mask(rows)  # the sample left these out, and the reference may have NaN there too
+            output.measure(mask, ANY_NUMBER, evaluate_rows(calm, known, {output.tensor: mask}).values[output.tensor])
     is_sampled = any(ideal.rows[output.tensor] is not None for output in outputs)
     problem = Problem(plain.op, plain, operands(plain, known) | ({ROWS: chosen} if is_sampled else {}))
     with np.errstate(all="ignore"):
@@ -121,11 +125,15 @@ class _Tests:
         #: A draw is -1 or `odds`, and its variance is `odds` too.
         self.odds = rate / (1 - rate)
         self.scatter = self.odds * terms.squares
+        assert output.root
+        #: The factor that rounding may give every row alike, as it does to 1/(1-p) where P is near 1.
+        self.bias = max(output.limit.tolerance, epsilon(type_of(output.root[0][Q])) / 2)
         #: How often one row may hold the same draw. A row of dK or dV takes its draws from neighbouring queries.
-        self.repeats = SHARED if output.root and token_axis(output.root[1]) is KEYS else 1
+        self.repeats = SHARED if token_axis(output.root[1]) is KEYS else 1
         self.rounding = rounding + 3 * output.limit.tolerance * np.sqrt(self.scatter)
         ratios = np.concatenate([np.fmax.reduce(scores.ratio, -1).ravel() for scores in output.scores])
         self.is_open = (ratios <= 1) & np.isfinite(np.sum(terms, 0) + squared + self.rounding)
+        self.is_sampled = bool(np.isnan(ratios).any())
         self.is_noisy = self.is_open & (self.scatter > self.rounding**2)
         #: Each row counts by how well it shows a factor.
         self.weight = np.nan_to_num(self.size / (self.odds * terms.squares_along + self.size * self.rounding**2))
@@ -144,7 +152,7 @@ class _Tests:
     def run(self) -> tuple[str | None, list[str], str | None]:
         """Scores the rows. Returns why a pass is inconclusive, the details, and the likely cause of a failure."""
         if not self.is_open.any():
-            return None, [], None
+            return "every row holds NaN or infinity", [], None
         ratios, start = self._ratios(self.got), 0
         for scores in self.output.scores:
             own = ratios[start : (start := start + scores.ratio[..., 0].size)].reshape(*scores.ratio.shape[:-1], 1)
@@ -166,6 +174,8 @@ class _Tests:
 
     def _unseen(self) -> list[str]:
         """Returns the usual faults that this output has too few rows to show."""
+        if not self.scatter.any():
+            return []
         faults = {_UNSCALED: _Residuals(-self.rate * self.size, self.scatter)}
         if self.repeats == 1:
             nearest = min(round(16 * self.rate), 15) / 16
@@ -178,30 +188,33 @@ class _Tests:
         """Returns why a pass is inconclusive. It may rest on tests that take all draws to be independent."""
         counted, cause = self.is_open & (self.matters > 0), underflow(self.output) or _TOO_FEW
 
+        # A sample has one or two rows of a tile, so it answers only for heads.
+        group, levels = ("head", _LEVELS[:4]) if self.is_sampled else ("tile", _LEVELS[:3])
+
         def blind(shared: int) -> float:
-            return float(np.sum(self._ratios(self.zeros, shared, pooled=False)[counted] <= 1) / max(counted.sum(), 1))
+            return float(np.sum(self._ratios(self.zeros, shared, levels)[counted] <= 1) / max(counted.sum(), 1))
 
         needs_independence = blind(SHARED) > MOST_BLIND
         is_odd = self._is_odd(self.got) or rate < self.rate / 20
         if is_odd or (needs_independence and (self._ratios(self.got, 1) > 1).any()):
             return f"{self._hint(factor, rate) or 'some rows are far from their mean'}, but {_TOO_FEW}"
         if needs_independence and (share := blind(1)) > MOST_BLIND:
-            return f"a zeroed tile would pass in {share:.0%} of the rows, since {cause}"
+            return f"a zeroed {group} would pass in {share:.0%} of the rows, since {cause}"
         is_zeroed = self.is_open & (self.got.squared == self.zeros.squared) & (self.got.squared > 0)
-        if np.add.reduceat(is_zeroed, np.flatnonzero(self.token % _TILES[1] == 0), dtype=int).max() == _TILES[1]:
-            return f"a tile of {_TILES[1]} rows is zero, but {cause}"
+        if np.add.reduceat(is_zeroed, np.flatnonzero(self.token % _TILE == 0), dtype=int).max() == _TILE:
+            return f"a tile of {_TILE} rows is zero, but {cause}"
         if _UNSCALED in unseen and self.rate >= 1 / 16 and self.output.root and self.output.root[1] in (O, DV):
             return _TOO_FEW
         return None
 
-    def _ratios(self, residuals: _Residuals, shared: int = SHARED, *, pooled: bool = True) -> Array:
+    def _ratios(self, residuals: _Residuals, shared: int = SHARED, levels: tuple[int, ...] = _LEVELS) -> Array:
         """Returns each row's surprise over the limit for it. A row that fails has no part in the larger groups."""
         distance, step = np.sqrt(residuals.squared) - self.rounding, max(1, self.odds)
         repeats = min(self.repeats, shared)
         ratios = _surprise(distance, self.scatter, step * self.terms.largest) / repeats / _limit(len(distance))
         ratios = np.where(self.is_open, np.where(distance > step * self.terms.norms, np.fmax(ratios, 2), ratios), 0)
-        for tile in (*_TILES, *((len(ratios), 0) if pooled else ())):
-            starts = np.flatnonzero(self.token % tile == 0) if tile else np.zeros(1, int)
+        for tile in levels:
+            starts = np.flatnonzero(self.token % tile == 0) if tile != _ALL else np.zeros(1, int)
             worst = self._of_groups(residuals, starts, self.is_open & (ratios <= 1)) / _limit(len(starts))
             worst /= repeats if tile == 1 else shared
             ratios = np.fmax(ratios, np.repeat(worst, np.diff(starts, append=len(ratios))))
@@ -211,7 +224,7 @@ class _Tests:
         def total(values: Array, rows: Array = rows, fold: np.ufunc = np.add) -> Array:
             return np.asarray(fold.reduceat(np.where(rows, values, 0), starts))
 
-        weight, terms, bias = self.weight, self.terms, min(self.output.limit.tolerance, LARGEST_BIAS)
+        weight, terms, bias = self.weight, self.terms, self.bias
         rounding = np.sqrt(total(self.size * (weight * self.rounding) ** 2)) + bias * total(weight * self.size)
         shifted = _surprise(
             np.abs(total(weight * residuals.along)) - rounding,

@@ -17,7 +17,7 @@ from graphjson._values.comparison.power import underflow
 from graphjson._values.comparison.regions import Box, across_sequences, boxes_of
 
 #: Rounding has no direction, so a factor of this size across a whole output is an error even in FP8.
-LARGEST_BIAS = 0.03
+_LARGEST_BIAS = 0.03
 _MOST_DESCRIBED = 8
 
 
@@ -109,7 +109,7 @@ def _common_factor(output: Output) -> float | None:
     if len(bias) < max(8, sum(np.count_nonzero(scores.ratio > 1) for scores in output.scores)):
         return None
     mean = float(bias.mean(dtype=float))
-    return 1 + mean if abs(mean) > max(LARGEST_BIAS, 6 * float(bias.std()) / sqrt(len(bias))) else None
+    return 1 + mean if abs(mean) > max(_LARGEST_BIAS, 6 * float(bias.std()) / sqrt(len(bias))) else None
 
 
 def verdict(
@@ -127,7 +127,7 @@ def verdict(
         details.append(f"{factor:.3g} times the expected values on average")
         for scores in output.scores:
             scores.columns[scores.ratio <= 1] = (0, SEGMENT - 1)
-            np.maximum(scores.ratio, abs(factor - 1) / LARGEST_BIAS, out=scores.ratio)
+            np.maximum(scores.ratio, abs(factor - 1) / _LARGEST_BIAS, out=scores.ratio)
     if failing := count(output.failing()):
         details.append(f"{failing:,} of {count(output.compared()):,} compared rows are wrong")
     error, place = _worst(output)

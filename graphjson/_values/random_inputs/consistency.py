@@ -7,15 +7,18 @@ import numpy as np
 from graphjson._interpreter import attention, norm
 from graphjson._interpreter.calls import host_form, operands
 from graphjson._interpreter.executor import evaluate
-from graphjson._interpreter.kernels import Values, scalar
+from graphjson._interpreter.kernels import KERNELS, Values, scalar
 from graphjson._interpreter.sweep import sweep
 from graphjson._interpreter.tiles import Problem
-from graphjson._ir import Graph, Node, Port, Role, Tensor, connected, present
+from graphjson._ir import Graph, Node, Port, Role, Tensor, Uses, connected, present
+from graphjson._ir.graph import with_offsets
 from graphjson._ops.attention import BackwardAttention, SdpaBackward
 from graphjson._ops.attention.ports import STATS, O
 from graphjson._ops.batchnorm import SQ_SUM, BatchNormFinalize
+from graphjson._ops.layout import packed_view
 from graphjson._ops.norm import EPSILON, INV_VARIANCE, MEAN
-from graphjson._runtime.rounding import Arrays
+from graphjson._runtime.packed import to_packed, to_ragged
+from graphjson._runtime.rounding import Array, Arrays
 from graphjson._runtime.storage import as_held
 from graphjson._values.random_inputs.numbers import DEFAULT_EPSILON
 
@@ -42,13 +45,38 @@ def derivable(graph: Graph) -> set[Tensor]:
 
 def make_consistent(graph: Graph, arrays: Arrays, generated: set[Tensor]) -> None:
     """Replaces those of the generated arrays that follow from other inputs."""
+    uses = Uses(graph.nodes)
     for node, ports, compute in _recipes(graph):
-        if replaced := {port: tensor for port, tensor in present(node, *ports) if tensor in generated}:
-            known = arrays | evaluate(graph, arrays, node.inputs.values())
+        sources = {port: source_of(tensor, uses) for port, tensor in present(node, *ports)}
+        if replaced := {port: (source, moves) for port, (source, moves) in sources.items() if source in generated}:
+            known = arrays | evaluate(graph, arrays, with_offsets(node.inputs.values()))
             with np.errstate(all="ignore"):
                 results = compute(node, operands(node, known))
-            arrays |= {t: as_held(t, host_form(t, results[port], known)) for port, t in replaced.items()}
-            generated -= set(replaced.values())
+            for port, (source, moves) in replaced.items():
+                values = host_form(node[port], results[port], known)
+                arrays[source] = as_held(source, _moved_back(values, arrays[source], moves, known) if moves else values)
+            generated -= {source for source, _ in replaced.values()}
+
+
+def source_of(tensor: Tensor, uses: Uses) -> tuple[Tensor, list[Node]]:
+    """Returns the tensor whose elements this one holds, and the nodes that move them, in order."""
+    moves: list[Node] = []
+    while (node := uses.producer(tensor)) and node.op.is_data_movement and "X" in node:
+        tensor, moves = node["X"], [node, *moves]
+    return tensor, moves
+
+
+def _moved_back(values: Array, source: Array, moves: list[Node], known: Arrays) -> Array:
+    """Returns the source with the values in the places that the moves take them from."""
+    places = np.arange(1, source.size + 1).reshape(source.shape)  # the gaps of a ragged buffer get 0
+    for node in moves:
+        if view := packed_view(node):
+            places = (to_packed if view.packed is node["Y"] else to_ragged)(view, places, known)
+        elif move := KERNELS[type(node.op)].compute:
+            places = move(node.op, node, {"X": places})["Y"]
+    result = source.copy()
+    result.flat[places[places > 0] - 1] = values[places > 0]
+    return result
 
 
 def _forward_attention(node: Node, x: Values) -> Values:
