@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from graphjson._backends.cudnn.support import Verdict, support
     from graphjson._backends.plan import Backend, Plan, compile, run
     from graphjson._builder.graph import Graph
-    from graphjson._checking import CheckResult, check, compare, random_inputs
+    from graphjson._checking import check, compare, random_inputs
     from graphjson._diagnostics import Diagnostic, GraphError, Severity
     from graphjson._ir import Context, DataType, Node, Tensor
     from graphjson._ir.dtypes import DataTypeLike, Reordering
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from graphjson._repro.capture import capture
     from graphjson._serde.document import OffsetType
     from graphjson._values.comparison import Comparison
+    from graphjson._values.comparison.result import CheckResult
 
 __all__ = [
     "Backend", "CheckResult", "Comparison", "Constant", "Context", "DataType", "DataTypeLike", "Diagnostic", "Embedded",
@@ -40,7 +41,8 @@ _HOMES = {
     "_backends.cudnn.support": "Verdict support",
     "_backends.plan": "Backend Plan compile run",
     "_builder.graph": "Graph",
-    "_checking": "CheckResult check compare random_inputs",
+    "_checking": "check compare random_inputs",
+    "_values.comparison.result": "CheckResult",
     "_diagnostics": "Diagnostic GraphError Severity",
     "_ir": "Context DataType Node Tensor",
     "_ir.dtypes": "DataTypeLike Reordering",

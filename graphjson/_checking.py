@@ -1,99 +1,22 @@
 """The public way to make random inputs, and to check outputs against the reference."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any, get_args
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
 from graphjson._backends.interface import Options
 from graphjson._backends.plan import checked_graph, locating_errors, select_provider
 from graphjson._backends.reference import ReferenceProvider
-from graphjson._diagnostics import printable
-from graphjson._ir import Graph, Tensor
+from graphjson._debug.trial import Judging, run_trial
+from graphjson._ir import Graph
 from graphjson._runtime.binding import Key, bind, keys_of
 from graphjson._runtime.errors import refuse
-from graphjson._runtime.rounding import Array, Arrays
-from graphjson._serde.originals import require_replaceable
-from graphjson._support.files import StrPath, write_atomically
+from graphjson._runtime.rounding import Array
 from graphjson._values import random_inputs as generation
-from graphjson._values.comparison import Comparison, Status, check_outputs, plot, poisoned, reached_by_padding
-from graphjson._values.dumps import Dump, compare_dumps, named, select_outputs
+from graphjson._values.comparison.result import CheckResult, result_of
+from graphjson._values.dumps import Dump, compare_dumps, select_outputs
 from graphjson._values.index_checks import review_inputs
-from graphjson._values.saved_inputs import distrust
 from graphjson._verify import Checked
-
-
-@dataclass(frozen=True, repr=False)
-class CheckResult:
-    """The verdict of `compare` or `check`. It is true if every output was judged and matches, and prints as the report.
-
-    Attributes:
-        outputs: The verdict on each output, by its name where that is unique and otherwise by its decimal uid.
-        notes: Remarks on the inputs and on what was left out, such as NaN in an input or a key that was not used.
-        departures: The ways in which `check` departed from running the graph on cuDNN as it is written. If there are
-            any, a pass does not clear cuDNN.
-    """
-
-    __module__ = "graphjson"
-
-    outputs: Mapping[str, Comparison]
-    notes: tuple[str, ...] = ()
-    departures: tuple[str, ...] = ()
-    _as_written: str = "check(graph, split=False)"
-
-    @property
-    def status(self) -> Status:
-        """The gravest status among the outputs: "mismatch", "inconclusive", "not compared" or else "matches"."""
-        statuses = (found.status for found in self.outputs.values())
-        return min(statuses, key=get_args(Status).index, default="not compared")
-
-    @property
-    def matches(self) -> bool:
-        """Whether every output was judged and is right. Only a `status` of "mismatch" says that one is wrong."""
-        return self.status == "matches"
-
-    def assert_matches(self) -> None:
-        """Raises AssertionError, with the report as its message, unless every output was judged and matches."""
-        __tracebackhide__ = True  # pytest then points at the caller
-        if not self.matches:
-            headline = "the outputs differ" if self.status == "mismatch" else "not every output could be judged"
-            raise AssertionError(f"{headline}\n{self}")
-
-    def plot(self, path: StrPath) -> None:
-        """Draws each output's error by head and token.
-
-        Args:
-            path: The file to write: SVG or PDF under those suffixes, and otherwise PNG.
-
-        Raises:
-            ImportError: matplotlib, which the `plot` extra installs, is missing.
-        """
-        require_replaceable(path)
-        suffix = Path(path).suffix.lower()
-        write_atomically(path, plot.draw([*self.outputs.values()], suffix[1:] if suffix in (".svg", ".pdf") else "png"))
-
-    def __bool__(self) -> bool:
-        return self.matches
-
-    def __repr__(self) -> str:
-        return "\n".join(map(printable, self._lines()))
-
-    def _lines(self) -> Iterator[str]:
-        for name, found in self.outputs.items():
-            summary, *regions = str(found).split("\n")
-            status = found.status.upper()
-            if found.matches:
-                status = "matches, though not from cuDNN on the graph as written" if self.departures else "matches"
-            yield f"{name}: {status}: {summary}"
-            yield from regions
-        if not self.outputs:
-            yield "NOT COMPARED: there is no output to compare"
-        if self.departures:
-            meaning = "does not clear cuDNN" if self.matches else "may not be cuDNN's own result"
-            yield f"this {meaning}: {'; '.join(self.departures)}"
-            yield f"  to test the graph as it is written: {self._as_written}"
-        yield from self.notes
 
 
 def random_inputs(graph: Graph, given: Mapping[Any, Any] | None = None, *, seed: int = 0) -> dict[str, Array]:
@@ -190,43 +113,17 @@ def check(
     checked, notes = checked_graph(graph), list[str]()
     resolved, given = checked.require(), checked.rekeyed(inputs)
     with locating_errors(checked):
-        wanted, provider = select_outputs(resolved, _rekeyed(checked, only)), select_provider("cudnn")
+        wanted = select_outputs(resolved, _rekeyed(checked, only))
+        select_provider("cudnn")
         ReferenceProvider().require_support(resolved)
         bound = bind(resolved, given)
         arrays = generation.random_inputs(resolved, bound, seed, remark=notes.append)
         refuse(findings := review_inputs(resolved, arrays, given, is_launched=True))
-        with provider.start(resolved, Options(split=split)) as session:
-            run = partial(session.run, poison=True)
-            got = run(poisoned(resolved, arrays))
-            found = check_run(
-                resolved, arrays, got, run, sample=sample, only=wanted, untrusted=() if trust_inputs else bound
-            )
-            departures = tuple(session.departures())
-            notes += session.known_bugs()
-    return CheckResult(found.outputs, (*found.notes, *map(str, checked.place(findings)), *notes), departures)
+        judging = Judging(sample, wanted, untrusted=() if trust_inputs else bound, tries_padding=True)
+        trial = run_trial(resolved, arrays, Options(split=split), judging)
+        found = trial.verdict()
+    return replace(found, notes=(*found.notes, *map(str, checked.place(findings)), *notes, *trial.known_bugs))
 
 
 def _rekeyed(checked: Checked, only: Iterable[Any] | None) -> list[Key] | None:
     return None if only is None else list(checked.rekeyed(dict.fromkeys([only] if isinstance(only, Key) else only)))
-
-
-def check_run(
-    graph: Graph,
-    inputs: Arrays,
-    got: Arrays,
-    run: Callable[[Arrays], Arrays] | None,
-    *,
-    sample: bool,
-    only: Collection[Tensor] | None = None,
-    untrusted: Collection[Tensor] = (),
-) -> CheckResult:
-    """Compares a run with the reference, and runs again to see whether NaN in the padding reaches the outputs."""
-    comparisons = check_outputs(graph, inputs, got, sample=sample, only=None if only is None else set(only))
-    comparisons = distrust(graph, inputs, comparisons, untrusted, sample=sample)
-    reached = reached_by_padding(graph, inputs, got, run) if run else None
-    reaches = f"{named(reached)}, so those rows must be finite" if reached else "no output"
-    return result_of(comparisons, [] if reached is None else [f"NaN in the rows past the lengths reaches {reaches}"])
-
-
-def result_of(comparisons: list[Comparison], notes: list[str]) -> CheckResult:
-    return CheckResult({found.name: found for found in comparisons}, tuple(notes))

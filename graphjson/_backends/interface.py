@@ -33,7 +33,7 @@ class Options(NamedTuple):
     cache: bool = True
     #: Plans to load instead of compiling.
     plan_file: "PlanFile | None" = None
-    #: Receives a line for each engine that tuning tries.
+    #: Receives a line for each engine that tuning tries, and in a trial the steps of the plan.
     log: Callable[[str], None] = lambda line: None
     #: The reference calls it after each node. It ignores all the other options, and cuDNN ignores this one.
     watch: Watcher | None = None

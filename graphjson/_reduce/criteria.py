@@ -8,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from graphjson._backends.cudnn.support.ask import ask, new_worker
 from graphjson._reduce.bisection import Outcome
 from graphjson._reduce.case import Case
-from graphjson._reduce.probes import Symptom
+from graphjson._reduce.probes import Symptom, refusal_in
 from graphjson._runtime.binding import keys_of
 from graphjson._runtime.tensor_files import encode_tensors
 from graphjson._serde.json_text import render
@@ -32,7 +33,7 @@ def encoded(case: Case) -> Files:
 
 
 class Criterion(ABC):
-    """Tests candidates, which lie below `folder` meanwhile. With no `seconds`, the first run sets the limit."""
+    """Tests candidates. With no `seconds`, the first run sets the limit."""
 
     #: Whether a candidate must draw no new warning, since a known bug would be another failure.
     avoids_warnings = False
@@ -43,8 +44,8 @@ class Criterion(ABC):
     #: Whether nodes and features go at full size. A tiny graph may be refused in the same words for its size alone.
     shrinks_last = False
 
-    def __init__(self, folder: Path, seconds: float | None) -> None:
-        self._folder, self._given_seconds = folder, seconds
+    def __init__(self, seconds: float | None) -> None:
+        self._given_seconds = seconds
         self.seconds = seconds or _FIRST_SECONDS
         self.first = Symptom()
         self.timeouts = 0
@@ -64,6 +65,41 @@ class Criterion(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Ends the process that runs the candidates, if there is one."""
+
+    def _crashed(self, cause: str, words: str) -> Symptom:
+        """If the start crashes, the same crash counts as the failure. Running out of time or memory never does."""
+        has_died = cause.startswith("died")
+        self.timeouts += not has_died
+        return Symptom(f"the process {cause}", has_died, words, report=(words,))
+
+    @abstractmethod
+    def _observe(self, files: Files) -> Symptom: ...
+
+
+class Refusals(Criterion):
+    """Asks cuDNN whether it builds the graph for a device profile."""
+
+    keeps_outputs = shrinks_last = True
+
+    def __init__(self, seconds: float | None, target: str) -> None:
+        super().__init__(seconds)
+        self._target, self._worker = target, new_worker()
+
+    def _observe(self, files: Files) -> Symptom:
+        self._worker.patience = self.seconds
+        answer = ask(self._worker, files[0].decode(), self._target)
+        return self._crashed(answer.crash, answer.reason) if answer.crash else refusal_in(answer)
+
+    def close(self) -> None:
+        self._worker.stop()
+
+
+class _OnFiles(Criterion):
+    """Tests candidates as two files, which lie below `folder` meanwhile."""
+
+    def __init__(self, folder: Path, seconds: float | None) -> None:
+        super().__init__(seconds)
+        self._folder = folder
 
     def _observe(self, files: Files) -> Symptom:
         # The candidate lies on the disk of the results, since the system's temporary folder is often too small.
@@ -85,23 +121,21 @@ class Probe(NamedTuple):
     launches: bool
 
 
-class InWorker(Criterion):
-    """One of graphjson's own tests. If the start crashes, the same crash counts as the failure."""
+class InWorker(_OnFiles):
+    """Runs a trial of each candidate, and looks at its values."""
 
-    def __init__(self, folder: Path, seconds: float | None, probe: Probe, *, judges_values: bool) -> None:
+    avoids_warnings = avoids_new_nan = keeps_outputs = True
+
+    def __init__(self, folder: Path, seconds: float | None, probe: Probe) -> None:
         super().__init__(folder, seconds)
         self._probe, self._worker = probe, Worker(self.seconds)
-        self.avoids_warnings = self.avoids_new_nan = judges_values
-        self.keeps_outputs, self.shrinks_last = True, not judges_values
 
     def _run(self, document: str, inputs: str) -> Symptom:
         self._worker.patience = self.seconds
         try:
             return self._worker.call(self._probe.function, document, inputs, *self._probe.arguments)
         except Crash as crash:
-            has_died = crash.cause.startswith("died")
-            self.timeouts += not has_died
-            return Symptom(f"the process {crash.cause}", has_died, f"the process {crash}")
+            return self._crashed(crash.cause, f"the process {crash}")
         finally:
             if self._probe.launches:
                 self._worker.stop()
@@ -110,7 +144,7 @@ class InWorker(Criterion):
         self._worker.stop()
 
 
-class Command(Criterion):
+class Command(_OnFiles):
     """The user's shell command, which is given the two paths and exits 0 while the bug is there."""
 
     def __init__(self, folder: Path, seconds: float | None, command: str) -> None:

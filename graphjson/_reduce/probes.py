@@ -7,17 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from graphjson._api import load
-from graphjson._backends.cudnn.frontend.libraries import CudaError
+from graphjson._backends.cudnn.compiler.pinning import MissingEngine
+from graphjson._backends.cudnn.support.ask import Answer
 from graphjson._backends.interface import Options
-from graphjson._backends.plan import select_provider
+from graphjson._debug.trial import Judging, Trial, run_trial
 from graphjson._diagnostics import GraphError, listing
+from graphjson._interpreter import refusals
 from graphjson._ir import Graph, Tensor, Uses, label
 from graphjson._reduce.origins import KINDS, origins, places_of
 from graphjson._reduce.reading import defined_outputs, with_indices
 from graphjson._runtime.binding import bind
 from graphjson._runtime.rounding import Array, Arrays
 from graphjson._runtime.tensor_files import read_tensors
-from graphjson._values.comparison import Comparison, check_outputs, poisoned
+from graphjson._values.comparison import Comparison
+from graphjson._values.comparison.result import CheckResult
 from graphjson._verify import resolve
 
 Cause = tuple[str, int | None]
@@ -46,6 +49,10 @@ class Symptom(NamedTuple):
     causes: frozenset[Cause] = frozenset()
     #: The same faults in the intermediates that lead to those tensors, which a cut may turn into outputs.
     upstream: frozenset[Cause] = frozenset()
+    #: The steps and the verdict, for a bug report.
+    report: tuple[str, ...] = ()
+    #: The message and the help, if cuDNN lacks the engine that was named.
+    lack: tuple[str, str] | None = None
 
     def repeats(self, first: "Symptom") -> bool:
         is_same_place = not first.causes or not self.causes.isdisjoint(first.causes | first.upstream)
@@ -56,16 +63,20 @@ def mismatch(document: str, inputs: str, engine: str | None) -> Symptom:
     """Compares cuDNN's outputs for the graph as it is written with the reference's."""
     graph = resolve(load(document))
     arrays = bind(graph, read_tensors(inputs))
+    judging = None if refusals(graph) else Judging()
     try:
-        with select_provider("cudnn").start(graph, Options(split=False, cache=False, engine=engine)) as session:
-            outputs = session.run(poisoned(graph, arrays), poison=True)
-        return mismatch_in(graph, arrays, outputs)
-    except (GraphError, CudaError) as error:
-        return _trouble(error)
+        trial = run_trial(graph, arrays, Options(split=False, cache=False, engine=engine), judging)
+    except GraphError as error:
+        return Symptom(error.diagnostics[0].message)
+    if trial.result is None:
+        return _trouble(trial) or Symptom("the reference cannot run it", report=tuple(trial.steps))
+    symptom = mismatch_in(graph, arrays, trial.outputs, trial.result)
+    remark = "; ".join(filter(None, (symptom.remark, *trial.result.departures)))
+    return symptom._replace(remark=remark, report=(*trial.steps, *str(trial.result).split("\n")))
 
 
-def mismatch_in(graph: Graph, inputs: Arrays, outputs: Arrays) -> Symptom:
-    comparisons = check_outputs(graph, inputs, outputs)
+def mismatch_in(graph: Graph, inputs: Arrays, outputs: Arrays, result: CheckResult) -> Symptom:
+    comparisons = result.outputs.values()
     if wrong := [found for found in comparisons if found.regions]:
         known = with_indices(graph, inputs)
         faults = [(_fault(found, outputs[found.tensor], known), found.tensor) for found in wrong]
@@ -101,22 +112,21 @@ def nonfinite(document: str, inputs: str, engine: str | None, backend: str, trac
     """Looks for NaN and infinity among the defined elements of the outputs. With `traces`, it finds their origins."""
     graph = resolve(load(document))
     arrays = bind(graph, read_tensors(inputs))
-    try:
-        with select_provider(backend).start(graph, Options(split=False, cache=False, engine=engine)) as session:
-            outputs = session.run(arrays)
-    except (GraphError, CudaError) as error:
-        return _trouble(error)
+    trial = run_trial(graph, arrays, Options(split=False, cache=False, engine=engine), None, backend=backend)
+    if trouble := _trouble(trial):
+        return trouble
     known = with_indices(graph, arrays)
     defined = defined_outputs(graph, known)
     for kind in KINDS:
-        found = {t: places_of(kind, t, array, defined[t], known) for t, array in outputs.items()}
+        found = {t: places_of(kind, t, array, defined[t], known) for t, array in trial.outputs.items()}
         if holders := {tensor: places for tensor, places in found.items() if places is not None}:
             tensor, places = next(iter(holders.items()))
             box = tuple((int(n), int(n) + 1) for n in np.unravel_index(places.argmax(), places.shape))
-            remark = f"{label(tensor)} holds {kind} on the {session.backend} backend"
-            causes = _traced(graph, arrays, list(holders), kind) if traces else (_causes((kind, t) for t in holders),)
-            return Symptom(kind, True, remark, Location(tensor.uid, box), *causes)
-    return Symptom(remark=f"every output is finite on the {session.backend} backend")
+            remark = f"{label(tensor)} holds {kind} on the {backend} backend"
+            untraced = _causes((kind, t) for t in holders), _causes(())
+            causes, upstream = _traced(graph, arrays, list(holders), kind) if traces else untraced
+            return Symptom(kind, True, remark, Location(tensor.uid, box), causes, upstream)
+    return Symptom(remark=f"every output is finite on the {backend} backend")
 
 
 def _traced(graph: Graph, inputs: Arrays, holders: list[Tensor], kind: str) -> tuple[frozenset[Cause], ...]:
@@ -131,26 +141,19 @@ def _traced(graph: Graph, inputs: Arrays, holders: list[Tensor], kind: str) -> t
     return _causes(traced + untraced), _upstream(graph, untraced)
 
 
-def refused(document: str, _: str, target: str) -> Symptom:
-    """Has cuDNN build the graph as it is written, for a device profile."""
-    from graphjson._backends.cudnn.compiler.support_query import Refused, plan_as_written
-    from graphjson._backends.cudnn.frontend.targets import load_target
-
-    graph, gpu = resolve(load(document)), load_target(target)
-    try:
-        plan_as_written(graph, gpu)
-    except Refused as refusal:
-        kind = (_OWN_NUMBERS if refusal.is_explained else _ANY_NUMBER).sub("", refusal.reason)
-        return Symptom(
-            f"{kind}{', unless on a GPU' * refusal.needs_a_gpu}", True, f"cuDNN refuses it: {refusal.reason}"
-        )
-    except GraphError as error:
-        return _trouble(error)
-    return Symptom(remark=f"cuDNN builds it for {gpu.name}")
+def refusal_in(answer: Answer) -> Symptom:
+    if answer.status == "refused":
+        kind = (_OWN_NUMBERS if answer.is_explained else _ANY_NUMBER).sub("", answer.reason)
+        return Symptom(kind, True, f"cuDNN refuses it: {answer.reason}")
+    return Symptom(answer.message) if answer.status == "unknown" else Symptom(remark="cuDNN builds it")
 
 
-def _trouble(error: GraphError | CudaError) -> Symptom:
+def _trouble(trial: Trial) -> Symptom | None:
     """A launch that fails is a crash, and so a failure. A refusal leaves the question open."""
-    if isinstance(error, CudaError):
-        return Symptom(f"the launch fails: {error}", is_failure=True)
-    return Symptom(error.diagnostics[0].message)
+    if trial.failure:
+        return Symptom(kind := f"the launch fails: {trial.failure}", True, report=(*trial.steps, kind))
+    if trial.refusal:
+        found = trial.refusal.findings[0]
+        lack = (found.message, found.help) if isinstance(trial.refusal, MissingEngine) else None
+        return Symptom(found.message, report=(*trial.steps, found.message), lack=lack)
+    return None

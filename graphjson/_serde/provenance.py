@@ -25,3 +25,8 @@ def set_provenance(graph: Graph, record: Mapping[str, object]) -> None:
 def recorded_engine(graph: Graph) -> str | None:
     engine = provenance(graph).get("engine")
     return engine if isinstance(engine, str) else None
+
+
+def recorded_gpu(graph: Graph) -> int | None:
+    sm_version = provenance(graph).get("sm_version")
+    return sm_version if isinstance(sm_version, int) else None

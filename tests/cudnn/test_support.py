@@ -57,8 +57,8 @@ def test_an_upgrade_is_compared_with_the_newest_earlier_version():
     ]
     assert [(str(change), change.is_worse) for change in changes(baseline, now)] == [
         ("worse: ./g.json on H100: builds with 9.19.0, now split with 9.29.0: why", True),
+        ("gone: g.json on t4: refused with 9.29.0", True),
         ("new: new.json on h100: refused with 9.29.0", False),
-        ("gone: g.json on t4: refused with 9.29.0", False),
     ]
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphjson
+from graphjson._debug.trial import Judging, judge
 from graphjson._interpreter import execute
 from graphjson._reduce import probes
 from graphjson._reduce.case import Case
@@ -21,12 +22,18 @@ class InProcess(InWorker):
 
 def reduced(graph, inputs, folder, function, *arguments, is_located=True):
     graph = resolve(graph)
-    criterion = InProcess(folder, None, Probe(function, arguments, launches=False), judges_values=bool(inputs))
+    criterion = InProcess(folder, None, Probe(function, arguments, launches=False))
+    if not inputs:  # as in a hunt for a refusal
+        criterion.avoids_warnings, criterion.avoids_new_nan, criterion.shrinks_last = False, False, True
     symptom = criterion.start(encoded(start := Case(graph, bind(graph, inputs))))
     assert symptom.is_failure
     search = Search(start, criterion, Progress(lambda: None, lambda *_: None))
     search.run(symptom.location if is_located else None)
     return search.best
+
+
+def mismatch_in(graph, inputs, outputs):
+    return probes.mismatch_in(graph, inputs, outputs, judge(graph, inputs, outputs, Judging()))
 
 
 def names(case):
@@ -63,7 +70,7 @@ def with_faults(document, inputs, faults):
         for tensor in node.outputs.values() if node.name in faults else ():
             known[tensor] = known[tensor] + np.float32(faults[node.name])
 
-    return probes.mismatch_in(graph, arrays, execute(graph, arrays, watch=spoil))
+    return mismatch_in(graph, arrays, execute(graph, arrays, watch=spoil))
 
 
 @pytest.mark.parametrize("faults", [{"bad": 5, "other": 5}, {"bad": np.nan, "other": 5}], ids=["numbers", "NaN"])
@@ -86,7 +93,7 @@ def test_an_output_that_cannot_be_judged_is_neither_a_mismatch_nor_a_match():
     g = graphjson.Graph(io_data_type="FLOAT")
     g.output(g.sqrt(g.tensor([2, 4], "x")), "out")
     inputs = bind(graph := resolve(g), {"x": -np.ones((2, 4), np.float32)})
-    symptom = probes.mismatch_in(graph, inputs, execute(graph, inputs))
+    symptom = mismatch_in(graph, inputs, execute(graph, inputs))
     assert not symptom.is_failure and "NaN or infinite on both sides" in symptom.kind
 
 

@@ -206,7 +206,6 @@ def test_repro_tests_its_blanking_where_it_can(tmp_path, monkeypatch):
 
     monkeypatch.setattr(InWorker, "_run", reads_padding)
     monkeypatch.setattr("graphjson._cli.commands.repro.missing_gpu", lambda: None)
-    monkeypatch.setattr("graphjson._cli.commands.repro.outcome_on_gpu", lambda *_: [])
     assert cli("repro", *dumped(tmp_path), "-o", tmp_path).status == 0 and count(tmp_path / "data.safetensors") == 0
     assert '"v" that the call does not read hold random numbers' in (tmp_path / "README.md").read_text()
 

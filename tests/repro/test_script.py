@@ -102,7 +102,7 @@ def test_a_refusal_reproduces_with_no_gpu_and_no_pytorch(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*FAMILIES, "scalar_by_value", "sdpa_fp8", "sdpa_padding"])
 def test_the_script_runs_and_tells_right_from_wrong(name, tmp_path, torch, capsys, monkeypatch):
-    monkeypatch.setattr("graphjson._cli.commands.repro.outcome_on_gpu", lambda *_: [])  # it takes a process of its own
+    monkeypatch.setattr("graphjson._cli.commands.repro.missing_gpu", lambda: "none")  # a trial takes a process
     main = runpy.run_path(written(name, tmp_path))["main"]
     assert main() == 0
     printed = capsys.readouterr().out

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from graphjson._backends.cudnn import self_test
 from graphjson._backends.cudnn.frontend import libraries
 from graphjson._backends.cudnn.launch import autotune, device, executable
+from graphjson._debug import self_test
 from tests.simulated import plans
 from tests.simulated.gpu import GPU, Fault
 from tests.support import ROOT, cli, path_of

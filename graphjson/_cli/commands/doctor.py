@@ -55,7 +55,7 @@ def _require_gpu(consequence: str) -> None:
 
 
 def _self_test() -> int:
-    from graphjson._backends.cudnn.self_test import NAMES, self_test
+    from graphjson._debug.self_test import NAMES, self_test
 
     def print_row(name: str, status: str, seconds: str, detail: str) -> None:
         print(printable(f"{name:<{max(map(len, NAMES))}}  {status:<7}  {seconds:>7}  {detail}"), flush=True)

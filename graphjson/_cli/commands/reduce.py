@@ -23,7 +23,7 @@ from graphjson._ir import Graph, element_count, type_of
 from graphjson._reduce import probes
 from graphjson._reduce.axes import name_of
 from graphjson._reduce.case import Case
-from graphjson._reduce.criteria import FILE_NAMES, Command, Criterion, Files, InWorker, Probe, encoded
+from graphjson._reduce.criteria import FILE_NAMES, Command, Criterion, Files, InWorker, Probe, Refusals, encoded
 from graphjson._reduce.search import Progress, Search
 from graphjson._reduce.sources import Sources
 from graphjson._runtime.binding import inputs_of
@@ -88,8 +88,8 @@ def _criterion(arguments: argparse.Namespace, graph: Graph, scratch: Path) -> Cr
     if arguments.test is not None:
         return Command(scratch, arguments.timeout, arguments.test)
     if arguments.until == "refused":
-        probe = Probe(probes.refused, (arguments.target,), launches=False)
-    elif arguments.until == "mismatch":
+        return Refusals(arguments.timeout, arguments.target)
+    if arguments.until == "mismatch":
         select_provider("cudnn")
         ReferenceProvider().require_support(graph)
         probe = Probe(probes.mismatch, (arguments.engine,), launches=True)
@@ -99,7 +99,7 @@ def _criterion(arguments: argparse.Namespace, graph: Graph, scratch: Path) -> Cr
             backend = "reference" if missing_gpu() else "cudnn"
         select_provider(backend).require_support(graph)
         probe = Probe(probes.nonfinite, (arguments.engine, backend, len(graph.nodes) > 1), launches=backend == "cudnn")
-    return InWorker(scratch, arguments.timeout, probe, judges_values=arguments.until != "refused")
+    return InWorker(scratch, arguments.timeout, probe)
 
 
 def _reduce(start: Case, call: Call, criterion: Criterion, folder: OutputFolder, seed: int) -> int:

@@ -2,15 +2,18 @@
 
 import argparse
 import contextlib
-from pathlib import Path
+import json
 
+from graphjson._backends.cudnn.frontend.engine_names import EngineName, is_python_engine
 from graphjson._backends.cudnn.frontend.libraries import missing_gpu, missing_installation
 from graphjson._backends.cudnn.frontend.targets import ProfileError, load_target
-from graphjson._checking import result_of
+from graphjson._backends.cudnn.support.ask import Answer, ask, new_worker
 from graphjson._cli import CLEAN, UsageError, remark
 from graphjson._cli.bug_reports import Call, add_files, read_dump, require_folder, require_nodes
 from graphjson._cli.execution import add_document, add_engine, runnable
+from graphjson._debug.trial import Judging, judge
 from graphjson._diagnostics import printable
+from graphjson._diagnostics.rules import backends
 from graphjson._interpreter import refusals
 from graphjson._ir import Graph
 from graphjson._reduce import probes
@@ -21,15 +24,15 @@ from graphjson._reduce.sources import Sources
 from graphjson._repro.data import Data, lay_out
 from graphjson._repro.report import failing_cudnn, readme
 from graphjson._repro.script import build_lines, script
-from graphjson._repro.verdict import outcome_on_gpu, refusal_of
 from graphjson._runtime.errors import RunError
 from graphjson._runtime.rounding import Arrays
 from graphjson._runtime.tensor_files import encode_tensors
+from graphjson._serde.provenance import provenance, recorded_engine, recorded_gpu
+from graphjson._serde.writer import serialize
 from graphjson._show.listing import as_text
-from graphjson._values.comparison import check_outputs
 from graphjson._values.index_checks import review_inputs
 from graphjson._values.non_finite import nonfinite_places
-from graphjson._values.saved_inputs import distrust
+from graphjson._verify.known_bugs import Version, parse_version, stack_of
 
 _FILE_NAMES = "repro.py", "data.safetensors", "README.md", "device.json"
 
@@ -52,13 +55,20 @@ def main(arguments: argparse.Namespace) -> int:
             target = None if arguments.target is None else load_target(arguments.target)
         except ProfileError as error:
             raise UsageError(str(error)) from None
-        refusal = None if target is None else refusal_of(graph, arguments.target, arguments.engine)
-        observed = [refusal] if refusal else []
+        cudnn = failing_cudnn(graph, was_asked_here=target is not None or not missing_gpu())
+        engine = arguments.engine or _recorded_engine(graph, cudnn)
+        # graphjson cannot run a Python engine, and what cuDNN's own do would say nothing about it.
+        is_ours = not (engine and is_python_engine(engine))
+        answer = _answer(graph, arguments.target, engine) if target and is_ours else None
+        observed = [answer.message] if answer and answer.message else []
+        refusal = answer is not None and (answer.status == "refused" or answer.crash)
+        probe = Probe(probes.mismatch, (engine,), launches=True)
+        on_gpu = InWorker(folder.nearest, None, probe) if is_ours and not (target or missing_gpu()) else None
         try:
             call = read_dump(graph, arguments)
-            inputs, sources = _blanked(Case(graph, call.inputs), call.sources, arguments, folder.nearest)
+            inputs, sources = _blanked(Case(graph, call.inputs), call.sources, on_gpu)
             data = lay_out(graph, inputs)
-            observed += _observed(graph, call, inputs, arguments)
+            observed += _observed(graph, call, inputs, on_gpu)
         except RunError:
             if not refusal or arguments.inputs is not None:
                 raise
@@ -67,8 +77,7 @@ def main(arguments: argparse.Namespace) -> int:
     if "NaN or infinity" in nonfinite_places(graph, inputs, data.expected):
         remark("the reference's outputs are not finite either, so the script expects that; the inputs may be at fault")
     about_data = [*sources.describe(graph), *sources.describe_unread(graph)] if inputs else []
-    cudnn = failing_cudnn(graph, was_asked_here=target is not None or not missing_gpu())
-    findings = checked.analysis.known_bugs(cudnn, target.stack.sm if target else None)
+    findings = checked.analysis.known_bugs(cudnn, target.stack.sm if target else recorded_gpu(graph))
     findings += review_inputs(graph, inputs, {}) if inputs else []
     text = readme(
         graph,
@@ -77,12 +86,12 @@ def main(arguments: argparse.Namespace) -> int:
         observed=observed,
         causes=[finding for finding in findings if finding.rule.severity != "note"],
         about_data=about_data,
-        engine=arguments.engine,
+        engine=engine,
         gpu=target.name if target else None,
         cudnn=cudnn,
     )
     contents = [
-        script(graph, body, data.outputs, arguments.engine).encode(),
+        script(graph, body, data.outputs, engine).encode(),
         encode_tensors(data.arrays),
         text.encode(),
     ]
@@ -95,17 +104,36 @@ def main(arguments: argparse.Namespace) -> int:
     return CLEAN
 
 
-def _blanked(case: Case, sources: Sources, arguments: argparse.Namespace, scratch: Path) -> tuple[Arrays, Sources]:
+def _recorded_engine(graph: Graph, cudnn: Version | None) -> str | None:
+    """Returns the plan that the program used, unless the report is for a cuDNN that numbers its engines otherwise."""
+    if not (engine := recorded_engine(graph)) or is_python_engine(engine):
+        return engine
+    recorded = parse_version(str(provenance(graph).get("cudnn_version"))) or stack_of(graph).cudnn
+    if recorded == cudnn:
+        with contextlib.suppress(ValueError):
+            return str(EngineName.parse(engine))
+    remark(f"the program used the engine {engine}, which is not pinned, since the report is for another cuDNN")
+    return None
+
+
+def _answer(graph: Graph, target: str, engine: str | None) -> Answer:
+    worker = new_worker()
+    try:
+        answer = ask(worker, json.dumps(serialize(graph)), target, engine)
+    finally:
+        worker.stop()
+    if answer.lacks_engine:
+        raise RunError([backends.CUDNN_REFUSES.at(None, (), answer.message, answer.help)])
+    return answer
+
+
+def _blanked(case: Case, sources: Sources, on_gpu: InWorker | None) -> tuple[Arrays, Sources]:
     """Takes out what the call does not read. Where the failure shows on this machine's GPU, what it needs stays."""
     settled = {uid for uid, filling in sources.unread.items() if filling is not Filling.ZEROS}  # by `reduce`
     blanker = Blanker(case, [tensor for tensor in sources.private(case.graph) if tensor.uid not in settled])
-    is_tested = False
-    if blanker.suspects and arguments.target is None and not missing_gpu():
-        probe = Probe(probes.mismatch, (arguments.engine,), launches=True)
-        with contextlib.closing(InWorker(scratch, None, probe, judges_values=True)) as criterion:
-            if is_tested := criterion.start(encoded(case)).is_failure:
-                blanker.tested(lambda candidate: criterion.test(encoded(candidate)))
-    if blanker.suspects and not is_tested:
+    if blanker.suspects and on_gpu and on_gpu.start(encoded(case)).is_failure:
+        blanker.tested(lambda candidate: on_gpu.test(encoded(candidate)))
+    elif blanker.suspects:
         blanker.untested()
         remark(
             "what the call does not read was blanked; if the script then passes, run `reduce` on the failing GPU first"
@@ -113,12 +141,13 @@ def _blanked(case: Case, sources: Sources, arguments: argparse.Namespace, scratc
     return blanker.best.inputs, sources.after(blanker)
 
 
-def _observed(graph: Graph, call: Call, inputs: Arrays, arguments: argparse.Namespace) -> list[str]:
+def _observed(graph: Graph, call: Call, inputs: Arrays, on_gpu: InWorker | None) -> list[str]:
     """Says how the original run's outputs differ from the reference's, and how this GPU's do for the new inputs."""
     lines = []
     if call.outputs and not refusals(graph):
-        verdicts = distrust(graph, call.inputs, check_outputs(graph, call.inputs, call.outputs))
-        lines += ["The outputs of the original run:", *str(result_of(verdicts, [])).split("\n")]
-    if arguments.target is None and not missing_gpu():
-        lines += outcome_on_gpu(graph, inputs, arguments.engine)
-    return lines
+        original = judge(graph, call.inputs, call.outputs, Judging(untrusted=call.inputs))
+        lines += ["The outputs of the original run:", *str(original).split("\n")]
+    symptom = on_gpu.start(encoded(Case(graph, inputs))) if on_gpu else probes.Symptom()
+    if symptom.lack:
+        raise RunError([backends.CUDNN_REFUSES.at(None, (), *symptom.lack)])
+    return [*lines, *symptom.report]

@@ -13,12 +13,12 @@ import numpy as np
 from graphjson._backends.interface import Options
 from graphjson._backends.plan import Backend, select_provider
 from graphjson._backends.reference import ReferenceProvider
-from graphjson._checking import check_run
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.commands.compare import add_judging
 from graphjson._cli.execution import add_document, add_engine, add_no_split, add_sample, add_tune, print_table, runnable
 from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
+from graphjson._debug.trial import Judging, run_trial
 from graphjson._interpreter import with_derived
 from graphjson._ir import Graph, Tensor, type_of
 from graphjson._runtime.binding import bind, inputs_of, keys_of, without_outputs
@@ -26,7 +26,7 @@ from graphjson._runtime.capacity import elements, host_bytes, require_memory
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.rounding import Array, Arrays, numpy_type, widen
 from graphjson._runtime.tensor_files import memory_to_write, read_tensors, write_tensors
-from graphjson._values.comparison import poisoned, random_outputs
+from graphjson._values.comparison import random_outputs
 from graphjson._values.dumps import named, select_outputs
 from graphjson._values.index_checks import review_inputs
 from graphjson._values.non_finite import Tracer, trace
@@ -67,7 +67,7 @@ def main(arguments: argparse.Namespace) -> int:
     with runnable(arguments.document, has_values=arguments.inputs is not None) as (graph, checked):
         arrays = without_outputs(graph, read_tensors(arguments.inputs)) if arguments.inputs is not None else {}
         given, tracer, wanted = bind(graph, arrays), Tracer(graph), select_outputs(graph, arguments.only)
-        options = _options(graph, arguments)._replace(watch=tracer)
+        options = _options(graph, arguments)._replace(watch=tracer, log=remark)
         provider = select_provider(backend)
         provider.require_support(graph)
         if arguments.check:
@@ -86,24 +86,19 @@ def main(arguments: argparse.Namespace) -> int:
             _require_memory_to_write(graph, inputs, arguments.output)
 
         untrusted = () if arguments.trust_inputs else given
-        judge = partial(check_run, graph, inputs, sample=arguments.sample, only=wanted, untrusted=untrusted)
+        judging = Judging(arguments.sample, wanted, untrusted, tries_padding=arguments.engine != "all")
         if arguments.engine == "all":
             from graphjson._cli.every_engine import check_every_engine
 
-            return check_every_engine(graph, inputs, lambda outputs: judge(outputs, None))
-        status = CLEAN
-        with provider.start(graph, options) as session:
-            remark(*session.report())
-            outputs = session.run(poisoned(graph, inputs) if arguments.check else inputs, poison=arguments.check)
-            _present(graph, outputs, arguments.output)
-            if arguments.check:
-                result = judge(outputs, partial(session.run, poison=True))
-                result = replace(result, departures=tuple(session.departures()), _as_written=_as_written(arguments))
-                print(f"\n{result}", flush=True)
-                status = CLEAN if result else FINDINGS
-        for line in trace(graph, inputs, outputs, tracer if is_reference else None):
+            return check_every_engine(graph, inputs, judging)
+        present = partial(_present, graph, path=arguments.output)
+        trial = run_trial(graph, inputs, options, judging if arguments.check else None, backend=backend, keep=present)
+        trial.require()
+        if trial.result is not None:
+            print(f"\n{replace(trial.result, _as_written=_as_written(arguments))}", flush=True)
+        for line in trace(graph, inputs, trial.outputs, tracer if is_reference else None):
             remark(line)
-        return status
+        return CLEAN if trial.result is None or trial.result else FINDINGS
 
 
 def _backend(arguments: argparse.Namespace) -> str:
@@ -139,7 +134,7 @@ def _as_written(arguments: argparse.Namespace) -> str:
 
 def _options(graph: Graph, arguments: argparse.Namespace) -> Options:
     if arguments.plan is None:
-        return Options(split=not arguments.no_split, tune=arguments.tune, log=remark, engine=arguments.engine)
+        return Options(split=not arguments.no_split, tune=arguments.tune, engine=arguments.engine)
     from graphjson._backends.cudnn.compiler.identity import identify
     from graphjson._backends.cudnn.storage.plan_file import PlanFile
 

@@ -21,7 +21,8 @@ CUDNN_NOT_ASKED = Rule(
     "GJ703",
     "cudnn-not-asked",
     "warning",
-    "cudnn-frontend's Python API cannot express a node of the graph, so cuDNN's verdict on it is unknown.",
+    "cudnn-frontend's Python API cannot express a node of the graph, or the only engine left is cuBLASLt's, which "
+    "needs a real GPU to answer. So cuDNN's verdict is unknown.",
     "Build the graph from C++ to learn cuDNN's verdict.",
 )
 NOT_ON_GPU = Rule(

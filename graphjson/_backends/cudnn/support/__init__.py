@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from graphjson._api import document_of
 from graphjson._backends.cudnn.compiler.engine_choice import bugs_with
 from graphjson._backends.cudnn.frontend.targets import read_profile
+from graphjson._backends.cudnn.support.ask import Answer, Status
 from graphjson._backends.cudnn.support.probe import ask_cudnn
 from graphjson._backends.cudnn.support.releases import OLDEST_ASKED, Release, find_release
-from graphjson._backends.cudnn.support.worker import Answer, Status
 from graphjson._builder.graph import Graph
 from graphjson._ir import graph as _graph
 from graphjson._support.files import StrPath

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from graphjson._backends.cudnn.frontend.targets import read_profile
-from graphjson._backends.cudnn.support.probe import ask_cudnn, finding_of
+from graphjson._backends.cudnn.support.ask import Answer
+from graphjson._backends.cudnn.support.probe import ask_cudnn
 from graphjson._backends.cudnn.support.releases import OLDEST_ASKED, find_release
-from graphjson._backends.cudnn.support.worker import Answer
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import attention, backends
 from graphjson._verify import Checked, unknown_parts
@@ -48,7 +48,7 @@ def _add(checked: Checked, answers: list[tuple[int, Answer]], answering: Version
     analysis.replace_known_bugs(known)
     if all(answer.status == "builds" for _, answer in answers):
         analysis.findings[:] = [finding for finding in analysis.findings if finding.rule is not attention.PAGE_SIZES]
-    analysis.findings += dict.fromkeys(filter(None, (finding_of(answer, graph) for _, answer in answers)))
+    analysis.findings += dict.fromkeys(filter(None, (answer.finding(graph) for _, answer in answers)))
     if (other := version if version != answering else named) and other != answering:
         analysis.findings.append(_other_version(other, answering, other == named, settled))
 

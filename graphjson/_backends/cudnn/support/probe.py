@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,19 +15,13 @@ from graphjson._backends.cudnn.frontend.libraries import REINSTALL, Installation
 from graphjson._backends.cudnn.frontend.targets import read_profile
 from graphjson._backends.cudnn.storage.cache import Cache, own_source
 from graphjson._backends.cudnn.support import worker as calls
-from graphjson._backends.cudnn.support.worker import Answer
-from graphjson._diagnostics import Finding
-from graphjson._diagnostics.rules import backends, catalogue
+from graphjson._backends.cudnn.support.ask import WORKER_BYTES, Answer, ask, new_worker
+from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph
 from graphjson._serde.writer import serialize
 from graphjson._support.host import host_cores, host_memory
 from graphjson._support.isolation import Crash, Worker
 from graphjson._support.progress import progress
-
-#: For one plan. It is processor time, so that the verdict does not depend on how busy the machine is.
-_PLAN_CPU_SECONDS = 60
-_PATIENCE_SECONDS = 600
-_WORKER_BYTES = 4 * 2**30
 
 
 class Answers(NamedTuple):
@@ -48,7 +41,8 @@ def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], folder: Path | No
         raise InstallationError("asking cuDNN needs Linux")
     profiles = {target: read_profile(target).text for target in targets}
     documents = [json.dumps(serialize(graph)) if graph.nodes else "" for graph in graphs]
-    workers = _workers(len(graphs) * len(targets), folder)
+    count = min(host_cores(), len(graphs) * len(targets), host_memory() * 3 // 4 // WORKER_BYTES)
+    workers = [new_worker(folder) for _ in range(max(1, count))]
     idle: SimpleQueue[Worker] = SimpleQueue()
     for worker in workers:
         idle.put(worker)
@@ -90,19 +84,6 @@ def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], folder: Path | No
     return Answers(libraries["cuDNN"], [[answers[document, target] for target in targets] for document in documents])
 
 
-def finding_of(answer: Answer, graph: Graph) -> Finding | None:
-    subject = None if answer.node is None else graph.nodes[answer.node]
-    return catalogue()[answer.code].at(subject, answer.path, answer.message, answer.help) if answer.code else None
-
-
-def _workers(questions: int, folder: Path | None) -> list[Worker]:
-    memory = host_memory() * 3 // 4
-    count = max(1, min(host_cores(), questions, memory // _WORKER_BYTES))
-    search_path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LD_LIBRARY_PATH"))))
-    environment = {"LD_LIBRARY_PATH": search_path} if folder else {}
-    return [Worker(_PATIENCE_SECONDS, min(_WORKER_BYTES, memory), environment) for _ in range(count)]
-
-
 def _load(worker: Worker, folder: Path | None) -> dict[str, Any]:
     """Describes the installation, once it is sure that the right cuDNN will answer."""
     try:
@@ -128,16 +109,12 @@ def _examine(document: str, target: str, worker: Worker) -> tuple[Answer, bool]:
     """Returns the answer, and whether to cache it. A crash may be due to the machine, so it is tried again."""
     if not document:
         return Answer("unknown", reason="the graph has no nodes"), False
-    worker.cpu_seconds, is_final = _PLAN_CPU_SECONDS, True
-    try:
-        answer = worker.call(calls.as_written, document, target)
-        if answer.code == backends.CUDNN_REFUSES.code and not answer.is_explained and answer.node is not None:
-            answer = _with_nearby(answer, document, target, worker)
+    answer = ask(worker, document, target)
+    is_final = not answer.crash
+    if answer.code == backends.CUDNN_REFUSES.code and not answer.is_explained and answer.node is not None:
+        answer = _with_nearby(answer, document, target, worker)
+    if is_final:  # otherwise the limit stays, since compiling the graph for `run` may meet the same fate
         worker.cpu_seconds = math.inf  # a large graph may be split into many plans
-    except Crash as crash:
-        # The short limit stays, since compiling the graph for `run` may meet the same fate.
-        rule, reason = backends.CUDNN_CRASHES, f"the process in which cuDNN compiled the graph {crash}"
-        answer, is_final = Answer("unknown", reason=reason, code=rule.code, message=reason, help=rule.help), False
     try:
         run = worker.call(calls.as_run, document, target, answer.engine)
     except Crash as crash:

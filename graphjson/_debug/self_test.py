@@ -2,24 +2,23 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError
-from graphjson._backends.cudnn.launch.device import open_device
-from graphjson._backends.cudnn.provider import CudnnProvider
+from graphjson._backends.cudnn.launch.session import CudnnSession
 from graphjson._backends.interface import Options
 from graphjson._builder.graph import Graph
+from graphjson._debug.trial import Judging, Trial, run_trial
 from graphjson._ir import Tensor
-from graphjson._runtime.binding import keys_of
-from graphjson._runtime.errors import RunError
-from graphjson._values.comparison import check_outputs
+from graphjson._runtime.rounding import Arrays
 from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 
 Status = Literal["passed", "FAILED", "refused", "not run"]
 
 
-class Outcome(NamedTuple):
+class Row(NamedTuple):
     name: str
     #: `refused` means that this GPU or this cuDNN does not take the graph, which is not a failure.
     status: Status
@@ -84,35 +83,38 @@ _CASES: dict[str, tuple[Callable[[Graph], None], int]] = {
 NAMES = tuple(_CASES)
 
 
-def self_test() -> Iterator[Outcome]:
-    device, has_faulted = open_device(), False
+def self_test() -> Iterator[Row]:
+    has_faulted = False
     for name, (build, launches) in _CASES.items():
         if has_faulted:
-            yield Outcome(name, "not run", 0, "the failure above left the GPU unusable for this process")
+            yield Row(name, "not run", 0, "the failure above left the GPU unusable for this process")
             continue
         began = time.perf_counter()
+        build(built := Graph(io_data_type="HALF"))
+        graph, launch = resolve(built), partial(_launch, launches=launches)
         try:
-            status, detail = _launch(build, launches)
-        except RunError as error:
-            status, detail = "refused", error.findings[0].message
-        except (CudaError, InstallationError) as error:
+            trial = run_trial(graph, random_inputs(graph, {}), Options(cache=False), Judging(), launch=launch)
+            (status, detail), has_faulted = _verdict(trial), trial.has_spoilt_the_gpu()
+        except InstallationError as error:
             status, detail = "FAILED", str(error)
-            with device:
-                has_faulted = device.has_faulted()
-        yield Outcome(name, status, time.perf_counter() - began, detail)
+        yield Row(name, status, time.perf_counter() - began, detail)
 
 
-def _launch(build: Callable[[Graph], None], launches: int) -> tuple[Status, str]:
-    build(built := Graph(io_data_type="HALF"))
-    graph = resolve(built)
-    inputs = random_inputs(graph, {})
-    session = CudnnProvider().start(graph, Options(cache=False))
-    with session, session.device, session.prepare(inputs, {}) as buffers:
+def _launch(session: CudnnSession, inputs: Arrays, poison: bool, launches: int) -> Arrays:
+    with session.device, session.prepare(inputs, {}, poison=poison) as buffers:
         for _ in range(launches):
             buffers.poison_outputs()
             outputs = session.execute(buffers)
-        if session.executable.replay_count != launches - 1:
-            return "FAILED", f"the call could not be recorded: {session.executable.replay_failure}"
-    worst = max(check_outputs(graph, inputs, outputs), key=lambda found: found.error / found.tolerance)
+    if session.executable.replay_count != launches - 1:
+        raise CudaError(f"the call could not be recorded: {session.executable.replay_failure}")
+    return outputs
+
+
+def _verdict(trial: Trial) -> tuple[Status, str]:
+    if trial.refusal:
+        return "refused", trial.refusal.findings[0].message
+    if trial.failure:
+        return "FAILED", str(trial.failure)
+    worst = max(trial.verdict().outputs.values(), key=lambda found: (not found.matches, found.error))
     detail = f"error {worst.error:.1e}, tolerance {worst.tolerance:.0e}" if worst.matches else str(worst)
-    return "passed" if worst.matches else "FAILED", f"{keys_of(graph)[worst.tensor]}: {detail}"
+    return "passed" if worst.matches else "FAILED", f"{worst.name}: {detail}"
