@@ -89,7 +89,7 @@ def script(graph: Graph, body: list[str], outputs: list[Buffer], engine: str | N
                 "    print(error)",
             ]
     views = {
-        each.key: (each.uid, each.torch_type, each.size, *((None, None) if each.skipped else (each.shape, each.stride)))
+        each.key: (each.uid, each.torch_type, each.size, *((each.shape, each.stride) if each.shape else (None, None)))
         for each in outputs
     }
     return Template(files(__package__).joinpath("script.py.txt").read_text(encoding="utf-8")).substitute(
@@ -97,6 +97,7 @@ def script(graph: Graph, body: list[str], outputs: list[Buffer], engine: str | N
         inputs=_entries({keys[tensor]: tensor.uid for tensor in inputs}),
         on_host=literal([keys[tensor] for tensor in inputs if tensor.is_pass_by_value]),
         outputs=_entries(views),
+        unjudged=_entries({each.key: each.skipped for each in outputs if each.skipped}),
         body=_indented(body),
         planning=_indented([f"    {line}" for line in planning]),
         prefix=literal(prefix),
