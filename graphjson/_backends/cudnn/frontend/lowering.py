@@ -15,12 +15,12 @@ from graphjson._backends.cudnn.frontend.calls import (
     execute,
     tensors_in,
 )
-from graphjson._backends.cudnn.frontend.coverage import first_unhandled
 from graphjson._backends.cudnn.frontend.libraries import frontend
 from graphjson._backends.cudnn.frontend.op_table import ENUMERATIONS, METHODS, why_unreachable
 from graphjson._backends.cudnn.frontend.reasons import Inexpressible
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._ir import Graph, Node, Role, Tensor, has, tensors_of
+from graphjson._ir.coverage import first_unhandled
 from graphjson._ir.scalars import Constant
 from graphjson._ops.common import X
 from graphjson._ops.matmul import OVERRIDES, TOKEN, TOP_K_SCORES, Matmul

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from graphjson import ops
-from graphjson._backends.cudnn.frontend.coverage import handled
 from graphjson._ir import Node, Op, present
+from graphjson._ir.coverage import handled
 from graphjson._ir.node import numbered
 from graphjson._ops.attention.ports import DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV, STATS
 from graphjson._ops.batchnorm import MOMENTUM
