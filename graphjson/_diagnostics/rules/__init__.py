@@ -2,8 +2,11 @@
 
 import importlib
 import pkgutil
+import re
 
 from graphjson._diagnostics import Rule
+
+_PART = re.compile(r"(?m)^@(\w+)\n")
 
 
 def catalogue() -> dict[str, Rule]:
@@ -16,3 +19,20 @@ def catalogue() -> dict[str, Rule]:
 def page(rule: Rule) -> str:
     """Returns a rule's page, in Markdown that also reads well in a terminal."""
     return f"## {rule.code} {rule.name} ({rule.severity})\n\n{rule.reason}\n\nNext step: {rule.help}\n"
+
+
+def examples() -> dict[str, str]:
+    """Returns the Markdown that follows each rule's page, by code. examples.toml describes its own notation."""
+    import tomllib  # only `explain` pays for it
+
+    data = tomllib.loads((pkgutil.get_data(__name__, "examples.toml") or b"").decode())
+    shown = {}
+    for code, program in data["examples"].items():
+        while _PART.search(program):
+            program = _PART.sub(lambda part: data["parts"][part[1]], program)
+        imports = "".join(f"{line}\n" for name, line in data["imports"].items() if re.search(rf"\b{name}\.", program))
+        good = "".join(re.findall(r"(?m)^\+ (.*\n)", program))
+        bad = re.sub(r"(?m)^\+ .*\n", "", program)
+        bad = re.sub(r"(?m)^- (.*?)(?:  # (.*))?$", lambda line: f"{line[1]}  # bad: {line[2] or ''}".rstrip(": "), bad)
+        shown[code] = f"\nExample:\n\n```python\n{imports}\n{bad}```\n\nUse instead:\n\n```python\n{good}```\n"
+    return shown
