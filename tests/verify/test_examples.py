@@ -58,15 +58,14 @@ def run_apart(program):
     "code",
     [pytest.param(code, marks=[MARKERS[need] for need in MARKERS if need in page]) for code, page in SHOWN.items()],
 )
-def test_the_bad_example_breaks_its_rule_and_the_good_one_does_not(code, tmp_path_factory, monkeypatch):
+def test_the_bad_example_breaks_its_rule_and_the_good_one_does_not(code, tmp_path, monkeypatch):
     bad, good = programs(SHOWN[code])
     run = run_apart if "os.environ" in bad else run_here  # cuDNN reads its variables once
+    monkeypatch.chdir(tmp_path)
 
-    monkeypatch.chdir(tmp_path_factory.mktemp("bad"))
     said, _ = run(bad)
     assert f"[{code}]" in said and set(re.findall(r"error\[(GJ\d+)]", said)) <= {code}, said
 
-    monkeypatch.chdir(tmp_path_factory.mktemp("good"))
     said, succeeds = run(good)
     assert succeeds and f"[{code}]" not in said and "error[" not in said, said
 
