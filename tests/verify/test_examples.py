@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -49,7 +50,11 @@ def run_here(program):
 
 
 def run_apart(program):
-    environment = os.environ | {"PATH": f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"}
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    # A cuDNN that was installed apart from cuBLASLt does not find it by itself.
+    folders = {"PATH": COMMAND.parent, "LD_LIBRARY_PATH": Path(load_nvidia_dynamic_lib("cublasLt").abs_path).parent}
+    environment = os.environ | {name: f"{path}{os.pathsep}{os.getenv(name, '')}" for name, path in folders.items()}
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=TIMEOUT, env=environment)
     return (done.stdout + done.stderr).decode(), done.returncode == 0
 
