@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
@@ -41,11 +42,25 @@ def api_page() -> str:
 
 
 def node_methods_page() -> str:
+    entries = [_entry("##", name, getattr(graphjson.Graph, name)) for name in sorted(_NODE_METHODS)]
+    counts = Counter(line for entry in entries for line in entry.splitlines() if line.startswith("- `"))
+    # A name that some method takes without describing it, as `add` takes `a`, has no one meaning.
+    signatures = (inspect.signature(getattr(graphjson.Graph, name)).parameters for name in sorted(_NODE_METHODS))
+    bare = {key for keys, entry in zip(signatures, entries, strict=True) for key in keys if f"- `{key}`" not in entry}
+    usual: dict[str, str] = {}
+    for line, count in counts.most_common():
+        if count > 1 and line.split("`")[1] not in bare:
+            usual.setdefault(line.split(":")[0], line)
+    shared = sorted(usual.values())
+    own = ("\n".join(line for line in entry.splitlines() if line not in shared) for entry in entries)
     return _page(
         "# Node methods",
         "Each of these methods of [`Graph`](api.md#graph) adds a node, and returns its result or a tuple of results. "
         "[The builder](builder.md) gives the rules that they share.",
-        *(_entry("##", name, getattr(graphjson.Graph, name)) for name in sorted(_NODE_METHODS)),
+        "## Shared parameters",
+        "These have the same meaning in every method that does not describe them itself.",
+        "\n".join(shared),
+        *(re.sub(r"\n\n\*\*Arguments:\*\*\n(?!\n- )", "", entry) for entry in own),
     )
 
 

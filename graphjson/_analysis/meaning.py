@@ -12,7 +12,6 @@ from contextlib import suppress
 from graphjson._ir import Context, Graph, Node, Tensor
 from graphjson._ir.scalars import Constant, Float32, Scalar
 from graphjson._ir.tensor import ExtraFields
-from graphjson._ops import Opaque
 from graphjson._ops.layout import Concatenate
 
 Item = Node | Tensor
@@ -82,7 +81,7 @@ def of_node(node: Node, context: Context) -> Properties:
     op, attributes = node.op, node.op.effective_attributes()
     if not isinstance(op, Concatenate):
         attributes["compute_data_type"] = attributes.get("compute_data_type") or context.compute_data_type
-    if op.is_attention or isinstance(op, Opaque):
+    if op.is_attention or not op.is_known:
         attributes["intermediate_data_type"] = context.intermediate_data_type  # of the tensors within the node
     stated = {_SHORT_NAMES.get(name, name): text(value) for name, value in attributes.items()}
     return {"tag": node.tag, **stated, **unknown(node._extra)}

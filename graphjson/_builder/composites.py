@@ -11,7 +11,7 @@ from graphjson._builder.conventions import parameter
 from graphjson._diagnostics.rules import shapes
 from graphjson._ir import Dims, Op, Port, Role, Tensor, label
 from graphjson._ir.arguments import axes_of, graph_error, integer, integers, wrong_value
-from graphjson._ops.matmul import B, BatchedProduct
+from graphjson._ops.matmul import B
 
 if TYPE_CHECKING:
     from graphjson._builder.editor import Editor
@@ -34,8 +34,8 @@ def _widened(kind: type[Op], port: Port, dim: Dims, rank: int) -> Dims | None:
     padded = (1,) * (rank - len(dim)) + dim
     if port.role is Role.PAGE_TABLE and len(dim) == 2:
         return dim[0], 1, dim[1], 1
-    if issubclass(kind, BatchedProduct):
-        return padded if port is B and len(dim) == 2 else None
+    if port is B:
+        return padded if len(dim) == 2 else None
     if not kind.is_normalization or kind.is_backward or port.scalar:
         return None
     if kind.data_axes == "channels":

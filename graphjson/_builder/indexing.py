@@ -10,7 +10,7 @@ from graphjson._ir import Dims, Node, Op, Tensor, label
 from graphjson._ir.arguments import axes_of, graph_error, integer, wrong_value
 from graphjson._ir.op import make_op
 from graphjson._ir.operators import AxisKey, Key
-from graphjson._ops.layout import Reshape, Slice, packed_view
+from graphjson._ops.layout import Reshape, Slice
 
 
 def squeezing(tensor: Tensor, axes: int | Sequence[int]) -> Key:
@@ -31,7 +31,7 @@ def index(editor: Editor, tensor: Tensor, key: Key, name: str) -> Tensor:
     if dim == tensor.dim:
         return tensor
     folded = []
-    while tensor.is_virtual and (view := editor.producer(tensor)) and (earlier := _before(view, taken)):
+    while tensor.is_virtual and (view := editor.producer(tensor)) and (earlier := view.op.source_ranges(view, taken)):
         folded.append(view)
         tensor, taken = folded[-1]["X"], earlier
 
@@ -102,19 +102,6 @@ def _misfit(tensor: Tensor, problem: str) -> GraphError:
     return graph_error(
         shapes.ATTRIBUTE_VALUE, f"{problem}: {label(tensor)} has dim {list(tensor.dim)}", "Correct the key."
     )
-
-
-def _before(node: Node, taken: list[range]) -> list[range] | None:
-    """Maps indices of the node's output to those of its input, if it only selects, or moves axes of extent 1."""
-    op = node.op
-    if isinstance(op, Slice):
-        return [outer[inner.start : inner.stop : inner.step] for outer, inner in zip(op.ranges(), taken, strict=True)]
-    if isinstance(op, Reshape) and op.reshape_mode == "LOGICAL" and not packed_view(node):
-        source, result = node["X"].dim, node["Y"].dim
-        if [extent for extent in source if extent > 1] == [extent for extent in result if extent > 1]:
-            longer = (part for part, extent in zip(taken, result, strict=True) if extent > 1)
-            return [next(longer) if extent > 1 else range(1) for extent in source]
-    return None
 
 
 def _view(

@@ -9,8 +9,7 @@ from graphjson._ir.dtypes import INDEX_TYPES, Reordering
 from graphjson._ir.layouts import nesting
 from graphjson._ir.strides import overlaps, packed
 from graphjson._ops.attention import choose_implementation
-from graphjson._ops.block_scale import BlockScaleDequantize
-from graphjson._ops.layout import Reshape, packed_view
+from graphjson._ops.layout import packed_view
 from graphjson._ops.pointwise import Pointwise
 from graphjson._verify import check
 
@@ -65,13 +64,13 @@ def make_output(editor: Editor, tensor: Tensor, wanted: Tensor) -> Tensor:
 def _can_write(node: Node, changes: set[str]) -> bool:
     """Returns whether the node can write the changed tensor, and gives the same values then."""
     op = node.op
-    if isinstance(op, Reshape) and op.reshape_mode != "LOGICAL":
+    if op.reads_memory():
         return not changes
     if packed_view(node):
         return not changes or (changes == {"stride"} and not node["Y"].ragged_offset)
     if op.is_view:
         return "data_type" not in changes
-    return not isinstance(op, BlockScaleDequantize)
+    return not op.has_virtual_result
 
 
 def _copy(editor: Editor, source: Tensor, result: Tensor) -> Tensor:

@@ -33,7 +33,8 @@ class Context:
     _extra: ExtraFields | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_extra", unpack_extra(self._extra))
+        if self._extra:
+            object.__setattr__(self, "_extra", unpack_extra(self._extra))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Context, plain_fields(self)
@@ -51,7 +52,8 @@ class Envelope:
     extra: ExtraFields | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "extra", unpack_extra(self.extra))
+        if self.extra:
+            object.__setattr__(self, "extra", unpack_extra(self.extra))
 
 
 def plain_fields(record: Context | Envelope) -> tuple[Any, ...]:
@@ -135,7 +137,7 @@ def copy_into(twin: Graph, graph: Graph, tensors: Iterable[Tensor]) -> dict[Tens
         outputs = {port: copies[tensor] for port, tensor in node.outputs.items()}
         peers = node.peer_stats and tuple(copies[tensor] for tensor in node.peer_stats)
         nodes.append(Node(node.op, inputs, outputs, node.name, peers, node._extra))
-    twin.nodes += nodes
+    twin.nodes = WatchedList(nodes)
     twin.context, twin._envelope = graph.context, graph._envelope
     twin._declared = [copies[tensor] for tensor in graph._declared]
     return copies

@@ -48,6 +48,14 @@ def positional_axes(tensor: Tensor) -> tuple[Axis, ...]:
     return _BY_POSITION[-len(tensor.dim) :]
 
 
+class Option(NamedTuple):
+    """Something that a node can do without: the ports that then go, and the values that attributes then take."""
+
+    name: str
+    ports: Sequence[str]
+    attributes: Mapping[str, object]
+
+
 class Trait:
     """Checks and inference for a node, in four stages. Each stage may trust the stages and the traits before it."""
 
@@ -81,7 +89,7 @@ class Op(Trait, BaseModel):
     """
 
     __module__ = "graphjson.ops"
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True, protected_namespaces=())
 
     tag: ClassVar[str]
     inputs: ClassVar[Ports]
@@ -95,6 +103,8 @@ class Op(Trait, BaseModel):
     #: Whether cuDNN refuses the node when neither it nor the context names a compute type.
     needs_compute_type: ClassVar[bool] = False
 
+    #: Whether graphjson knows what the kind computes.
+    is_known: ClassVar[bool] = True
     is_attention: ClassVar[bool] = False
     #: Whether it gives the gradients of another kind, from that kind's operands and statistics.
     is_backward: ClassVar[bool] = False
@@ -102,11 +112,14 @@ class Op(Trait, BaseModel):
     is_contraction: ClassVar[bool] = False
     #: Whether each output element depends only on the input elements at its place.
     is_elementwise: ClassVar[bool] = False
+    is_convolution: ClassVar[bool] = False
     is_normalization: ClassVar[bool] = False
     #: Whether it only moves elements, and changes no value.
     is_data_movement: ClassVar[bool] = False
     #: Whether its output Y can lie in the memory of its input X.
     is_view: ClassVar[bool] = False
+    #: Whether its result exists only inside a fusion with its readers, and so can never be stored.
+    has_virtual_result: ClassVar[bool] = False
     #: Whether it converts its operands to its compute type first, so that this type decides its results.
     converts_operands: ClassVar[bool] = False
     #: Whether its data is [batch, heads, tokens, width] or [batch, channels, spatial...], if it is either.
@@ -123,6 +136,10 @@ class Op(Trait, BaseModel):
     def port(self, name: str) -> Port | None:
         """Returns the declaration of a port, or None if the kind has no such port."""
         return _declared_ports(type(self)).get(name) or (self.inputs.numbered if name.isdigit() else None)
+
+    def own_compute_type(self) -> DataType | None:
+        """Returns the compute type that the op names, if its kind has one."""
+        return vars(self).get("compute_data_type")
 
     def lacks_compute_type(self) -> bool:
         """Returns whether the op has a compute type, and leaves it to the context."""
@@ -157,6 +174,33 @@ class Op(Trait, BaseModel):
         """Returns the batch, and then the lengths of the sequences or the sides of the image, if the kind has them."""
         return []
 
+    def spanned_axes(self, node: Node) -> Mapping[str, Dims]:
+        """Returns, for operands that line up with the results, the axes that one element of a result reads in full.
+
+        Along the other axes it reads only its own place. An operand that is left out may be read anywhere.
+        """
+        return dict.fromkeys(node.inputs, ()) if self.is_elementwise else {}
+
+    def normalized_axes(self, node: Node) -> Dims:
+        """Returns the axes of X that the node's statistics span."""
+        return ()
+
+    def source_ranges(self, node: Node, taken: list[range]) -> list[range] | None:
+        """Maps indices of a view's result to its input's, if it only selects, or moves axes of extent 1."""
+        return None
+
+    def groups(self, node: Node) -> tuple[int, int]:
+        """Returns the number of groups of a node that has group offsets, and the rows that they divide."""
+        raise NotImplementedError
+
+    def index_limits(self, node: Node) -> dict[str, int]:
+        """Returns the ports whose values route rows, and the number that each stays below."""
+        return {}
+
+    def options(self) -> list[Option]:
+        """Returns the optional parts that have a name of their own, or that span several ports and attributes."""
+        return []
+
     def scale_blocks(self, node: Node) -> Mapping[Port, Dims]:
         """Returns, for each port of block scales, a block's extent on each axis of the port that it is `like`."""
         return {}
@@ -184,6 +228,14 @@ class Op(Trait, BaseModel):
     def reads_memory(self) -> bool:
         """Returns whether the result depends on the strides of the input."""
         return False
+
+    def depends_on_position(self) -> bool:
+        """Returns whether the indices of elements enter the results, so that renumbering them changes those."""
+        return False
+
+    def asked_implementation(self) -> str | None:
+        """Returns how cuDNN is asked to build the node, for a kind that has a choice. It changes no result."""
+        return vars(self).get("implementation")
 
     def draws_random_numbers(self) -> bool:
         return False

@@ -31,6 +31,7 @@ class Opaque(Op):
     """A node from a newer frontend whose tag or mode graphjson does not know. The node keeps its attributes."""
 
     inputs = outputs = Ports()
+    is_known = False
 
     written_tag: str
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from graphjson._ir import Inferred, Node, Port, Ports, Role, element_count
+from graphjson._ir import Dims, Inferred, Node, Port, Ports, Role, element_count
 from graphjson._ir.op import Computing, Traits, copy_of
 from graphjson._ir.strides import channels_last
 from graphjson._ops.common import DX, DY, X, Y
@@ -42,11 +42,17 @@ def _channelwise(source: Port, *operands: Port) -> Traits:
     return Rank(source, at_least=2), PerChannel(source, *operands), _ChannelOutputs(source)
 
 
-class BatchNormalization(Computing):
+class _OverBatch(Computing):
+    data_axes = "channels"
+
+    def normalized_axes(self, node: Node) -> Dims:
+        return 0, *range(2, len(node[X].dim))
+
+
+class BatchNormalization(_OverBatch):
     """Holds what the batch norms share."""
 
     is_normalization = True
-    data_axes = "channels"
 
 
 class BatchNorm(BatchNormalization):
@@ -90,14 +96,13 @@ class BatchNormWeightBackward(BatchNormalization):
     is_backward = True
 
 
-class GenStats(Computing):
+class GenStats(_OverBatch):
     """The sums of X and of its squares, for each channel."""
 
     tag = "GENSTATS"
     inputs = Ports(X)
     outputs = Ports(SUM, SQ_SUM)
     traits = _channelwise(X)
-    data_axes = "channels"
 
     def terms(self, node: Node) -> int:
         return element_count(node[X]) // node[X].dim[1]

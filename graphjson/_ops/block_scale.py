@@ -111,6 +111,7 @@ class BlockScaleDequantize(BlockScaling):
     inputs = Ports(X, BLOCK_SCALES)
     outputs = Ports(Y)
     traits = (Rank(X, BLOCK_SCALES),)
+    has_virtual_result = True
 
     block_size: Ints = attribute("A block's extent on each of the last axes.")
     is_negative_scale: bool = attribute("Whether scales may be negative.", False)

@@ -66,7 +66,7 @@ def _batch_and_sides(image: Tensor) -> list[Extent]:
 class Convolution(Computing):
     """Holds what the three convolutions share. The gradients carry the attributes of the forward one."""
 
-    needs_compute_type = is_contraction = True
+    needs_compute_type = is_contraction = is_convolution = True
     data_axes = "channels"
     #: The ports that have the shapes of the forward convolution's image, filter and result.
     operands: ClassVar[tuple[Port, Port, Port]]

@@ -143,6 +143,13 @@ class Reshape(View):
     def reads_memory(self) -> bool:
         return self.reshape_mode != "LOGICAL"
 
+    def source_ranges(self, node: Node, taken: list[range]) -> list[range] | None:
+        source, result = node[X].dim, node[Y].dim
+        if self.reads_memory() or packed_view(node) or [n for n in source if n > 1] != [n for n in result if n > 1]:
+            return None
+        longer = (part for part, extent in zip(taken, result, strict=True) if extent > 1)
+        return [next(longer) if extent > 1 else range(1) for extent in source]
+
     def _sees_gaps(self, node: Node) -> bool:
         is_packed = all(same_layout(t.dim, t.stride, packed(t.dim, nesting(t))) for t in (node[X], node[Y]))
         return self.reads_memory() and not is_packed
@@ -236,6 +243,9 @@ class Slice(View):
         for axis, taken in enumerate(self.ranges()):
             if taken.step == 1:
                 yield from _pieces(axis, [node[X], node[Y]], taken.start)
+
+    def source_ranges(self, node: Node, taken: list[range]) -> list[range]:
+        return [outer[inner.start : inner.stop : inner.step] for outer, inner in zip(self.ranges(), taken, strict=True)]
 
     def resized_attributes(self, old: Node, node: Node, extent: Callable[[Extent], int]) -> dict[str, object]:
         """A slice that ran over a whole axis still does."""

@@ -74,6 +74,9 @@ class BatchedProduct(Computing):
         matrices: dict[str, Axes] = {A: (_M, _K), B: (_K, _N), C: (_M, _N)}
         return {port: axes[:-2] + matrices.get(port, ()) for port, axes in super().axes(node).items()}
 
+    def spanned_axes(self, node: Node) -> Mapping[str, Dims]:
+        return {A: (-1,), B: (-2,)}
+
     def flops(self, node: Node) -> int:
         return 2 * element_count(node[C]) * node[A].dim[-1]
 
@@ -162,6 +165,15 @@ class MoeGroupedMatmul(Op):
         entries, experts = node["FirstTokenOffset"].dim[0], node["Weight"].dim[0]
         return entries if entries == 1 or (experts > 1 and entries % experts == 0) else entries - 1
 
+    def groups(self, node: Node) -> tuple[int, int]:
+        return self.group_count(node), node[TOKEN_INDEX if self.mode == "GATHER" else TOKEN].dim[1]
+
+    def index_limits(self, node: Node) -> dict[str, int]:
+        if self.mode == "GATHER":
+            return {TOKEN_INDEX: node[TOKEN].dim[1]}
+        tokens = -(-node["Output"].dim[1] // (self.top_k if self.mode == "SCATTER" else 1))
+        return {} if self.mode == "NONE" else {TOKEN_INDEX: tokens, TOKEN_KS: self.top_k}
+
     def relations(self, node: Node) -> Iterator[Relation]:
         if TOKEN_INDEX in node:
             yield Whole([(tensor, 1) for _, tensor in present(node, TOKEN, TOKEN_INDEX, TOKEN_KS)])
@@ -209,6 +221,9 @@ class MoeGroupedMatmulBackward(Op):
 
     def relations(self, node: Node) -> Iterator[Relation]:
         return group_relations(node[FIRST_TOKEN_OFFSET], node["DWeight"])
+
+    def groups(self, node: Node) -> tuple[int, int]:
+        return node["DWeight"].dim[0], node[TOKEN].dim[1]
 
     def flops(self, node: Node) -> int:
         return 2 * element_count(node[TOKEN]) * node[_DOUTPUT].dim[2]

@@ -8,7 +8,7 @@ from graphjson._ir import Dims, Findings, Inferred, Node, Port, Ports, Role, pre
 from graphjson._ir.attributes import attribute
 from graphjson._ir.dtypes import FLOATS
 from graphjson._ir.node import exclude, require
-from graphjson._ir.op import Computing, Traits, copy_of, ordered_like
+from graphjson._ir.op import Computing, Option, Traits, copy_of, ordered_like
 from graphjson._ir.relations import Folded, Relation
 from graphjson._ir.strides import broadcasts_to, channels_last, row_major
 from graphjson._ops.common import DX, DY, X, Y
@@ -77,6 +77,12 @@ class ForwardNorm(Normalization):
 
     def relations(self, node: Node) -> list[Relation]:
         return [] if SCALE in node else [Folded(node[X], port) for port, _ in present(node, *_STATISTICS)]
+
+    def spanned_axes(self, node: Node) -> Mapping[str, Dims]:
+        return {X: self.normalized_axes(node)}
+
+    def options(self) -> list[Option]:
+        return [Option("the statistics", self.outputs.optional, {"forward_phase": "INFERENCE"})]
 
     def input_default(self, node: Node, port: str) -> Inferred | None:
         source = node["X"]

@@ -62,6 +62,9 @@ class Pointwise(Computing):
     def effective_attributes(self) -> dict[str, object]:
         return {"mode": self.mode, **self.parameters(), "compute_data_type": self.compute_data_type}
 
+    def depends_on_position(self) -> bool:
+        return self.mode == "GEN_INDEX"
+
     def flops(self, node: Node) -> int:
         return element_count(node[OUT_0])
 

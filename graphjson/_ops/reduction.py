@@ -8,6 +8,7 @@ from pydantic import Field, Strict
 from graphjson._diagnostics.rules import shapes
 from graphjson._ir import (
     DataType,
+    Dims,
     Findings,
     Inferred,
     Node,
@@ -55,6 +56,12 @@ class Reduction(Computing):
         yield Folded(node[X], Y)
         if GROUP_OFFSET in node:
             yield from group_relations(node[GROUP_OFFSET], node[Y])
+
+    def spanned_axes(self, node: Node) -> Mapping[str, Dims]:
+        return {} if GROUP_OFFSET in node else {X: tuple(axis for axis, n in enumerate(node[Y].dim) if n == 1)}
+
+    def groups(self, node: Node) -> tuple[int, int]:
+        return node[Y].dim[0], node[X].dim[1]
 
     def terms(self, node: Node) -> int:
         return element_count(node[X]) // element_count(node[Y]) if self.mode == "ADD" else 0

@@ -1,9 +1,10 @@
 """Rotary position embedding."""
 
 from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir import Findings, Inferred, Node, Port, Ports, Role, report, shaped
+from graphjson._ir import Dims, Findings, Inferred, Node, Port, Ports, Role, report, shaped
 from graphjson._ir.attributes import HexFloat, Int, attribute
 from graphjson._ir.node import set_attributes
 from graphjson._ir.op import Computing, copy_of
@@ -22,6 +23,8 @@ class Rotation(Computing):
     """Holds what RoPE and its gradient share."""
 
     data_axes = "heads"
+    #: Multiplies the angles.
+    direction: ClassVar[int] = 1
 
     output_scale: HexFloat = attribute("Multiplies the result.", Float32.of(1))
     rope_dim: Int = attribute("How many of the last features are rotated; 0 is all.", 0)
@@ -32,6 +35,9 @@ class Rotation(Computing):
         yield Product((data, 3), [Factor(2, is_fixed=True), Factor(data.dim[3] // 2)])
         if self.rope_dim not in (0, data.dim[3]):
             yield Whole([(data, 3), (node[FREQS], 3)])
+
+    def spanned_axes(self, node: Node) -> Mapping[str, Dims]:
+        return {self.inputs.required[0]: (-1,)}
 
     def refit(self, old: Node, node: Node) -> None:
         set_attributes(node, rope_dim=self.rope_dim and node[FREQS].dim[3])
@@ -67,3 +73,4 @@ class RopeBackward(Rotation):
     inputs = Ports(DY.but(axes=_AXES), FREQS)
     outputs = Ports(DX.but(axes=_AXES))
     traits = (Rank(DY, FREQS, exactly=4),)
+    direction = -1

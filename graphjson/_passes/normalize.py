@@ -26,11 +26,11 @@ from graphjson._ir import (
 from graphjson._ir.dtypes import INDEX_TYPES
 from graphjson._ir.scalars import Float32
 from graphjson._ir.strides import as_column, row_major
-from graphjson._ops.attention import Attention, page_tables, ports
+from graphjson._ops.attention import attention_of, page_tables, ports
 from graphjson._ops.attention.ports import DO, K, Q, V
 from graphjson._ops.common import X, Y
 from graphjson._ops.matmul import FIRST_TOKEN_OFFSET, TOKEN, TOKEN_INDEX, TOP_K_SCORES, WEIGHT, MoeGroupedMatmul
-from graphjson._ops.reduction import GROUP_OFFSET, Reduction
+from graphjson._ops.reduction import GROUP_OFFSET
 
 _WORKAROUND = "workaround_padding_mask_seq_len"
 _SCALES_OF_K_AND_V = dict(zip((K, V), ports.block_scales(K, V), strict=True))
@@ -40,7 +40,7 @@ _TRANSPOSED_SCALES = ports.block_scales(ports.Q_T, ports.K_T)
 def normalize(graph: Graph) -> list[Finding]:
     """Normalizes the graph in place, and reports what it changed."""
     attention = [node for node in graph.nodes if node.op.is_attention]
-    findings = [*_undo_build(graph, attention), *_swap_dropout_back(graph, attention)]
+    findings = [*_undo_build(graph, attention), *_swap_dropout_back(graph, attention)] if attention else []
     if colliding := list(filter(_may_have_lost_port, graph.nodes)):
         findings += _repair_ports(graph, colliding)
     return findings
@@ -81,8 +81,7 @@ def _undo_build(graph: Graph, nodes: list[Node]) -> Iterator[Finding]:
 
 
 def _drop_added_ports(graph: Graph, node: Node) -> Iterator[str]:
-    op = node.op
-    assert isinstance(op, Attention)
+    op = attention_of(node)
     for port, tensor in present(node, ports.ATTN_SCALE, ports.DROPOUT_SCALE, ports.DROPOUT_SCALE_INV):
         value = tensor.scalar and tensor.scalar.value
         if port == ports.ATTN_SCALE:
@@ -139,9 +138,9 @@ def _swap_dropout_back(graph: Graph, nodes: list[Node]) -> Iterator[Finding]:
 def _may_have_lost_port(node: Node) -> bool:
     """cudnn-frontend writes a REDUCTION's group offsets as X, and a mixture's scores as Token."""
     op, inputs = node.op, node.inputs
-    if isinstance(op, MoeGroupedMatmul):
-        return op.mode == "COMBINE" and TOP_K_SCORES not in inputs and inputs.keys() >= {TOKEN, WEIGHT, TOKEN_INDEX}
-    if not isinstance(op, Reduction) or inputs.keys() != {X} or Y not in node.outputs:
+    if inputs.keys() >= {TOKEN, WEIGHT, TOKEN_INDEX}:
+        return op.mode_name() == "COMBINE" and TOP_K_SCORES not in inputs
+    if inputs.keys() != {X} or GROUP_OFFSET not in op.inputs.names or Y not in node.outputs:
         return False
     rows, groups = inputs[X].dim[:1], node[Y].dim[:1]
     if _is_row_list(inputs[X]):

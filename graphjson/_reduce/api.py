@@ -13,7 +13,6 @@ from graphjson._ir.arguments import graph_error, integer, integers, wrong_value
 from graphjson._ir.graph import copy_into, reachable
 from graphjson._ir.relations import Extent, Factor, extent_of
 from graphjson._ops.attention import page_tables
-from graphjson._ops.convolution import Convolution
 from graphjson._reduce.axes import Axes, keys_axis
 from graphjson._reduce.case import Case
 from graphjson._reduce.cutting import select, tightened
@@ -120,7 +119,7 @@ def _conflict(name: str) -> GraphError:
 
 def _named_axes(case: Case, named: Mapping[str, Indices]) -> Iterator[tuple[str, Extent, list[int]]]:
     attention = [node for node in case.graph.nodes if node.op.is_attention]
-    images = [node[node.op.operands[0]] for node in case.graph.nodes if isinstance(node.op, Convolution)][:1]
+    images = [node["X" if "X" in node else "DX"] for node in case.graph.nodes if node.op.is_convolution][:1]
     for name, given in named.items():
         wanted = given if isinstance(given, slice | int | Integral) else list(given)
         found = [each for node in attention for each in _of_attention(node, name, wanted)]

@@ -11,12 +11,11 @@ import numpy as np
 from graphjson._diagnostics import Rule
 from graphjson._ir import Graph, Rewriter, Tensor, Uses, type_of
 from graphjson._ir.strides import span
-from graphjson._ops.attention import Attention
 from graphjson._runtime.binding import inputs_of, require_all
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.ragged import Packing, packing, ragged_tensors, strided, token_stride
 from graphjson._runtime.rounding import Array, Arrays, numpy_type, store
-from graphjson._runtime.sides import sides_of
+from graphjson._runtime.sides import attentions
 from graphjson._runtime.storage import as_held
 from graphjson._values.index_checks import check_values
 from graphjson._verify import check
@@ -113,14 +112,13 @@ class Draft:
 
     def _limit_totals(self) -> None:
         """Lowers attention's declared totals of tokens to what is left."""
-        for node in self.graph.nodes:
-            if isinstance(op := node.op, Attention):
-                for side, name in zip(sides_of(op, node), ("max_total_seq_len_q", "max_total_seq_len_kv"), strict=True):
-                    held = [t for t, tokens in side.holders.items() if t in self.rows and tokens == 1]
-                    is_changed = any(self.rows[t] != self._old_rows[t] for t in held)
-                    if side.total is not None and (is_changed or not held):
-                        left = max((sum(self.rows[t]) for t in held), default=side.batch * side.longest)
-                        node.op = node.op.model_copy(update={name: max(1, min(side.total, left))})
+        for node, *sides in attentions(self.graph):
+            for side, name in zip(sides, ("max_total_seq_len_q", "max_total_seq_len_kv"), strict=True):
+                held = [t for t, tokens in side.holders.items() if t in self.rows and tokens == 1]
+                is_changed = any(self.rows[t] != self._old_rows[t] for t in held)
+                if side.total is not None and (is_changed or not held):
+                    left = max((sum(self.rows[t]) for t in held), default=side.batch * side.longest)
+                    node.op = node.op.model_copy(update={name: max(1, min(side.total, left))})
 
 
 def _unpacked(places: Packing, buffer: Array) -> list[Array]:

@@ -9,7 +9,7 @@ import numpy as np
 from graphjson._ir import Node, Role, Tensor, connected, tensors_of
 from graphjson._ir.node import set_attributes
 from graphjson._ir.ports import INDEX_ROLES
-from graphjson._ops.attention import Attention, length_port
+from graphjson._ops.attention import attention_of, length_port
 from graphjson._ops.attention.ports import KEYS, QUERIES
 from graphjson._ops.matmul import TOKEN
 from graphjson._passes.refit import count_ratios, recount, refit, restride
@@ -77,10 +77,10 @@ def _counts(
     """Returns the new values of the node's ports that count elements along an axis."""
     counts: dict[str, Array] = {}
     given = {port: tensor for port, tensor in connected(node, *INDEX_ROLES) if tensor in case.inputs}
-    if isinstance(node.op, Attention):
+    if node.op.is_attention:
         batch, _, queries, _ = kept[node["Q"]]
         tokens = {QUERIES: queries, KEYS: axes.kept(keys_axis(node), selection)}
-        for (axis, chosen), side in zip(tokens.items(), sides_of(node.op, node), strict=True):
+        for (axis, chosen), side in zip(tokens.items(), sides_of(attention_of(node), node), strict=True):
             if (port := length_port(node, axis)) in given:
                 lengths = np.searchsorted(chosen, np.take(side.lengths(case.inputs) or [], batch))
                 counts[port] = np.cumsum([0, *lengths]) if side.is_cumulative else lengths

@@ -11,10 +11,7 @@ from graphjson._ir import Graph, Node, Role, Tensor, Uses, connected, tensors_of
 from graphjson._ir.node import set_attributes
 from graphjson._ir.op import defaults_of
 from graphjson._ir.strides import packed, row_major, same_layout
-from graphjson._ops.attention import Attention, page_tables
-from graphjson._ops.attention import ports as attention
-from graphjson._ops.norm import ForwardNorm
-from graphjson._ops.rng import OFFSET, SEED
+from graphjson._ops.attention import attention_of, page_tables
 from graphjson._passes.refit import refit
 from graphjson._reduce.axes import name_of
 from graphjson._reduce.case import Case, Draft
@@ -69,19 +66,11 @@ def _of_node(case: Case, node: Node) -> Iterator[tuple[str, Sequence[str], Mappi
 
 def _compound(case: Case, node: Node) -> Iterator[tuple[str, Sequence[str], Mapping[str, object], bool]]:
     """Yields the features that have a name of their own or span several keys, and whether each may be removed."""
-    op = node.op
-    if isinstance(op, ForwardNorm):
-        yield "the statistics", op.outputs.optional, {"forward_phase": "INFERENCE"}, True
-    if not isinstance(op, Attention):
+    yield from ((*option, True) for option in node.op.options())
+    if not node.op.is_attention:
         return
-    yield "the sliding window", (), {"left_bound": None}, True
-    yield "the causal mask" if op.right_bound == 0 else "the right bound", (), {"right_bound": None}, True
-    dropout = SEED, OFFSET, attention.DROPOUT_MASK, attention.DROPOUT_SCALE, attention.DROPOUT_SCALE_INV
-    yield "dropout", (*dropout, attention.RNG_DUMP), {"dropout_probability": None}, True
-    if not op.is_backward:
-        yield "the statistics", [attention.STATS], {"generate_stats": False, "stats_use_log2": False}, True
     # Rows past a length hold anything, so they must not come into use.
-    is_full = all(set(side.lengths(case.inputs) or ()) <= {side.longest} for side in sides_of(op, node))
+    is_full = all(set(side.lengths(case.inputs) or ()) <= {side.longest} for side in sides_of(attention_of(node), node))
     is_plain = not page_tables(node) and not any(tensor.ragged_offset for tensor in tensors_of(node))
     lengths = [port for port, _ in connected(node, Role.LENGTHS)]
     yield "the padding mask", lengths, {"padding_mask": False}, is_full and is_plain

@@ -6,7 +6,6 @@ import numpy as np
 
 from graphjson._diagnostics import GraphError
 from graphjson._ir import Graph
-from graphjson._ops.attention import ForwardAttention, SdpaBackward
 from graphjson._reduce.case import Case
 from graphjson._runtime.rounding import widen
 from graphjson._values.random_inputs.consistency import make_consistent
@@ -17,7 +16,7 @@ _SLACK = 0.1
 
 def has_slopes(graph: Graph) -> bool:
     """Returns whether a node uses ALiBi, under which even a cut of the heads changes the forward pass."""
-    return any(isinstance(n.op, ForwardAttention | SdpaBackward) and n.op.alibi_mask for n in graph.nodes)
+    return any(node.op.is_attention and node.op.depends_on_position() for node in graph.nodes)
 
 
 def recomputed(case: Case) -> Case:

@@ -7,7 +7,7 @@ import numpy as np
 from graphjson._ir import Node, Tensor
 from graphjson._ir.node import set_attributes
 from graphjson._ir.strides import row_major
-from graphjson._ops.attention import Attention, page_tables
+from graphjson._ops.attention import attention_of, page_tables
 from graphjson._reduce.case import Case, Draft
 from graphjson._runtime.ragged import packing
 from graphjson._runtime.rounding import Array
@@ -59,15 +59,13 @@ def repage(draft: Draft, old: Node, kept: Mapping[Tensor, list[Array]], keys: Ar
         else:
             draft.rewriter.set_port(node, port, assigned := draft.assign(new_table, entries))
             assigned.stride = assigned.stride if assigned is new_table else row_major(assigned.dim)
-    assert isinstance(node.op, Attention)
-    if vars(node.op)["max_seq_len_kv"] is not None or node.op.sizes(node).key_length != len(keys):
+    if vars(node.op)["max_seq_len_kv"] is not None or attention_of(node).sizes(node).key_length != len(keys):
         set_attributes(node, max_seq_len_kv=len(keys))
 
 
 def unpaged(case: Case, old: Node) -> Case:
     """Returns the case with the node's keys and values in plain tensors. Raises GraphError if that is not valid."""
-    assert isinstance(old.op, Attention)
-    draft, sizes = Draft(case), old.op.sizes(old)
+    draft, sizes = Draft(case), attention_of(old).sizes(old)
     node = draft.nodes[old]
     for pool_port, port in page_tables(old).items():
         pool, new = old[pool_port], node[pool_port]

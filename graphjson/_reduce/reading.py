@@ -13,17 +13,13 @@ import numpy as np
 from graphjson._diagnostics import GraphError
 from graphjson._interpreter import evaluate, with_derived
 from graphjson._interpreter.tiles import Problem
-from graphjson._ir import Dims, Graph, Node, Role, Tensor, connected
+from graphjson._ir import Dims, Graph, Node, Role, Tensor, connected, element_count
 from graphjson._ir.graph import index_tensors, with_offsets
 from graphjson._ir.ports import INDEX_ROLES
 from graphjson._ir.strides import overlaps, span
-from graphjson._ops.attention import Attention, mx_block, page_tables, ports, token_axis
-from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
-from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose, packed_view
-from graphjson._ops.matmul import K_OVERRIDE, M_OVERRIDE, N_OVERRIDE, BatchedProduct, MoeGroupedMatmul
-from graphjson._ops.norm import ForwardNorm
-from graphjson._ops.reduction import Reduction
-from graphjson._ops.rope import Rotation
+from graphjson._ops.attention import Attention, attention_of, mx_block, page_tables, ports, token_axis
+from graphjson._ops.layout import Concatenate, Transpose, packed_view
+from graphjson._ops.matmul import K_OVERRIDE, M_OVERRIDE, N_OVERRIDE, C
 from graphjson._runtime.groups import groups_of
 from graphjson._runtime.packed import token_ranges
 from graphjson._runtime.ragged import is_placed, packing, strided
@@ -91,28 +87,23 @@ def operands_read(node: Node, wanted: Arrays, known: Arrays) -> list[tuple[Tenso
 
 def _masks(node: Node, results: list[Array], known: Arrays) -> Masks:
     op, first = node.op, results[0]
-    if isinstance(op, Attention):
-        return _of_attention(op, node, known)
+    if op.is_attention:
+        return _of_attention(attention_of(node), node, known)
     if connected(node, Role.GROUP_OFFSETS):
         return _of_groups(node, known)
     if op.is_data_movement:
         return _of_movement(node, first, known)
-    if op.is_elementwise:
-        return dict.fromkeys(node.inputs, first)
-    if isinstance(op, BatchedProduct):
+    if C in node.outputs:
         return _of_product(node, first if len(node.outputs) == 1 else _ALL, known)
-    if isinstance(op, BlockScaleDequantize):
-        return {"X": first, "scale": _blocks(first, node["X"], op.block(node), node["scale"])}
-    if isinstance(op, BlockScaleQuantize):
-        axes = tuple(axis for axis, size in enumerate(op.block(node)) if size > 1)
+    for port, block in op.scale_blocks(node).items():
+        if port in node.inputs:
+            return {"X": first, port: _blocks(first, node["X"], block, node[port])}
+        axes = tuple(axis for axis, size in enumerate(block) if size > 1)
         pairs = (zip(mask.shape, node["X"].dim, strict=True) for mask in results)
         padded = {axis for each in pairs for axis, (own, whole) in enumerate(each) if own not in (1, whole)}
         return {"X": reduce(np.logical_or, (_any(mask, *axes, *padded) for mask in results))}
-    if isinstance(op, ForwardNorm):
-        return {"X": reduce(np.logical_or, (_any(mask, *op.normalized_axes(node)) for mask in results))}
-    if isinstance(op, Rotation):
-        return {op.inputs.required[0]: _any(first, -1)}
-    return {"X": first} if isinstance(op, Reduction) else {}
+    spanned = op.spanned_axes(node).items()
+    return {port: reduce(np.logical_or, (_any(mask, *axes) for mask in results)) for port, axes in spanned}
 
 
 def _any(mask: Array, *axes: int) -> Array:
@@ -181,16 +172,16 @@ def _of_groups(node: Node, known: Arrays) -> Masks:
     groups = groups_of(node)
     rows, routed = groups.covered(known[offsets]), np.zeros((1, groups.rows, 1), bool)
     routed[0, rows] = True
-    if isinstance(node.op, Reduction):
+    if "X" in node:
         return {"X": routed.reshape(1, -1, *[1] * (len(node["X"].dim) - 2))}
     masks = {"Token": routed, "DOutput": routed}
-    if isinstance(op := node.op, MoeGroupedMatmul):
+    if "Weight" in node:
         experts = masks["Weight"] = np.zeros((node["Weight"].dim[0], 1, 1), bool)
         experts[[n % len(experts) for n, own in enumerate(groups.slices(known[offsets])) if own.stop > own.start]] = 1
-        if op.mode == "GATHER":
+        if node.op.mode_name() == "GATHER":
             masks["Token"] = np.zeros((1, node["Token"].dim[1], 1), bool)
             masks["Token"][0, known[node["TokenIndex"]].ravel()[rows]] = True
-        elif op.mode == "COMBINE":
+        elif node.op.mode_name() == "COMBINE":
             masks["TopKScores"] = np.zeros(node["TopKScores"].dim, bool)
             index, ks = (known[node[port]].ravel()[rows] for port in ("TokenIndex", "TokenKs"))
             masks["TopKScores"][0, index, ks] = True
@@ -222,21 +213,19 @@ def _of_movement(node: Node, result: Array, known: Arrays) -> Masks:
             else:
                 mask[own] = _any(whole[rows], -1).swapaxes(0, 1)
         return {"X": mask}
-    if isinstance(op, Slice):
-        mask = np.zeros(node["X"].dim, bool)
-        mask[tuple(slice(taken.start, taken.stop, taken.step) for taken in op.ranges())] = result
-        return {"X": mask}
-    if result.all():
+    if result.all() and whole.size == sum(map(element_count, node.inputs.values())):
         return {}
+    if ranges := op.source_ranges(node, list(map(range, whole.shape))):
+        mask = np.zeros(node["X"].dim, bool)
+        mask[tuple(slice(taken.start, taken.stop, taken.step) for taken in ranges)] = whole.reshape([*map(len, ranges)])
+        return {"X": mask}
     if isinstance(op, Transpose):
         return {"X": result.transpose(np.argsort(op.permutation))}
     if isinstance(op, Concatenate):
         parts, axis = sorted(node.inputs, key=int), op.axis or 0
         ends = np.cumsum([node[part].dim[axis] for part in parts])
         return dict(zip(parts, np.split(whole, ends[:-1], axis), strict=True))
-    assert isinstance(op, Reshape)
-    is_logical = op.reshape_mode == "LOGICAL"
-    return {"X": whole.reshape(node["X"].dim) if is_logical else _seen_through(result, node["Y"], node["X"])}
+    return {"X": _seen_through(result, node["Y"], node["X"]) if op.reads_memory() else whole.reshape(node["X"].dim)}
 
 
 def _seen_through(mask: Array, marked: Tensor, other: Tensor) -> Array:

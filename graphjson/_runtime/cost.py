@@ -4,7 +4,7 @@ import numpy as np
 
 from graphjson._ir import Graph, Node, type_of
 from graphjson._ir.dtypes import byte_size
-from graphjson._ops.attention import Attention
+from graphjson._ops.attention import attention_of
 from graphjson._runtime.capacity import elements
 from graphjson._runtime.rounding import Arrays
 from graphjson._runtime.sides import Side, attentions
@@ -23,8 +23,7 @@ def traffic(graph: Graph, arrays: Arrays) -> int:
 
 
 def _visible_operations(node: Node, queries: Side, keys: Side, arrays: Arrays) -> int:
-    op, visible = node.op, 0
-    assert isinstance(op, Attention)
+    op, visible = attention_of(node), 0
     for rows, columns in zip(*(side.lengths(arrays) or side.decode(None) for side in (queries, keys)), strict=True):
         diagonal = np.arange(rows, dtype=np.float64) + (columns - rows) * (op.diagonal_alignment == "BOTTOM_RIGHT")
         end = diagonal + (np.inf if op.right_bound is None else op.right_bound + 1)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from graphjson._ir import Node, connected
-from graphjson._ops.matmul import TOKEN, TOKEN_INDEX, TOKEN_KS, MoeGroupedMatmul
+from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._runtime.rounding import Array
 
 
@@ -27,18 +27,12 @@ class Groups:
 
 
 def groups_of(node: Node) -> Groups:
-    if isinstance(node.op, MoeGroupedMatmul):
-        return Groups(node.op.group_count(node), node["TokenIndex" if node.op.mode == "GATHER" else TOKEN].dim[1])
-    (result,) = node.outputs.values()
-    return Groups(result.dim[0], node[TOKEN if TOKEN in node else "X"].dim[1])
+    return Groups(*node.op.groups(node))
 
 
 def index_limits(op: MoeGroupedMatmul, node: Node) -> dict[str, int]:
     """Returns the index ports that the node's mode reads, and the number that each stays below."""
-    if op.mode == "GATHER":
-        return {TOKEN_INDEX: node["Token"].dim[1]}
-    tokens = -(-node["Output"].dim[1] // (op.top_k if op.mode == "SCATTER" else 1))
-    return {} if op.mode == "NONE" else {TOKEN_INDEX: tokens, TOKEN_KS: op.top_k}
+    return op.index_limits(node)
 
 
 def destinations(op: MoeGroupedMatmul, rows: slice, index: Array, ks: Array) -> Array:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from graphjson._ir import Graph, Node, Tensor, present
 from graphjson._ir.ports import Axis
-from graphjson._ops.attention import Attention, length_port, page_tables, token_axis
+from graphjson._ops.attention import Attention, attention_of, length_port, page_tables, token_axis
 from graphjson._ops.attention.ports import CUMULATIVE_LENGTHS, KEYS, QUERIES
 from graphjson._runtime.rounding import Array, Arrays
 
@@ -55,8 +55,8 @@ def sides_of(op: Attention, node: Node) -> tuple[Side, Side]:
 def attentions(graph: Graph) -> Iterator[tuple[Node, Side, Side]]:
     """Yields each attention node, with its query side and its key side."""
     for node in graph.nodes:
-        if isinstance(node.op, Attention):
-            yield node, *sides_of(node.op, node)
+        if node.op.is_attention:
+            yield node, *sides_of(attention_of(node), node)
 
 
 def rows_in_use(graph: Graph, arrays: Arrays) -> dict[Tensor, list[int]]:

@@ -7,8 +7,7 @@ import numpy as np
 from graphjson._ir import Dims, Graph, Tensor, type_of
 from graphjson._ir.dtypes import BITS, byte_size
 from graphjson._ir.strides import overlaps, row_major, same_layout, span
-from graphjson._ops.attention import Attention, mx_block
-from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize, block_counts
+from graphjson._ops.block_scale import block_counts
 from graphjson._runtime.capacity import require_span
 from graphjson._runtime.ragged import packing, strided
 from graphjson._runtime.rounding import Array, Arrays, compact, numpy_type, unsupported_type
@@ -113,13 +112,10 @@ def as_held(tensor: Tensor, array: Array) -> Array:
 
 def _block(graph: Graph, scale: Tensor) -> Dims:
     """Returns the block that one entry of a scale covers. A tiled tensor's strides do not say; its node does."""
-    for node in graph.nodes:
-        if isinstance(node.op, BlockScaleQuantize | BlockScaleDequantize) and node["scale"] is scale:
-            return node.op.block(node)
-        for port, tensor in node.inputs.items():
-            if tensor is scale and isinstance(node.op, Attention):
-                return mx_block(node, port)
-    return (1, 1)
+    blocks = (
+        block for node in graph.nodes for port, block in node.op.scale_blocks(node).items() if node[port] is scale
+    )
+    return next(blocks, (1, 1))
 
 
 def _is_transposed(graph: Graph, scale: Tensor) -> bool:

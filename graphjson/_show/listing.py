@@ -6,7 +6,7 @@ from graphjson._analysis import meaning
 from graphjson._diagnostics import listing, printable, quote
 from graphjson._ir import Graph, Node, Tensor, label
 from graphjson._ir.graph import reachable
-from graphjson._ops.attention import Attention
+from graphjson._ops.attention import attention_of
 from graphjson._show.facts import Facts, attributes, band_mask, extras, size_in_bytes
 
 _HEADINGS = ("uid", "name", "role", "type", "dim", "stride", "layout", "bytes", "")
@@ -45,7 +45,7 @@ def _nodes(graph: Graph, flops: dict[Node, int | None]) -> Iterator[str]:
         yield f"node {index}: {meaning.kind(node)}{name}" + (f", {count:,} FLOPs" if count else "")
         if stated := attributes(node, graph):
             yield f"    {', '.join(stated)}"
-        if isinstance(node.op, Attention) and node in flops and (mask := band_mask(node.op, node)):
+        if node.op.is_attention and node in flops and (mask := band_mask(attention_of(node), node)):
             yield f"    mask: {mask}"
         ports = [(port, "→" if side == "outputs" else "←", label(t)) for side, port, t in meaning.in_port_order(node)]
         yield from (f"    {line}" for line in table(ports))

@@ -30,7 +30,7 @@ from graphjson._ir import (
 from graphjson._ir.attributes import HexFloat, Int, attribute
 from graphjson._ir.dtypes import FP8
 from graphjson._ir.node import exclude, require
-from graphjson._ir.op import Trait, Traits
+from graphjson._ir.op import Option, Trait, Traits
 from graphjson._ir.ports import Axes, Axis, typed
 from graphjson._ir.relations import Blocks, Extent, Factor, Pages, Product, Relation
 from graphjson._ir.strides import as_column, broadcasts_to
@@ -97,6 +97,26 @@ class Attention(Op):
 
     def draws_random_numbers(self) -> bool:
         return bool(self.dropout_probability)
+
+    def has_alibi(self) -> bool:
+        return bool(vars(self).get("alibi_mask"))
+
+    def has_log2_stats(self) -> bool:
+        return bool(vars(self).get("stats_use_log2"))
+
+    def depends_on_position(self) -> bool:
+        """The bounds are left aside: they only mask scores."""
+        return self.has_alibi()
+
+    def options(self) -> list[Option]:
+        dropout = SEED, OFFSET, ports.DROPOUT_MASK, ports.DROPOUT_SCALE, ports.DROPOUT_SCALE_INV, ports.RNG_DUMP
+        statistics = Option("the statistics", [STATS], {"generate_stats": False, "stats_use_log2": False})
+        return [
+            Option("the sliding window", (), {"left_bound": None}),
+            Option("the causal mask" if self.right_bound == 0 else "the right bound", (), {"right_bound": None}),
+            Option("dropout", dropout, {"dropout_probability": None}),
+            *([] if self.is_backward else [statistics]),
+        ]
 
     def axes(self, node: Node) -> Mapping[str, Axes]:
         pools = {pool.name: (None, pool.axes[1], None, pool.axes[3]) for pool in page_tables(node)}
@@ -180,6 +200,12 @@ class Attention(Op):
             for port in self.outputs
             if port in node.outputs
         }
+
+
+def attention_of(node: Node) -> Attention:
+    """Returns the op of a node that is known to be attention, with its type."""
+    assert isinstance(node.op, Attention)
+    return node.op
 
 
 def _dim_of(node: Node, port: Port, sizes: Sizes) -> Dims:

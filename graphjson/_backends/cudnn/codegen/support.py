@@ -4,7 +4,6 @@ from graphjson._ir import DataType, Node, Op, Tensor, element_count, operand
 from graphjson._ir.coverage import first_unhandled, handled
 from graphjson._ir.dtypes import INTEGERS
 from graphjson._ir.graph import with_offsets
-from graphjson._ir.op import Computing
 from graphjson._ir.strides import overlaps, span
 from graphjson._ops.layout import Concatenate, Reshape, Slice, Transpose
 from graphjson._ops.pointwise import Pointwise
@@ -42,9 +41,9 @@ GENERATED: dict[type[Op], frozenset[str]] = {
 
 def why_no_kernel(node: Node) -> str | None:
     """Says why no kernel can be generated for the node, or returns None if one can."""
-    if type(node.op) not in GENERATED:
+    if (implemented := GENERATED.get(type(node.op))) is None:
         return f"no kernel is generated for {node.tag}"
-    if name := first_unhandled(node, GENERATED[type(node.op)]):
+    if name := first_unhandled(node, implemented):
         return f"generated kernels do not implement {name}"
     for port, tensor in (*node.inputs.items(), *node.outputs.items()):
         if tensor.data_type not in ELEMENT_TYPES:
@@ -53,25 +52,20 @@ def why_no_kernel(node: Node) -> str | None:
             return f"{operand(node, port)} is reordered as {tensor.reordering_type}, which no kernel can read"
         if tensor.ragged_offset and len(with_offsets([tensor.ragged_offset])) > _DEEPEST_OFFSETS:
             return f"the offsets of {operand(node, port)} are nested more than {_DEEPEST_OFFSETS} deep"
-    if isinstance(node.op, Pointwise | Reduction) and compute_type(node.op) not in ELEMENT_TYPES:
-        return f"generated kernels do not compute in {node.op.compute_data_type}"
-    return _undefined_view(node) if reads_memory(node) else None
+    if node.op.converts_operands and compute_type(node.op) not in ELEMENT_TYPES:
+        return f"generated kernels do not compute in {node.op.own_compute_type()}"
+    return _undefined_view(node) if node.op.reads_memory() else None
 
 
-def compute_type(op: Computing) -> DataType:
+def compute_type(op: Op) -> DataType:
     """Returns the type that the operands and the result are rounded to. Booleans and FP8 are computed in FLOAT."""
-    declared = op.compute_data_type or "FLOAT"
+    declared = op.own_compute_type() or "FLOAT"
     return declared if declared in INTEGERS or declared in ("HALF", "BFLOAT16", "DOUBLE") else "FLOAT"
 
 
 def exact_type(data_type: DataType) -> DataType:
     """Returns a compute type that holds every value of `data_type`."""
     return "INT64" if data_type in INTEGERS else "DOUBLE" if data_type == "DOUBLE" else "FLOAT"
-
-
-def reads_memory(node: Node) -> bool:
-    """Returns whether the node's result depends on its input's strides."""
-    return isinstance(node.op, Reshape) and node.op.reshape_mode != "LOGICAL"
 
 
 def _undefined_view(node: Node) -> str | None:

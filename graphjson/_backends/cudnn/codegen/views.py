@@ -4,13 +4,13 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from math import gcd
 
-from graphjson._backends.cudnn.codegen.support import exact_type, reads_memory, why_no_kernel
+from graphjson._backends.cudnn.codegen.support import exact_type, why_no_kernel
 from graphjson._ir import DataType, Dims, Node, Rewriter, Tensor, tensors_of, type_of
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.graph import with_offsets
 from graphjson._ir.strides import axis_order, overlaps, packed, row_major, same_layout, span
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
-from graphjson._ops.layout import Reshape, Slice, packed_view
+from graphjson._ops.layout import Reshape, packed_view
 from graphjson._ops.pointwise import Pointwise
 
 
@@ -41,7 +41,7 @@ def copy_node(source: Tensor, target: Tensor) -> Node:
 def place_views(rewriter: Rewriter) -> dict[Tensor, View]:
     """Adds the copies, and returns the tensors that are views. Virtual tensors may be given other strides."""
     nodes, views = list(rewriter.graph.nodes), dict[Tensor, View]()
-    pinned = {node["X"] for node in nodes if reads_memory(node)}  # their strides are part of the graph's meaning
+    pinned = {node["X"] for node in nodes if node.op.reads_memory()}  # their strides are part of the graph's meaning
     for_cudnn = with_offsets(tensor for node in nodes if why_no_kernel(node) for tensor in tensors_of(node))
     for node in nodes:
         results = list(node.outputs.values())
@@ -143,9 +143,9 @@ def _window(node: Node) -> tuple[int, Dims | None]:
     """Returns the offset and the strides with which Y lies in X's memory, or no strides if it does not."""
     op, source, result = node.op, node["X"], node["Y"]
     if isinstance(op, Reshape):
-        return 0, result.stride if reads_memory(node) else _regrouped(source, result.dim)
-    starts = zip(op.slices, source.stride, strict=True) if isinstance(op, Slice) else ()
-    return sum(start * step for (start, _), step in starts), op.infer(node)["Y"].stride(result.dim)
+        return 0, result.stride if node.op.reads_memory() else _regrouped(source, result.dim)
+    taken = zip(op.source_ranges(node, list(map(range, result.dim))) or (), source.stride, strict=False)
+    return sum(part.start * step for part, step in taken), op.infer(node)["Y"].stride(result.dim)
 
 
 def _regrouped(source: Tensor, dim: Dims) -> Dims | None:

@@ -24,14 +24,12 @@ from graphjson._ir import (
 )
 from graphjson._ir.dtypes import BITS, BOOLEANS, INDEX_TYPES
 from graphjson._ir.graph import with_offsets
-from graphjson._ir.op import Computing
 from graphjson._ir.strides import axis_order, channels_last, packed, row_major, same_layout, span
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
-from graphjson._ops.attention import LARGEST_BATCH, Attention
+from graphjson._ops.attention import LARGEST_BATCH, Attention, attention_of
 from graphjson._ops.attention.ports import BIAS, STATS
 from graphjson._ops.common import X
-from graphjson._ops.convolution import Convolution
-from graphjson._ops.matmul import OVERRIDES
+from graphjson._ops.matmul import FIRST_TOKEN_OFFSET, OVERRIDES
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._ops.rope import Rotation
 from graphjson._verify.known_bugs import Stack
@@ -115,7 +113,7 @@ def _unchecked(graph: Graph, uses: Uses, roots: list[Node]) -> Iterator[str]:
             yield "a node that reads a reduction"
         if not downstream.isdisjoint(_parents(node, uses)):
             downstream.add(node)
-        elif any(map(_is_matmul, roots)) and not _is_one_to_one(node):
+        elif any(map(is_matmul, roots)) and not _is_one_to_one(node):
             yield "a broadcast or a reduction that does not follow the matmul"
         yield from _unchecked_operands(node, fused=bool(roots))
         if isinstance(node.op, ops.Pointwise):
@@ -126,7 +124,7 @@ def _unchecked(graph: Graph, uses: Uses, roots: list[Node]) -> Iterator[str]:
         yield "operands whose axes nest differently"
 
 
-def _is_matmul(node: Node) -> bool:
+def is_matmul(node: Node) -> bool:
     return isinstance(node.op, ops.Matmul)
 
 
@@ -140,12 +138,12 @@ def _is_one_to_one(node: Node) -> bool:
 
 
 def _stands_alone(root: Node) -> bool:
-    return isinstance(root.op, Attention | ops.MoeGroupedMatmul | ops.MoeGroupedMatmulBackward) or has(root, *OVERRIDES)
+    return root.op.is_attention or has(root, FIRST_TOKEN_OFFSET, *OVERRIDES)
 
 
 def _share_an_operand(nodes: list[Node]) -> bool:
     """Returns whether the nodes are products of one A, as in a gated unit."""
-    return all(map(_is_matmul, nodes)) and len({(node["A"], node["C"].dim) for node in nodes}) == 1
+    return all(map(is_matmul, nodes)) and len({(node["A"], node["C"].dim) for node in nodes}) == 1
 
 
 def _is_connected(graph: Graph, uses: Uses) -> bool:
@@ -205,9 +203,9 @@ def _unchecked_root(node: Node) -> Iterator[str]:
         yield "a fused result on several ports of one node"
     if any(tensor.alignment < DEFAULT_ALIGNMENT for tensor in operands):
         yield "an operand that is not aligned to 16 bytes"
-    if isinstance(node.op, Attention):
-        yield from _unchecked_attention(node.op, node)
-    elif _is_matmul(node):
+    if node.op.is_attention:
+        yield from _unchecked_attention(attention_of(node), node)
+    elif is_matmul(node):
         if len(node["C"].dim) != 3:
             yield f"a matmul of rank {len(node['C'].dim)}"
         if not all(is_plain_matrix(tensor) for tensor in operands):
@@ -241,8 +239,8 @@ def suits_attention(port: Port, tensor: Tensor) -> bool:
 
 
 def _unchecked_operands(node: Node, fused: bool) -> Iterator[str]:
-    if isinstance(node.op, Computing) and node.op.compute_data_type not in (None, "FLOAT", "BOOLEAN"):
-        yield f"computing in {node.op.compute_data_type}"
+    if node.op.own_compute_type() not in (None, "FLOAT", "BOOLEAN"):
+        yield f"computing in {node.op.own_compute_type()}"
     for tensor in tensors_of(node):
         data_type = type_of(tensor)
         is_mask = data_type in BOOLEANS and tensor.is_virtual
@@ -258,9 +256,9 @@ def _unchecked_operands(node: Node, fused: bool) -> Iterator[str]:
 def _fused_spans(full: Tensor, roots: list[Node]) -> set[tuple[int, ...]]:
     """Returns what an operand may span beside a matmul or a convolution: columns, channels or, with no batch, rows."""
     last = len(full.dim) - 1
-    if all(map(_is_matmul, roots)):
+    if all(map(is_matmul, roots)):
         return {(last,), (last - 1,)} if max(full.dim[:-2], default=1) == 1 else {(last,)}
-    return {(1,)} if any(isinstance(node.op, Convolution) for node in roots) else set()
+    return {(1,)} if any(node.op.is_convolution for node in roots) else set()
 
 
 def _is_checked_alone(full: Tensor, smaller: Tensor) -> bool:
@@ -297,7 +295,7 @@ def _unchecked_pointwise(op: ops.Pointwise, node: Node, roots: list[Node]) -> It
 def _unchecked_reduction(op: ops.Reduction, node: Node, roots: list[Node], alone: bool) -> Iterator[str]:
     source, result = node["X"], node["Y"]
     if roots:
-        after_product = all(_is_matmul(root) and root["C"].dim == source.dim for root in roots)
+        after_product = all(is_matmul(root) and root["C"].dim == source.dim for root in roots)
         is_unbatched = max(source.dim[:-2], default=1) == 1
         is_checked = after_product and is_unbatched and len(_spans(result)) < len(_spans(source))
     else:

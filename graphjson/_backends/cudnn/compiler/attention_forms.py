@@ -11,7 +11,7 @@ from graphjson._ir import Node, Role, Tensor, connected, has, present, type_of
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.scalars import Embedded
 from graphjson._ir.strides import row_major
-from graphjson._ops.attention import ForwardAttention, Sdpa, token_axis
+from graphjson._ops.attention import attention_of, token_axis
 from graphjson._ops.attention.ports import CUMULATIVE_LENGTHS, MAX, QUERIES, RNG_DUMP, SINK, STATS, SUM_EXP, O, Q
 from graphjson._verify.facts import AttentionFacts
 
@@ -43,11 +43,7 @@ def _rewrites(facts: AttentionFacts) -> Iterator[tuple[Edit, ...]]:
         return
     yield (_drop_idle_bound,)
     node = facts.node
-    if (
-        isinstance(node.op, Sdpa)
-        and SINK in node
-        and not (has(node, STATS, MAX, SUM_EXP) or facts.ragged.keys() & {Q, O})
-    ):
+    if not facts.op.is_fp8 and SINK in node and not (has(node, STATS, MAX, SUM_EXP) or facts.ragged.keys() & {Q, O}):
         yield _drop_idle_bound, _fold_sink
     # A second query would draw random numbers, need block scales, or count towards an amax through its own mask.
     has_amax = any(port in node.outputs and not t.is_virtual for port, t in connected(node, Role.SCALE))
@@ -62,9 +58,8 @@ def _pack_stats(form: Form) -> None:
 
 def _drop_idle_bound(form: Form) -> None:
     """Leaves out a right bound that hides nothing, since one query at the bottom right is level with the last key."""
-    op = form.node.op
-    assert isinstance(op, ForwardAttention)
-    if op.diagonal_alignment == "BOTTOM_RIGHT" and (op.right_bound or 0) >= 0 and not op.alibi_mask:
+    op = attention_of(form.node)
+    if op.diagonal_alignment == "BOTTOM_RIGHT" and (op.right_bound or 0) >= 0 and not op.depends_on_position():
         alignment = {"diagonal_alignment": "TOP_LEFT"} if op.left_bound is None else {}
         form.node.op = op.model_copy(update={"right_bound": None, **alignment})
 
@@ -90,8 +85,7 @@ def _fold_sink(form: Form) -> None:
 
 def _add_a_query(form: Form) -> None:
     """Declares two queries, which keeps the node from cuDNN's kernels for decoding. Only one's results are used."""
-    node, op = form.node, form.node.op
-    assert isinstance(op, ForwardAttention)
+    node, op = form.node, attention_of(form.node)
     # With lengths, the diagonal follows those, and the second query is padding.
     used = int(op.diagonal_alignment == "BOTTOM_RIGHT" and not op.padding_mask)
     for port, tensor in connected(node):

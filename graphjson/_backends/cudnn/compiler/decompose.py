@@ -7,7 +7,6 @@ from graphjson._backends.cudnn.compiler.decompositions import DECOMPOSITIONS, wh
 from graphjson._backends.cudnn.compiler.emitter import Emitter, real_scalar
 from graphjson._ir import DataType, Dims, Graph, Node, Rewriter, Tensor, present, type_of
 from graphjson._ir.dtypes import INTEGERS
-from graphjson._ir.op import Computing
 from graphjson._ir.scalars import Embedded
 from graphjson._ops.convolution import INDEX
 from graphjson._ops.layout import Reshape
@@ -31,14 +30,14 @@ def decompose(rewriter: Rewriter) -> list[str]:
     axis_changes = []
     for node in list(rewriter.graph.nodes):
         op = node.op
-        compute = compute_type(op) if isinstance(op, Computing) else "FLOAT"
+        compute = "FLOAT" if op.is_attention else compute_type(op)
         emit = Emitter(rewriter, node, "DOUBLE" if compute == "DOUBLE" else "FLOAT")
         # The encoding of a max pool's Index is not specified, so the pool can be generated only without it.
         if (index := node.outputs.get(INDEX)) and index.is_virtual and not rewriter.uses.is_used(index):
             rewriter.set_port(node, INDEX, None)
         _normalize_operands(emit, node, compute)
-        if type(op) in DECOMPOSITIONS and not why_not_decomposed(node):
-            DECOMPOSITIONS[type(op)](emit, op, node)
+        if (decomposition := DECOMPOSITIONS.get(type(op))) and not why_not_decomposed(node):
+            decomposition(emit, op, node)
             rewriter.erase(node)
         elif isinstance(op, BackwardNorm) and SCALE in node and op.scale_dim(node) != node[SCALE].dim:
             _reshape_scale(emit, node, op.scale_dim(node))

@@ -85,7 +85,7 @@ def _rope(emit: Emitter, op: Rotation, node: Node) -> None:
     angles = emit.add(Transpose(permutation=(1, 2, 0, 3)), {"X": angles}, emit.temporary(angles.data_type))
     cos, sin = apply("COS", angles), apply("SIN", angles)
     low, high = (emit.take(source, {3: range(first, first + half)}) for first in (start, start + half))
-    modes: tuple[PointwiseMode, ...] = ("SUB", "ADD") if isinstance(op, Rope) else ("ADD", "SUB")
+    modes: tuple[PointwiseMode, ...] = ("SUB", "ADD") if op.direction > 0 else ("ADD", "SUB")
     pieces = [emit.take(source, {3: range(start)})] if start else []
     for mode, own, other in zip(modes, (low, high), (high, low), strict=True):
         pieces.append(apply(mode, apply("MUL", own, cos), apply("MUL", other, sin)))

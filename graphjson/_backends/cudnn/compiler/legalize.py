@@ -8,18 +8,17 @@ from math import prod
 
 from graphjson import ops
 from graphjson._backends.cudnn.codegen import View, why_no_kernel
-from graphjson._backends.cudnn.compiler.allowlist import is_plain_matrix, suits_attention
+from graphjson._backends.cudnn.compiler.allowlist import is_matmul, is_plain_matrix, suits_attention
 from graphjson._backends.cudnn.compiler.attention_forms import attention_attempts
 from graphjson._backends.cudnn.compiler.form import Edit, Form
 from graphjson._backends.cudnn.compiler.subgraphs import is_foldable
 from graphjson._ir import Dims, Node, Port, Role, Tensor, connected, element_count, type_of
 from graphjson._ir.dtypes import BITS
-from graphjson._ir.op import Computing
 from graphjson._ir.strides import channels_last, packed, row_major
-from graphjson._ops.attention import Attention
+from graphjson._ops.attention import attention_of
 from graphjson._ops.attention.ports import BIAS
 from graphjson._ops.block_scale import BlockScaling
-from graphjson._ops.norm import EPSILON, Normalization
+from graphjson._ops.norm import EPSILON
 from graphjson._ops.rng import SEED
 
 #: The types whose every value FLOAT holds.
@@ -51,23 +50,23 @@ def _simplify(form: Form) -> None:
     node = form.node
     if node.op.is_backward and EPSILON in node:
         form.set_port(node, EPSILON, None)
-    if isinstance(node.op, Attention) and not node.op.draws_random_numbers() and SEED not in node:
+    if node.op.is_attention and not node.op.draws_random_numbers() and SEED not in node:
         node.op = node.op.model_copy(update={"dropout_probability": None})
-    if getattr(node.op, "compute_data_type", None) in ("HALF", "BFLOAT16"):  # forward attention has one too
+    if node.op.own_compute_type() in ("HALF", "BFLOAT16"):
         node.op = node.op.model_copy(update={"compute_data_type": "FLOAT"})
 
 
 def _widen(form: Form) -> None:
     """Converts the operands to FLOAT, which changes no value. An integer product is instead cast once complete."""
     node, op = form.node, form.node.op
-    if isinstance(op, Computing) and op.compute_data_type == "INT32":
+    if not op.is_attention and op.own_compute_type() == "INT32":
         for port in list(node.outputs):
             form.convert(port, "INT32")
         return
     operands = connected(node) if op.is_normalization else connected(node, Role.DATA, Role.WEIGHT)
-    if isinstance(op, ops.Matmul | ops.MoeGroupedMatmul | ops.MoeGroupedMatmulBackward):
+    if op.is_contraction and not (op.is_attention or op.is_convolution):
         operands = [(port, tensor) for port, tensor in operands if port in node.inputs]  # cuDNN casts their results
-    if _fit_in_float(operands) and not (isinstance(op, Attention) and op.is_fp8):
+    if _fit_in_float(operands) and not (op.is_attention and attention_of(node).is_fp8):
         for port, _ in operands:
             form.convert(port, "FLOAT")
 
@@ -81,7 +80,7 @@ def _repack(form: Form) -> None:
     for port, tensor in connected(node):
         if tensor.reordering_type != "NONE" or element_count(tensor) == 1:
             continue
-        if isinstance(node.op, ops.Matmul):
+        if is_matmul(node):
             tensor = _with_whole_batch(form, port)
             # Only 8-bit operands need one particular axis innermost.
             suits = BITS[type_of(tensor)] > 8 and is_foldable(tensor) and is_plain_matrix(tensor)
@@ -108,9 +107,7 @@ def _usual_stride(node: Node, port: Port) -> Dims:
         return row_major((*dim[:3], -(-dim[3] // 8) * 8))
     if port.role is Role.WEIGHT:
         return packed(dim, (*axes[:-2], axes[-1], axes[-2]))
-    if isinstance(op, Normalization):
-        return packed(dim, sorted(axes, key=op.normalized_axes(node).__contains__))
-    return row_major(dim)
+    return packed(dim, sorted(axes, key=op.normalized_axes(node).__contains__))
 
 
 def _as_padded_images(form: Form) -> None:
@@ -125,7 +122,6 @@ def _as_padded_images(form: Form) -> None:
 
 def _as_rows(form: Form) -> None:
     """Turns a layer or RMS norm into one of the rows of a matrix, wherever its axes lie."""
-    assert isinstance(form.node.op, Normalization)
     normalized = form.node.op.normalized_axes(form.node)
 
     def rows(dim: Dims) -> tuple[Dims, Dims]:

@@ -22,7 +22,7 @@ from graphjson._backends.cudnn.frontend.engines import Built, require_health
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph, Node, Rewriter, Role, Tensor, Uses, connected, report
-from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
+from graphjson._ops.block_scale import BlockScaleQuantize
 from graphjson._runtime.errors import RunError
 from graphjson._verify.known_bugs import matches
 
@@ -201,4 +201,4 @@ def _mixes_types(node: Node) -> bool:
 
 
 def _dequantizes(node: Node) -> bool:
-    return isinstance(node.op, BlockScaleDequantize)
+    return node.op.has_virtual_result

@@ -14,7 +14,6 @@ from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph, Node, Uses, operand, present, report, title
-from graphjson._ops.attention import ForwardAttention
 from graphjson._ops.attention.ports import DO, K, Q, V
 from graphjson._runtime.errors import RunError
 from graphjson._serde.writer import serialize
@@ -103,8 +102,7 @@ def crashes_as_written(graph: Graph, stack: Stack) -> Iterator[Finding]:
     yield from known_crashes(graph, stack)
     # Composite attention transposes K in place, and backward V too, which reaches every port that holds the tensor.
     for node in graph.nodes:
-        is_unified = isinstance(node.op, ForwardAttention) and node.op.implementation == "UNIFIED"
-        if node.op.is_attention and not is_unified:
+        if node.op.is_attention and node.op.asked_implementation() != "UNIFIED":
             for (first, tensor), (second, other) in combinations(present(node, K, V, Q, DO), 2):
                 if tensor is other and (first is K or (first is V and node.op.is_backward)):
                     message = f"{operand(node, first)} is also its {second}, which cuDNN crashes on or refuses"

@@ -14,7 +14,6 @@ from graphjson._backends.cudnn.frontend.reasons import Refusal as Refusal
 from graphjson._backends.cudnn.frontend.reasons import condense
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._ir import Graph, Node, Tensor
-from graphjson._ops.attention import ForwardAttention
 from graphjson._ops.matmul import Matmul
 
 #: cuDNN's limit for one plan.
@@ -61,7 +60,7 @@ def ask(graph: Graph, target: Target) -> Any:
         return _ask(graph, target, any_implementation=False)
     except Refusal:
         # Attention's `implementation` is what suited the writer's cuDNN, which may not be this one.
-        if not any(isinstance(node.op, ForwardAttention) for node in graph.nodes):
+        if not any(node.op.is_attention and not node.op.is_backward for node in graph.nodes):
             raise
     return _ask(graph, target, any_implementation=True)
 

@@ -23,7 +23,7 @@ from graphjson._ir import Graph, Node, Role, Tensor, has, tensors_of
 from graphjson._ir.coverage import first_unhandled
 from graphjson._ir.scalars import Constant
 from graphjson._ops.common import X
-from graphjson._ops.matmul import OVERRIDES, TOKEN, TOP_K_SCORES, Matmul
+from graphjson._ops.matmul import OVERRIDES, TOKEN, TOP_K_SCORES
 from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._serde.writer import serialize
@@ -115,7 +115,7 @@ def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any
     for index, node in enumerate(graph.nodes):
         if found := obstacle(node):
             raise Inexpressible(index, *found)
-        if isinstance(node.op, Matmul) and node.op.padding_value is None and has(node, *OVERRIDES):
+        if vars(node.op).get("padding_value", 0) is None and has(node, *OVERRIDES):
             raise Inexpressible(index, "padding_value", "padding_value is null, which may have been inf, -inf or NaN")
         for tensor in tensors_of(node):
             if not hasattr(frontend().data_type, str(tensor.data_type)):

@@ -12,7 +12,6 @@ from graphjson._backends.cudnn.frontend.installation import installation
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._backends.cudnn.storage.cache import Cache, own_source
 from graphjson._backends.cudnn.storage.plan_file import PlanFile, encode, stamp
-from graphjson._ops.attention import ForwardAttention
 from graphjson._runtime.errors import RunError
 from graphjson._version import __version__
 
@@ -62,6 +61,6 @@ def from_plan_file(file: PlanFile, identity: Identity, target: Target, cache: Ca
 
 def _key(identity: Identity, target: Target, may_split: bool) -> str:
     # The fingerprint leaves out what does not change the meaning, but this changes the kernel.
-    implementations = [node.op.implementation for node in identity.nodes if isinstance(node.op, ForwardAttention)]
+    implementations = [asked for node in identity.nodes if (asked := node.op.asked_implementation())]
     compiled_with = __version__, own_source(), installation(), target.provenance
     return repr((compiled_with, stamp(identity, target), may_split, implementations))

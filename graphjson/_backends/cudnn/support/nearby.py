@@ -27,7 +27,6 @@ from graphjson._ir import (
 from graphjson._ir.dtypes import BITS, INDEX_TYPES
 from graphjson._ir.strides import axis_order, channels_last, packed, row_major, same_layout
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
-from graphjson._ops.attention import BackwardAttention
 from graphjson._verify import resolve
 
 #: A support query takes milliseconds, and a build a second or more.
@@ -138,9 +137,9 @@ def _options(graph: Graph, culprit: Node) -> Iterator[_Change]:
 
         return _Change(f"{key} {text} in {listing(abridged(list(map(title, nodes)), 3))}", apply)
 
-    if isinstance(culprit.op, BackwardAttention) and culprit.op.is_deterministic_algorithm:
+    if getattr(culprit.op, "is_deterministic_algorithm", False):
         yield setting([culprit], "is_deterministic_algorithm", False, "false")
-    if narrow := [node for node in graph.nodes if getattr(node.op, "compute_data_type", None) in _USUAL_TYPES[:2]]:
+    if narrow := [node for node in graph.nodes if node.op.own_compute_type() in _USUAL_TYPES[:2]]:
         yield setting(narrow, "compute_data_type", "FLOAT", "FLOAT")
     if unaligned := [tensor for tensor in graph.tensors if tensor.alignment < DEFAULT_ALIGNMENT]:
         yield _setting(unaligned, "aligned to 16 bytes", alignment=lambda _: DEFAULT_ALIGNMENT)
