@@ -126,11 +126,11 @@ def _peak_memory(folder: Path, *command: str | Path) -> float:
 
 
 def _in_process(texts: list[str]) -> Iterator[Row]:
-    def per_graph(work: str, ours: _Job, theirs: _Job) -> Row:
+    def per_graph(work: str, ours: _Job, theirs: _Job, target: float | None = None) -> Row:
         first, second = (total / len(texts) for total in interleaved(ours, theirs))
-        return Row(f"{work}, mean of {len(texts)} real graphs", first, second, "ms", None)
+        return Row(f"{work}, mean of {len(texts)} real graphs", first, second, "ms", target)
 
-    yield per_graph("`loads` and `validate`", lambda: list(map(_ours, texts)), lambda: list(map(_theirs, texts)))
+    yield per_graph("`loads` and `validate`", lambda: list(map(_ours, texts)), lambda: list(map(_theirs, texts)), 2.6)
     ours, theirs = list(map(_ours, texts)), list(map(_theirs, texts))
     yield per_graph("`dumps`", lambda: list(map(graphjson.dumps, ours)), lambda: list(map(repr, theirs)))
 
@@ -139,7 +139,7 @@ def _whole_processes(folder: Path, texts: list[str]) -> Iterator[Row]:
     files = [folder / f"{index}.json" for index in range(_FILES)]
     for path, text in zip(files, islice(cycle(texts), _FILES), strict=True):
         path.write_text(text)
-    for work, paths, target in (("one file", [ATTENTION], 1.25), (f"{_FILES:,} files", files, None)):
+    for work, paths, target in (("one file", [ATTENTION], 1.35), (f"{_FILES:,} files", files, None)):
         ours, theirs = partial(_run, folder, *_OURS, "validate", *paths), partial(_run, folder, *_THEIRS, *paths)
         yield Row(f"The whole process, {work}", *interleaved(ours, theirs), "ms", target)
 

@@ -48,7 +48,8 @@ class Checked:
 
     def diagnostics(self, more: Iterable[Finding] = ()) -> list[Diagnostic]:
         """Locates every finding in the document, along with `more` findings about the resolved graph."""
-        return self.document.diagnostics(self.document.findings + self._at_origin([*self.analysis.findings, *more]))
+        findings = self.document.findings + self._at_origin([*self.analysis.findings, *more])
+        return self.document.diagnostics(findings) if findings else []
 
     def place(self, findings: Iterable[Finding]) -> list[Diagnostic]:
         """Locates only these findings, which are about the resolved graph or about a graph derived from it."""

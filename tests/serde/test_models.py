@@ -24,6 +24,12 @@ def test_every_attribute_is_read_as_pydantic_would_read_its_annotation():
         assert constraints(schema_of(annotation)) == constraints(TypeAdapter(annotation).core_schema)
 
 
+def test_no_op_has_a_validator_that_reading_would_skip():
+    for kind in KINDS.values():
+        decorators = kind.__pydantic_decorators__
+        assert not (decorators.field_validators or decorators.model_validators or kind.__private_attributes__)
+
+
 def test_a_loaded_op_is_the_one_that_its_class_would_make():
     for op in {node.op for path in CURRENT for node in graphjson.load(path).nodes}:
         made = type(op)(**{name: getattr(op, name) for name in op.model_fields_set})
