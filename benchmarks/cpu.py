@@ -12,8 +12,8 @@ from functools import partial
 from importlib.metadata import version
 from itertools import cycle, islice
 from pathlib import Path
-from statistics import mean, median
-from time import perf_counter
+from statistics import median
+from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
 import graphjson
@@ -23,6 +23,7 @@ _LEAST_ROUNDS, _LEAST_SECONDS = 7, 5
 _LOG_TARGET = 300
 _FILES, _LOG_MEGABYTES, _NODES = 1_000, 1_000, 100_000
 _Job = Callable[[], object]
+_Clock = Callable[[], float]
 
 _IMPORT_FRONTEND = """
 from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -59,12 +60,18 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _milliseconds(job: _Job, calls: int) -> float:
+def _processor_time() -> float:
+    """Returns the seconds that this process and its finished children have run, which other programs barely affect."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return process_time() + children.ru_utime + children.ru_stime
+
+
+def _milliseconds(job: _Job, clock: _Clock = _processor_time) -> float:
     """Returns the time of one call. Freeing what the job returns is not timed."""
     gc.collect()
-    start = perf_counter()
-    results = [job() for _ in range(calls)]
-    return (perf_counter() - start) * 1000 / len(results)
+    start = clock()
+    _result = job()
+    return (clock() - start) * 1000
 
 
 def median_round(one_round: Callable[[], tuple[float, float]]) -> tuple[float, float]:
@@ -83,11 +90,9 @@ def _median_ratio(rounds: list[tuple[float, float]]) -> tuple[float, float]:
     return sorted(rounds, key=lambda times: times[0] / times[1])[len(rounds) // 2]
 
 
-def interleaved(ours: _Job, beside: _Job, *, calls: int = 1, repeats: int = 1) -> tuple[float, float]:
-    """Returns the milliseconds of one call of each job. A much shorter `beside` is averaged over `repeats`."""
-    return median_round(
-        lambda: (_milliseconds(ours, calls), mean(_milliseconds(beside, calls) for _ in range(repeats)))
-    )
+def interleaved(ours: _Job, beside: _Job, clock: _Clock = _processor_time) -> tuple[float, float]:
+    """Returns the milliseconds of one call of each job."""
+    return median_round(lambda: (_milliseconds(ours, clock), _milliseconds(beside, clock)))
 
 
 def _ours(text: str) -> graphjson.Graph:
@@ -146,10 +151,9 @@ def _whole_processes(folder: Path, texts: list[str]) -> Iterator[Row]:
 
 def _cpu_seconds(*command: str | Path) -> float:
     """Returns the CPU time of a command that may have findings."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    start = _processor_time()
     assert subprocess.run(command, capture_output=True).returncode in (0, 1)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return _processor_time() - start
 
 
 def _extract(folder: Path) -> Iterator[str]:
@@ -167,7 +171,7 @@ def _extract(folder: Path) -> Iterator[str]:
 def _long_chain(folder: Path) -> Iterator[Row]:
     large, small, path = chain(_NODES), chain(_NODES // 10), folder / "chain.json"
     jobs = partial(_ours, large), partial(_theirs, large), lambda: [_ours(small) for _ in range(10)]
-    rounds = [[_milliseconds(job, 1) for job in jobs] for _ in range(3)]
+    rounds = [[_milliseconds(job) for job in jobs] for _ in range(3)]
     yield Row(f"`loads` and `validate`, {_NODES:,} nodes", *_median_ratio([(a, b) for a, b, _ in rounds]), "ms", 1.5)
     growth = _median_ratio([(a, c) for a, _, c in rounds])
     yield Row(f"The same, beside ten times {_NODES // 10:,} nodes", *growth, "ms", 1.2)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import graphjson
@@ -89,7 +90,7 @@ def start_up(recipe: _Recipe, target: Target) -> tuple[float, float]:
     graph = recipe()
     with tempfile.TemporaryDirectory() as folder:
         jobs = (partial(_plans, graph, target, cache) for cache in (Cache(Path(folder), 2**30), None))
-        return interleaved(*jobs)
+        return interleaved(*jobs, clock=perf_counter)
 
 
 def _plans(graph: graphjson.Graph, target: Target, cache: Cache | None) -> object:
