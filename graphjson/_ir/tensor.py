@@ -102,13 +102,22 @@ class Tensor(Operators):
         return f"<Tensor {label(self)} {self.data_type or '?'}{list(self.dim)}{ragged}>"
 
 
+class TensorDraft(Tensor):
+    """A tensor that is being filled in, and so skips the slow hook of `watch_tensors`. Set `__class__` to finish it."""
+
+    __slots__ = ()
+    __setattr__ = object.__setattr__
+
+
 def ownerless_copy(source: Tensor) -> Tensor:
     """Returns a copy over the same offsets. Lists that a caller put in `dim` or `stride` become tuples."""
-    return Tensor(
+    twin: Tensor = TensorDraft(
         tuple(source.dim), tuple(source.stride), source.data_type, source.name, source.uid, source.is_virtual,
         source.is_pass_by_value, source.reordering_type, source.scalar, source.ragged_offset,
         source.ragged_offset_multiplier, source.alignment, source._extra,
     )  # fmt: skip
+    twin.__class__ = Tensor
+    return twin
 
 
 def label(tensor: Tensor) -> str:

@@ -10,7 +10,7 @@ from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND, Envelope, reachable
 from graphjson._ir.links import duplicate_uid, offset_cycles
 from graphjson._ir.op import defaults_of
 from graphjson._ir.scalars import SCALAR_TYPES, Constant, Embedded
-from graphjson._ir.tensor import ExtraFields
+from graphjson._ir.tensor import ExtraFields, TensorDraft
 from graphjson._ir.watched import WatchedList
 from graphjson._ops import KINDS, Opaque
 from graphjson._serde.entries import EntryValidator, owner_of
@@ -141,7 +141,7 @@ class _TensorTable:
         return is_first
 
     def _tensor(self, entry: Entry, unknown: Entry, path: JsonPath) -> Tensor | None:
-        tensor = Tensor(
+        tensor: Tensor = TensorDraft(
             entry["dim"], entry["stride"], entry["data_type"], "", entry["uid"], entry["is_virtual"],
             entry["is_pass_by_value"], entry["reordering_type"],
         )  # fmt: skip
@@ -169,6 +169,7 @@ class _TensorTable:
             self._findings.append(ragged.OFFSETS_NAME.at(None, (*path, "ragged_offset_name"), message))
         if redundant or unknown:
             tensor._extra = ExtraFields(redundant, unknown)
+        tensor.__class__ = Tensor
         return tensor
 
     def _link_offsets(self, entries: list[tuple[Tensor, Entry]]) -> None:

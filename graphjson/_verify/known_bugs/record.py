@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -73,8 +72,7 @@ def in_wheel(package: str, version: str, path: str) -> str:
     return f"https://pypi.org/project/{package}/{version}/#{path}"
 
 
-@dataclass(frozen=True)
-class KnownBug:
+class KnownBug(NamedTuple):
     """Something that cuDNN gets wrong or, with no `effect`, a limit: something that it refuses.
 
     Attributes:
