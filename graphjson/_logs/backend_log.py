@@ -302,7 +302,7 @@ def _owner_of_plan(thread: _Thread, traits: set[str]) -> Outcome:
     waiting = [outcome for outcome in closest if not (outcome.has_plan or outcome.is_concluded)]
     if len(waiting) > 1:
         return Outcome()
-    return next(iter(waiting or closest), thread.current if traits and len(thread.recent) == 1 else Outcome())
+    return next(iter(waiting or closest), Outcome())
 
 
 def _read_plan_field(entry: _Entry, name: str, kind: str, value: str) -> None:

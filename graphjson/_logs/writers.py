@@ -38,6 +38,7 @@ class _Step(NamedTuple):
 _STEPS = (
     _Step(r"I! CuDNN \(.*GraphVisualize", begins="entry graph"),
     _Step(r"I! CuDNN \(.*(?:CfgVisualize|_checks)", begins="entry", needs="graph"),
+    _Step(r"I! CuDNN \(.*(?:LastError|DestroyDescriptor)", begins="entry", needs="call"),
     _Step(r"I! CuDNN \(|W! CuDNN \(|E! CuDNN \(", begins="entry"),
     _Step(r"i! +descriptor: type=CUDNN_BACKEND_(?:ENGINE|EXECUTION|KNOB)", begins="call", needs="entry graph"),
     _Step(r"i! +(?:descriptor|apiLog)", begins="call", needs="entry"),
