@@ -9,7 +9,6 @@ from graphjson._diagnostics import Diagnostic, Finding, GraphError, any_error, l
 from graphjson._diagnostics.rules import structure as rules
 from graphjson._ir import Graph, Node, Tensor, report
 from graphjson._ir.tensor import ExtraFields
-from graphjson._ops import Opaque
 from graphjson._serde.document import Document
 from graphjson._verify.analysis import Analysis, analyse
 
@@ -89,7 +88,7 @@ def unknown_parts(graph: Graph) -> list[Finding]:
     holders += [(part, part._extra) for part in parts if part._extra]
     findings = []
     for holder, extra in holders:
-        if isinstance(holder, Node) and isinstance(holder.op, Opaque):
+        if isinstance(holder, Node) and not holder.op.is_known:
             findings.append(report(rules.CANNOT_RUN_UNKNOWN, holder, "tag", "its tag, mode or ports are unknown"))
         elif extra and extra.unknown:
             message = f"{listing([quote(key) for key in extra.unknown])} may change the result in an unknown way"

@@ -11,6 +11,7 @@ from graphjson._passes.normalize import normalize, widen_index_vectors
 from graphjson._support.gc import collector_paused
 from graphjson._verify.dataflow import Dataflow
 from graphjson._verify.known_bugs import RULES, Version, check_known_bugs, stack_of
+from graphjson._verify.mixed_tokens import check_mixed_tokens
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.precision import check_widened_weights
 from graphjson._verify.ragged import check_shared_offsets
@@ -80,5 +81,6 @@ def analyse(graph: Graph, *, is_complete: bool = True) -> Analysis:
         findings += check_known_bugs(analysis._verified, stack_of(work), verifier.facts)
         if is_whole:
             findings += check_widened_weights(work)
+            findings += check_mixed_tokens(work)
         work._declared, work._index = [], None
         return analysis

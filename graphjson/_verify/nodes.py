@@ -8,7 +8,6 @@ from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import shapes, tensors
 from graphjson._ir import Context, Findings, Node, Op, Tensor, label, operand, report, shaped
 from graphjson._ir.op import Trait, infer_outputs
-from graphjson._ops import Opaque
 from graphjson._ops.common import X
 from graphjson._ops.rope import Rotation
 from graphjson._verify.advice import InferredLayouts, check_frequencies
@@ -53,7 +52,7 @@ class Verifier:
     def verify(self, node: Node) -> list[Finding]:
         """Checks a node whose producers have been verified, and fills in its tensors and its compute type."""
         self._found = []
-        if type(node.op) is not Opaque and self._passes_every_stage(node):
+        if node.op.is_known and self._passes_every_stage(node):
             self.passed.append(node)
         else:
             self._found = _merge_repeats(node, _blame_outvoted(node, self._found))

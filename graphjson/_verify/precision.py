@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from graphjson._diagnostics import Finding, abridged, listing
 from graphjson._diagnostics.rules import shapes
 from graphjson._ir import Graph, Node, Role, Tensor, Uses, connected, element_count, label, report
-from graphjson._ops.pointwise import Pointwise
 
 _MOST_NAMED = 8
 
@@ -19,7 +18,7 @@ def check_widened_weights(graph: Graph) -> Iterator[Finding]:
     uses = Uses(graph.nodes)
     for node in products:
         data = [tensor for port, tensor in connected(node, Role.DATA) if port in node.inputs]
-        if len(products) == 1 and all(isinstance(other.op, Pointwise) for other in uses.backward_slice(data)[0]):
+        if len(products) == 1 and all(other.op.is_elementwise for other in uses.backward_slice(data)[0]):
             continue  # cuDNN fuses such a prologue into its product
         if any(tensor.data_type == "FLOAT" and _is_intermediate(tensor, uses) for tensor in data):
             for _, tensor in connected(node, Role.WEIGHT):
@@ -41,4 +40,4 @@ def check_widened_weights(graph: Graph) -> Iterator[Finding]:
 def _is_intermediate(tensor: Tensor, uses: Uses) -> bool:
     """Returns whether a node computes the tensor. A mere cast to FLOAT shows that the author wants FLOAT."""
     node = uses.producer(tensor)
-    return bool(tensor.is_virtual and node and not (isinstance(node.op, Pointwise) and node.op.mode == "IDENTITY"))
+    return bool(tensor.is_virtual and node and node.op.mode_name() != "IDENTITY")

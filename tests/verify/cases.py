@@ -1,5 +1,8 @@
 """One slip in a recorded document each, with the whole list of findings that it must give."""
 
+import json
+
+import graphjson
 from tests.support import by_uid, on_port
 
 RAGGED = "mistakes/base/ragged_sdpa"
@@ -50,6 +53,14 @@ def chained(doc):
     """Makes the second matmul of SwiGLU read the activation, in place of the graph's input."""
     doc["nodes"][2]["inputs"]["A"] = doc["nodes"][1]["outputs"]["OUT_0"]
     on_port(doc, "B", 2).update(dim=[1, 32, 32], stride=[1024, 1, 32])
+
+
+def summed_tokens(doc):
+    """Replaces the document by one that adds up all the rows of packed tokens."""
+    g = graphjson.Graph()
+    ragged = g.tensor([2, 4, 16, 64], ragged_offset=g.tensor([3], data_type="INT32"))
+    g.output(g.reduction(g.as_packed(ragged, tokens=32), "ADD", axes=0))
+    doc.update(json.loads(graphjson.dumps(g)))
 
 
 def context(**keys):
@@ -229,6 +240,7 @@ CASES = {
     "worst case wraps": (RAGGED, [*LONG, offsets("O", data_type="INT64")], "GJ410 /tensors/5/data_type"),
     "stale offsets name": (RAGGED, [tensor("Q", ragged_offset_name="K_offset")], "GJ411 /tensors/4/ragged_offset_name"),
     "nested tensor with no offsets": ("sdpa", [tensor("Q", stride=[2**31 - 1, 32, 64, 1])], "GJ412 /tensors/2/stride/0"),
+    "a sum over packed tokens": ("sdpa", [summed_tokens], "GJ413 /nodes/1/inputs/X"),
     # Attention
     "K of another batch": ("sdpa", [extent("K", 0, 3)], "GJ501 /nodes/0/inputs/K"),
     "K of another head size": ("sdpa", [extent("K", 3, 64)], "GJ501 /nodes/0/inputs/K"),

@@ -92,3 +92,12 @@ OFFSETS_LOST = Rule(
     "be taken for a dense one of many gigabytes.",
     "Give the tensor its ragged offsets; for an old document, `graphjson upgrade --offset-type` adds them.",
 )
+MIXED_TOKENS = Rule(
+    "GJ413",
+    "mixed-tokens",
+    "warning",
+    "A node combines the rows of packed tokens, as a sum over all of them does. Rows past the last offset belong to no "
+    "sequence and may hold anything, so the result is right only for a batch that fills every row.",
+    "Always fill the capacity, or limit the node to the rows in use: a matmul takes `K_override`, and a reduction "
+    "takes `Group_offset`.",
+)

@@ -51,7 +51,7 @@ def _leaky_and_clipped(facts: Facts) -> bool:
 def _dequantized_types(facts: Facts) -> list[str | None]:
     """Returns the stored type of each operand that is block-scaled."""
     producers = filter(None, map(facts.graph.uses.producer, facts.node.inputs.values()))
-    return [node["X"].data_type for node in producers if isinstance(node.op, ops.BlockScaleDequantize)]
+    return [node["X"].data_type for node in producers if node.op.has_virtual_result]
 
 
 def _has_mx_scales(facts: Facts) -> bool:
