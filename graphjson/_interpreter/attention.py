@@ -57,7 +57,7 @@ def softmax(problem: Problem, tile: Tile, scores: Array) -> tuple[Array, Array, 
 
 
 def log_base(op: Attention) -> float:
-    return math.log(2) if isinstance(op, attention.ForwardAttention) and op.stats_use_log2 else 1
+    return math.log(2) if op.has_log2_stats() else 1
 
 
 def forward_tile(problem: Problem, tile: Tile) -> Values:

@@ -27,9 +27,9 @@ from graphjson._ir import (
 )
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.ports import INDEX_ROLES
-from graphjson._ops.attention import Attention
-from graphjson._ops.convolution import ConvDgrad, ConvWgrad
-from graphjson._ops.matmul import Matmul
+from graphjson._ops.attention import attention_of
+from graphjson._ops.common import DY
+from graphjson._ops.convolution import DW
 from graphjson._ops.norm import DBIAS, DSCALE, BackwardNorm
 from graphjson._ops.pointwise import IN_0, OUT_0, Pointwise
 from graphjson._runtime.rounding import Array, epsilon, generator, is_floating, is_whole, store, widen
@@ -45,8 +45,8 @@ def bound(graph: Graph, node: Node, x: Values, errors: Values) -> Values:
     """Returns bounds for a node's results, given its operands and the bounds of those that are inexact."""
     op, compute = node.op, KERNELS[type(node.op)].compute
     assert compute is not None
-    if isinstance(op, Attention):
-        return attention_bounds(op, node, x, errors)
+    if op.is_attention:
+        return attention_bounds(attention_of(node), node, x, errors)
     if op.is_data_movement:
         return (
             compute(
@@ -58,7 +58,7 @@ def bound(graph: Graph, node: Node, x: Values, errors: Values) -> Values:
             else {}
         )
     if op.is_contraction:
-        op = op.model_copy(update={"padding_value": 0.0}) if isinstance(op, Matmul) else op
+        op = op.model_copy(update={"padding_value": 0.0}) if "padding_value" in vars(op) else op
         return _of_products(node, x, errors, _accumulation(graph, node), lambda operands: compute(op, node, operands))
     if isinstance(op, Pointwise):
         data_type = type_of(node[OUT_0])  # whole numbers are exact unless the error can change their rounding
@@ -118,9 +118,9 @@ def _accumulation(graph: Graph, node: Node) -> float:
 
 def _partial_sums(node: Node) -> float:
     """The gradients of a convolution may be added up in their own type, an image or a tap at a time."""
-    if not isinstance(node.op, ConvWgrad | ConvDgrad):
+    if not (node.op.is_convolution and DY in node):
         return 0
-    count = node["X"].dim[0] if isinstance(node.op, ConvWgrad) else prod(node["W"].dim[2:])
+    count = node["X"].dim[0] if DW in node else prod(node["W"].dim[2:])
     return _running_sum(node[node.op.outputs.required[0]], count)
 
 

@@ -10,7 +10,6 @@ from graphjson._interpreter.kernels import KERNELS, ROWS, Values
 from graphjson._interpreter.rows import Selection, block_of, blocks, is_sampled, row_ports
 from graphjson._ir import DataType, Graph, Node, Tensor, Uses, type_of
 from graphjson._ir.dtypes import INTEGERS
-from graphjson._ir.op import Computing
 from graphjson._ops.layout import packed_view
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._runtime.packed import to_packed, to_ragged
@@ -129,9 +128,9 @@ def host_form(tensor: Tensor, result: Any, arrays: Arrays, data_type: DataType |
 
 def _compute_type(graph: Graph, node: Node) -> DataType | None:
     """Returns the type that operands and results pass through, where that can change more than a rounding."""
-    if not (isinstance(node.op, Computing) and node.op.converts_operands):
+    if not node.op.converts_operands:
         return None
-    declared = node.op.compute_data_type or graph.context.compute_data_type
+    declared = node.op.own_compute_type() or graph.context.compute_data_type
     return declared if declared in _COMPUTE_TYPES and declared and not unsupported_type(declared) else "FLOAT"
 
 

@@ -191,7 +191,7 @@ def rope(op: Rotation, node: Node, x: Values) -> Values:
     source, (port,) = x[op.inputs.required[0]], node.outputs
     _, _, length, width = source.shape
     half = (op.rope_dim or width) // 2
-    angles = x["FREQS"][:length, 0, 0, :half] * (-1 if isinstance(op, RopeBackward) else 1)
+    angles = x["FREQS"][:length, 0, 0, :half] * op.direction
     cos, sin = np.cos(angles), np.sin(angles)
     plain, low, high = np.split(source, [width - 2 * half, width - half], -1)
     return {port: op.output_scale * np.concatenate([plain, low * cos - high * sin, high * cos + low * sin], -1)}

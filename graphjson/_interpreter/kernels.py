@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from graphjson._diagnostics import Finding, listing
+from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import values
-from graphjson._ir import Dims, Node, Op, Port, present, report
-from graphjson._ir.op import defaults_of
+from graphjson._ir import Dims, Node, Op, Port, report
+from graphjson._ir.coverage import handled, unhandled
 from graphjson._runtime.rounding import Array, is_whole
 
 Values = Mapping[str, Any]
@@ -57,10 +57,7 @@ def kernel(
         implements: The ports and attributes that the kernel gives their meaning, separated by spaces.
         ignores: Those that do not change the result. The executor sees to `compute_data_type`.
     """
-    handles = frozenset(f"{implements} {ignores}".split())
-    declared = {name for kind in kinds for name in (*kind.inputs.names, *kind.outputs.names, *kind.model_fields)}
-    if misspelt := handles - declared:
-        raise NameError(f"no kind of this kernel declares {listing(sorted(misspelt))}")
+    handles = handled(kinds, f"{implements} {ignores}")
 
     def register(compute: C) -> C:
         KERNELS.update(dict.fromkeys(kinds, Kernel(compute, tuple(refuses), remark, handles | {"compute_data_type"})))
@@ -71,11 +68,9 @@ def kernel(
 
 def unimplemented(node: Node) -> Iterator[Finding]:
     """Refuses each port that the node has, and each attribute away from its default, that its kernel does not list."""
-    entry, defaults = KERNELS[type(node.op)], defaults_of(type(node.op))
-    ports = [port for port, _ in present(node, *node.op.inputs, *node.op.outputs)]
-    for name in (*ports, *(name for name, value in node.op if value != defaults[name])):
-        if entry.compute and name not in entry.handles:
-            yield refused(node, name, f"{name}, which it does not implement")
+    entry = KERNELS[type(node.op)]
+    for name in unhandled(node, entry.handles) if entry.compute else ():
+        yield refused(node, name, f"{name}, which it does not implement")
 
 
 def refused(node: Node, where: str, reason: str) -> Finding:

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from graphjson._interpreter.kernels import Refusal, Values, kernel, scalar, sum_to
-from graphjson._ir import Dims, Node, Op
+from graphjson._ir import Node, Op
 from graphjson._ops import batchnorm, norm
 from graphjson._ops.norm import BIAS, EPSILON, INV_VARIANCE, MEAN, SCALE
 from graphjson._runtime.rounding import Array
@@ -21,22 +21,17 @@ _NO_STATISTICS = Refusal(
 )
 
 
-def _axes(node: Node) -> Dims:
-    of_batch_norm = (0, *range(2, len(node["X"].dim)))
-    return node.op.normalized_axes(node) if isinstance(node.op, norm.Normalization) else of_batch_norm
-
-
 def _count(node: Node) -> int:
-    return prod(node["X"].dim[axis] for axis in _axes(node))
+    return prod(node["X"].dim[axis] for axis in node.op.normalized_axes(node))
 
 
 def _is_centred(op: Op) -> bool:
-    return not isinstance(op, norm.RmsNorm | norm.RmsNormBackward)
+    return op.port(norm.MEAN) is not None
 
 
 def moments(node: Node, source: Array) -> tuple[Array, Array]:
     """Returns the mean and the biased variance. An RMS norm takes the mean to be zero."""
-    axes = _axes(node)
+    axes = node.op.normalized_axes(node)
     if not _is_centred(node.op):
         return np.zeros(()), np.square(source).mean(axes, keepdims=True)
     mean = source.mean(axes, keepdims=True)
@@ -87,7 +82,7 @@ def forward(op: Op, node: Node, x: Values) -> Values:
 def backward(op: Op, node: Node, x: Values) -> Values:
     if isinstance(op, norm.BackwardNorm) and SCALE in x:
         x = {**x, "SCALE": x["SCALE"].reshape(op.scale_dim(node))}
-    axes, normalized, gradient = _axes(node), _normalized(x), x["DY"] * x.get(SCALE, 1)
+    axes, normalized, gradient = node.op.normalized_axes(node), _normalized(x), x["DY"] * x.get(SCALE, 1)
     centred = gradient - gradient.mean(axes, keepdims=True) if _is_centred(op) else gradient
     results = {"DX": x["INV_VARIANCE"] * (centred - normalized * (gradient * normalized).mean(axes, keepdims=True))}
     if SCALE in x:

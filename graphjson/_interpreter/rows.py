@@ -8,10 +8,8 @@ import numpy as np
 
 from graphjson._ir import Dims, Node, Port, Role, Tensor, connected, has, tensors_of
 from graphjson._ops.attention import token_axis
-from graphjson._ops.convolution import ConvDgrad, ConvFprop
-from graphjson._ops.matmul import OVERRIDES, A, BatchedProduct, C
-from graphjson._ops.norm import ForwardNorm
-from graphjson._ops.pointwise import Pointwise
+from graphjson._ops.convolution import W
+from graphjson._ops.matmul import OVERRIDES, A, C
 from graphjson._runtime.rounding import Array
 
 #: Marks rows. It broadcasts to a dense tensor; for a ragged one, it is a [heads, rows, 1] array for each sequence.
@@ -29,18 +27,18 @@ def independent_axes(node: Node) -> Dims:
     op, rank = node.op, max(len(tensor.dim) for tensor in tensors_of(node))
     if any(tensor.ragged_offset for tensor in tensors_of(node)):
         return ()
-    if op.is_elementwise and not (isinstance(op, Pointwise) and op.mode == "GEN_INDEX"):
+    if op.is_elementwise and not op.depends_on_position():
         return tuple(range(-rank, 0))
-    if isinstance(op, ForwardNorm):
+    if op.is_normalization and op.spanned_axes(node):
         return tuple(axis - rank for axis in range(rank) if axis not in op.normalized_axes(node))
-    return (-2,) if isinstance(op, BatchedProduct) and not has(node, *OVERRIDES) else ()
+    return (-2,) if C in node and not has(node, *OVERRIDES) else ()
 
 
 def row_ports(node: Node) -> list[Port]:
     """Returns the ports that are cut into blocks along an independent axis. The result comes last."""
     if not independent_axes(node):
         return []
-    if isinstance(node.op, BatchedProduct):
+    if C in node:
         return [A, C]
     result = node.op.outputs.required[0]
     return [*(port for port, _ in connected(node) if port != result), result]
@@ -48,7 +46,7 @@ def row_ports(node: Node) -> list[Port]:
 
 def is_sampled(node: Node) -> bool:
     """Returns whether the node sums products, and can do so for chosen rows alone."""
-    return node.op.is_attention or isinstance(node.op, ConvFprop | ConvDgrad) or _is_cut_product(node)
+    return node.op.is_attention or (node.op.is_convolution and W in node) or _is_cut_product(node)
 
 
 def _is_cut_product(node: Node) -> bool:
@@ -103,7 +101,7 @@ def _needed_rows(node: Node, port: Port, tensor: Tensor, selection: Selection) -
     if port not in (cut := row_ports(node)) or len(tensor.dim) != len(node[cut[-1]].dim):
         return None
     rank = len(tensor.dim)
-    independent = range(-rank, -1) if isinstance(node.op, BatchedProduct) else independent_axes(node)
+    independent = range(-rank, -1) if C in node else independent_axes(node)
     mixed = tuple(axis for axis in range(-rank, 0) if axis not in independent or tensor.dim[axis] == 1)
     needed = np.zeros((1,) * rank, bool)
     for mask in selection.values():

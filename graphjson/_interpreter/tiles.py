@@ -13,7 +13,6 @@ import numpy as np
 from graphjson._interpreter.block_scale import per_element
 from graphjson._interpreter.kernels import ROWS, Values, scalar
 from graphjson._ir import DataType, Dims, Node, Port, Role, connected, type_of
-from graphjson._ops import attention
 from graphjson._ops.attention import Attention, length_port, mx_block, page_tables, ports, token_axis
 from graphjson._ops.attention.ports import KEYS, MASK_TILE, QUERIES, RNG_DUMP, K, Q
 from graphjson._runtime.rounding import Array, generator, numpy_type, store, widen
@@ -164,7 +163,7 @@ class Problem:
             scores += (bias := widen(tile.within(x[ports.BIAS])))
             if tile.is_careful:
                 np.copyto(scores, -math.inf, where=bias == -math.inf)
-        if isinstance(op, attention.ForwardAttention | attention.SdpaBackward) and op.alibi_mask:
+        if op.has_alibi():
             scores += _alibi_slope(tile.head, self.sizes.heads) * (column - row)
         if scores.size:
             first, last = self.band(tile.sequence)

@@ -15,7 +15,6 @@ from graphjson._logs.backend.scores import Summary
 from graphjson._logs.dumps import DumpIndex, Inputs, Ports, Slot, dumpable_inputs
 from graphjson._logs.outcome import Outcome, version_text
 from graphjson._logs.pairing import summary_of
-from graphjson._ops.pointwise import Pointwise
 from graphjson._serde.document import OffsetType, read
 from graphjson._serde.logs import MAX_DOCUMENT, Logged
 from graphjson._serde.upgraded import upgraded
@@ -193,7 +192,7 @@ def forget_oldest(remembered: dict[Any, Any], limit: int) -> None:
 
 def _stem(graph: Graph, form: Canonical) -> str:
     """Names a file after what the graph does, and to what shape. No name from the log goes into it."""
-    kinds = dict.fromkeys(node.op.mode if isinstance(node.op, Pointwise) else node.tag for node in graph.nodes)
+    kinds = dict.fromkeys((node.op.is_elementwise and node.op.mode_name()) or node.tag for node in graph.nodes)
     first = [node[port] for node in graph.nodes[:1] for port in node.op.inputs.names[:1] if port in node]
     words = [*list(kinds)[:3], *("x".join(map(str, tensor.dim)) for tensor in first)]
     stem = re.sub("[^a-z0-9_]+", "-", " ".join(words).lower())[:_LONGEST_STEM].strip("-")

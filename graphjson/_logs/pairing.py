@@ -14,8 +14,7 @@ from graphjson._ir.scalars import Embedded
 from graphjson._logs.backend import scores
 from graphjson._logs.backend.scores import Summary, buffers_of, layout_of
 from graphjson._logs.outcome import Outcome
-from graphjson._ops.attention import Attention, ports
-from graphjson._ops.pointwise import Pointwise
+from graphjson._ops.attention import attention_of, ports
 from graphjson._serde.document import read
 from graphjson._verify import check
 
@@ -29,8 +28,8 @@ _PADS_BACKWARD = re.compile(r"9\.(?:(?:[0-9]|1[0-4])\.\d+|15\.0)")
 def summary_of(resolved: Graph) -> Summary | None:
     """Summarizes a document's attention for comparison with the graphs in cuDNN's own log."""
     for node in resolved.nodes:
-        if isinstance(op := node.op, Attention) and has(node, ports.Q) and has(node, ports.K):
-            query, key = node[ports.Q], node[ports.K]
+        if node.op.is_attention and has(node, ports.Q) and has(node, ports.K):
+            op, query, key = attention_of(node), node[ports.Q], node[ports.K]
             # The frontend leaves out a bottom-right bound of a single query, since it masks nothing.
             masks_nothing = query.dim[2:3] == (1,) and op.diagonal_alignment == "BOTTOM_RIGHT" and op.left_bound is None
             features = {
@@ -104,7 +103,7 @@ def _without_values(entry: "Entry") -> str:
         if tensor.is_pass_by_value and (tensor.scalar is None or isinstance(tensor.scalar, Embedded)):
             tensor.scalar, tensor.dim, tensor.stride = None, (1,), (1,)
     for node in graph.nodes:
-        if isinstance(node.op, Pointwise):
+        if node.op.is_elementwise:
             zeros = [name for name in ("relu_lower_clip", "relu_lower_clip_slope") if getattr(node.op, name) == 0]
             node.op = node.op.model_copy(update=dict.fromkeys(zeros))
     return canonical(graph).fingerprint

@@ -8,7 +8,6 @@ from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND, reachable, uids
 from graphjson._ir.op import defaults_of
 from graphjson._ir.scalars import SCALAR_TYPES, Constant, Embedded
 from graphjson._ir.tensor import ExtraFields
-from graphjson._ops import Opaque
 from graphjson._serde.json_text import with_sorted_keys
 from graphjson._serde.models import TENSOR_DEFAULTS, VERSION, Entry
 
@@ -51,7 +50,7 @@ def _with_extra(entry: Entry, extra: ExtraFields | None, defaults: Mapping[str, 
 
 def _node(node: Node, uid_of: Mapping[Tensor, int]) -> Entry:
     op = node.op
-    entry = {} if isinstance(op, Opaque) else with_sorted_keys(vars(op))
+    entry = with_sorted_keys(vars(op)) if op.is_known else {}
     for name in op.omitted_when_unset - op.model_fields_set:
         del entry[name]
     entry["tag"], entry["name"] = op.tag, node.name

@@ -12,7 +12,6 @@ from graphjson._diagnostics.rules import values
 from graphjson._interpreter import with_derived
 from graphjson._ir import Graph, Node, Role, Tensor, connected, label, title, type_of
 from graphjson._ir.dtypes import BITS
-from graphjson._ops import Opaque
 from graphjson._ops.attention.ports import BIAS
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._runtime.binding import bind_partly, keys_naming, without_outputs
@@ -32,7 +31,7 @@ _NO_KEYS_FIXED = (9, 25)
 
 def check_inputs(graph: Graph, given: Mapping[str, ArrayLike]) -> list[Finding]:
     """Checks the keys, shapes, types and values of the arrays in a tensor file."""
-    if any(isinstance(node.op, Opaque) for node in graph.nodes):
+    if not all(node.op.is_known for node in graph.nodes):
         return unknown_parts(graph)  # the shapes after such a node may be unknown too
     arrays, findings = bind_partly(graph, without_outputs(graph, given))
     return findings + review_inputs(graph, arrays, given)

@@ -10,12 +10,8 @@ from numpy.typing import ArrayLike
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import values
 from graphjson._interpreter.kernels import KERNELS
-from graphjson._ir import Graph, Node, Tensor, label, tensors_of
+from graphjson._ir import Graph, Node, Role, Tensor, connected, label, tensors_of
 from graphjson._ops.layout import packed_view
-from graphjson._ops.matmul import A, B, BatchedProduct, C
-from graphjson._ops.norm import ForwardNorm
-from graphjson._ops.reduction import GROUP_OFFSET, Reduction
-from graphjson._ops.rope import FREQS, Rotation
 from graphjson._runtime.packed import token_ranges
 from graphjson._runtime.ragged import is_placed, packing, token_stride
 from graphjson._runtime.rounding import Array, Arrays
@@ -63,15 +59,8 @@ def _propagated(node: Node, given: Mapping[str, Array]) -> Mapping[Tensor, Array
     op, result = node.op, next(iter(node.outputs.values()))
     if op.is_data_movement and (move := KERNELS[type(op)].compute):
         return {result: move(op, node, given)["Y"]}
-    if op.is_elementwise:
-        return {result: reduce(np.logical_and, given.values())}
-    if isinstance(op, BatchedProduct):
-        mask = given[A].all(-1, keepdims=True) & given[B].all(-2, keepdims=True)
-        return {tensor: mask if tensor is node[C] else mask.all() for tensor in node.outputs.values()}
-    if isinstance(op, ForwardNorm):
-        return dict.fromkeys(node.outputs.values(), given["X"].all(op.normalized_axes(node), keepdims=True))
-    if isinstance(op, Rotation):
-        return {result: next(mask for port, mask in given.items() if port != FREQS).all(-1, keepdims=True)}
-    if isinstance(op, Reduction) and GROUP_OFFSET not in node:
-        return {result: given["X"].all(tuple(axis for axis, n in enumerate(result.dim) if n == 1), keepdims=True)}
-    return {}
+    if not (spanned := op.spanned_axes(node)):
+        return {}
+    mask = reduce(np.logical_and, (given[port].all(axes, keepdims=True) for port, axes in spanned.items()))
+    amaxes = [tensor for _, tensor in connected(node, Role.SCALE)]
+    return {tensor: mask.all() if tensor in amaxes else mask for tensor in node.outputs.values()}

@@ -9,7 +9,7 @@ from graphjson._diagnostics import listing
 from graphjson._interpreter import evaluate, norm, with_derived
 from graphjson._interpreter.kernels import scalar
 from graphjson._ir import Graph, Node, Tensor, Uses, operand, type_of
-from graphjson._ops.attention import BackwardAttention, Sdpa, SdpaFp8, SdpaMxfp8
+from graphjson._ops.attention import Sdpa, SdpaFp8, SdpaMxfp8, attention_of
 from graphjson._ops.attention.ports import K_T, STATS, O, Q, V
 from graphjson._ops.norm import EPSILON, INV_VARIANCE, MEAN
 from graphjson._runtime.rounding import Array, Arrays, epsilon, is_floating, widen
@@ -57,8 +57,7 @@ def _fault(node: Node, port: str, where: str, hint: str | None) -> str:
 
 
 def _of_attention(graph: Graph, node: Node, known: Arrays, saved: dict[str, Tensor], sample: bool) -> Iterator[str]:
-    op = node.op
-    assert isinstance(op, BackwardAttention)
+    op = attention_of(node)
     kind = SdpaMxfp8 if op.is_mx else SdpaFp8 if op.is_fp8 else Sdpa
     inputs = {port: tensor for port, tensor in node.inputs.items() if port in kind.inputs.names}
     outputs = {port.name: replace(node[port], is_virtual=False) for port in (O, STATS)}

@@ -5,8 +5,8 @@ import numpy as np
 from graphjson._interpreter import with_derived
 from graphjson._ir import Graph, Node, Tensor, Uses, type_of
 from graphjson._ir.strides import overlaps
-from graphjson._ops.attention import Attention
-from graphjson._ops.block_scale import BlockScaleQuantize, block_counts
+from graphjson._ops.attention import attention_of
+from graphjson._ops.block_scale import BLOCK_SCALES, block_counts
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._runtime.groups import destinations, groups_of
 from graphjson._runtime.ragged import packing
@@ -49,8 +49,8 @@ def defined_rows(graph: Graph, known: Arrays) -> tuple[dict[Tensor, list[int]], 
     rows: dict[Tensor, list[int]] = {}
     masks: Arrays = {}
     for node in graph.nodes:
-        if isinstance(node.op, Attention):
-            for side in sides_of(node.op, node):
+        if node.op.is_attention:
+            for side in sides_of(attention_of(node), node):
                 if side.source and (lengths := side.lengths(known)):
                     rows |= {tensor: lengths for tensor in node.outputs.values() if tensor in side.holders}
         elif node.op.is_elementwise:
@@ -82,9 +82,9 @@ def defined(graph: Graph, inputs: Arrays) -> Arrays:
 
 def _written(node: Node, known: Arrays) -> Arrays:
     mask: Array
-    if isinstance(node.op, BlockScaleQuantize):
+    if BLOCK_SCALES in node.outputs:
         mask = np.zeros(node["scale"].dim, bool)
-        mask[tuple(map(slice, block_counts(node["X"].dim, node.op.block(node))))] = True
+        mask[tuple(map(slice, block_counts(node["X"].dim, node.op.scale_blocks(node)[BLOCK_SCALES])))] = True
         return {node["scale"]: mask}
     if isinstance(node.op, MoeGroupedMatmul) and node.op.mode != "COMBINE" and node["FirstTokenOffset"] in known:
         rows = groups_of(node).covered(known[node["FirstTokenOffset"]])

@@ -11,10 +11,10 @@ from graphjson._logs.backend import scores as features
 from graphjson._logs.backend.candidate import Candidate, Undetermined, summarize
 from graphjson._logs.backend.patterns import Match, Matcher, Pattern, Scalar, call, operation_of, swap_last
 from graphjson._logs.backend.scores import Scores, find_product, read_scores
-from graphjson._ops.attention import ForwardAttention, Sdpa, SdpaBackward, SdpaFp8, SdpaMxfp8, page_tables, ports
+from graphjson._ops.attention import Sdpa, SdpaBackward, SdpaFp8, SdpaMxfp8, attention_of, page_tables, ports
 from graphjson._ops.block_scale import BlockScaleDequantize
 from graphjson._ops.common import X, Y
-from graphjson._ops.matmul import A, B, C, Matmul
+from graphjson._ops.matmul import A, B, C
 from graphjson._ops.pointwise import IN_0, OUT_0
 
 #: Names in capitals are ports of the SDPA node.
@@ -93,10 +93,10 @@ def _refuse_stats(found: Candidate) -> None:
 def _set_key_length(found: Candidate, scores: Tensor | None) -> None:
     """A paged cache may hold more keys than the graph attends to."""
     node = found.node
-    assert node and isinstance(node.op, ForwardAttention)
+    assert node
     tables = [node[table] for table in page_tables(node).values()]
     is_paged = tables and all(len(table.dim) == 4 for table in tables)
-    if scores and is_paged and node.op.sizes(node).key_length != scores.dim[-1]:
+    if scores and is_paged and attention_of(node).sizes(node).key_length != scores.dim[-1]:
         node.op = node.op.model_copy(update={"max_seq_len_kv": scores.dim[-1]})
 
 
@@ -125,7 +125,7 @@ def _forward(matcher: Matcher, node: Node) -> _Found:
         return None
     if any(rows.dim != (*weights.dim[:-1], 1) for rows in map(softmax.get, ("Max", "Sum_exp")) if rows):
         return None
-    matmuls = (other for other in matcher.nodes if isinstance(other.op, Matmul))
+    matmuls = (other for other in matcher.nodes if C in other)
     if not any(node in matcher.uses.backward_slice([other[A]])[0] for other in matmuls):
         return None
     scores = read_scores(matcher, product[C], softmax["scores"])
@@ -139,7 +139,6 @@ def _loaded(port: str) -> Pattern:
 
 
 def _complete_forward(product: Node, last: Node, softmax: Match, found: Candidate) -> None:
-    assert isinstance(product.op, Matmul)
     matcher, is_fp8 = found.matcher, product[A].data_type in FP8
     if _stored(matcher, product[A]) is not product[A]:
         raise Undetermined("graphjson does not recognize decomposed MXFP8 attention")
@@ -163,7 +162,7 @@ def _complete_forward(product: Node, last: Node, softmax: Match, found: Candidat
         found.add_random_dropout(keep)
     if ports.PAGE_TABLE_K not in found.tensors:
         found.transpose_back(ports.K)
-    found.attributes |= {"implementation": "COMPOSITE", "compute_data_type": product.op.compute_data_type}
+    found.attributes |= {"implementation": "COMPOSITE", "compute_data_type": product.op.own_compute_type()}
     found.complete(SdpaFp8 if is_fp8 else Sdpa)
     _set_key_length(found, product[C])
 
@@ -185,7 +184,7 @@ def _output(is_fp8: bool) -> Pattern:
 
 def _backward(matcher: Matcher, node: Node) -> _Found:
     """Recognizes the EXP with which a backward pass recomputes the softmax from the scores and Stats."""
-    if operation_of(node) != "EXP" or sum(isinstance(n.op, Matmul) for n in matcher.nodes) < _LEAST_BACKWARD_MATMULS:
+    if operation_of(node) != "EXP" or sum(C in n for n in matcher.nodes) < _LEAST_BACKWARD_MATMULS:
         return None
     product = find_product(matcher, node[IN_0])
     if not product or len((scores := read_scores(matcher, product[C], node[IN_0])).having(features.STATS)) != 1:

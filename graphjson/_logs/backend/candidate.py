@@ -10,7 +10,7 @@ from graphjson._ir.scalars import Float32
 from graphjson._logs.backend import scores as features
 from graphjson._logs.backend.patterns import Match, Matcher, operation_of, swap_last
 from graphjson._logs.backend.scores import Scores, Summary, buffers_of, layout_of
-from graphjson._ops.attention import ForwardAttention, ports
+from graphjson._ops.attention import ports
 from graphjson._ops.rng import Rng
 
 _LENGTHS = (ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS)
@@ -128,7 +128,7 @@ class Candidate:
             raise Undetermined(f"it lacks some of the operands of {kind.tag}")
         if any(len(inputs[port].dim) != 4 or inputs[port].stride[-1] != 1 for port in (ports.Q, ports.K, ports.V)):
             raise Undetermined("Q, K and V are not all of rank 4 with a last stride of 1")
-        if issubclass(kind, ForwardAttention):
+        if kind.is_attention and not kind.is_backward:
             self.attributes["generate_stats"] = ports.STATS in outputs
         if not 0 <= self.attributes.get("dropout_probability", 0) < 1:
             raise Undetermined("its dropout probability is not from 0 to below 1")

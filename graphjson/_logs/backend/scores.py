@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from graphjson._ir import DataType, Node, Tensor
 from graphjson._logs.backend.patterns import Match, Matcher, Pattern, Scalar, call, operation_of
-from graphjson._ops.matmul import Matmul
+from graphjson._ops.matmul import C
 
 #: The features of attention, as messages name them.
 SCALE, BIAS, ALIBI = "MUL by a scalar", "ADD of a bias", "ALiBi"
@@ -105,7 +105,7 @@ def find_product(matcher: Matcher, scores: Tensor) -> Node | None:
     products, pending, seen = set(), [scores], {scores}
     for tensor in pending:
         node = matcher.uses.producer(tensor)
-        if node and isinstance(node.op, Matmul):
+        if node and C in node:
             products.add(node)
         elif node:
             operands = [operand for operand in node.inputs.values() if operand.dim == scores.dim]

@@ -13,7 +13,6 @@ import numpy as np
 from graphjson._interpreter import refusals, with_derived
 from graphjson._interpreter.executor import evaluate, evaluate_rows
 from graphjson._ir import Graph, Node, Tensor, Uses
-from graphjson._ops.attention import Attention
 from graphjson._runtime.binding import inputs_of, keys_of
 from graphjson._runtime.errors import refuse
 from graphjson._runtime.rounding import Array, Arrays, all_finite, widen
@@ -160,7 +159,7 @@ def _measure_unbounded(output: Output) -> str | None:
     for scores in output.scores:
         scores.measure(bound=typical / 15, spread=0.5)
     node = output.root[0] if output.root else None
-    if not (node and isinstance(node.op, Attention) and node.op.is_backward and count(output.failing())):
+    if not (node and node.op.is_attention and node.op.is_backward and count(output.failing())):
         return doubt(output, survey(output))
     # The rounding of O moves every row of the gradients by about the same amount, however small the row is.
     for scores in output.scores:

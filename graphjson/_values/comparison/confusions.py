@@ -15,9 +15,8 @@ from graphjson._interpreter.executor import evaluate, evaluate_rows
 from graphjson._interpreter.kernels import Values
 from graphjson._interpreter.tiles import Problem, Tile
 from graphjson._ir import Graph, Node, Port
-from graphjson._ops.attention import Attention, ForwardAttention, token_axis
+from graphjson._ops.attention import attention_of, token_axis
 from graphjson._ops.attention.ports import BIAS, KEYS, QUERIES, RNG_DUMP, STATS, K, O, V
-from graphjson._ops.convolution import ConvDgrad, ConvFprop, ConvWgrad
 from graphjson._runtime.ragged import token_stride
 from graphjson._runtime.rounding import Array, Arrays, compact, widen
 from graphjson._values.comparison.output import Output, any_in_row, spread_over
@@ -54,7 +53,7 @@ def hint_for(graph: Graph, output: Output, reused: Arrays) -> str | None:
     guesses: Iterator[_Guess] = iter(())
     if wrong and node and port and token_axis(port) is QUERIES and node.op.is_attention and output.is_direct:
         guesses = _of_attention(graph, output, node, port, reused)
-    elif wrong and node and isinstance(node.op, ConvFprop | ConvDgrad | ConvWgrad):
+    elif wrong and node and node.op.is_convolution:
         guesses = _of_convolution(graph, output, node, rows)
     with np.errstate(all="ignore"):
         for words, sides in guesses:
@@ -137,11 +136,10 @@ class _Changed(Problem):
 
 
 def _of_attention(graph: Graph, output: Output, node: Node, port: Port, reused: Arrays) -> Iterator[_Guess]:
-    assert isinstance(node.op, Attention)
     yield from _layouts(output)
     x: Values = operands(node, output.known | evaluate(graph, output.known, node.inputs.values(), reused))
     problem = Problem(
-        node.op, node, {**x, RNG_DUMP: reused[node[RNG_DUMP]]} if node.outputs.get(RNG_DUMP) in reused else x
+        attention_of(node), node, {**x, RNG_DUMP: reused[node[RNG_DUMP]]} if node.outputs.get(RNG_DUMP) in reused else x
     )
     scales, others = list(_scales(problem)), list(_masks_and_heads(problem, port))
     singles = [(change,) for change in scales + others]
@@ -175,8 +173,8 @@ def _masks_and_heads(problem: Problem, port: Port) -> Iterator[_Change]:
             f"if head h used the keys and values of head h % {shared[0]}, not h // {problem.sizes.heads // shared[0]}"
         )
         yield _Change(words, interleaves_heads=True)
-    if port == STATS and isinstance(op, ForwardAttention):
-        yield _Change(f"in base {'e' if op.stats_use_log2 else 2}", {"stats_use_log2": not op.stats_use_log2})
+    if port == STATS and not op.is_backward:
+        yield _Change(f"in base {'e' if op.has_log2_stats() else 2}", {"stats_use_log2": not op.has_log2_stats()})
     if BIAS in problem.x:
         yield from _biases(problem.x[BIAS])
 

@@ -11,7 +11,7 @@ from graphjson._interpreter.calls import operands
 from graphjson._interpreter.executor import evaluate
 from graphjson._interpreter.tiles import Problem
 from graphjson._ir import Graph, Node, Role, Tensor, connected, type_of
-from graphjson._ops.attention import Attention
+from graphjson._ops.attention import attention_of
 from graphjson._ops.attention.ports import DSINK, MAX, RNG_DUMP, STATS, SUM_EXP
 from graphjson._ops.rng import Rng
 from graphjson._runtime.rounding import Array, Arrays, all_finite, epsilon, is_floating, widen
@@ -125,9 +125,10 @@ def _of_rng(op: Rng, got: Array) -> Iterator[_Count]:
 def _of_mask(graph: Graph, node: Node, inputs: Arrays, got: Array) -> Iterator[_Count]:
     """Counts each head, and then all of them. A kernel need not draw for a score that is masked."""
     plain, totals = without_dropout(node), np.zeros(3, int)
-    assert isinstance(node.op, Attention) and isinstance(plain.op, Attention)
-    problem = Problem(plain.op, plain, operands(plain, inputs | evaluate(graph, inputs, node.inputs.values())))
-    box, chance = tuple((0, extent) for extent in got.shape), 1 - (node.op.dropout_probability or 0)
+    problem = Problem(
+        attention_of(plain), plain, operands(plain, inputs | evaluate(graph, inputs, node.inputs.values()))
+    )
+    box, chance = tuple((0, extent) for extent in got.shape), 1 - (attention_of(node).dropout_probability or 0)
 
     def counted(box: Box, place: str, numbers: Array) -> _Count:
         return _Count(box, place, int(numbers[0]), int(numbers[1]), chance, not numbers[2])

@@ -17,7 +17,7 @@ from graphjson._interpreter.executor import evaluate, evaluate_rows
 from graphjson._interpreter.kernels import ROWS
 from graphjson._interpreter.tiles import Problem
 from graphjson._ir import Graph, Node, type_of
-from graphjson._ops.attention import Attention, token_axis
+from graphjson._ops.attention import Attention, attention_of, token_axis
 from graphjson._ops.attention.ports import DBIAS, DV, KEYS, O, Q
 from graphjson._runtime.rounding import Array, Arrays, epsilon, widen
 from graphjson._values.comparison.criterion import ANY_NUMBER, SEGMENT, UNVERIFIED, matters, segment_limits
@@ -42,8 +42,7 @@ def is_linear(output: Output, node: Node) -> bool:
     """Returns whether the output is one of the node's own, with rows that are linear in the mask."""
     if not (output.root and output.root[0] is node and output.is_direct and output.root[1] in LINEAR_PORTS):
         return False
-    assert isinstance(node.op, Attention)
-    return output.root[1] != DBIAS or (output.dim[2:] == node.op.sizes(node)[2:4] and output.rank == 4)
+    return output.root[1] != DBIAS or (output.dim[2:] == attention_of(node).sizes(node)[2:4] and output.rank == 4)
 
 
 def judge_dropout(

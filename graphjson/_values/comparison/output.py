@@ -9,8 +9,9 @@ import numpy as np
 from graphjson._interpreter.rows import Mask, has_rows, independent_axes, is_sampled
 from graphjson._interpreter.tiles import is_logarithm
 from graphjson._ir import Node, Port, Tensor, Uses, type_of
+from graphjson._ir.relations import PackedView
 from graphjson._ops.attention import token_axis
-from graphjson._ops.layout import PackedView, packed_view
+from graphjson._ops.layout import packed_view
 from graphjson._runtime.packed import token_ranges
 from graphjson._runtime.ragged import is_placed, packing
 from graphjson._runtime.rounding import Array, Arrays, compact, generator, is_floating

@@ -3,9 +3,9 @@
 import numpy as np
 
 from graphjson._diagnostics import listing
-from graphjson._ops.attention import Attention, token_axis
+from graphjson._ops.attention import attention_of, token_axis
 from graphjson._ops.attention.ports import QUERIES
-from graphjson._ops.convolution import DW, Convolution
+from graphjson._ops.convolution import DW
 from graphjson._runtime.rounding import Array, widen
 from graphjson._runtime.sides import sides_of
 from graphjson._values.comparison.criterion import SEGMENT, UNVERIFIED, Scores
@@ -40,7 +40,7 @@ def axis_names(output: Output) -> list[str]:
             "key" if node and node.op.is_attention and not output.has_tokens else "column",
         ]
     if node and node.op.data_axes == "channels" and rank <= 5:
-        first = "filter" if isinstance(node.op, Convolution) and port == DW else "image"
+        first = "filter" if port == DW else "image"
         return [first, "channel", *["layer", "row", "column"][5 - rank :]][:rank]
     outer = output.rank if node is None or not node.op.is_contraction else rank
     batches = ["batch"] if outer == 3 else [f"axis-{axis} position" for axis in range(outer - 2)]
@@ -70,7 +70,7 @@ def _place_pattern(output: Output, box: Box, axes: list[tuple[str, int, int, int
 def _window(output: Output, box: Box, axes: list[tuple[str, int, int, int]]) -> str | None:
     """The first queries that a window hides keys from lose only a few, and so may still match."""
     node, port = output.root or (None, None)
-    if not (node and port and isinstance(op := node.op, Attention) and op.left_bound and token_axis(port) is QUERIES):
+    if not (node and port and token_axis(port) is QUERIES and (op := attention_of(node)).left_bound):
         return None
     queries, keys = ((side.lengths(output.known) or side.decode(None))[box[0][0]] for side in sides_of(op, node))
     first = op.left_bound - (keys - queries) * (op.diagonal_alignment == "BOTTOM_RIGHT")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from graphjson._interpreter.bounds import operand_type
 from graphjson._ir import DataType, Graph, Node, Tensor, type_of
 from graphjson._ir.dtypes import BITS
-from graphjson._ops.convolution import Convolution
 
 _TOLERANCES = {"HALF": 2e-3, "BFLOAT16": 1e-2, "FP8_E4M3": 8e-2, "FP8_E5M2": 8e-2, "FP4_E2M1": 8e-2}
 _FLOAT, _TF32 = 1e-4, 1e-3
@@ -32,5 +31,5 @@ def _inner_types(graph: Graph, node: Node, has_computed_operand: bool) -> Iterat
         yield narrowest
     elif BITS[narrowest] <= 8:  # tensor cores keep fewer bits of an FP8 sum than FLOAT has
         yield "BFLOAT16"
-    elif has_computed_operand or isinstance(node.op, Convolution):  # Winograd's transforms are rounded too
+    elif has_computed_operand or node.op.is_convolution:  # Winograd's transforms are rounded too
         yield narrowest

@@ -12,9 +12,9 @@ from graphjson._interpreter.sweep import sweep
 from graphjson._interpreter.tiles import Problem
 from graphjson._ir import Graph, Node, Port, Role, Tensor, Uses, connected, present
 from graphjson._ir.graph import with_offsets
-from graphjson._ops.attention import BackwardAttention, SdpaBackward
+from graphjson._ops.attention import SdpaBackward, attention_of
 from graphjson._ops.attention.ports import STATS, O
-from graphjson._ops.batchnorm import SQ_SUM, BatchNormFinalize
+from graphjson._ops.batchnorm import SQ_SUM
 from graphjson._ops.layout import packed_view
 from graphjson._ops.norm import EPSILON, INV_VARIANCE, MEAN
 from graphjson._runtime.packed import to_packed, to_ragged
@@ -26,11 +26,11 @@ from graphjson._values.random_inputs.numbers import DEFAULT_EPSILON
 def _recipes(graph: Graph) -> Iterator[tuple[Node, list[Port], Callable[[Node, Values], Values]]]:
     """Yields each node that has inputs which follow from its others, with those ports and the way to compute them."""
     for node in graph.nodes:
-        if isinstance(node.op, BackwardAttention):
+        if node.op.is_attention and node.op.is_backward:
             yield node, [O, STATS, *(port for port, _ in connected(node, Role.COPY))], _forward_attention
         elif node.op.is_normalization and node.op.is_backward:
             yield node, [MEAN, INV_VARIANCE], _statistics
-        elif isinstance(node.op, BatchNormFinalize):
+        elif SQ_SUM in node.inputs:
             yield node, [SQ_SUM], _sum_of_squares
 
 
@@ -80,8 +80,7 @@ def _moved_back(values: Array, source: Array, moves: list[Node], known: Arrays) 
 
 
 def _forward_attention(node: Node, x: Values) -> Values:
-    assert isinstance(node.op, BackwardAttention)
-    problem = Problem(node.op, node, x)
+    problem = Problem(attention_of(node), node, x)
     results = sweep(problem, (O, STATS), attention.forward_tile)
     for port, tensor in connected(node, Role.COPY):
         results[port] = problem.allocate(port, "DOUBLE")

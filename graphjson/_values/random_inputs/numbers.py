@@ -15,8 +15,7 @@ from graphjson._ops.attention import SdpaFp8Backward, ports
 from graphjson._ops.convolution import W
 from graphjson._ops.layout import Reshape
 from graphjson._ops.matmul import TOKEN_INDEX, TOP_K_SCORES, MoeGroupedMatmul
-from graphjson._ops.pointwise import IN_0, IN_1, Pointwise, PointwiseMode
-from graphjson._ops.reduction import Reduction
+from graphjson._ops.pointwise import IN_0, IN_1, PointwiseMode
 from graphjson._ops.rng import OFFSET, SEED
 from graphjson._runtime.groups import groups_of, index_limits, override_limits
 from graphjson._runtime.ragged import packing
@@ -40,7 +39,7 @@ _CONSTANTS |= {
 }
 #: Operands whose results are not finite, or mean nothing, unless they are positive.
 _POSITIVE_PORTS = {norm.INV_VARIANCE, batchnorm.PREV_RUNNING_VAR, batchnorm.SQ_SUM, TOP_K_SCORES, *_CONSTANTS}
-_POSITIVE_OPERAND: dict[PointwiseMode, Port] = {
+_POSITIVE_OPERAND: dict[str | None, Port] = {
     "LOG": IN_0, "SQRT": IN_0, "RSQRT": IN_0, "RECIPROCAL": IN_0, "POW": IN_0, "DIV": IN_1, "MOD": IN_1,
 }  # fmt: skip
 _LOGICAL: set[PointwiseMode] = {"LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT"}
@@ -91,7 +90,7 @@ def _inputs(node: Node) -> list[tuple[Port, Tensor]]:
 
 
 def _must_be_positive(node: Node, port: Port) -> bool:
-    is_operand = isinstance(node.op, Pointwise) and _POSITIVE_OPERAND.get(node.op.mode) == port
+    is_operand = _POSITIVE_OPERAND.get(node.op.mode_name()) == port
     return is_operand or port in _POSITIVE_PORTS or port.role in _SCALES
 
 
@@ -137,13 +136,13 @@ def _routing(op: MoeGroupedMatmul, node: Node, port: str, stream: np.random.Gene
 
 def _plain(tensor: Tensor, uses: list[Use], is_positive: bool, shape: Dims, stream: np.random.Generator) -> Array:
     data_type = type_of(tensor)
-    is_mask = (port.role is Role.MASK or (isinstance(n.op, Pointwise) and n.op.mode in _LOGICAL) for n, port in uses)
+    is_mask = (port.role is Role.MASK or n.op.mode_name() in _LOGICAL for n, port in uses)
     if data_type in BOOLEANS or (uses and not is_positive and all(is_mask)):
         return np.asarray(stream.random(shape) < _KEEP_PROBABILITY)
     lowest = limits(data_type)[0]
     if data_type in INTEGERS:
         return stream.integers(1 if is_positive else max(int(lowest), -_LARGEST_INTEGER), _LARGEST_INTEGER + 1, shape)
-    if any(isinstance(node.op, Reduction) and node.op.mode in ("MUL", "MUL_NO_ZEROS") for node, _ in uses):
+    if any(not node.op.is_elementwise and node.op.mode_name() in ("MUL", "MUL_NO_ZEROS") for node, _ in uses):
         return np.exp(stream.standard_normal(shape) / sqrt(prod(shape)))
     numbers = stream.uniform(0.5, 2, shape) if is_positive or lowest >= 0 else stream.standard_normal(shape)
     # Weights keep a product near the size of its other operand, so that deep graphs stay within HALF.

@@ -9,9 +9,8 @@ import numpy as np
 
 from graphjson._interpreter import with_derived
 from graphjson._ir import Graph, Role, Tensor, Uses, connected, element_count, type_of
-from graphjson._ops.attention import Attention
+from graphjson._ops.attention import attention_of
 from graphjson._ops.layout import packed_view
-from graphjson._ops.pointwise import Pointwise
 from graphjson._runtime.capacity import WORKING_BYTES, require_memory
 from graphjson._runtime.ragged import is_placed, packing, ragged_tensors, sequence_span, token_stride
 from graphjson._runtime.rounding import Array, Arrays, embedded, generator, numpy_type, store
@@ -84,7 +83,7 @@ def fill_sequences(graph: Graph, arrays: Arrays, seed: int, remark: Callable[[st
 def _origin(tensor: Tensor, uses: Uses, arrays: Arrays, wanted_factor: int = 1) -> tuple[Tensor, int]:
     """Returns the tensor that this one is a cast or a multiple of, and the factor, which it sets if an input."""
     factor = 1
-    while (node := uses.producer(tensor)) and isinstance(node.op, Pointwise) and node.op.mode in ("IDENTITY", "MUL"):
+    while (node := uses.producer(tensor)) and node.op.is_elementwise and node.op.mode_name() in ("IDENTITY", "MUL"):
         *scalars, source = sorted(node.inputs.values(), key=element_count)
         if any(uses.producer(scalar) or element_count(scalar) > 1 for scalar in scalars):
             break
@@ -126,7 +125,7 @@ def _batches(graph: Graph, origins: dict[Tensor, Tensor], uses: Uses, arrays: Ar
         for batch in (batches[leader(queries)], batches[leader(keys)]):
             batch.scores = max(batch.scores, node["Q"].dim[1] * queries.longest * keys.longest)
         batches[leader(keys)].is_paged |= bool(connected(node, Role.PAGE_TABLE))
-        if isinstance(op := node.op, Attention) and (op.left_bound is not None or op.diagonal_alignment != "TOP_LEFT"):
+        if (op := attention_of(node)).left_bound is not None or op.diagonal_alignment != "TOP_LEFT":
             batches[leader(queries)].banded_keys.append(keys)
     return sorted(batches.values(), key=lambda batch: bool(batch.banded_keys))
 
