@@ -10,7 +10,7 @@ from graphjson._logs.census import Census
 from graphjson._logs.outcome import ENGINE, REASON, Outcome
 from graphjson._logs.writers import Writers
 
-KEYWORDS = ("CUDNN_FE fail", "No valid engine", "cuDNN ")
+KEYWORDS = ("CUDNN_FE fail", "No valid engine", " error:", " Error:")
 #: The error of a graph that is printed only when it fails, until its message is found.
 UNSTATED = "PyTorch reported an error of cuDNN"
 

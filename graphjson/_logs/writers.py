@@ -38,7 +38,7 @@ class _Step(NamedTuple):
 _STEPS = (
     _Step(r"I! CuDNN \(.*GraphVisualize", begins="entry graph"),
     _Step(r"I! CuDNN \(.*(?:CfgVisualize|_checks)", begins="entry", needs="graph"),
-    _Step(r"I! CuDNN \(.*(?:LastError|DestroyDescriptor)", begins="entry", needs="call"),
+    _Step(r"I! CuDNN \(.*DestroyDescriptor", begins="entry", needs="call"),
     _Step(r"I! CuDNN \(|W! CuDNN \(|E! CuDNN \(", begins="entry"),
     _Step(r"i! +descriptor: type=CUDNN_BACKEND_(?:ENGINE|EXECUTION|KNOB)", begins="call", needs="entry graph"),
     _Step(r"i! +(?:descriptor|apiLog)", begins="call", needs="entry"),
@@ -172,15 +172,19 @@ def _orphans(messages: list[_Message], known: list[_Name]) -> Iterator[tuple[_Na
     begun: defaultdict[str, dict[_Name, None]] = defaultdict(lambda: dict.fromkeys(known))
     steps = Counter(work for message in messages for work in message.begins)
     is_cut = steps["heuristics"] > steps["validation"]
+    validating = Counter[_Name]()
     reported = set()
     refused: set[_Name] = set()  # these have no work left to continue
     for name, begins, needs in messages:
         for work in sorted(needs):
-            if name not in begun[work] and (name, work) not in reported and begun[work]:
+            # Each validation ends once, which also exposes a word that cycles through a few values.
+            is_spent = work == "validation" and "heuristics" in begins and validating[name] <= 0 and name not in known
+            if (name not in begun[work] or is_spent) and (name, work) not in reported and begun[work]:
                 reported.add((name, work))
                 may_be_cut = is_cut or work.isdecimal() or (work != "validation" and name not in begun["validation"])
-                earlier = islice(reversed(begun[work]), _MOST_EARLIER)
+                earlier = islice((other for other in reversed(begun[work]) if other != name), _MOST_EARLIER)
                 yield name, [other for other in earlier if not (may_be_cut and other in refused)], may_be_cut
+        validating[name] += ("validation" in begins) - ("heuristics" in begins)
         for work in begins:
             (refused.add if work == "refusal" else refused.discard)(name)
             begun[work].pop(name, None)

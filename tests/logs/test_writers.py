@@ -13,7 +13,8 @@ from graphjson._logs.scanner import Scanner
 from tests.logs.support import extract, whole
 from tests.support import FIXTURES, document
 
-SEEDS = range(25)
+#: The last ones found faults in longer runs.
+SEEDS = [*range(20), 581, 632, 1084, 1531, 2216, 2981, 6148]
 #: How launchers and clusters name the process of a rank.
 NAMES = [
     "[rank{0}]:", "{0}:", "10.0.0.{0}:", "gpu-1-{0}:", "[0:{0}]", "[{0}/3]", "[pod/job-0-{0}/main]", "[1,{0}]<stderr>:",
