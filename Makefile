@@ -17,7 +17,7 @@ GPU_TESTS := -m "gpu or torch" --max-worker-restart=500
 
 # The core dependencies at the lowest versions that pyproject.toml allows.
 LOWEST := $(CURDIR)/.cache/lowest
-USE_DEPENDENCIES := tests/serde tests/runtime tests/reference tests/builder tests/verify tests/cli/test_validate.py
+USE_DEPENDENCIES := tests/serde tests/arrays tests/inputs tests/compare tests/reference tests/builder tests/verify tests/cli/test_validate.py
 
 .PHONY: demo test test-lowest lint generate test-cudnn test-simulated test-gpu benchmark
 

@@ -17,7 +17,7 @@ import transformers
 
 import graphjson
 from graphjson._show.listing import table
-from tests.runtime import workloads
+from tests.compare import workloads
 
 Tensors = dict[str, torch.Tensor]
 TYPES = {"BFLOAT16": torch.bfloat16, "HALF": torch.float16}

@@ -24,7 +24,7 @@ from graphjson._backends.cudnn.provider import CudnnProvider
 from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.programs import obtain
 from graphjson._backends.interface import Options
-from graphjson._values.random_inputs import random_inputs
+from graphjson._inputs.random_inputs import random_inputs
 from graphjson._verify import resolve
 
 _SMALL, _LARGE, _CACHE_HIT, _COPY = 0.3, 1.03, 1 / 30, 1 / 0.8

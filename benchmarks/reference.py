@@ -17,7 +17,7 @@ import torch
 from torch.nn import functional
 
 import graphjson
-from tests.runtime import workloads
+from tests.compare import workloads
 
 Job = Callable[[], object]
 _FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -2,7 +2,7 @@
 
 import importlib
 
-from graphjson._support import old_pickles as _old_pickles  # noqa: F401
+from graphjson._os import old_pickles as _old_pickles  # noqa: F401
 from graphjson._version import __version__
 
 TYPE_CHECKING = False  # importing `typing` for this would take longer than all the rest
@@ -11,20 +11,20 @@ if TYPE_CHECKING:
     from graphjson._api import dump, dumps, load, loads, validate
     from graphjson._backends.cudnn.frontend.pygraph import from_pygraph, to_pygraph
     from graphjson._backends.cudnn.launch.dlpack import GpuArray
-    from graphjson._backends.cudnn.support import Verdict, support
     from graphjson._backends.plan import Backend, Plan, compile, run
     from graphjson._builder.graph import Graph
+    from graphjson._capture.recorder import capture
     from graphjson._checking import check, compare, random_inputs
+    from graphjson._compare import Comparison
+    from graphjson._compare.result import CheckResult
+    from graphjson._debug.reduce.api import cut
+    from graphjson._debug.support import Verdict, support
     from graphjson._diagnostics import Diagnostic, GraphError, Severity
     from graphjson._ir import Context, DataType, Node, Tensor
     from graphjson._ir.dtypes import DataTypeLike, Reordering
     from graphjson._ir.layouts import Layout
     from graphjson._ir.scalars import Constant, Embedded, Float32, Scalar
-    from graphjson._reduce.api import cut
-    from graphjson._repro.capture import capture
     from graphjson._serde.document import OffsetType
-    from graphjson._values.comparison import Comparison
-    from graphjson._values.comparison.result import CheckResult
 
 __all__ = [
     "Backend", "CheckResult", "Comparison", "Constant", "Context", "DataType", "DataTypeLike", "Diagnostic", "Embedded",
@@ -38,20 +38,20 @@ _HOMES = {
     "_api": "dump dumps load loads validate",
     "_backends.cudnn.frontend.pygraph": "from_pygraph to_pygraph",
     "_backends.cudnn.launch.dlpack": "GpuArray",
-    "_backends.cudnn.support": "Verdict support",
+    "_debug.support": "Verdict support",
     "_backends.plan": "Backend Plan compile run",
     "_builder.graph": "Graph",
     "_checking": "check compare random_inputs",
-    "_values.comparison.result": "CheckResult",
+    "_compare.result": "CheckResult",
     "_diagnostics": "Diagnostic GraphError Severity",
     "_ir": "Context DataType Node Tensor",
     "_ir.dtypes": "DataTypeLike Reordering",
     "_ir.layouts": "Layout",
     "_ir.scalars": "Constant Embedded Float32 Scalar",
-    "_reduce.api": "cut",
-    "_repro.capture": "capture",
+    "_debug.reduce.api": "cut",
+    "_capture.recorder": "capture",
     "_serde.document": "OffsetType",
-    "_values.comparison": "Comparison",
+    "_compare": "Comparison",
 }
 
 if not TYPE_CHECKING:  # type checkers would take any misspelt name for a late one

@@ -7,12 +7,12 @@ from graphjson._builder.graph import Graph
 from graphjson._diagnostics import Diagnostic, GraphError
 from graphjson._ir.graph import reachable
 from graphjson._ir.links import duplicate_uids, offset_cycles
+from graphjson._os.files import StrPath, write_atomically
+from graphjson._os.gc import collector_paused
 from graphjson._serde.document import FROM_PYGRAPH, Document, OffsetType, is_pygraph, read, read_file, read_value
 from graphjson._serde.json_text import render
 from graphjson._serde.originals import require_replaceable
 from graphjson._serde.writer import serialize
-from graphjson._support.files import StrPath, write_atomically
-from graphjson._support.gc import collector_paused
 from graphjson._verify import check
 
 

@@ -4,18 +4,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from graphjson._arrays.binding import Key, bind, keys_of
+from graphjson._arrays.errors import refuse
+from graphjson._arrays.rounding import Array
 from graphjson._backends.interface import Options
 from graphjson._backends.plan import checked_graph, locating_errors, select_provider
 from graphjson._backends.reference import ReferenceProvider
+from graphjson._compare.dumps import Dump, compare_dumps, select_outputs
+from graphjson._compare.result import CheckResult, result_of
 from graphjson._debug.trial import Judging, run_trial
+from graphjson._inputs import random_inputs as generation
+from graphjson._inputs.index_checks import review_inputs
 from graphjson._ir import Graph
-from graphjson._runtime.binding import Key, bind, keys_of
-from graphjson._runtime.errors import refuse
-from graphjson._runtime.rounding import Array
-from graphjson._values import random_inputs as generation
-from graphjson._values.comparison.result import CheckResult, result_of
-from graphjson._values.dumps import Dump, compare_dumps, select_outputs
-from graphjson._values.index_checks import review_inputs
 from graphjson._verify import Checked
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from graphjson import _interpreter as reference
+from graphjson import _reference as reference
 from graphjson import ops
 from graphjson._backends.cudnn.compiler.decompositions import DECOMPOSITIONS
 from graphjson._backends.cudnn.frontend.op_table import METHODS, UNREACHABLE

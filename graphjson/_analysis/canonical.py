@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from graphjson._analysis import meaning
 from graphjson._ir import Graph, Node, Tensor
 from graphjson._ir.graph import reachable
-from graphjson._support.gc import collector_paused
+from graphjson._os.gc import collector_paused
 
 #: Changes whenever one graph would get another fingerprint, so that no stored one is ever misread.
 _SCHEME = "graphjson fingerprint 1"

@@ -9,7 +9,7 @@ from graphjson._analysis.canonical import Skeleton
 from graphjson._analysis.meaning import Item, Properties
 from graphjson._diagnostics import quote
 from graphjson._ir import Graph, Node, Tensor, label
-from graphjson._support.gc import collector_paused
+from graphjson._os.gc import collector_paused
 
 _OFFSETS_OF = "the offsets of "
 _RADIUS = 4

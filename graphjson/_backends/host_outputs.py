@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from graphjson._arrays.host_arrays import as_numpy, is_torch
+from graphjson._arrays.ragged import offsets_of, strided, token_stride
+from graphjson._arrays.rounding import Array, Arrays, numpy_type
 from graphjson._backends.interface import CallerArrays, array_error
-from graphjson._interpreter import evaluate, with_derived
+from graphjson._inputs.undefined import defined
 from graphjson._ir import Graph, Tensor, type_of
 from graphjson._ir.dtypes import BITS
-from graphjson._runtime.host_arrays import as_numpy, is_torch
-from graphjson._runtime.ragged import offsets_of, strided, token_stride
-from graphjson._runtime.rounding import Array, Arrays, numpy_type
-from graphjson._values.undefined import defined
+from graphjson._reference import evaluate, with_derived
 
 
 def host_output(tensor: Tensor, given: Any) -> Array:

@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
+from graphjson._arrays.errors import RunError
+from graphjson._arrays.rounding import Arrays
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
-from graphjson._interpreter.executor import Watcher
 from graphjson._ir import Graph, Tensor, label
-from graphjson._runtime.errors import RunError
-from graphjson._runtime.rounding import Arrays
+from graphjson._reference.executor import Watcher
 
 if TYPE_CHECKING:
     from graphjson._backends.cudnn.storage.plan_file import PlanFile

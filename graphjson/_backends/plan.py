@@ -5,15 +5,15 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self, get_args, overload
 
+from graphjson._arrays.binding import inputs_of, keys_of, match_keys, names_any, require_all
+from graphjson._arrays.errors import RunError
+from graphjson._arrays.rounding import Array
 from graphjson._backends.host_outputs import host_output, write_host_outputs
 from graphjson._backends.interface import CallerArrays, Options, Provider, Session, array_error, gpu_of, warn
 from graphjson._backends.reference import ReferenceProvider
 from graphjson._diagnostics import GraphError
 from graphjson._diagnostics.rules.shapes import WIDENED_WEIGHTS
 from graphjson._ir import Graph, Tensor
-from graphjson._runtime.binding import inputs_of, keys_of, match_keys, names_any, require_all
-from graphjson._runtime.errors import RunError
-from graphjson._runtime.rounding import Array
 from graphjson._serde.document import FROM_PYGRAPH, is_pygraph
 from graphjson._verify import Checked, check, require_runnable
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from graphjson._arrays.binding import bind
+from graphjson._arrays.errors import refuse
+from graphjson._arrays.rounding import Arrays
 from graphjson._backends.interface import CallerArrays, Options, Provider, Session, array_error, gpu_of, warn
-from graphjson._interpreter import execute, refusals
+from graphjson._inputs.index_checks import check_values
 from graphjson._ir import Graph
-from graphjson._runtime.binding import bind
-from graphjson._runtime.errors import refuse
-from graphjson._runtime.rounding import Arrays
-from graphjson._values.index_checks import check_values
+from graphjson._reference import execute, refusals
 
 
 @dataclass

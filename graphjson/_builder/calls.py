@@ -8,7 +8,7 @@ from typing import Any
 
 from graphjson._builder import defaults
 from graphjson._builder.conventions import data_outputs, parameter, returned
-from graphjson._builder.defaults import Call
+from graphjson._builder.defaults import NodeCall
 from graphjson._builder.editor import Editor, restored_on_error
 from graphjson._builder.scalars import NumberType, natural_type, real_type, scalar_tensor
 from graphjson._diagnostics.rules import structure
@@ -26,7 +26,7 @@ def add_node(editor: Editor, tag: str, arguments: dict[str, Any]) -> tuple[Node,
     arguments["compute_data_type"] = checked_type(arguments.get("compute_data_type"))
     name, data_type = checked_name(arguments["name"]), checked_type(arguments.get("data_type"))
     kind = KINDS[tag]
-    call = Call(kind, arguments, editor.graph.context)
+    call = NodeCall(kind, arguments, editor.graph.context)
     defaults.take_numbers_as_attributes(call)
     call.inputs = _inputs(editor, call)
     passed = _passed_outputs(editor, call)
@@ -60,7 +60,7 @@ def results(node: Node) -> Tensor | tuple[Tensor | None, ...]:
     return node[ports[0]] if len(ports) == 1 else tuple(map(node.outputs.get, ports))
 
 
-def _inputs(editor: Editor, call: Call) -> dict[str, Tensor]:
+def _inputs(editor: Editor, call: NodeCall) -> dict[str, Tensor]:
     ports, arguments = call.kind.inputs, call.arguments
     if ports.numbered:
         if not isinstance(arguments["inputs"], Iterable):
@@ -78,7 +78,7 @@ def _inputs(editor: Editor, call: Call) -> dict[str, Tensor]:
     return inputs
 
 
-def _scalar_type(call: Call, port: Port, value: object) -> NumberType:
+def _scalar_type(call: NodeCall, port: Port, value: object) -> NumberType:
     if call.kind.is_elementwise:
         return natural_type(value, call.compute_type)
     return "INT64" if port.role is Role.COUNT else real_type(call.compute_type)
@@ -93,7 +93,7 @@ def _rank_scalars(editor: Editor, inputs: dict[str, Tensor]) -> None:
             tensor.dim = tensor.stride = ones
 
 
-def _passed_outputs(editor: Editor, call: Call) -> dict[str, Tensor]:
+def _passed_outputs(editor: Editor, call: NodeCall) -> dict[str, Tensor]:
     passed: dict[str, Tensor] = {}
     for port in call.kind.outputs.optional:
         if port.on_request and (given := call.arguments[parameter(port)]) is not None:
@@ -106,7 +106,7 @@ def _passed_outputs(editor: Editor, call: Call) -> dict[str, Tensor]:
     return passed
 
 
-def _op(call: Call) -> Op:
+def _op(call: NodeCall) -> Op:
     arguments = call.arguments | {"compute_data_type": call.compute_type}
     given = {name: arguments[key] for name, key in _attribute_parameters(call.kind) if arguments.get(key) is not None}
     return make_op(call.kind, given, parameter)

@@ -26,7 +26,7 @@ from graphjson._ops.rng import Rng
 _INTEGRAL_MODES = {"IDENTITY", "NEG", "ABS", "ADD", "SUB", "MUL", "MIN", "MAX", "ADD_SQUARE", "MOD", "BINARY_SELECT"}
 
 
-class Call:
+class NodeCall:
     """Collects the parts of a node that is being built. `arguments` holds the attributes, by parameter name."""
 
     def __init__(self, kind: type[Op], arguments: dict[str, Any], context: Context) -> None:
@@ -40,7 +40,7 @@ class Call:
             self.outputs.pop(port, None)
 
 
-def take_numbers_as_attributes(call: Call) -> None:
+def take_numbers_as_attributes(call: NodeCall) -> None:
     """The format has an attribute for these ports, for when the value is fixed."""
     arguments = call.arguments
     if call.kind.is_attention and isinstance(arguments["attn_scale"], Real):
@@ -49,12 +49,12 @@ def take_numbers_as_attributes(call: Call) -> None:
         arguments["fixed_seed"] = arguments.pop("seed")
 
 
-def complete(call: Call) -> None:
+def complete(call: NodeCall) -> None:
     for step in _steps(call.kind):
         step(call)
 
 
-def _pointwise(call: Call) -> None:
+def _pointwise(call: NodeCall) -> None:
     """The context's types are for data. Truth values and indices keep theirs, as cuDNN and exactness demand."""
     mode, result = call.arguments["mode"], call.outputs["OUT_0"]
     operands = [tensor for port, tensor in call.inputs.items() if port != IN_2]
@@ -74,12 +74,12 @@ def _index_type(types: set[DataType | None]) -> DataType | None:
     return None if not types <= INDEX_TYPES else "INT64" if "INT64" in types else "INT32"
 
 
-def _negative_axis(call: Call) -> None:
+def _negative_axis(call: NodeCall) -> None:
     if call.arguments.get("axis") is not None and call.inputs:
         (call.arguments["axis"],) = axes_of(len(next(iter(call.inputs.values())).dim), [call.arguments["axis"]])
 
 
-def _reduction(call: Call) -> None:
+def _reduction(call: NodeCall) -> None:
     source, result, axes, dim = call.inputs["X"], call.outputs["Y"], call.arguments["axes"], call.arguments["dim"]
     if dim is None:
         if GROUP_OFFSET in call.inputs:
@@ -93,7 +93,7 @@ def _reduction(call: Call) -> None:
         result.stride = packed(result.dim, nesting(source))
 
 
-def _windows(call: Call) -> None:
+def _windows(call: NodeCall) -> None:
     arguments, spatial = call.arguments, len(next(iter(call.inputs.values())).dim) - 2
     for side in ("pre_padding", "post_padding"):
         if arguments[side] is None:
@@ -103,13 +103,13 @@ def _windows(call: Call) -> None:
             arguments[name] = (arguments[name],) * spatial
 
 
-def _declared_result(call: Call) -> None:
+def _declared_result(call: NodeCall) -> None:
     (result,) = call.outputs.values()
     dim = call.arguments.pop("dim")
     result.dim = checked_dim(resolve_dim(call.inputs["X"], dim) if call.kind.is_view else dim)
 
 
-def _resample(call: Call) -> None:
+def _resample(call: NodeCall) -> None:
     arguments = call.arguments
     if arguments["padding_mode"] is None:
         arguments["padding_mode"] = "NEG_INF_PAD" if arguments["resample_mode"] == "MAXPOOL" else "ZERO_PAD"
@@ -119,37 +119,37 @@ def _resample(call: Call) -> None:
         call.drop_outputs([INDEX])
 
 
-def _same_type(call: Call) -> None:
+def _same_type(call: NodeCall) -> None:
     call.outputs["Y"].data_type = call.inputs["X"].data_type
 
 
-def _reshape(call: Call) -> None:
+def _reshape(call: NodeCall) -> None:
     result = call.outputs["Y"]
     result.stride = strides(result.dim, call.arguments["layout"], call.arguments.pop("stride"))
 
 
-def _streams(call: Call) -> None:
+def _streams(call: NodeCall) -> None:
     call.outputs = {port: Tensor(is_virtual=True) for port in call.inputs}
 
 
-def _forward_norm(call: Call) -> None:
+def _forward_norm(call: NodeCall) -> None:
     if call.arguments["forward_phase"] != "TRAINING":
         call.drop_outputs(call.kind.outputs.optional)
 
 
-def _backward_norm(call: Call) -> None:
+def _backward_norm(call: NodeCall) -> None:
     if SCALE not in call.inputs:
         call.drop_outputs(call.kind.outputs.optional)
     elif not call.arguments.get("has_dbias", True):
         call.drop_outputs([DBIAS])
 
 
-def _running_statistics(call: Call) -> None:
+def _running_statistics(call: NodeCall) -> None:
     if call.inputs.keys().isdisjoint(call.kind.inputs.optional):
         call.drop_outputs(call.kind.outputs.optional)
 
 
-def _attention(call: Call) -> None:
+def _attention(call: NodeCall) -> None:
     arguments, inputs = call.arguments, call.inputs
     arguments["padding_mask"] = any(port.role is Role.LENGTHS and port in inputs for port in call.kind.inputs)
     if arguments["use_causal_mask"]:
@@ -180,7 +180,7 @@ def _lay_out_like(source: Tensor, result: Tensor, width: int) -> None:
         result.stride = packed(result.dim, nesting(source))
 
 
-_STEPS: list[tuple[type[Op] | tuple[type[Op], ...], Callable[[Call], None]]] = [
+_STEPS: list[tuple[type[Op] | tuple[type[Op], ...], Callable[[NodeCall], None]]] = [
     (Pointwise, _pointwise),
     ((Pointwise, Concatenate), _negative_axis),
     (Reduction, _reduction),
@@ -198,5 +198,5 @@ _STEPS: list[tuple[type[Op] | tuple[type[Op], ...], Callable[[Call], None]]] = [
 
 
 @cache
-def _steps(kind: type[Op]) -> list[Callable[[Call], None]]:
+def _steps(kind: type[Op]) -> list[Callable[[NodeCall], None]]:
     return [step for kinds, step in _STEPS if issubclass(kind, kinds)]

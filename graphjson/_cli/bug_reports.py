@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from graphjson._arrays.binding import bind, bind_output, inputs_of, keys_naming, match_keys, require_all
+from graphjson._arrays.rounding import Arrays
+from graphjson._arrays.tensor_files import read_tensors
 from graphjson._cli import UsageError, remark
 from graphjson._cli.output_folder import OutputFolder, read_note
 from graphjson._cli.paths import check_output
+from graphjson._compare.dumps import named
+from graphjson._debug.reduce.sources import Sources
 from graphjson._diagnostics import abridged, listing, quote
-from graphjson._interpreter import with_derived
+from graphjson._inputs.random_inputs import random_inputs
+from graphjson._inputs.random_inputs.consistency import make_consistent
 from graphjson._ir import Graph
-from graphjson._reduce.sources import Sources
-from graphjson._runtime.binding import bind, bind_output, inputs_of, keys_naming, match_keys, require_all
-from graphjson._runtime.rounding import Arrays
-from graphjson._runtime.tensor_files import read_tensors
-from graphjson._values.dumps import named
-from graphjson._values.random_inputs import random_inputs
-from graphjson._values.random_inputs.consistency import make_consistent
+from graphjson._reference import with_derived
 
 _MOST_NAMED = 12
 
@@ -48,7 +48,7 @@ def require_nodes(graph: Graph) -> None:
         raise UsageError("the graph has no nodes, so there is nothing that could fail")
 
 
-class Call(NamedTuple):
+class SavedCall(NamedTuple):
     """Every input, the outputs that the original run made from them if the file has any, and whose data it all is."""
 
     inputs: Arrays
@@ -56,7 +56,7 @@ class Call(NamedTuple):
     sources: Sources
 
 
-def read_dump(graph: Graph, arguments: argparse.Namespace) -> Call:
+def read_dump(graph: Graph, arguments: argparse.Namespace) -> SavedCall:
     """Reads --inputs, and makes up the inputs that it lacks."""
     given, outputs = ({}, {}) if arguments.inputs is None else _sorted_out(graph, arguments.inputs)
     remarks: list[str] = []
@@ -72,7 +72,7 @@ def read_dump(graph: Graph, arguments: argparse.Namespace) -> Call:
     if given and not missing:
         with suppress(ValidationError):
             sources = Sources.model_validate_json(read_note(Path(arguments.inputs)))
-    return Call({tensor: known[tensor] for tensor in inputs_of(graph)}, outputs, sources)
+    return SavedCall({tensor: known[tensor] for tensor in inputs_of(graph)}, outputs, sources)
 
 
 def _sorted_out(graph: Graph, path: str) -> tuple[Arrays, Arrays]:

@@ -50,7 +50,7 @@ def dispatch(
 
 
 def _is_standard_output(path: str) -> bool:
-    from graphjson._support.files import own_descriptor  # a command that writes no file does not pay for this
+    from graphjson._os.files import own_descriptor  # a command that writes no file does not pay for this
 
     return own_descriptor(path) == 1
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from graphjson._arrays.rounding import Arrays
 from graphjson._backends.cudnn.compiler.pinning import candidates
 from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.cudnn.launch.device import open_device
@@ -10,7 +11,6 @@ from graphjson._cli import CLEAN, FINDINGS, counted, remark
 from graphjson._debug.trial import Judging, run_trial
 from graphjson._diagnostics import printable
 from graphjson._ir import Graph
-from graphjson._runtime.rounding import Arrays
 
 
 def check_every_engine(graph: Graph, inputs: Arrays, judging: Judging) -> int:

@@ -58,7 +58,7 @@ def _skip_last_collections() -> None:
 def _stop_at_signals() -> None:
     """Lets the kernel end the process at Ctrl-C, since a handler in Python would wait for a native call to return.
 
-    Workers die with their parent, and code that has something to clean up uses `_support.stopping`.
+    Workers die with their parent, and code that has something to clean up uses `_os.stopping`.
     """
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

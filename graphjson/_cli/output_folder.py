@@ -12,7 +12,7 @@ from pathlib import Path
 
 from graphjson._cli import UsageError
 from graphjson._diagnostics import listing
-from graphjson._support.files import write_together
+from graphjson._os.files import write_together
 
 _METADATA, _RECORD, _OWN_DIGEST, _NOTE = "__metadata__", "graphjson_files", "graphjson_sha256", "graphjson_sources"
 #: safetensors starts with the length of its JSON header, which it limits.

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal, NamedTuple
 
+from graphjson._arrays.rounding import Arrays
 from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError
 from graphjson._backends.cudnn.launch.session import CudnnSession
 from graphjson._backends.interface import Options
 from graphjson._builder.graph import Graph
 from graphjson._debug.trial import Judging, Trial, run_trial
+from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Tensor
-from graphjson._runtime.rounding import Arrays
-from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 
 Status = Literal["passed", "FAILED", "refused", "not run"]

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+from graphjson._arrays.errors import RunError
+from graphjson._arrays.rounding import Arrays
 from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.interface import Options, Session
 from graphjson._backends.plan import select_provider
+from graphjson._compare import check_outputs, poisoned, reached_by_padding
+from graphjson._compare.dumps import named
+from graphjson._compare.result import CheckResult, result_of
+from graphjson._compare.saved_inputs import distrust
 from graphjson._ir import Graph, Tensor
-from graphjson._runtime.errors import RunError
-from graphjson._runtime.rounding import Arrays
-from graphjson._values.comparison import check_outputs, poisoned, reached_by_padding
-from graphjson._values.comparison.result import CheckResult, result_of
-from graphjson._values.dumps import named
-from graphjson._values.saved_inputs import distrust
 
 
 class Judging(NamedTuple):

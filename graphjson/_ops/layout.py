@@ -96,7 +96,7 @@ class _FollowsStrides(Trait):
             node[Y].stride = now
 
 
-class View(Computing):
+class ViewOp(Computing):
     """Holds what the kinds share whose result can lie in the memory of their input."""
 
     inputs = Ports(X)
@@ -104,7 +104,7 @@ class View(Computing):
     is_view = is_data_movement = True
 
 
-class Reshape(View):
+class Reshape(ViewOp):
     """Y is X in another shape."""
 
     tag = "RESHAPE"
@@ -189,7 +189,7 @@ class Reshape(View):
             yield report(shapes.VIEW_PAST_END, node, "Y", message)
 
 
-class Transpose(View):
+class Transpose(ViewOp):
     """Axis i of Y is axis permutation[i] of X."""
 
     tag = "TRANSPOSE"
@@ -213,7 +213,7 @@ class Transpose(View):
         return {"Y": Inferred(dim, lambda _: stride, fallback_type=source.data_type)}
 
 
-class Slice(View):
+class Slice(ViewOp):
     """Y = X[start:limit:step] on each axis."""
 
     tag = "SLICE"

@@ -13,13 +13,13 @@ from typing import Any, Literal, get_args
 from graphjson._diagnostics import Diagnostic, Finding, GraphError, JsonPath, any_error
 from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ir import Graph
+from graphjson._os.gc import collector_paused
 from graphjson._serde import json_text, writer
 from graphjson._serde.entries import existing_steps, shown
 from graphjson._serde.file_kinds import HEAD_BYTES, file_kind
 from graphjson._serde.models import VERSION, Entry
 from graphjson._serde.reader import Reader
 from graphjson._serde.source_map import lines_and_columns, offsets_of
-from graphjson._support.gc import collector_paused
 
 OffsetType = Literal["int32", "int64"]
 _OFFSET_TYPES = (None, *get_args(OffsetType))

@@ -24,7 +24,7 @@ _CHUNK, _OVERLAP = 2**20, 32
 
 def require_replaceable(path: str | os.PathLike[str]) -> None:
     """Raises FileExistsError if the path names a log or a plan blob."""
-    from graphjson._support.files import is_stream  # commands that only read do not pay for this
+    from graphjson._os.files import is_stream  # commands that only read do not pay for this
 
     if not is_stream(path) and Path(path).is_file() and (kind := _original_kind(Path(path))):
         message = f"Is {kind}, which graphjson never replaces; name another file"

@@ -15,7 +15,7 @@ _ATTENTION_LAYOUTS = ("BHSD", "BSHD")
 _IMAGE_LAYOUTS = {3: ("NCW", "NWC"), 4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
 
 
-class Facts:
+class TensorRoles:
     """Names the roles and layouts of a graph's tensors, which depend on the nodes around them."""
 
     def __init__(self, graph: Graph) -> None:

@@ -15,7 +15,7 @@ class TooLarge(ValueError):
 
 
 @dataclass(eq=False)
-class Place:
+class Spot:
     """Locates a box or, with no height, a point at which an arrow passes a column."""
 
     width: float = 0
@@ -23,23 +23,23 @@ class Place:
     column: int = 0
     y: float = 0
     #: The arrows on the left and on the right: where each meets this place, its other place, and where it meets that.
-    ties: tuple[list[tuple[float, "Place", float]], ...] = field(default_factory=lambda: ([], []))
+    ties: tuple[list[tuple[float, "Spot", float]], ...] = field(default_factory=lambda: ([], []))
 
 
 #: A place, and the distance from its top at which an arrow meets it.
-Endpoint = tuple[Place, float]
+Endpoint = tuple[Spot, float]
 Route = list[Endpoint]
 
 
-def arrange(boxes: list[Place], arrows: list[Route]) -> tuple[list[list[Place]], list[Route]]:
+def arrange(boxes: list[Spot], arrows: list[Route]) -> tuple[list[list[Spot]], list[Route]]:
     """Sets each box's column and y. Returns the columns, and the route of each arrow through them."""
     _assign_columns(boxes, [(tail, head) for (tail, _), (head, _) in arrows])
     if len(boxes) + sum(max(head.column - tail.column - 1, 0) for (tail, _), (head, _) in arrows) > MAX_PLACES:
         raise TooLarge
-    columns: list[list[Place]] = [[] for _ in range(1 + max((box.column for box in boxes), default=0))]
+    columns: list[list[Spot]] = [[] for _ in range(1 + max((box.column for box in boxes), default=0))]
     routes = []
     for tail, head in arrows:
-        bends = [(Place(column=column), 0.0) for column in range(tail[0].column + 1, head[0].column)]
+        bends = [(Spot(column=column), 0.0) for column in range(tail[0].column + 1, head[0].column)]
         routes.append([tail, *bends, head])
         for (left, at_left), (right, at_right) in pairwise(routes[-1]):
             left.ties[1].append((at_left, right, at_right))
@@ -60,12 +60,12 @@ def arrange(boxes: list[Place], arrows: list[Route]) -> tuple[list[list[Place]],
     return columns, routes
 
 
-def _assign_columns(boxes: list[Place], arrows: list[tuple[Place, Place]]) -> None:
-    heads: dict[Place, list[Place]] = {box: [] for box in boxes}
+def _assign_columns(boxes: list[Spot], arrows: list[tuple[Spot, Spot]]) -> None:
+    heads: dict[Spot, list[Spot]] = {box: [] for box in boxes}
     for tail, head in arrows:
         heads[tail].append(head)
     waiting = Counter(head for _, head in arrows)
-    ordered: dict[Place, None] = {}
+    ordered: dict[Spot, None] = {}
     for root in sorted(boxes, key=lambda box: waiting[box] > 0):  # the later roots open the cycles of an invalid graph
         ready = [root]
         while ready:
@@ -81,10 +81,10 @@ def _assign_columns(boxes: list[Place], arrows: list[tuple[Place, Place]]) -> No
         box.column = max(box.column, min((head.column - 1 for head in heads[box]), default=0))
 
 
-def _align(column: list[Place], side: int | None) -> None:
+def _align(column: list[Spot], side: int | None) -> None:
     """Moves the places as near as they fit to where their arrows on one side, or on both, would be level."""
 
-    def ideal_y(place: Place) -> float:
+    def ideal_y(place: Spot) -> float:
         ties = (place.ties[side] if side is not None else []) or place.ties[0] + place.ties[1]
         return fmean(other.y + there - here for here, other, there in ties) if ties else place.y
 

@@ -7,13 +7,13 @@ from graphjson._diagnostics import listing, printable, quote
 from graphjson._ir import Graph, Node, Tensor, label
 from graphjson._ir.graph import reachable
 from graphjson._ops.attention import attention_of
-from graphjson._show.facts import Facts, attributes, band_mask, extras, size_in_bytes
+from graphjson._show.facts import TensorRoles, attributes, band_mask, extras, size_in_bytes
 
 _HEADINGS = ("uid", "name", "role", "type", "dim", "stride", "layout", "bytes", "")
 
 
 def as_text(graph: Graph, *, is_valid: bool) -> str:
-    facts, flops = Facts(graph), {node: node.op.flops(node) for node in graph.nodes if is_valid}
+    facts, flops = TensorRoles(graph), {node: node.op.flops(node) for node in graph.nodes if is_valid}
     tensors = sorted(reachable(graph, peer_stats=True), key=lambda tensor: tensor.uid or 0)
     sections = (
         _context(graph),
@@ -51,7 +51,7 @@ def _nodes(graph: Graph, flops: dict[Node, int | None]) -> Iterator[str]:
         yield from (f"    {line}" for line in table(ports))
 
 
-def _row(facts: Facts, tensor: Tensor) -> tuple[str, ...]:
+def _row(facts: TensorRoles, tensor: Tensor) -> tuple[str, ...]:
     size, offsets = size_in_bytes(tensor), tensor.ragged_offset
     return (
         str(tensor.uid),
@@ -65,7 +65,7 @@ def _row(facts: Facts, tensor: Tensor) -> tuple[str, ...]:
     )
 
 
-def _totals(facts: Facts, tensors: Iterable[Tensor], flops: dict[Node, int | None]) -> Iterator[str]:
+def _totals(facts: TensorRoles, tensors: Iterable[Tensor], flops: dict[Node, int | None]) -> Iterator[str]:
     sizes = dict.fromkeys(("input", "output", "virtual", "scalar"), 0)
     for tensor in tensors:
         sizes[facts.role(tensor)] += size_in_bytes(tensor) or 0

@@ -9,7 +9,7 @@ from graphjson._analysis import meaning
 from graphjson._diagnostics import printable, quote
 from graphjson._ir import Graph, Tensor, Uses
 from graphjson._ir.graph import reachable
-from graphjson._show.facts import Facts, attributes, extras
+from graphjson._show.facts import TensorRoles, attributes, extras
 
 #: The fill and the outline of each kind of box.
 COLOURS = {
@@ -56,9 +56,9 @@ class Picture:
         self.boxes: list[Box] = []
         self.arrows: list[Arrow] = []
         self.is_tall = len(graph.nodes) > _MOST_NODES_ACROSS
-        (self._add_nodes if self.is_tall else self._add_nodes_and_tensors)(graph, Facts(graph))
+        (self._add_nodes if self.is_tall else self._add_nodes_and_tensors)(graph, TensorRoles(graph))
 
-    def _add_nodes_and_tensors(self, graph: Graph, facts: Facts) -> None:
+    def _add_nodes_and_tensors(self, graph: Graph, facts: TensorRoles) -> None:
         tensors = {
             tensor: _box(f"t{index}", facts.role(tensor), _tensor_lines(facts, tensor))
             for index, tensor in enumerate(reachable(graph, peer_stats=True))
@@ -74,7 +74,7 @@ class Picture:
             if tensor.ragged_offset is not None:
                 self.arrows.append(Arrow(tensors[tensor.ragged_offset], box, "ragged offsets", is_ragged=True))
 
-    def _add_nodes(self, graph: Graph, facts: Facts) -> None:
+    def _add_nodes(self, graph: Graph, facts: TensorRoles) -> None:
         uses, boxes = Uses(graph.nodes), {}
         for index, node in enumerate(graph.nodes):
             lines = [f"{index}  {meaning.kind(node)}", node.name and quote(node.name), *attributes(node, graph)]
@@ -93,7 +93,7 @@ class Picture:
                     self.arrows.append(Arrow(boxes[source], box, _fitted(label), tensor.ragged_offset is not None))
 
 
-def _summary(facts: Facts, tensor: Tensor) -> str:
+def _summary(facts: TensorRoles, tensor: Tensor) -> str:
     if tensor.scalar:
         return meaning.scalar_text(tensor.scalar)
     offsets = tensor.ragged_offset and f"ragged over {tensor.ragged_offset.name or f'uid {tensor.ragged_offset.uid}'}"
@@ -102,7 +102,7 @@ def _summary(facts: Facts, tensor: Tensor) -> str:
     return " ".join(filter(None, (name, tensor.data_type or "?", "×".join(map(str, tensor.dim)), offsets or layout)))
 
 
-def _tensor_lines(facts: Facts, tensor: Tensor) -> list[str]:
+def _tensor_lines(facts: TensorRoles, tensor: Tensor) -> list[str]:
     shape = "×".join(map(str, tensor.dim)) or "?"
     name = f"{tensor.name[:_LONGEST_LINE]} · " * bool(tensor.name)
     return [f"{name}uid {tensor.uid}", f"{tensor.data_type or '?'} {shape}", facts.layout(tensor), *extras(tensor)]

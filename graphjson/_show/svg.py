@@ -5,7 +5,7 @@ from html import escape
 from itertools import accumulate, pairwise
 from unicodedata import east_asian_width
 
-from graphjson._show.layers import Endpoint, Place, Route, arrange
+from graphjson._show.layers import Endpoint, Route, Spot, arrange
 from graphjson._show.picture import COLOURS, RAGGED_COLOUR, Arrow, Box, Picture
 
 _FONT_SIZE, _CHARACTER, _LINE, _PORT_ROW = 12, 7.3, 15, 20
@@ -28,7 +28,7 @@ def _tall(picture: Picture) -> str:
     places, routes = {}, []
     for box, arrows in incoming.items():
         labels = sum(2 * (_width([arrow.label]) + _PADDING) for arrow in arrows)
-        places[box] = Place(_port_y(box, -0.5), max(_width(box.lines) + 2 * _PADDING, labels))
+        places[box] = Spot(_port_y(box, -0.5), max(_width(box.lines) + 2 * _PADDING, labels))
     ordered = [arrow for arrows in incoming.values() for arrow in arrows]
     for box, arrows in incoming.items():
         for position, arrow in enumerate(arrows):
@@ -54,7 +54,7 @@ def _tall(picture: Picture) -> str:
         elements.append(_path("".join(steps), is_ragged=arrow.is_ragged))
         elements.append(_text(last.y + at_last + 6, tops[last.column] - 4, arrow.label, f'fill="{_FAINT_INK}"'))
     for box, place in places.items():
-        elements += _box(box, Place(place.height, place.width, y=tops[place.column]), place.y, [], [])
+        elements += _box(box, Spot(place.height, place.width, y=tops[place.column]), place.y, [], [])
     right = max(place.y + place.height for row in rows for place in row)
     return _document(elements, right + 2 * _MARGIN, tops[-1] - _ROW_GAP + 2 * _MARGIN)
 
@@ -117,16 +117,16 @@ def _port_y(box: Box, row: float) -> float:
     return 2 * _PADDING + _LINE * len(box.lines) + _PORT_ROW * (row + 0.5)
 
 
-def _measured(box: Box, inputs: list[str], outputs: list[str]) -> Place:
+def _measured(box: Box, inputs: list[str], outputs: list[str]) -> Spot:
     width = max(_width(box.lines), _width(inputs) + _width(outputs) + 2 * _PADDING)
-    return Place(width + 2 * _PADDING, _port_y(box, max(len(inputs), len(outputs)) - 0.5))
+    return Spot(width + 2 * _PADDING, _port_y(box, max(len(inputs), len(outputs)) - 0.5))
 
 
 def _text(x: float, y: float, text: str, look: str) -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {look}>{escape(text, quote=False)}</text>'
 
 
-def _box(box: Box, place: Place, x: float, inputs: list[str], outputs: list[str]) -> Iterator[str]:
+def _box(box: Box, place: Spot, x: float, inputs: list[str], outputs: list[str]) -> Iterator[str]:
     (fill, outline), y = COLOURS[box.kind], place.y
     shape = f'x="{x:.0f}" y="{y:.0f}" width="{place.width:.0f}" height="{place.height:.0f}"'
     yield f'<rect {shape} rx="{2 if box.kind == "node" else 9}" fill="{fill}" stroke="{outline}"/>'

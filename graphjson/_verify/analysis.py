@@ -7,8 +7,8 @@ from graphjson._diagnostics import Finding, any_error
 from graphjson._ir import Graph, Node
 from graphjson._ir.graph import copy_into, reachable, uids
 from graphjson._ir.links import duplicate_uids, offset_cycles
+from graphjson._os.gc import collector_paused
 from graphjson._passes.normalize import normalize, widen_index_vectors
-from graphjson._support.gc import collector_paused
 from graphjson._verify.dataflow import Dataflow
 from graphjson._verify.known_bugs import RULES, Version, check_known_bugs, stack_of
 from graphjson._verify.mixed_tokens import check_mixed_tokens

@@ -7,7 +7,7 @@ import pytest
 
 import graphjson
 from graphjson import Graph, GraphError
-from graphjson._runtime.binding import bind
+from graphjson._arrays.binding import bind
 from graphjson._verify import resolve
 from tests.support import cli
 
@@ -75,7 +75,7 @@ def test_the_views_round_trip_validate_and_run(build):
 @pytest.mark.cudnn
 @pytest.mark.parametrize(("build", "steps"), list(zip(GRAPHS, [1, 2, 2, 3, 3], strict=True)))
 def test_the_compiled_program_copies_only_where_it_must(build, steps):
-    from tests.cudnn.support import HostProgram
+    from tests.backends.cudnn.support import HostProgram
 
     g = resolve(build())
     program = HostProgram(g)

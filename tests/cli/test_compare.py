@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import graphjson
-from graphjson._runtime.tensor_files import read_tensors, write_tensors
-from tests.runtime import workloads
+from graphjson._arrays.tensor_files import read_tensors, write_tensors
+from tests.compare import workloads
 from tests.support import FIXTURES, cli, path_of
 
 LENGTHS = {"lengths": [40, 200], "key_lengths": [40, 200]}

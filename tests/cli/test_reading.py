@@ -12,7 +12,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from graphjson._runtime.tensor_files import read_tensors
+from graphjson._arrays.tensor_files import read_tensors
 from tests.support import FIXTURES, TIMEOUT, command, document, path_of
 
 SDPA, BAD = path_of("sdpa"), path_of("mistakes/matmul-k-mismatch")

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import graphjson
-from graphjson._runtime.tensor_files import read_tensors, write_tensors
+from graphjson._arrays.tensor_files import read_tensors, write_tensors
 from tests.support import FIXTURES, cli, command, path_of
 
 SMALL, OTHER = path_of("reduction_norm2"), path_of("matmul_bias_gelu")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import graphjson
-from graphjson._support.isolation import Crash, Worker
+from graphjson._os.isolation import Crash, Worker
 from tests.support import COMMAND, TIMEOUT, command, document, path_of, with_start_up_code
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these watch processes through /proc")
@@ -125,7 +125,7 @@ def test_a_signal_ends_a_fetch_and_leaves_no_part_of_it(number, tmp_path):
     stall += " tempfile.mkstemp('.whl'); open('new', 'w').write(str(os.getpid())); os.rename('new', 'pid')\n"
     stall += " time.sleep(600); os._exit(1)"
     environment = with_start_up_code(tmp_path, stall) | {"XDG_CACHE_HOME": str(tmp_path), "PIP_NO_INDEX": "1"}
-    fetch = "from graphjson._backends.cudnn.support.releases import find_release; find_release('9.98')"
+    fetch = "from graphjson._debug.support.releases import find_release; find_release('9.98')"
     with subprocess.Popen([sys.executable, "-c", fetch], env=environment, cwd=tmp_path) as process:
         wait_until((tmp_path / "pid").exists)
         assert list(tmp_path.glob("graphjson/cudnn/*/*.whl"))
@@ -149,7 +149,7 @@ def test_no_worker_outlives_the_command(number, tmp_path):
 @pytest.mark.parametrize(("branches", "cause"), [(20, "seconds of processor time"), (40, "memory")])
 def test_a_document_that_exhausts_cudnn_is_one_finding_and_the_batch_goes_on(branches, cause, tmp_path):
     heavy, refused = parallel_branches(branches, tmp_path / "heavy.json"), path_of("rope_sdpa")
-    shorter = "from graphjson._backends.cudnn.support import ask; ask.PLAN_CPU_SECONDS = 10"
+    shorter = "from graphjson._debug.support import ask; ask.PLAN_CPU_SECONDS = 10"
     environment = with_start_up_code(tmp_path, shorter)
 
     status, out, _ = command("validate", "--format", "json", "--target", "h100", heavy, SDPA, refused, env=environment)

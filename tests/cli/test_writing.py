@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import graphjson
-from graphjson._runtime.tensor_files import read_tensors
+from graphjson._arrays.tensor_files import read_tensors
 from tests.support import COMMAND, TIMEOUT, command, document, path_of, with_start_up_code
 
 pytestmark = pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="these use Linux's devices")

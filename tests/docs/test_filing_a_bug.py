@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import graphjson
-from graphjson._reduce.criteria import InWorker
-from graphjson._support.isolation import Worker
+from graphjson._debug.reduce.criteria import InWorker
+from graphjson._os.isolation import Worker
 from tests.support import FIXTURES, ROOT, cli
 
 PAGE = (ROOT / "docs/guides/file-a-bug.md").read_text(encoding="utf-8")

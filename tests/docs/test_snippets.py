@@ -54,7 +54,7 @@ def test_the_page_works_as_written(page, readers_folder, request):
     if request.node.get_closest_marker("gpu"):
         torch = request.getfixturevalue("torch")
     if page.stem == "get-graphs":
-        from tests.repro.test_capture import attention
+        from tests.capture.test_capture import attention
 
         namespace = {"model": lambda batch: attention(torch)[0](), "batch": None}
     else:

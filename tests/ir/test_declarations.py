@@ -104,7 +104,7 @@ def port_literals(tree):
 def test_the_source_looks_up_no_port_that_is_not_declared():
     declared = {port for kind in KINDS.values() for port in (*kind.inputs, *kind.outputs)}
     # These folders work on JSON values, whose nodes are dicts.
-    sources = [path for path in (ROOT / "graphjson").rglob("*.py") if not {"_serde", "_logs"} & set(path.parts)]
+    sources = [path for path in (ROOT / "graphjson").rglob("*.py") if not {"_serde", "_importers"} & set(path.parts)]
 
     looked_up = [(path.name, key) for path in sources for key in port_literals(ast.parse(path.read_text()))]
 

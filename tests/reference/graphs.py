@@ -3,13 +3,13 @@
 import numpy as np
 
 import graphjson
-from graphjson._interpreter import execute
+from graphjson._arrays.binding import bind
+from graphjson._inputs.index_checks import check_values
 from graphjson._ir import Context, Graph, Node, Tensor
 from graphjson._ir.scalars import Float32
 from graphjson._ir.strides import row_major
 from graphjson._ops.pointwise import Pointwise
-from graphjson._runtime.binding import bind
-from graphjson._values.index_checks import check_values
+from graphjson._reference import execute
 from graphjson._verify import resolve
 from tests.support import path_of
 

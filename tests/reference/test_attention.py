@@ -6,10 +6,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from graphjson._interpreter import execute, tiles
+from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Node, Tensor
 from graphjson._ops.attention import Sdpa, SdpaBackward
-from graphjson._values.random_inputs import random_inputs
+from graphjson._reference import execute, tiles
 from tests.reference.graphs import assert_gradient, graph_of, hexed, ints, normal, run, tensor, with_length
 from tests.support import resolved
 

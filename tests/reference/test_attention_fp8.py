@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from graphjson._interpreter import execute
+from graphjson._arrays.rounding import store
 from graphjson._ops.attention import Sdpa, SdpaFp8
-from graphjson._runtime.rounding import store
+from graphjson._reference import execute
 from tests.reference.graphs import hexed, normal, run, tensor
 from tests.reference.test_recordings import recording
 from tests.support import resolved

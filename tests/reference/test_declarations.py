@@ -2,10 +2,10 @@
 
 import pytest
 
-from graphjson._interpreter.kernels import KERNELS, kernel, unimplemented
 from graphjson._ir import Node, Tensor
 from graphjson._ops import KINDS
 from graphjson._ops.attention import Sdpa
+from graphjson._reference.kernels import KERNELS, kernel, unimplemented
 
 RUNNABLE = [kind for kind in KINDS.values() if KERNELS[kind].compute]
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from graphjson._arrays.errors import RunError
 from graphjson._ir import Node, Tensor
 from graphjson._ops import batchnorm, norm
 from graphjson._ops.block_scale import BlockScaleDequantize, BlockScaleQuantize
@@ -15,7 +16,6 @@ from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import Reduction
 from graphjson._ops.rng import Rng
 from graphjson._ops.rope import Rope, RopeBackward
-from graphjson._runtime.errors import RunError
 from tests.reference.graphs import assert_gradient, graph_of, hexed, ints, normal, run, run_graph, tensor
 
 close = np.testing.assert_allclose

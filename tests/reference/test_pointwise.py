@@ -6,9 +6,9 @@ import operator
 import numpy as np
 import pytest
 
-from graphjson._interpreter import error_function
 from graphjson._ir import Tensor
 from graphjson._ops.pointwise import ARITY, Pointwise
+from graphjson._reference import error_function
 from tests.reference.graphs import assert_gradient, hexed, ints, normal, run, tensor
 
 LOW, HIGH, SLOPE, ALPHA, SOFTNESS, BETA = -0.5, 1.25, 0.125, 0.75, 2.0, 1.5

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphjson
-from graphjson._runtime.rounding import numpy_type
-from tests.runtime import workloads
+from graphjson._arrays.rounding import numpy_type
+from tests.compare import workloads
 
 pytestmark = pytest.mark.torch
 TYPES = {"BFLOAT16": "bfloat16", "HALF": "float16"}

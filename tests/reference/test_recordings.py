@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import graphjson
-from graphjson import _interpreter as reference
+from graphjson import _reference as reference
+from graphjson._arrays.binding import bind
+from graphjson._arrays.errors import RunError
+from graphjson._arrays.tensor_files import read_tensors
+from graphjson._compare import check_outputs
+from graphjson._compare.tolerance import tolerances
+from graphjson._inputs.index_checks import check_values
+from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ops import KINDS
-from graphjson._runtime.binding import bind
-from graphjson._runtime.errors import RunError
-from graphjson._runtime.tensor_files import read_tensors
-from graphjson._values.comparison import check_outputs
-from graphjson._values.comparison.tolerance import tolerances
-from graphjson._values.index_checks import check_values
-from graphjson._values.random_inputs import random_inputs
 from graphjson._verify import resolve
 from tests.support import FIXTURES, fixture_id, fixtures, resolved
 

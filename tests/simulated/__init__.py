@@ -22,7 +22,7 @@ def install():
 
 def _reach_workers():
     """Puts the device under the worker processes in which `reduce` and `repro` launch kernels."""
-    from graphjson._support.isolation import Worker
+    from graphjson._os.isolation import Worker
 
     call = Worker.call
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from graphjson._backends.cudnn.frontend import libraries
-from tests.cudnn.support import bytes_at, h100
+from tests.backends.cudnn.support import bytes_at, h100
 from tests.simulated import gpu, hooks
 from tests.simulated.gpu import GPU, Capture, Failure
 from tests.simulated.hooks import replaces

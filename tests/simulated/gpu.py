@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tests.cudnn.support import aligned_block
+from tests.backends.cudnn.support import aligned_block
 
 TOTAL_BYTES, FREE_BYTES = 80 << 30, 4 << 30
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)

@@ -9,8 +9,8 @@ import numpy as np
 
 from graphjson._backends.cudnn.codegen import nvrtc
 from graphjson._backends.cudnn.compiler import pipeline
-from graphjson._support.files import write_atomically
-from tests.codegen.launching import HOST_COMPILER, host_source
+from graphjson._os.files import write_atomically
+from tests.backends.codegen.launching import HOST_COMPILER, host_source
 from tests.simulated import store
 from tests.simulated.driver import put
 from tests.simulated.gpu import GPU, Fault

@@ -16,17 +16,17 @@ from pathlib import Path
 
 import numpy as np
 
-from graphjson import _interpreter as reference
+from graphjson import _reference as reference
+from graphjson._arrays.ragged import offsets_of, packing
+from graphjson._arrays.sides import rows_in_use
+from graphjson._arrays.storage import POISON, from_memory, lay_out, memory_size, to_memory
 from graphjson._backends.cudnn.frontend import engines, libraries, targets
 from graphjson._backends.cudnn.frontend.pygraph import from_pygraph
 from graphjson._backends.cudnn.storage import plan_file
 from graphjson._ir.dtypes import BITS
-from graphjson._runtime.ragged import offsets_of, packing
-from graphjson._runtime.sides import rows_in_use
-from graphjson._runtime.storage import POISON, from_memory, lay_out, memory_size, to_memory
-from graphjson._support.files import write_atomically
+from graphjson._os.files import write_atomically
 from graphjson._verify import resolve
-from tests.cudnn.support import bytes_at, h100
+from tests.backends.cudnn.support import bytes_at, h100
 from tests.simulated import store
 from tests.simulated.gpu import GPU, RELAXED, Capture, Failure, Fault, Misuse
 from tests.simulated.hooks import c_function
@@ -107,7 +107,7 @@ def _follow_graphs():
     """Notes which graph each plan computes, also across plan files, and which plan is being launched."""
     from graphjson._backends.cudnn.launch.executable import Executable
 
-    ask, serialize, execute = engines._ask, engines.Built.serialize, Executable._execute
+    ask, serialize, execute = engines._list_engines, engines.Built.serialize, Executable._execute
 
     def noting_ask(graph, target, any_implementation):
         lowered = ask(graph, target, any_implementation)
@@ -128,7 +128,7 @@ def _follow_graphs():
         _launching.plan, _launching.workspace = weakref.ref(step.plan), operands.scratch
         execute(self, step, operands)
 
-    engines._ask, engines.Built.serialize = noting_ask, noting_serialize
+    engines._list_engines, engines.Built.serialize = noting_ask, noting_serialize
     plan_file.restore, Executable._execute = noting_restore, noting_execute
 
 

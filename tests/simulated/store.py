@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from graphjson._support.files import write_atomically
+from graphjson._os.files import write_atomically
 from tests.support import ROOT
 
 _FOLDER = ROOT / ".cache" / "simulated-gpu"

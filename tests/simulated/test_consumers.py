@@ -6,7 +6,7 @@ from cuda.bindings import driver
 
 from graphjson._backends.cudnn.launch.device import checked, open_device
 from graphjson._backends.cudnn.launch.dlpack import _header
-from tests.cudnn.test_streams import SHAPE, capturing, own_stream, plan_of
+from tests.backends.cudnn.test_streams import SHAPE, capturing, own_stream, plan_of
 from tests.simulated.gpu import GPU
 from tests.simulated.test_memory import Foreign
 

@@ -12,7 +12,7 @@ import graphjson
 from graphjson._backends.cudnn.launch.dlpack import ArrayView, GpuArray, borrow
 from graphjson._backends.cudnn.launch.executable import Executable
 from graphjson._backends.interface import CUDA
-from tests.cudnn.test_streams import SHAPE, plan_of, plan_with_workspace
+from tests.backends.cudnn.test_streams import SHAPE, plan_of, plan_with_workspace
 from tests.simulated import kernels
 from tests.simulated.gpu import GLOBAL, GPU, Capture
 

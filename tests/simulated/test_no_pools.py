@@ -5,7 +5,7 @@ import pytest
 import graphjson
 from graphjson._backends.cudnn.launch.device import open_device
 from graphjson._backends.cudnn.launch.memory import Memory
-from tests.cudnn.test_streams import SHAPE, plan_with_workspace
+from tests.backends.cudnn.test_streams import SHAPE, plan_with_workspace
 from tests.simulated import gpu
 from tests.simulated.gpu import GPU
 from tests.support import cli, path_of

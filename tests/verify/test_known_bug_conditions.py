@@ -318,7 +318,7 @@ def test_every_example_is_of_an_entry():
 @pytest.mark.parametrize("gpu", ["a100", "h100", "b200", "rtx5090"])
 def test_cudnn_refuses_what_the_table_says_that_it_refuses(gpu):
     from graphjson._backends.cudnn.compiler.subgraphs import extract
-    from graphjson._backends.cudnn.frontend.engines import Refusal, ask
+    from graphjson._backends.cudnn.frontend.engines import Refusal, list_engines
     from graphjson._backends.cudnn.frontend.targets import load_target
 
     target, taken = load_target(gpu), []
@@ -326,6 +326,6 @@ def test_cudnn_refuses_what_the_table_says_that_it_refuses(gpu):
     for entry in (entry for entry in limits if entry.affects(target.stack, ())):
         for graph in (graph for graph, _ in pairs_for(entry.condition) if is_met(entry, graph)):
             with contextlib.suppress(Refusal):
-                ask(extract(graph.nodes, graph.context, as_written=True).graph, target)
+                list_engines(extract(graph.nodes, graph.context, as_written=True).graph, target)
                 taken.append(entry.condition)
     assert taken == []

@@ -2,14 +2,14 @@
 
 import argparse
 
+from graphjson._arrays.cost import operations, traffic
 from graphjson._backends.cudnn.compiler.program import CudnnStep
 from graphjson._backends.cudnn.provider import CudnnProvider
 from graphjson._backends.interface import Options
 from graphjson._cli import CLEAN, UsageError, remark
 from graphjson._cli.execution import add_document, add_tune, print_table, runnable
-from graphjson._interpreter import with_derived
-from graphjson._runtime.cost import operations, traffic
-from graphjson._values.random_inputs import random_inputs
+from graphjson._inputs.random_inputs import random_inputs
+from graphjson._reference import with_derived
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,14 +7,14 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from graphjson._arrays.tensor_files import read_tensors
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.execution import add_document, add_sample, runnable
 from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
-from graphjson._runtime.tensor_files import read_tensors
-from graphjson._values.comparison import Comparison
-from graphjson._values.comparison.result import result_of
-from graphjson._values.dumps import Dump, compare_dumps
+from graphjson._compare import Comparison
+from graphjson._compare.dumps import Dump, compare_dumps
+from graphjson._compare.result import result_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from graphjson._cli import CLEAN, UsageError
 from graphjson._cli.execution import add_document, add_engine, add_no_split, runnable
 from graphjson._cli.paths import check_output
 from graphjson._diagnostics import printable
-from graphjson._support.files import write_atomically
+from graphjson._os.files import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ from graphjson._backends.cudnn.storage.cache import SIZE_VARIABLE, Cache
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.paths import check_output
 from graphjson._diagnostics import listing, printable
-from graphjson._support.files import write_atomically
+from graphjson._os.files import write_atomically
 from graphjson._version import __version__
 
 _PACKAGES = (

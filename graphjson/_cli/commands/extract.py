@@ -18,18 +18,18 @@ from graphjson._cli.paths import STANDARD_INPUT
 from graphjson._cli.report import write_text
 from graphjson._diagnostics import Diagnostic, abridged
 from graphjson._diagnostics.rules import legacy
-from graphjson._logs.archives import DAMAGED, logs_in
-from graphjson._logs.census import Census
-from graphjson._logs.dumps import Inputs
-from graphjson._logs.hints import Signs
-from graphjson._logs.results import Result, results
-from graphjson._logs.scanner import Scanner
-from graphjson._logs.text import chunks
+from graphjson._importers.logs.archives import DAMAGED, logs_in
+from graphjson._importers.logs.census import Census
+from graphjson._importers.logs.dumps import Inputs
+from graphjson._importers.logs.hints import Signs
+from graphjson._importers.logs.results import Result, results
+from graphjson._importers.logs.scanner import Scanner
+from graphjson._importers.logs.text import chunks
+from graphjson._os.files import write_together
+from graphjson._os.progress import progress
 from graphjson._serde.document import OffsetType
 from graphjson._serde.file_kinds import FileKind
 from graphjson._show.listing import table
-from graphjson._support.files import write_together
-from graphjson._support.progress import progress
 
 _MOST_NAMED = 8
 _HOPPER = 90
@@ -202,7 +202,7 @@ def _add_dumps(files: dict[Result, str | None], output: _Output) -> Iterator[str
 def _encoded(inputs: Inputs) -> bytes:
     import numpy as np
 
-    from graphjson._runtime.tensor_files import encode_tensors
+    from graphjson._arrays.tensor_files import encode_tensors
 
     arrays = {slot.key: np.array(values, slot.data_type.lower()).reshape(slot.dim) for slot, values in inputs}
     return encode_tensors(arrays)

@@ -8,8 +8,8 @@ from graphjson._cli import counted
 from graphjson._cli.paths import STANDARD_INPUT, Batch, add_paths
 from graphjson._cli.report import write_text
 from graphjson._diagnostics import printable
+from graphjson._os.files import is_stream, write_atomically
 from graphjson._serde.json_text import render, with_sorted_keys
-from graphjson._support.files import is_stream, write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,28 +9,28 @@ from pathlib import Path
 
 import numpy as np
 
+from graphjson._arrays.binding import inputs_of
+from graphjson._arrays.rounding import Array, is_floating
 from graphjson._backends.cudnn.frontend.libraries import missing_gpu
 from graphjson._backends.cudnn.frontend.targets import ProfileError
 from graphjson._backends.plan import select_provider
 from graphjson._backends.reference import ReferenceProvider
 from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
-from graphjson._cli.bug_reports import Call, add_files, read_dump, require_folder, require_nodes
+from graphjson._cli.bug_reports import SavedCall, add_files, read_dump, require_folder, require_nodes
 from graphjson._cli.execution import add_document, add_engine, runnable
 from graphjson._cli.output_folder import OutputFolder
+from graphjson._compare import check_outputs
+from graphjson._debug.reduce import probes
+from graphjson._debug.reduce.axes import name_of
+from graphjson._debug.reduce.case import Case
+from graphjson._debug.reduce.criteria import FILE_NAMES, Command, Criterion, Files, InWorker, Probe, Refusals, encoded
+from graphjson._debug.reduce.search import Progress, Search
+from graphjson._debug.reduce.sources import Sources
 from graphjson._diagnostics import GraphError, abridged, printable
-from graphjson._interpreter import refusals
+from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Graph, element_count, type_of
-from graphjson._reduce import probes
-from graphjson._reduce.axes import name_of
-from graphjson._reduce.case import Case
-from graphjson._reduce.criteria import FILE_NAMES, Command, Criterion, Files, InWorker, Probe, Refusals, encoded
-from graphjson._reduce.search import Progress, Search
-from graphjson._reduce.sources import Sources
-from graphjson._runtime.binding import inputs_of
-from graphjson._runtime.rounding import Array, is_floating
-from graphjson._support.progress import progress
-from graphjson._values.comparison import check_outputs
-from graphjson._values.random_inputs import random_inputs
+from graphjson._os.progress import progress
+from graphjson._reference import refusals
 
 #: A refusal needs no inputs, so random ones are written only for a graph with at most this many elements.
 _MOST_UNNEEDED = 2**24
@@ -66,7 +66,7 @@ def main(arguments: argparse.Namespace) -> int:
     with runnable(arguments.document, has_values=arguments.inputs is not None) as (graph, _):
         require_nodes(graph)
         is_needed = arguments.until != "refused" or arguments.inputs is not None
-        call = read_dump(graph, arguments) if is_needed else Call({}, {}, Sources())
+        call = read_dump(graph, arguments) if is_needed else SavedCall({}, {}, Sources())
         with contextlib.closing(_criterion(arguments, graph, folder.nearest)) as criterion:
             return _reduce(Case(graph, call.inputs), call, criterion, folder, arguments.seed)
 
@@ -102,7 +102,7 @@ def _criterion(arguments: argparse.Namespace, graph: Graph, scratch: Path) -> Cr
     return InWorker(scratch, arguments.timeout, probe)
 
 
-def _reduce(start: Case, call: Call, criterion: Criterion, folder: OutputFolder, seed: int) -> int:
+def _reduce(start: Case, call: SavedCall, criterion: Criterion, folder: OutputFolder, seed: int) -> int:
     try:
         symptom = criterion.start(encoded(start))
     except ProfileError as error:

@@ -4,34 +4,34 @@ import argparse
 import contextlib
 import json
 
+from graphjson._arrays.errors import RunError
+from graphjson._arrays.rounding import Arrays
+from graphjson._arrays.tensor_files import encode_tensors
 from graphjson._backends.cudnn.frontend.engine_names import EngineName, is_python_engine
 from graphjson._backends.cudnn.frontend.libraries import missing_gpu, missing_installation
 from graphjson._backends.cudnn.frontend.targets import ProfileError, load_target
-from graphjson._backends.cudnn.support.ask import Answer, ask, new_worker
 from graphjson._cli import CLEAN, UsageError, remark
-from graphjson._cli.bug_reports import Call, add_files, read_dump, require_folder, require_nodes
+from graphjson._cli.bug_reports import SavedCall, add_files, read_dump, require_folder, require_nodes
 from graphjson._cli.execution import add_document, add_engine, runnable
+from graphjson._debug.ask import Answer, ask, new_worker
+from graphjson._debug.reduce import probes
+from graphjson._debug.reduce.blanking import Blanker, Filling
+from graphjson._debug.reduce.case import Case
+from graphjson._debug.reduce.criteria import InWorker, Probe, encoded
+from graphjson._debug.reduce.sources import Sources
+from graphjson._debug.repro.data import Data, lay_out
+from graphjson._debug.repro.report import failing_cudnn, readme
+from graphjson._debug.repro.script import build_lines, script
 from graphjson._debug.trial import Judging, judge
 from graphjson._diagnostics import printable
 from graphjson._diagnostics.rules import backends
-from graphjson._interpreter import refusals
+from graphjson._inputs.index_checks import review_inputs
+from graphjson._inputs.non_finite import nonfinite_places
 from graphjson._ir import Graph
-from graphjson._reduce import probes
-from graphjson._reduce.blanking import Blanker, Filling
-from graphjson._reduce.case import Case
-from graphjson._reduce.criteria import InWorker, Probe, encoded
-from graphjson._reduce.sources import Sources
-from graphjson._repro.data import Data, lay_out
-from graphjson._repro.report import failing_cudnn, readme
-from graphjson._repro.script import build_lines, script
-from graphjson._runtime.errors import RunError
-from graphjson._runtime.rounding import Arrays
-from graphjson._runtime.tensor_files import encode_tensors
+from graphjson._reference import refusals
 from graphjson._serde.provenance import provenance, recorded_engine, recorded_gpu
 from graphjson._serde.writer import serialize
 from graphjson._show.listing import as_text
-from graphjson._values.index_checks import review_inputs
-from graphjson._values.non_finite import nonfinite_places
 from graphjson._verify.known_bugs import Version, parse_version, stack_of
 
 _FILE_NAMES = "repro.py", "data.safetensors", "README.md", "device.json"
@@ -141,7 +141,7 @@ def _blanked(case: Case, sources: Sources, on_gpu: InWorker | None) -> tuple[Arr
     return blanker.best.inputs, sources.after(blanker)
 
 
-def _observed(graph: Graph, call: Call, inputs: Arrays, on_gpu: InWorker | None) -> list[str]:
+def _observed(graph: Graph, call: SavedCall, inputs: Arrays, on_gpu: InWorker | None) -> list[str]:
     """Says how the original run's outputs differ from the reference's, and how this GPU's do for the new inputs."""
     lines = []
     if call.outputs and not refusals(graph):

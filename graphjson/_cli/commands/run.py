@@ -10,6 +10,11 @@ from typing import get_args
 
 import numpy as np
 
+from graphjson._arrays.binding import bind, inputs_of, keys_of, without_outputs
+from graphjson._arrays.capacity import elements, host_bytes, require_memory
+from graphjson._arrays.errors import refuse
+from graphjson._arrays.rounding import Array, Arrays, numpy_type, widen
+from graphjson._arrays.tensor_files import memory_to_write, read_tensors, write_tensors
 from graphjson._backends.interface import Options
 from graphjson._backends.plan import Backend, select_provider
 from graphjson._backends.reference import ReferenceProvider
@@ -18,19 +23,14 @@ from graphjson._cli.commands.compare import add_judging
 from graphjson._cli.execution import add_document, add_engine, add_no_split, add_sample, add_tune, print_table, runnable
 from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
+from graphjson._compare import random_outputs
+from graphjson._compare.dumps import named, select_outputs
 from graphjson._debug.trial import Judging, run_trial
-from graphjson._interpreter import with_derived
+from graphjson._inputs.index_checks import review_inputs
+from graphjson._inputs.non_finite import Tracer, trace
+from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Graph, Tensor, type_of
-from graphjson._runtime.binding import bind, inputs_of, keys_of, without_outputs
-from graphjson._runtime.capacity import elements, host_bytes, require_memory
-from graphjson._runtime.errors import refuse
-from graphjson._runtime.rounding import Array, Arrays, numpy_type, widen
-from graphjson._runtime.tensor_files import memory_to_write, read_tensors, write_tensors
-from graphjson._values.comparison import random_outputs
-from graphjson._values.dumps import named, select_outputs
-from graphjson._values.index_checks import review_inputs
-from graphjson._values.non_finite import Tracer, trace
-from graphjson._values.random_inputs import random_inputs
+from graphjson._reference import with_derived
 
 _SUMMARY_CHUNK = 2**18
 

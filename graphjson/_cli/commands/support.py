@@ -10,11 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from graphjson._backends.cudnn.frontend.libraries import InstallationError
 from graphjson._backends.cudnn.frontend.targets import ProfileError
-from graphjson._backends.cudnn.support import Verdict, verdicts
-from graphjson._backends.cudnn.support.baseline import changes
-from graphjson._backends.cudnn.support.matrix import as_markdown, as_text, escaped
 from graphjson._cli import UsageError, counted, remark
 from graphjson._cli.paths import Batch, add_paths
+from graphjson._debug.support import Verdict, verdicts
+from graphjson._debug.support.baseline import changes
+from graphjson._debug.support.matrix import as_markdown, as_text, escaped
 from graphjson._diagnostics import printable
 from graphjson._serde.json_text import UnreadableText, decode
 from graphjson._verify import check

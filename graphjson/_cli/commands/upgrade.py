@@ -7,9 +7,9 @@ from typing import get_args
 from graphjson._cli import CLEAN, FINDINGS, remark
 from graphjson._cli.paths import STANDARD_INPUT, check_output, open_document
 from graphjson._cli.report import write_text
+from graphjson._os.files import write_atomically
 from graphjson._serde.document import OffsetType
 from graphjson._serde.upgraded import upgraded
-from graphjson._support.files import write_atomically
 from graphjson._verify import check
 
 

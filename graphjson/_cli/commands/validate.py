@@ -83,8 +83,8 @@ def _check_values(checked: Checked, version: Version | None, check_values: _Valu
 
 
 def _value_checker(path: str) -> _ValueChecker:
-    from graphjson._runtime.tensor_files import read_tensors
-    from graphjson._values.index_checks import check_inputs
+    from graphjson._arrays.tensor_files import read_tensors
+    from graphjson._inputs.index_checks import check_inputs
 
     arrays = read_tensors(path)
     return lambda graph: (
@@ -102,9 +102,9 @@ def _held_to_cudnn(
         return (_held_to(checked, version) for checked in documents)
     from graphjson._backends.cudnn.frontend.libraries import InstallationError
     from graphjson._backends.cudnn.frontend.targets import ProfileError
-    from graphjson._backends.cudnn.support.findings import add_answers
-    from graphjson._backends.cudnn.support.probe import ask_cudnn
-    from graphjson._backends.cudnn.support.releases import find_release
+    from graphjson._debug.support.findings import add_answers
+    from graphjson._debug.support.probe import ask_cudnn
+    from graphjson._debug.support.releases import find_release
 
     try:
         if not targets:

@@ -97,7 +97,7 @@ def matches(
                     yield Match(node, where, entry, entry.detail(facts) if entry.detail else "")
 
 
-class Limit(NamedTuple):
+class Explanation(NamedTuple):
     node: Node
     reason: str
     #: The first version that takes the graph, unless no version does on this GPU.
@@ -105,7 +105,7 @@ class Limit(NamedTuple):
     help: str
 
 
-def explain_refusal(nodes: Sequence[Node], stack: Stack, *, was_refused: bool = False) -> Limit | None:
+def explain_refusal(nodes: Sequence[Node], stack: Stack, *, was_refused: bool = False) -> Explanation | None:
     """Says why this stack refuses the graph, if the table knows. A limit that no version lifts comes first.
 
     If the installed frontend has refused it, only what NVIDIA states counts, and so do the bugs that it guards against.
@@ -122,7 +122,7 @@ def explain_refusal(nodes: Sequence[Node], stack: Stack, *, was_refused: bool = 
     help = (
         f"cuDNN {needs} lifts this limit." if needs else first.way_round if first.is_everywhere else "Use such a GPU."
     )
-    return Limit(limits[0].node, listing(list(dict.fromkeys(reasons))), needs or None, help)
+    return Explanation(limits[0].node, listing(list(dict.fromkeys(reasons))), needs or None, help)
 
 
 def check_known_bugs(nodes: Sequence[Node], stack: Stack, known: Mapping[Node, Facts] = _NO_FACTS) -> Iterator[Finding]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from graphjson._backends.cudnn.codegen.emit_cuda import Kernel, write
 from graphjson._backends.cudnn.codegen.fusion import fuse
+from graphjson._backends.cudnn.codegen.limits import why_no_kernel
 from graphjson._backends.cudnn.codegen.loop_ir import statements
-from graphjson._backends.cudnn.codegen.support import why_no_kernel
 from graphjson._backends.cudnn.codegen.views import View, base_of
 from graphjson._ir import Node, Tensor
 

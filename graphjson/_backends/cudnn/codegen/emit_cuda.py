@@ -6,16 +6,16 @@ from importlib.resources import files
 from math import prod
 from typing import NamedTuple
 
+from graphjson._arrays.ragged import token_stride
+from graphjson._arrays.rounding import embedded, widen
 from graphjson._backends.cudnn.codegen.formulas import POINTWISE, Formula, literal
 from graphjson._backends.cudnn.codegen.fusion import Loop
+from graphjson._backends.cudnn.codegen.limits import ELEMENT_TYPES, exact_type
 from graphjson._backends.cudnn.codegen.loop_ir import Counter, Folding, Statement
-from graphjson._backends.cudnn.codegen.support import ELEMENT_TYPES, exact_type
 from graphjson._backends.cudnn.codegen.views import View, base_of
 from graphjson._ir import DataType, Dims, Node, Tensor, type_of
 from graphjson._ir.dtypes import BITS, INTEGERS
 from graphjson._ir.strides import axis_order
-from graphjson._runtime.ragged import token_stride
-from graphjson._runtime.rounding import embedded, widen
 
 PRELUDE = files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
 

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from graphjson._backends.cudnn.codegen.formulas import POINTWISE, REDUCTIONS, Formula, formula_of
-from graphjson._backends.cudnn.codegen.support import compute_type, exact_type
+from graphjson._backends.cudnn.codegen.limits import compute_type, exact_type
 from graphjson._backends.cudnn.codegen.views import View
 from graphjson._ir import DataType, Dims, Node, Tensor, element_count, type_of
 from graphjson._ir.dtypes import INTEGERS

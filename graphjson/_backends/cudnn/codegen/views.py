@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from math import gcd
 
-from graphjson._backends.cudnn.codegen.support import exact_type, why_no_kernel
+from graphjson._backends.cudnn.codegen.limits import exact_type, why_no_kernel
 from graphjson._ir import DataType, Dims, Node, Rewriter, Tensor, tensors_of, type_of
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.graph import with_offsets

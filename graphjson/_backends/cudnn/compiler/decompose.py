@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from graphjson._backends.cudnn.codegen.support import ELEMENT_TYPES, compute_type
+from graphjson._arrays.rounding import embedded, store
+from graphjson._backends.cudnn.codegen.limits import ELEMENT_TYPES, compute_type
 from graphjson._backends.cudnn.compiler.decompositions import DECOMPOSITIONS, why_not_decomposed
 from graphjson._backends.cudnn.compiler.emitter import Emitter, real_scalar
 from graphjson._ir import DataType, Dims, Graph, Node, Rewriter, Tensor, present, type_of
@@ -11,7 +12,6 @@ from graphjson._ir.scalars import Embedded
 from graphjson._ops.convolution import INDEX
 from graphjson._ops.layout import Reshape
 from graphjson._ops.norm import DBIAS, DSCALE, SCALE, BackwardNorm
-from graphjson._runtime.rounding import embedded, store
 
 
 def working_copy(resolved: Graph) -> Rewriter:

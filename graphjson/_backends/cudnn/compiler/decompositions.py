@@ -6,7 +6,7 @@ from functools import reduce
 from math import inf, prod
 from typing import Any
 
-from graphjson._backends.cudnn.codegen.support import exact_type
+from graphjson._backends.cudnn.codegen.limits import exact_type
 from graphjson._backends.cudnn.compiler.emitter import Emitter
 from graphjson._ir import Node, Op, Tensor, element_count, type_of
 from graphjson._ir.coverage import first_unhandled, handled

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from graphjson._arrays.rounding import store
 from graphjson._diagnostics import listing
 from graphjson._ir import DataType, Dims, Node, Op, Rewriter, Tensor, label, title
 from graphjson._ir.op import infer_outputs
@@ -10,7 +11,6 @@ from graphjson._ir.strides import row_major
 from graphjson._ops.layout import Concatenate, Reshape, Slice
 from graphjson._ops.pointwise import Pointwise, PointwiseMode
 from graphjson._ops.reduction import Reduction, ReductionMode
-from graphjson._runtime.rounding import store
 
 
 class Emitter:

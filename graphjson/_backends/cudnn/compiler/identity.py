@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from graphjson._analysis.canonical import canonical
+from graphjson._arrays.binding import inputs_of
 from graphjson._ir import Graph, Node, Tensor
-from graphjson._runtime.binding import inputs_of
 
 
 @dataclass(frozen=True)

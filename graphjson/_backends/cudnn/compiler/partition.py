@@ -9,21 +9,21 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from graphjson import _interpreter as reference
+from graphjson import _reference as reference
+from graphjson._arrays.errors import RunError
 from graphjson._backends.cudnn.codegen import View, why_no_kernel
-from graphjson._backends.cudnn.codegen.support import GENERATED
+from graphjson._backends.cudnn.codegen.limits import GENERATED
 from graphjson._backends.cudnn.compiler.allowlist import why_not_allowlisted
 from graphjson._backends.cudnn.compiler.decompositions import DECOMPOSITIONS, why_not_decomposed
 from graphjson._backends.cudnn.compiler.form import Form
 from graphjson._backends.cudnn.compiler.legalize import legalize
+from graphjson._backends.cudnn.compiler.plan_query import PlanQuery
 from graphjson._backends.cudnn.compiler.subgraphs import Subgraph, extract, fold_batches
-from graphjson._backends.cudnn.compiler.support_query import SupportQuery
 from graphjson._backends.cudnn.frontend.engines import Built, require_health
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph, Node, Rewriter, Role, Tensor, Uses, connected, report
 from graphjson._ops.block_scale import BlockScaleQuantize
-from graphjson._runtime.errors import RunError
 from graphjson._verify.known_bugs import matches
 
 #: Bounds the cost of the support queries about one root op.
@@ -50,7 +50,7 @@ Partition = Fused | list[Node]
 class Partitioner:
     """Partitions a decomposed graph. The nodes and aliases that legalization adds join `origins` and `views`."""
 
-    def __init__(self, rewriter: Rewriter, views: dict[Tensor, View], query: SupportQuery) -> None:
+    def __init__(self, rewriter: Rewriter, views: dict[Tensor, View], query: PlanQuery) -> None:
         self._graph, self._origins, self._views, self._query = rewriter.graph, rewriter.origins, views, query
         # A new index lists each tensor's consumers in the graph's order.
         self._uses = Uses(self._graph.nodes)

@@ -2,17 +2,17 @@
 
 from contextlib import suppress
 
+from graphjson._arrays.errors import RunError, refuse
+from graphjson._backends.cudnn.compiler.plan_query import crashes_as_written, plan_as_written
 from graphjson._backends.cudnn.compiler.subgraphs import Subgraph, extract
-from graphjson._backends.cudnn.compiler.support_query import crashes_as_written, plan_as_written
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
-from graphjson._backends.cudnn.frontend.engines import Built, ask, build, configure, engine_names
+from graphjson._backends.cudnn.frontend.engines import Built, build, configure, engine_names, list_engines
 from graphjson._backends.cudnn.frontend.libraries import versions
 from graphjson._backends.cudnn.frontend.reasons import Refusal
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics import abridged, listing
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph
-from graphjson._runtime.errors import RunError, refuse
 
 _MOST_LISTED = 6
 
@@ -25,7 +25,7 @@ def candidates(graph: Graph, target: Target) -> list[str]:
     """Returns the engines that cuDNN offers for the graph as it is written, best first. Raises RunError for none."""
     refuse(crashes_as_written(graph, target.stack))
     with suppress(Refusal):
-        lowered = ask(extract(graph.nodes, graph.context, as_written=True).graph, target)
+        lowered = list_engines(extract(graph.nodes, graph.context, as_written=True).graph, target)
         return list(dict.fromkeys(engine_names(lowered)))
     return [plan_as_written(graph, target)[1].engine]  # it words the refusal
 
@@ -34,7 +34,7 @@ def plan_with_engine(graph: Graph, target: Target, engine: str) -> tuple[Subgrap
     """Builds the graph with this engine, even one that the heuristics leave out, or raises RunError."""
     name, subgraph = EngineName.parse(engine), extract(graph.nodes, graph.context, as_written=True)
     try:
-        lowered = ask(subgraph.graph, target)
+        lowered = list_engines(subgraph.graph, target)
     except Refusal:
         lowered = plan_as_written(graph, target)[1].lowered  # it words the refusal
     offered = engine_names(lowered)

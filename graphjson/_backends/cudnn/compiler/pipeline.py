@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from graphjson._arrays.errors import refuse
+from graphjson._arrays.rounding import embedded
+from graphjson._arrays.storage import obstacle, to_memory
 from graphjson._backends.cudnn.codegen import Kernel, View, base_of, kernels
 from graphjson._backends.cudnn.codegen.nvrtc import compile_kernel
 from graphjson._backends.cudnn.codegen.views import place_views
@@ -15,6 +18,7 @@ from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
 from graphjson._backends.cudnn.compiler.partition import Fused, Partition, Partitioner
 from graphjson._backends.cudnn.compiler.pinning import plan_with_engine
+from graphjson._backends.cudnn.compiler.plan_query import PlanQuery, crashes_as_written, plan_as_written
 from graphjson._backends.cudnn.compiler.program import (
     AS_WRITTEN,
     CudnnStep,
@@ -25,7 +29,6 @@ from graphjson._backends.cudnn.compiler.program import (
     Step,
 )
 from graphjson._backends.cudnn.compiler.subgraphs import extract
-from graphjson._backends.cudnn.compiler.support_query import SupportQuery, crashes_as_written, plan_as_written
 from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics import Finding, listing
@@ -33,9 +36,6 @@ from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph, Node, Tensor, label, report, type_of
 from graphjson._ir.dtypes import BITS, byte_size
 from graphjson._ir.strides import span
-from graphjson._runtime.errors import refuse
-from graphjson._runtime.rounding import embedded
-from graphjson._runtime.storage import obstacle, to_memory
 from graphjson._serde.writer import serialize
 
 
@@ -68,7 +68,7 @@ class Compilation:
     program: Program
 
     def __init__(self, identity: Identity, target: Target) -> None:
-        self.identity, self.graph, self.query = identity, identity.graph, SupportQuery(target)
+        self.identity, self.graph, self.query = identity, identity.graph, PlanQuery(target)
         self.origins = {node: node for node in self.graph.nodes}
         self.views: dict[Tensor, View] = {}
         self.reasons: dict[Node, str] = {}

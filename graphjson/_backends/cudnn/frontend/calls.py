@@ -1,4 +1,4 @@
-"""Holds calls on cudnn-frontend as data, and executes them. `_repro/source.py` prints the same data as Python.
+"""Holds calls on cudnn-frontend as data, and executes them. `_debug/repro/source.py` prints the same data as Python.
 
 An argument is a plain value, a `Tensor`, an `Enumerator`, or a list or a tuple of those. A keyword may also take a
 `Callback`. A `Tensor` stands for the frontend's tensor that an earlier call gave as a result.

@@ -51,21 +51,21 @@ def _refusals() -> Iterator[None]:
         raise Refusal(condense(str(error))) from error
 
 
-def ask(graph: Graph, target: Target) -> Any:
+def list_engines(graph: Graph, target: Target) -> Any:
     """Returns the frontend's graph with its candidate engines listed. This takes milliseconds; a build, a second."""
     if len(graph.nodes) > MOST_NODES:
         # The frontend would take minutes over a large graph before it came to say so.
         raise Refusal(f"a plan holds at most {MOST_NODES} nodes")
     try:
-        return _ask(graph, target, any_implementation=False)
+        return _list_engines(graph, target, any_implementation=False)
     except Refusal:
         # Attention's `implementation` is what suited the writer's cuDNN, which may not be this one.
         if not any(node.op.is_attention and not node.op.is_backward for node in graph.nodes):
             raise
-    return _ask(graph, target, any_implementation=True)
+    return _list_engines(graph, target, any_implementation=True)
 
 
-def _ask(graph: Graph, target: Target, any_implementation: bool) -> Any:
+def _list_engines(graph: Graph, target: Target, any_implementation: bool) -> Any:
     with _refusals():
         lowered = lower(graph, target, any_implementation)
         lowered.validate()
@@ -120,7 +120,7 @@ def require_health(target: Target) -> None:
     a, b, c = (Tensor((1, 16, 16), (256, 16, 1), "HALF", uid=uid) for uid in (1, 2, 3))
     product = Node(Matmul(compute_data_type="FLOAT"), {"A": a, "B": b}, {"C": c})
     try:
-        build(ask(Graph([product]), target))
+        build(list_engines(Graph([product]), target))
     except Refusal as refusal:
         message = f"cuDNN cannot compile even a plain matmul for {target} ({refusal}); {likely_cause()}"
         raise InstallationError(message) from None

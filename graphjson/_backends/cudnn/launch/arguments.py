@@ -6,6 +6,11 @@ from math import prod
 
 import numpy as np
 
+from graphjson._arrays.binding import bind
+from graphjson._arrays.errors import refuse
+from graphjson._arrays.ragged import is_placed, packing
+from graphjson._arrays.rounding import Array, Arrays, numpy_type
+from graphjson._arrays.storage import from_memory, memory_size, to_memory
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
 from graphjson._backends.cudnn.compiler.program import Program
@@ -14,17 +19,12 @@ from graphjson._backends.cudnn.launch.operands import Arguments
 from graphjson._backends.interface import CallerArrays, array_error
 from graphjson._diagnostics import Finding
 from graphjson._diagnostics.rules import backends
-from graphjson._interpreter import with_derived
+from graphjson._inputs.index_checks import check_values
 from graphjson._ir import Dims, Graph, Tensor, Uses, label, type_of
 from graphjson._ir.dtypes import BITS, byte_size
 from graphjson._ir.graph import index_tensors
 from graphjson._ir.strides import row_major, same_layout, span
-from graphjson._runtime.binding import bind
-from graphjson._runtime.errors import refuse
-from graphjson._runtime.ragged import is_placed, packing
-from graphjson._runtime.rounding import Array, Arrays, numpy_type
-from graphjson._runtime.storage import from_memory, memory_size, to_memory
-from graphjson._values.index_checks import check_values
+from graphjson._reference import with_derived
 
 _SPARE_TOKENS = 256
 _MOST_SPARE_BYTES = 64 * 2**20

@@ -6,14 +6,14 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from graphjson._arrays.errors import RunError
+from graphjson._arrays.rounding import Arrays
 from graphjson._backends.cudnn.compiler.engine_choice import candidates_with_bans
 from graphjson._backends.cudnn.compiler.program import CudnnStep, Program
-from graphjson._backends.cudnn.frontend.engines import Built, Refusal, ask, build
+from graphjson._backends.cudnn.frontend.engines import Built, Refusal, build, list_engines
 from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.cudnn.frontend.targets import Target
-from graphjson._runtime.errors import RunError
-from graphjson._runtime.rounding import Arrays
-from graphjson._values.comparison import compare
+from graphjson._compare import compare
 
 if TYPE_CHECKING:
     from graphjson._backends.cudnn.launch.buffers import Buffers
@@ -58,7 +58,7 @@ def tune(program: Program, target: Target, trials: Trials, log: Callable[[str], 
                 continue
             outcome = "does not run"
             with _skipping_failure(trials, f"candidate {index + 1}"):
-                plan = build(ask(graph, target), index)
+                plan = build(list_engines(graph, target), index)
                 timed.append((trials.seconds(_with_plan(program, first, plan)), plan))
                 outcome = f"{plan.engine}: {timed[-1][0] * 1e6:.1f} µs"
             log(f"{heading}: candidate {index + 1} of {count} {outcome}")

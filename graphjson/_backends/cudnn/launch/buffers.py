@@ -3,6 +3,8 @@
 import weakref
 from typing import Self
 
+from graphjson._arrays.rounding import Array
+from graphjson._arrays.storage import POISON, from_memory, to_memory
 from graphjson._backends.cudnn.launch.arguments import CallLayout, view_of
 from graphjson._backends.cudnn.launch.device import Device, Event, is_capturing
 from graphjson._backends.cudnn.launch.dlpack import GpuArray
@@ -10,8 +12,6 @@ from graphjson._backends.cudnn.launch.memory import Memory, hold_behind, reclaim
 from graphjson._backends.cudnn.launch.streams import LEGACY, PER_THREAD, Stream, StreamSource, current_streams
 from graphjson._backends.interface import CUDA
 from graphjson._ir import Tensor
-from graphjson._runtime.rounding import Array
-from graphjson._runtime.storage import POISON, from_memory, to_memory
 
 
 class Buffers:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from graphjson._arrays.binding import bind
+from graphjson._arrays.rounding import Arrays
 from graphjson._backends.cudnn.codegen.views import copying
 from graphjson._backends.cudnn.compiler.describe import describe
 from graphjson._backends.cudnn.compiler.identity import Identity, identify
@@ -21,12 +23,10 @@ from graphjson._backends.cudnn.launch.streams import Stream, StreamSource, curre
 from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.programs import from_plan_file, obtain
 from graphjson._backends.interface import CallerArrays, Options, Session, array_error, gpu_of, warn
+from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Graph, Node, Tensor, element_count, type_of
 from graphjson._ir.strides import axis_order, packed, span
-from graphjson._runtime.binding import bind
-from graphjson._runtime.rounding import Arrays
 from graphjson._serde.provenance import recorded_engine
-from graphjson._values.random_inputs import random_inputs
 
 
 def start(graph: Graph, options: Options) -> "CudnnSession":

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 import graphjson
-from graphjson._support.files import write_atomically
+from graphjson._os.files import write_atomically
 
 SIZE_VARIABLE = "GRAPHJSON_CACHE_MB"
 _DEFAULT_MEGABYTES = 512

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphjson._api import loads
+from graphjson._arrays.errors import RunError
 from graphjson._backends.cudnn.compiler.engine_choice import bugs_with
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.program import (
@@ -24,7 +25,6 @@ from graphjson._backends.cudnn.frontend.libraries import versions
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph
-from graphjson._runtime.errors import RunError
 from graphjson._serde.file_kinds import PLAN_FILE, file_kind
 from graphjson._serde.writer import serialize
 from graphjson._verify.known_bugs import Match

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from graphjson._arrays.errors import RunError
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.program import AS_WRITTEN, CudnnStep, Program
 from graphjson._backends.cudnn.frontend.installation import installation
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._backends.cudnn.storage.cache import Cache, own_source
 from graphjson._backends.cudnn.storage.plan_file import PlanFile, encode, stamp
-from graphjson._runtime.errors import RunError
 from graphjson._version import __version__
 
 

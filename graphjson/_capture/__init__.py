@@ -1,0 +1,1 @@
+"""Watches a running program, and saves its graphs and tensors."""

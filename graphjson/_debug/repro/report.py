@@ -1,0 +1,97 @@
+"""Writes the README of a reproducer, which is ready to paste into a bug report."""
+
+import re
+from collections.abc import Iterable
+from importlib import metadata
+
+from graphjson._backends.cudnn.frontend.libraries import missing_installation, versions
+from graphjson._debug.repro.data import Buffer
+from graphjson._diagnostics import Finding, abridged, listing, printable
+from graphjson._ir import Graph
+from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND
+from graphjson._verify.known_bugs import Version, dotted, parse_version, stack_of
+from graphjson._version import __version__
+
+_MOST_KINDS = 4
+#: The first cuDNN with a wheel for CUDA 13.
+_FIRST_FOR_CUDA_13 = (9, 12, 0)
+
+
+def readme(
+    graph: Graph,
+    *,
+    shown: str,
+    outputs: list[Buffer],
+    observed: list[str],
+    causes: list[Finding],
+    about_data: list[str],
+    engine: str | None,
+    gpu: str | None,
+    cudnn: Version | None,
+) -> str:
+    """Returns the text. `shown` is the graph's listing, and `gpu` the name in device.json, if there is that file."""
+    kinds = listing(abridged(list(dict.fromkeys(node.tag for node in graph.nodes)), _MOST_KINDS))
+    sections = [
+        f"# cuDNN reproducer: {kinds}",
+        "## To reproduce",
+        _fenced([*_installation(cudnn), "python repro.py"], "sh"),
+        "The script uses only cudnn-frontend's Python API, PyTorch and safetensors. It prints the versions, the GPU "
+        "and the engine, and exits 1 if cuDNN builds no plan or an output is wrong."
+        + (f" It pins the engine `{engine}`." if engine else ""),
+    ]
+    if gpu:
+        sections += ["This builds the plan with no GPU and no PyTorch:", _fenced(["python repro.py device.json"], "sh")]
+    sections += [
+        "## Expected",
+        "cuDNN builds a plan, and its outputs match those in `data.safetensors`. These were computed in float64, with "
+        "each tensor rounded to its own type. The limits allow for a kernel's rounding, and leave out the elements "
+        "that cuDNN need not write. Memory that belongs to no element of an input holds NaN.",
+    ]
+    if skipped := [f"{each.key} is not compared: {each.skipped}" for each in outputs if each.skipped]:
+        sections.append(_fenced(skipped))
+    if observed:
+        sections += ["## Observed", _fenced(observed)]
+    if causes:
+        lines = [line for each in causes for line in (f"{each.rule.code}: {each.message}", f"  {each.help}")]
+        sections += ["## Known bugs and warnings that fit", _fenced(lines)]
+    if about_data:
+        sections += ["## The inputs", _fenced(about_data)]
+    sections += ["## The graph", _fenced(shown.splitlines()), "## Versions", _fenced(_versions(graph, gpu))]
+    return "\n\n".join(sections) + "\n"
+
+
+def failing_cudnn(graph: Graph, *, was_asked_here: bool) -> Version | None:
+    """Returns the cuDNN on which the failure was seen: the installed one if it was asked, or else the document's."""
+    here, recorded = None if missing_installation() else parse_version(versions()["cuDNN"]), stack_of(graph).cudnn
+    return (here or recorded) if was_asked_here else (recorded or here)
+
+
+def _installation(cudnn: Version | None) -> list[str]:
+    frontend = _frontend(NEWEST_FRONTEND) if missing_installation() else versions()["cudnn-frontend"]
+    lines = [f"pip install nvidia-cudnn-frontend=={frontend} torch safetensors"]
+    if cudnn:
+        is_cuda_12 = cudnn < _FIRST_FOR_CUDA_13 or any(metadata.distributions(name="nvidia-cudnn-cu12"))
+        wheel = f"nvidia-cudnn-cu{12 if is_cuda_12 else 13}=={dotted(cudnn)}.*"
+        lines.append(f"pip install --no-deps '{wheel}'  # in place of the one that PyTorch brings")
+    return lines
+
+
+def _frontend(number: int) -> str:
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def _versions(graph: Graph, gpu: str | None) -> Iterable[str]:
+    if (recorded := graph._envelope.cudnn_backend_version) != NO_BACKEND:
+        frontend = _frontend(graph._envelope.cudnn_frontend_version)
+        yield f"The graph was recorded with cuDNN {recorded} and cudnn-frontend {frontend}."
+    libraries = [] if missing_installation() else [f"{name} {version}" for name, version in versions().items()]
+    yield f"This folder was written with {listing([f'graphjson {__version__}', *libraries])}."
+    if gpu:
+        yield f"device.json describes this GPU: {gpu}."
+
+
+def _fenced(lines: Iterable[str], language: str = "text") -> str:
+    """Returns a block of code, which no text in it can close."""
+    text = "\n".join(map(printable, lines))
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,0 +1,115 @@
+"""Lays verdicts out for people: a matrix of GPUs against versions for each document, and the reasons below it."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from graphjson._backends.cudnn.frontend.targets import read_profile
+from graphjson._debug.support import Verdict
+from graphjson._diagnostics import listing, printable
+from graphjson._show.listing import table
+from graphjson._verify.known_bugs import parse_version
+
+Key = TypeVar("Key")
+
+
+def as_text(verdicts: Sequence[Verdict]) -> str:
+    blocks = []
+    for document, own in _grouped(verdicts, lambda verdict: verdict.file).items():
+        lines = [*table(_rows(own)), *_conclusions(own), *_details(own)]
+        blocks.append(printable(document) + "\n" + "".join(f"  {printable(line)}\n" for line in lines))
+    return "\n".join(blocks)
+
+
+def as_markdown(verdicts: Sequence[Verdict]) -> str:
+    blocks = []
+    for document, own in _grouped(verdicts, lambda verdict: verdict.file).items():
+        heading, *rows = (f"| {' | '.join(map(escaped, row))} |\n" for row in _rows(own))
+        blocks += [f"### {escaped(document)}\n", heading + "|---" * len(_rows(own)[0]) + "|\n" + "".join(rows)]
+        conclusions = "".join(f"- **{escaped(line)}**\n" for line in _conclusions(own))
+        blocks.append(conclusions + "".join(f"- {escaped(line)}\n" for line in _details(own)))
+    return "\n".join(blocks)
+
+
+def escaped(text: str) -> str:
+    """Makes a user's text, or cuDNN's, plain text in Markdown. An underscore inside a word is plain already."""
+    return re.sub(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+
+
+def _grouped(verdicts: Iterable[Verdict], key: Callable[[Verdict], Key]) -> dict[Key, list[Verdict]]:
+    groups: dict[Key, list[Verdict]] = {}
+    for verdict in verdicts:
+        groups.setdefault(key(verdict), []).append(verdict)
+    return groups
+
+
+def _rows(verdicts: Sequence[Verdict]) -> list[list[str]]:
+    versions = dict.fromkeys(f"cuDNN {verdict.cudnn}" for verdict in verdicts)
+    by_target = _grouped(verdicts, lambda verdict: verdict.target)
+    cells = ([target, *(_cell(verdict) for verdict in row)] for target, row in by_target.items())
+    return [["GPU", *versions], *cells]
+
+
+def _cell(verdict: Verdict) -> str:
+    return verdict.verdict + ", known bug" * bool(verdict.known_bugs) + ", Python engine" * bool(verdict.python_engine)
+
+
+def _where(some: Sequence[Verdict], verdicts: Sequence[Verdict]) -> str:
+    """Names some of a document's cells, as in `a100 and h100 with 9.13.1`."""
+    targets_of: dict[tuple[str, ...], list[str]] = {}
+    for target, row in _grouped(some, lambda verdict: verdict.target).items():
+        targets_of.setdefault(tuple(verdict.cudnn for verdict in row), []).append(target)
+    count = len({verdict.cudnn for verdict in verdicts})
+    return "; ".join(
+        listing(targets) + (f" with {listing(versions)}" if len(versions) < count else "")
+        for versions, targets in targets_of.items()
+    )
+
+
+def _details(verdicts: Sequence[Verdict]) -> Iterator[str]:
+    def text(verdict: Verdict) -> str:
+        engine = re.sub(r"_k\d+=\d+", "", verdict.engine or "")  # the knobs differ from cell to cell; JSON has them
+        runs = f"{engine}, {verdict.workspace:,} bytes of workspace" if verdict.engine else ""
+        return f"{verdict.verdict}: {'; '.join(filter(None, (runs, verdict.reason)))}"
+
+    for line, alike in _grouped(verdicts, text).items():
+        yield f"{_where(alike, verdicts)}: {line}"
+    for bug in dict.fromkeys(bug for verdict in verdicts for bug in verdict.known_bugs):
+        yield f"{_where([verdict for verdict in verdicts if bug in verdict.known_bugs], verdicts)}: known bug: {bug}"
+
+
+def _conclusions(verdicts: Sequence[Verdict]) -> Iterator[str]:
+    """Says which versions and GPUs the graph needs in order to build as it is written."""
+    oldest_first = sorted(verdicts, key=lambda verdict: parse_version(verdict.cudnn) or ())
+    by_target = _grouped(oldest_first, lambda verdict: verdict.target)
+    targets_of: dict[str, list[str]] = {}
+    for target, row in by_target.items():
+        if line := _version_needed(row):
+            targets_of.setdefault(line, []).append(target)
+    hopeful = [t for t, row in by_target.items() if row[-1].needs_cudnn or any(v.verdict == "builds" for v in row)]
+    for line, targets in targets_of.items():
+        yield line if targets == hopeful else f"on {listing(targets)}, {line}"
+    building = [target for target, row in by_target.items() if any(each.verdict == "builds" for each in row)]
+    failing = [target for target, row in by_target.items() if target not in hopeful and _is_refusal(row[-1])]
+    if building and failing:
+        first = min(read_profile(target).sm_version for target in building)
+        is_threshold = all(read_profile(target).sm_version < first for target in failing)
+        yield f"needs SM{first} or later, of these GPUs" if is_threshold else f"builds only on {listing(building)}"
+
+
+def _is_refusal(verdict: Verdict) -> bool:
+    return verdict.verdict in ("split", "refused")
+
+
+def _version_needed(row: Sequence[Verdict]) -> str | None:
+    """Concludes from one GPU's verdicts, oldest version first."""
+    failing = [position for position, verdict in enumerate(row) if _is_refusal(verdict)]
+    building = [position for position, verdict in enumerate(row) if verdict.verdict == "builds"]
+    if not failing:
+        return None
+    last = row[failing[-1]]
+    if building and building[0] < failing[-1]:
+        return f"builds with cuDNN {row[building[0]].cudnn} but not with {last.cudnn}"
+    if last.needs_cudnn:
+        return f"needs cuDNN {last.needs_cudnn} or later"
+    return f"needs a cuDNN later than {last.cudnn}; {row[building[0]].cudnn} builds it" if building else None

@@ -1,0 +1,1 @@
+"""Makes documents from what other programs write."""

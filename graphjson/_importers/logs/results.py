@@ -1,0 +1,72 @@
+"""Turns a finished census into numbered results, each with the document to write."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from graphjson._importers.logs.census import Census, Entry
+from graphjson._importers.logs.outcome import Outcome, combined
+from graphjson._importers.logs.pairing import pair
+from graphjson._importers.logs.variants import Variants
+from graphjson._ir import Graph
+from graphjson._ir.tensor import ExtraFields
+from graphjson._serde.document import read
+from graphjson._serde.models import LOG_KEY
+from graphjson._serde.upgraded import upgraded
+from graphjson._verify import check
+
+#: cudnn-frontend ends an error of cuDNN with its status.
+_FRONTEND_STATUS = re.compile(r"(?:cudnn_status|and code): (CUDNN_STATUS_\w+)")
+
+
+@dataclass(eq=False)
+class Result:
+    number: int
+    entry: Entry
+    outcome: Outcome
+    #: cuDNN's reasons for the failure, in one line.
+    reasons: str
+    varies: str = ""
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.entry.notes, *filter(None, [self.outcome.doubt])]
+
+
+def results(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Result, bytes | None]]:
+    """Yields each graph and its document, in the order of the logs. `condense` shortens cuDNN's reasons to a line."""
+    variants = Variants()
+    for number, entry in enumerate(pair(list(census.entries.values())), 1):
+        census.report(entry.pending)
+        outcome = combined(list(entry.outcomes.values()))
+        reasons = condense(outcome.refusal()) if outcome.reasons else ""
+        if status := _FRONTEND_STATUS.search(outcome.error):
+            reasons, outcome.error = reasons or condense(outcome.error.partition(" at: ")[0]), status[1]
+        result = Result(number, entry, outcome, reasons)
+        if entry.document is None:
+            yield result, None
+            continue
+        checked = check(read(entry.document, graph := Graph()))
+        result.varies = variants.add(f"#{number}", checked.analysis.resolved)
+        record = _record(result)
+        if record.keys() <= {"cudnn_version"} or not checked.document.is_checkable:
+            yield result, entry.document  # the document states that version itself
+            continue
+        extra = graph._envelope.extra or ExtraFields()
+        extra = replace(extra, redundant={**extra.redundant, LOG_KEY: record})
+        graph._envelope = replace(graph._envelope, extra=extra)
+        yield result, upgraded(graph)
+
+
+def _record(result: Result) -> dict[str, object]:
+    outcome = result.outcome
+    record = {
+        "cudnn_version": outcome.cudnn_version,
+        "sm_version": outcome.sm_version,
+        "outcome": "failed" if outcome.error else outcome.stage,
+        "engine": outcome.engine,
+        "error": outcome.error,
+        "reasons": result.reasons,
+        "notes": result.notes,
+    }
+    return {key: value for key, value in record.items() if value}

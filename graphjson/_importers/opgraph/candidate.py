@@ -1,0 +1,152 @@
+"""Collects the ports and attributes of the SDPA node that may replace the operations of attention."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphjson._diagnostics import listing
+from graphjson._importers.opgraph import scores as features
+from graphjson._importers.opgraph.patterns import Bindings, Matcher, operation_of, swap_last
+from graphjson._importers.opgraph.scores import ScorePath, Summary, buffers_of, layout_of
+from graphjson._ir import DataType, Node, Op, Role, Tensor, Uses, label, tensors_of
+from graphjson._ir.scalars import Float32
+from graphjson._ops.attention import ports
+from graphjson._ops.rng import Rng
+
+_LENGTHS = (ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS)
+_MASKS_ARE_INFINITE = "The log lacks the value of masked scores; it is taken to be -inf, as cudnn-frontend sets it."
+_SCALE_FOLLOWS_DROPOUT = "The log lacks dropout's scale; it is taken to be 1 / (1 - p), as cudnn-frontend sets it."
+
+
+class Undetermined(Exception):
+    """The message says why the log does not determine an SDPA node."""
+
+
+@dataclass
+class Candidate:
+    """Attention that was found in a graph. It has either a node or an obstacle, once it is complete."""
+
+    matcher: Matcher
+    summary: Summary
+    scores: ScorePath
+    node: Node | None = None
+    obstacle: str = ""
+    notes: list[str] = field(default_factory=list)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    #: The nodes that the SDPA node replaces.
+    replaced: set[Node] = field(default_factory=set)
+    #: The buffers that the frontend adds for intermediate results.
+    workspace: list[Tensor] = field(default_factory=list)
+
+    def take(self, match: Bindings | None, missing: str) -> Bindings:
+        """Adds a match's nodes to those that are replaced. Its names are taken for ports where the kind has them."""
+        if match is None:
+            raise Undetermined(f"graphjson does not recognize how it computes {missing}")
+        self.replaced |= match.nodes
+        self.tensors |= {name: tensor for name, tensor in match.tensors.items() if tensor}
+        return match
+
+    def add_scores(self, scale_ports: list[str]) -> None:
+        """Turns the score features into ports and attributes. The scales go to the last of `scale_ports`."""
+        scores = self.scores
+        if scores.callback:
+            operations = listing(list(dict.fromkeys(map(operation_of, scores.callback))))
+            raise Undetermined(f"it applies {operations} to its scores, as a score callback does")
+        if len(scores.scales) > len(scale_ports) or len(biases := scores.having(features.BIAS)) > 1:
+            raise Undetermined("it applies several scales or biases to its scores")
+        if scores.having(features.ALIBI):
+            raise Undetermined("the log lacks the values of its ALiBi slopes")
+        if scores.having(features.LEFT_BOUND):
+            raise Undetermined("the log lacks the value of its left bound")
+        self.replaced |= scores.nodes
+        self.tensors |= zip(reversed(scale_ports), reversed(scores.scales), strict=False)
+        if biases:
+            self.tensors[ports.BIAS] = biases[0]["operand"]
+        for match in scores.having(features.PADDING):
+            if any(self.tensors.setdefault(port, match[port]) is not match[port] for port in _LENGTHS[:2]):
+                raise Undetermined("its padding mask has lengths of its own")
+            self.attributes["padding_mask"] = True
+        if any(port in self.tensors for port in _LENGTHS) and "padding_mask" not in self.attributes:
+            raise Undetermined("it has sequence lengths but no padding mask")
+        if bounds := scores.having(features.RIGHT_BOUND):
+            alignments = set(map(self._alignment, bounds))
+            if len(alignments) > 1:
+                raise Undetermined("it has several right bounds")
+            self.attributes |= {"right_bound": 0, "diagonal_alignment": alignments.pop()}
+        if any(match.get("fill") for _, match in scores.modifiers):
+            self.notes.append(_MASKS_ARE_INFINITE)
+
+    def _alignment(self, bound: Bindings) -> str:
+        if any(tensor for name, tensor in bound.tensors.items() if name.endswith("shift")):
+            raise Undetermined("the log lacks the value of its right bound")
+        if not any(map(bound.get, _LENGTHS)):
+            return "TOP_LEFT"
+        if any(bound.get(port) is not self.tensors.get(port) for port in _LENGTHS):
+            raise Undetermined("the log lacks the values that shift the diagonal of its causal mask")
+        return "BOTTOM_RIGHT"
+
+    def add_random_dropout(self, keep: Tensor) -> None:
+        node = self.matcher.uses.producer(keep)
+        assert node and isinstance(node.op, Rng)
+        share = node.op.bernoulli_probability or 0
+        if not 0 < share <= 1:
+            raise Undetermined(f"its dropout keeps each weight with probability {share}")
+        # A backward pass logs 1 - p in single precision, which hides the last digits of p.
+        short = Float32.of(round(1 - share, 6))
+        self.attributes["dropout_probability"] = short if Float32.of(1 - short) == share else 1 - share
+        self.tensors.pop(ports.DROPOUT_SCALE, None)
+        self.tensors[ports.RNG_DUMP] = keep
+        self.notes.append(_SCALE_FOLLOWS_DROPOUT)
+
+    def transpose_back(self, port: str) -> None:
+        """Undoes the frontend's in-place swap of an operand's last two axes."""
+        tensor, uses = self.tensors[port], self.matcher.uses
+        is_shared = sum(self.tensors.get(name) is tensor for name in (ports.Q, ports.K, ports.V, ports.DO, ports.O)) > 1
+        if is_shared or uses.producer(tensor) or not self.replaced.issuperset(uses.readers(tensor)):
+            raise Undetermined(f"its transposed {port} is computed or used elsewhere")
+        tensor.dim, tensor.stride = swap_last(tensor.dim), swap_last(tensor.stride)
+
+    def complete(self, kind: type[Op]) -> None:
+        """Makes the node, unless a result of the replaced nodes would be lost."""
+
+        def is_needed(tensor: Tensor) -> bool:
+            is_read = not self.replaced.issuperset(self.matcher.uses.readers(tensor))
+            return is_read or (not tensor.is_virtual and tensor not in self.workspace)
+
+        inputs = {port.name: self.tensors[port] for port in kind.inputs if port in self.tensors}
+        outputs = {
+            port.name: tensor
+            for port in kind.outputs
+            if (tensor := self.tensors.get(port))
+            and (is_needed(tensor) or port in kind.outputs.required or port.role is Role.SCALE)
+        }
+        results = [tensor for node in self.replaced for tensor in node.outputs.values()]
+        if lost := [t for t in results if (is_needed(t) or t in inputs.values()) and t not in outputs.values()]:
+            raise Undetermined(f"an SDPA node has no port for its result {label(lost[0])}")
+        if not (kind.inputs.admit(inputs) and kind.outputs.admit(outputs)):
+            raise Undetermined(f"it lacks some of the operands of {kind.tag}")
+        if any(len(inputs[port].dim) != 4 or inputs[port].stride[-1] != 1 for port in (ports.Q, ports.K, ports.V)):
+            raise Undetermined("Q, K and V are not all of rank 4 with a last stride of 1")
+        if kind.is_attention and not kind.is_backward:
+            self.attributes["generate_stats"] = ports.STATS in outputs
+        if not 0 <= self.attributes.get("dropout_probability", 0) < 1:
+            raise Undetermined("its dropout probability is not from 0 to below 1")
+        self.node = Node(kind().with_attributes(**self.attributes), inputs, outputs)
+
+    def replaced_in(self, nodes: list[Node]) -> list[Node]:
+        """Returns the nodes with the SDPA node in place of those that it replaces."""
+        assert self.node
+        others = [node for node in nodes if node not in self.replaced]
+        before, _ = Uses(others).backward_slice(self.node.inputs.values())
+        return [*(n for n in others if n in before), self.node, *(n for n in others if n not in before)]
+
+
+def summarize(
+    matcher: Matcher, query: Tensor, key: Tensor, found: Counter[str], score_type: DataType | None, *, is_backward: bool
+) -> Summary:
+    """Summarizes attention whose `key` is in the order of an SDPA node's K."""
+    direction = "backward" if is_backward else "forward"
+    outline = f"{direction} attention, Q {query.data_type} {list(query.dim)}, K {list(key.dim)}"
+    buffers = buffers_of(tensor for node in matcher.nodes for tensor in tensors_of(node))
+    return Summary((is_backward, layout_of(query), layout_of(key)), +found, buffers, outline, score_type or "FLOAT")

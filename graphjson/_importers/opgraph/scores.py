@@ -1,0 +1,157 @@
+"""Recognizes what attention does to its scores: the scale, the bias, the masks, and the operations of a callback."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from graphjson._importers.opgraph.patterns import Bindings, Matcher, Pattern, Scalar, call, operation_of
+from graphjson._ir import DataType, Node, Tensor
+from graphjson._ops.matmul import C
+
+#: The features of attention, as messages name them.
+SCALE, BIAS, ALIBI = "MUL by a scalar", "ADD of a bias", "ALiBi"
+PADDING, RIGHT_BOUND, LEFT_BOUND = "a padding mask", "a causal mask", "a left bound"
+#: Backward attention subtracts the forward pass's statistics from the scores.
+STATS = "SUB of the statistics"
+
+#: A known fill value above this does not mask a score.
+_LARGEST_FILL = -1e30
+
+_ROW, _COLUMN = call("GEN_INDEX 2", "scores"), call("GEN_INDEX 3", "scores")
+
+
+def _shifted(index: Pattern) -> Pattern:
+    """Makes the pattern of an index with up to three terms added or subtracted."""
+    for name in ("shift", "second shift", "third shift"):
+        index = [call("ADD", index, name), call("SUB", index, name), index]
+    return index
+
+
+def _masked(keep: Pattern) -> Pattern:
+    return call("BINARY_SELECT", "scores", Scalar("fill"), keep)
+
+
+def _band(comparison: str, left: Pattern, right: Pattern) -> Pattern:
+    lengths = ("SEQ_LEN_Q", "SEQ_LEN_KV", "CU_SEQ_LEN_Q", "CU_SEQ_LEN_KV")
+    return call(f"BAND {comparison}", "scores", Scalar("fill"), *lengths, left, right)
+
+
+_BOTTOM_RIGHT_ROW = call("SUB", call("ADD", _ROW, "SEQ_LEN_KV"), "SEQ_LEN_Q")
+_MODIFIERS: dict[str, Pattern] = {
+    PADDING: _masked(call("LOGICAL_AND", call("CMP_LT", _ROW, "SEQ_LEN_Q"), call("CMP_LT", _COLUMN, "SEQ_LEN_KV"))),
+    RIGHT_BOUND: [
+        _band("CMP_GE", None, "shift"),
+        _masked(call("CMP_GE", [_ROW, _BOTTOM_RIGHT_ROW, _shifted(_ROW)], _COLUMN)),
+    ],
+    LEFT_BOUND: [_band("CMP_GT", "shift", None), _masked(call("CMP_GT", _shifted(_COLUMN), _ROW))],
+    ALIBI: call("ADD", "scores", call("MUL", call("SUB", _COLUMN, _ROW), "slopes")),
+    BIAS: call("ADD", "scores", "operand"),
+    STATS: call("SUB", "scores", "operand"),
+}
+
+
+@dataclass
+class ScorePath:
+    """Describes the way from the product of Q and K to the input of the softmax."""
+
+    #: The one-element factors that are applied first.
+    scales: list[Tensor] = field(default_factory=list)
+    #: The features that are applied last.
+    modifiers: list[tuple[str, Bindings]] = field(default_factory=list)
+    #: The nodes between the two, which only a callback makes.
+    callback: list[Node] = field(default_factory=list)
+    nodes: set[Node] = field(default_factory=set)
+
+    def having(self, feature: str) -> list[Bindings]:
+        return [match for name, match in self.modifiers if name == feature]
+
+    def features(self) -> Counter[str]:
+        features = Counter(name for name, _ in self.modifiers if name != STATS)
+        features[SCALE] = len(self.scales)
+        features[PADDING] = min(features[PADDING], 1)  # cuDNN 9.0 to 9.9 get it twice in a backward pass
+        return features + Counter(map(operation_of, self.callback))
+
+
+#: A tensor's type, extents and strides, in a form that swapping its axes does not change.
+Layout = tuple[DataType | None, tuple[tuple[int, int], ...]]
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    axes = zip(tensor.dim, tensor.stride, strict=False)
+    return tensor.data_type, tuple(sorted(axis for axis in axes if axis[0] > 1))
+
+
+def buffers_of(tensors: Iterable[Tensor]) -> Counter[Layout]:
+    """Counts the layouts of the tensors that are in device memory."""
+    return Counter(layout_of(tensor) for tensor in set(tensors) if not (tensor.is_virtual or tensor.is_pass_by_value))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Holds enough of an attention graph to find the same graph in the other log, and to see what one of them lacks."""
+
+    #: Whether it is a backward pass, and the layouts of Q and K.
+    key: tuple[bool, Layout, Layout]
+    features: Counter[str]
+    buffers: Counter[Layout]
+    outline: str = ""
+    score_type: DataType = "FLOAT"
+    #: The features of a document that the frontend may add or leave out when it builds the graph.
+    optional: frozenset[str] = frozenset()
+
+
+def find_product(matcher: Matcher, scores: Tensor) -> Node | None:
+    """Returns the matmul that the scores come from, if there is exactly one."""
+    products, pending, seen = set(), [scores], {scores}
+    for tensor in pending:
+        node = matcher.uses.producer(tensor)
+        if node and C in node:
+            products.add(node)
+        elif node:
+            operands = [operand for operand in node.inputs.values() if operand.dim == scores.dim]
+            pending += [operand for operand in operands if operand not in seen]
+            seen.update(operands)
+    return products.pop() if len(products) == 1 and len(scores.dim) == 4 else None
+
+
+def read_scores(matcher: Matcher, start: Tensor, end: Tensor) -> ScorePath:
+    """Describes the nodes that compute `end` from `start`."""
+    found, seen = ScorePath(), set()
+    while end is not start and end not in seen and (modifier := _last_modifier(matcher, start, end)):
+        seen.add(end)
+        found.modifiers.append(modifier)
+        found.nodes |= modifier[1].nodes
+        end = modifier[1]["scores"]
+    between, _ = matcher.uses.backward_slice([end], {start})
+    while len(readers := [node for node in matcher.uses.readers(start) if node in between]) == 1:
+        (result, *_) = readers[0].outputs.values()
+        if not (scaled := matcher.match(call("MUL", "scores", Scalar("scale")), result, Bindings({"scores": start}))):
+            break
+        found.scales.append(scaled["scale"])
+        found.nodes |= scaled.nodes
+        start = result
+        between, _ = matcher.uses.backward_slice([end], {start})
+        between -= found.nodes
+    found.callback = [node for node in matcher.nodes if node in between]
+    return found
+
+
+def _last_modifier(matcher: Matcher, start: Tensor, end: Tensor) -> tuple[str, Bindings] | None:
+    def comes_from_scores(tensor: Tensor) -> bool:
+        return start in matcher.uses.backward_slice([tensor], {start})[1]
+
+    node = matcher.uses.producer(end)
+    for scores in filter(comes_from_scores, node.inputs.values() if node else ()):
+        for feature, pattern in _MODIFIERS.items():
+            match = matcher.match(pattern, end, Bindings({"scores": scores}))
+            if not match or any(t and t is not scores and comes_from_scores(t) for t in match.tensors.values()):
+                continue
+            is_mask = (fill := match.get("fill")) is None or _may_mask(fill)
+            is_per_row = feature != STATS or match["operand"].dim == (*end.dim[:-1], 1)
+            if is_mask and is_per_row and match.get("operand") is not scores:
+                return feature, match
+    return None
+
+
+def _may_mask(fill: Tensor) -> bool:
+    return fill.is_pass_by_value and (fill.scalar is None or (fill.scalar.value or 0) < _LARGEST_FILL)

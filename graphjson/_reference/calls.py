@@ -1,0 +1,143 @@
+"""Calls a node's kernel: converts its operands from host form, and rounds and packs its results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphjson._arrays.packed import to_packed, to_ragged
+from graphjson._arrays.ragged import packing
+from graphjson._arrays.rounding import Array, Arrays, numpy_type, store, unsupported_type, widen
+from graphjson._arrays.tracking import tracked
+from graphjson._ir import DataType, Graph, Node, Tensor, Uses, type_of
+from graphjson._ir.dtypes import INTEGERS
+from graphjson._ops.layout import packed_view
+from graphjson._ops.reduction import GROUP_OFFSET
+from graphjson._reference.bounds import bound, with_rounding
+from graphjson._reference.kernels import KERNELS, ROWS, Values
+from graphjson._reference.rows import Selection, block_of, blocks, is_sampled, row_ports
+
+_COMPUTE_TYPES = INTEGERS | {"HALF", "BFLOAT16", "DOUBLE"}
+
+
+def run_node(
+    graph: Graph,
+    uses: Uses,
+    node: Node,
+    live: Arrays,
+    random: Arrays,
+    selection: Selection | None,
+    bounds: Arrays | None,
+) -> None:
+    """Adds the node's results to `live`, and their error bounds to `bounds` if that is given."""
+    if view := packed_view(node):  # it needs the offsets, which kernels never see
+        move = to_packed if view.packed is node["Y"] else to_ragged
+        for arrays in (arrays for arrays in (live, bounds) if arrays and node["X"] in arrays):
+            arrays[node["Y"]] = move(view, arrays[node["X"]], live)
+        return
+    compute, compute_type = KERNELS[type(node.op)].compute, _compute_type(graph, node)
+    assert compute is not None
+
+    def call(x: Values, errors: Values) -> tuple[Values, Values]:
+        results = {port: _narrowed(result, compute_type) for port, result in compute(node.op, node, x).items()}
+        return results, {} if bounds is None else bound(graph, node, x, errors)
+
+    stored = {port: tensor for port, tensor in node.inputs.items() if bounds and tensor in bounds}
+    errors = {port: _unpacked(tensor, (bounds or {})[tensor], live) for port, tensor in stored.items()}
+    if row_ports(node):
+        results, found = _in_blocks(node, live, errors, selection, compute_type, call)
+    else:
+        x = operands(node, live, compute_type) | {p: widen(random[t]) for p, t in node.outputs.items() if t in random}
+        results, found = call(x | {ROWS: selection} if selection is not None and is_sampled(node) else x, errors)
+    for port, tensor in node.outputs.items():
+        if port in results:
+            live[tensor] = host_form(tensor, results[port], live)
+        if bounds is not None and port in results:
+            own = host_form(tensor, found[port], live, _bound_type(tensor)) if port in found else None
+            if (total := with_rounding(node, tensor, live[tensor], own, uses)) is not None:
+                bounds[tensor] = total
+
+
+def _in_blocks(
+    node: Node,
+    live: Arrays,
+    errors: Values,
+    selection: Selection | None,
+    compute_type: DataType | None,
+    call: Callable[[Values, Values], tuple[Values, Values]],
+) -> tuple[Values, Values]:
+    cut, (axis, runs) = row_ports(node), blocks(node, selection)
+    whole = {
+        port: _converted(live[tensor], compute_type)
+        for port, tensor in node.inputs.items()
+        if port not in cut or block_of(tensor.dim, axis, slice(0)) == (...,)
+    }
+    results = {port: np.zeros(tensor.dim, numpy_type(type_of(tensor))) for port, tensor in node.outputs.items()}
+    bounds: dict[str, Array] = {}
+    for rows in tracked(runs, node.tag, "block"):
+        index = {port: block_of(node[port].dim, axis, rows) if port in cut else ... for port in node.inputs | results}
+        x = {p: whole[p] if p in whole else _converted(live[t][index[p]], compute_type) for p, t in node.inputs.items()}
+        values, found = call(x, {port: error[index[port]] for port, error in errors.items()})
+        for port, tensor in node.outputs.items():
+            # The one output that has no rows is an amax.
+            value = values[port] if port in cut else np.fmax(values[port], widen(results[port]))
+            results[port][index[port]] = store(value, type_of(tensor))
+            if port in found:
+                if port not in bounds:
+                    bounds[port] = np.zeros(tensor.dim, numpy_type(_bound_type(tensor)))
+                bounds[port][index[port]] = found[port]
+    return results, bounds
+
+
+def _bound_type(tensor: Tensor) -> DataType:
+    return "DOUBLE" if tensor.data_type == "DOUBLE" else "FLOAT"
+
+
+def _converted(array: Array, compute_type: DataType | None) -> Array:
+    return widen(store(array, compute_type) if compute_type else array)
+
+
+def _unpacked(tensor: Tensor, array: Array, arrays: Arrays, convert: Callable[[Array], Array] = np.asarray) -> Any:
+    return list(map(convert, packing(tensor, arrays).sequences(array))) if tensor.ragged_offset else convert(array)
+
+
+def operands(node: Node, arrays: Arrays, compute_type: DataType | None = None) -> dict[str, Any]:
+    """Returns a kernel's operands, for those of the node's inputs that are among the arrays."""
+
+    def operand(port: str, tensor: Tensor) -> Any:
+        if node.op.is_attention:
+            return _unpacked(tensor, arrays[tensor], arrays)
+        through = None if port == GROUP_OFFSET else compute_type
+        return _unpacked(tensor, arrays[tensor], arrays, lambda array: _converted(array, through))
+
+    return {port: operand(port, tensor) for port, tensor in node.inputs.items() if tensor in arrays}
+
+
+def host_form(tensor: Tensor, result: Any, arrays: Arrays, data_type: DataType | None = None) -> Array:
+    """Rounds and packs a kernel's result. Gaps in a ragged buffer are zero."""
+    data_type = data_type or type_of(tensor)
+    if tensor.ragged_offset is None:
+        stored = store(result, data_type)
+        return stored if stored.shape == tensor.dim else np.broadcast_to(stored, tensor.dim)
+    places, lengths = packing(tensor, arrays), [sequence.shape[1] for sequence in result]
+    buffer = np.zeros(places.size, numpy_type(data_type))
+    for place, sequence in zip(places.sequences(buffer, lengths), result, strict=True):
+        place[...] = store(sequence, data_type)
+    return buffer
+
+
+def _compute_type(graph: Graph, node: Node) -> DataType | None:
+    """Returns the type that operands and results pass through, where that can change more than a rounding."""
+    if not node.op.converts_operands:
+        return None
+    declared = node.op.own_compute_type() or graph.context.compute_data_type
+    return declared if declared in _COMPUTE_TYPES and declared and not unsupported_type(declared) else "FLOAT"
+
+
+def _narrowed(result: Any, compute_type: DataType | None) -> Any:
+    if compute_type is None:
+        return result
+    if isinstance(result, list):
+        return [_narrowed(sequence, compute_type) for sequence in result]
+    wraps = compute_type in INTEGERS and result.dtype == np.int64
+    return result.astype(numpy_type(compute_type)) if wraps else store(result, compute_type)

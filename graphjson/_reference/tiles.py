@@ -1,0 +1,210 @@
+"""Cuts attention into tiles of scores.
+
+Only one head is held in float64 at a time. A tile leaves out the keys that the band masks for all of its queries.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphjson._arrays.rounding import Array, generator, numpy_type, store, widen
+from graphjson._arrays.sides import sides_of
+from graphjson._ir import DataType, Dims, Node, Port, Role, connected, type_of
+from graphjson._ops.attention import Attention, length_port, mx_block, page_tables, ports, token_axis
+from graphjson._ops.attention.ports import KEYS, MASK_TILE, QUERIES, RNG_DUMP, K, Q
+from graphjson._reference.block_scale import per_element
+from graphjson._reference.kernels import ROWS, Values, scalar
+
+_SCORES_AT_ONCE = 2**21
+_FEWEST_ROWS, _MOST_ROWS, _MOST_CHOSEN = 128, 512, 64
+#: A run of tokens, or chosen ones in ascending order.
+Tokens = slice | Array
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Some queries and some keys of one head of one sequence."""
+
+    sequence: int
+    head: int
+    rows: Tokens
+    keys: Tokens
+    #: Whether the tile counts towards the outputs that have a row for each query, and for each key.
+    for_queries: bool = True
+    for_keys: bool = True
+    #: Whether to take the slow path, on which NaN and infinity stay out of masked scores.
+    is_careful: bool = False
+
+    def within(self, array: Array) -> Array:
+        """Returns the tile's place in an array that broadcasts to [batch, heads, queries, keys]."""
+        batch, heads, queries, keys = array.shape
+        plane: Array = array[self.sequence % batch, self.head % heads]
+        return plane[self.rows if queries > 1 else slice(1), self.keys if keys > 1 else slice(1)]
+
+
+def _indices(tokens: Tokens) -> Array:
+    return np.arange(tokens.start, tokens.stop) if isinstance(tokens, slice) else tokens
+
+
+class Problem:
+    """An attention node and its operands, as they are stored."""
+
+    def __init__(self, op: Attention, node: Node, x: Values) -> None:
+        self.op, self.node, self.x, self.sizes = op, node, x, op.sizes(node)
+        sides = zip((QUERIES, KEYS), sides_of(op, node), strict=True)
+        self.lengths = {tokens: side.decode(x.get(length_port(node, tokens))) for tokens, side in sides}
+        self.scale = scalar(x, ports.ATTN_SCALE) if op.attn_scale_value is None else op.attn_scale_value
+        #: Whether each tensor has one scale factor. The ports of those factors are then required ones.
+        self.is_scaled = op.is_fp8 and not op.is_mx
+        self._latest: dict[Port, tuple[tuple[int, int], Array]] = {}
+        self._scratch: dict[str, Array] = {}
+
+    def length(self, port: Port, sequence: int) -> int:
+        return self.lengths[token_axis(port) or QUERIES][sequence]
+
+    def head_of(self, port: Port, head: int) -> int:
+        """Returns the port's head that a head of Q uses."""
+        return head // (self.sizes.heads // self.node[port].dim[1])
+
+    def descale(self, port: Port, sequence: int, head: int) -> Array | float:
+        """Returns the factor from the stored values of one of the port's heads to the true ones."""
+        for scales, _ in connected(self.node, Role.BLOCK_SCALE) if self.op.is_mx else ():
+            if scales.like == port:
+                shape = (self.length(port, sequence), self.node[port].dim[3])
+                return per_element(widen(self.x[scales][sequence][head]), mx_block(self.node, scales)[2:], shape)
+        return self.x[f"Descale_{port}"].item() if self.is_scaled and port.role is Role.DATA else 1.0
+
+    def head(self, port: Port, sequence: int, head: int) -> Array:
+        """Returns the true values of one of the port's heads as [length, width], however they are stored."""
+        if port not in self._latest or self._latest[port][0] != (sequence, head):
+            stored, length = self.x[port], self.length(port, sequence)
+            if table := page_tables(self.node).get(port):
+                page, place = np.divmod(np.arange(length), stored.shape[2])
+                held = widen(stored[self.x[table][sequence][0, page, 0], head, place])
+            else:
+                held = widen(stored[sequence][head, :length])
+            held = held * self.descale(port, sequence, head) if self.op.is_fp8 else np.ascontiguousarray(held)
+            self._latest[port] = (sequence, head), held
+        return self._latest[port][1]
+
+    def read(self, port: Port, tile: Tile) -> Array:
+        """Returns the tile's rows of an operand. Only MXFP8 has copies of operands; the other kinds have the one."""
+        if port.role is Role.COPY and not self.op.is_mx:
+            port = port.like or port
+        values = self.head(port, tile.sequence, self.head_of(port, tile.head))
+        return values[tile.keys if token_axis(port) is KEYS else tile.rows]
+
+    def allocate(self, port: Port, data_type: DataType, fill: float = 0.0) -> Any:
+        """Returns storage for a port's values, indexed by sequence first."""
+        batch, heads, _, width = dim = self.node[port].dim
+        is_ragged, dtype = self.node[port].ragged_offset, numpy_type(data_type)
+        shapes = [(heads, self.length(port, sequence), width) for sequence in range(batch)] if is_ragged else [dim]
+        arrays = [np.full(shape, store(fill, data_type)) if fill else np.zeros(shape, dtype) for shape in shapes]
+        return arrays if is_ragged else arrays[0]
+
+    def scratch(self, name: str, shape: Dims) -> Array:
+        """Returns memory that every tile uses again, since fresh pages would cost as much as the softmax."""
+        if name not in self._scratch or self._scratch[name].size < math.prod(shape):
+            self._scratch[name] = np.empty(2 * math.prod(shape))
+        return self._scratch[name][: math.prod(shape)].reshape(shape)
+
+    def band(self, sequence: int) -> tuple[int, int]:
+        """Returns the first and the last key that query 0 sees, were there keys without end. Query n sees n further."""
+        op, queries, keys = self.op, self.lengths[QUERIES][sequence], self.lengths[KEYS][sequence]
+        diagonal, far = (keys - queries) * (op.diagonal_alignment == "BOTTOM_RIGHT"), queries + keys
+        first = -far if op.left_bound is None else diagonal - op.left_bound + 1
+        last = far if op.right_bound is None else diagonal + op.right_bound
+        return max(-far, min(first, far)), max(-far, min(last, far))
+
+    def tiles(self, sequence: int, head: int) -> Iterator[Tile]:
+        queries, keys = self.lengths[QUERIES][sequence], self.lengths[KEYS][sequence]
+        # The random mask covers every score, and is generated in blocks of whole rows.
+        is_random = self.op.dropout_probability or RNG_DUMP in self.node
+        first, last = (-queries, keys) if is_random else self.band(sequence)
+
+        def reach(start: int, stop: int, length: int) -> slice:
+            return slice(start := min(max(start, 0), length), min(max(stop, start), length))
+
+        if ROWS not in self.x:
+            # Tall tiles suit BLAS, but hold more masked scores at the edges of the band.
+            tall = (
+                _MOST_ROWS if first <= -queries and last >= keys else max(_FEWEST_ROWS, min(last - first, keys) // 16)
+            )
+            step = max(1, min(_SCORES_AT_ONCE // max(keys, 1), queries if is_random else tall))
+            for start in range(0, queries, step):
+                stop = min(start + step, queries)
+                yield Tile(sequence, head, slice(start, stop), reach(start + first, stop + last, keys))
+            return
+        for rows in self._chosen(QUERIES, sequence, head):
+            yield Tile(sequence, head, rows, reach(rows[0] + first, rows[-1] + last + 1, keys), for_keys=False)
+        for some in self._chosen(KEYS, sequence, head):
+            yield Tile(sequence, head, reach(some[0] - last, some[-1] - first + 1, queries), some, for_queries=False)
+
+    def _chosen(self, tokens: object, sequence: int, head: int) -> list[Array]:
+        """Returns the queries or the keys that are asked for, a few at a time."""
+        wanted = (
+            np.flatnonzero(mask[sequence][self.head_of(port, head), : self.length(port, sequence)])
+            for port, mask in self.x[ROWS].items()
+            if token_axis(port) is tokens
+        )
+        chosen = np.unique(np.concatenate([np.zeros(0, int), *wanted]))
+        return [chosen[start : start + _MOST_CHOSEN] for start in range(0, len(chosen), _MOST_CHOSEN)]
+
+    def scores(self, tile: Tile) -> Array:
+        """Returns the scaled and biased scores, with -inf where they are masked."""
+        op, x, row, column = self.op, self.x, _indices(tile.rows)[:, None], _indices(tile.keys)
+        query, key = self.read(Q, tile), self.read(K, tile)
+        query, key = (query * self.scale, key) if len(query) < len(key) else (query, key * self.scale)
+        scores: Array = np.matmul(query, key.T, out=self.scratch("S", (len(query), len(key))))
+        if ports.BIAS in x:
+            scores += (bias := widen(tile.within(x[ports.BIAS])))
+            if tile.is_careful:
+                np.copyto(scores, -math.inf, where=bias == -math.inf)
+        if op.has_alibi():
+            scores += _alibi_slope(tile.head, self.sizes.heads) * (column - row)
+        if scores.size:
+            first, last = self.band(tile.sequence)
+            # Every row sees the keys from `left` to `right`.
+            left, right = np.searchsorted(column, [row[-1, 0] + first, row[0, 0] + last + 1])
+            np.copyto(scores[:, :left], -math.inf, where=column[:left] < row + first)
+            np.copyto(scores[:, right:], -math.inf, where=column[right:] > row + last)
+        if ports.BLOCK_MASK in x:
+            bits = np.unpackbits(x[ports.BLOCK_MASK][tile.sequence, tile.head], 1, bitorder="little")
+            scores[bits[row // MASK_TILE, column // MASK_TILE] == 0] = -math.inf
+        return scores
+
+    def sink(self, tile: Tile) -> float:
+        return float(self.x[ports.SINK][0, tile.head, 0, 0]) if ports.SINK in self.x else -math.inf
+
+    def dropout(self, tile: Tile) -> tuple[Array | None, float]:
+        """Returns the mask of the probabilities that survive dropout, if there is any, and their factor."""
+        x, probability = self.x, self.op.dropout_probability
+        if ports.DROPOUT_MASK in x:
+            return widen(tile.within(x[ports.DROPOUT_MASK])), scalar(x, ports.DROPOUT_SCALE)
+        if not probability:
+            return None, 1
+        if RNG_DUMP in x:
+            return tile.within(x[RNG_DUMP]) > 0, 1 / (1 - probability)
+        rows = _indices(tile.rows)
+        stream = generator(x["Seed"].item(), x["Offset"].item(), tile.sequence, tile.head, *rows[:1])
+        return stream.random((len(rows), len(_indices(tile.keys)))) >= probability, 1 / (1 - probability)
+
+    def requantized(self, values: Array, name: str, like: Port) -> Array:
+        """Scales an FP8 intermediate, rounds it to the type of the port `like`, and descales it."""
+        if not self.is_scaled:
+            return values
+        rounded = widen(store(values * self.x[f"Scale_{name}"].item(), type_of(self.node[like])))
+        return np.asarray(rounded * self.x[f"Descale_{name}"].item())
+
+
+def _alibi_slope(head: int, heads: int) -> float:
+    whole = 1 << (heads.bit_length() - 1)
+    return math.exp2(-8 * (head + 1) / whole if head < whole else -4 * (2 * (head - whole) + 1) / whole)
+
+
+def is_logarithm(port: Port) -> bool:
+    """Returns whether the port holds scores, or a logarithm that is on their scale."""
+    return port in (ports.STATS, ports.MAX)

@@ -1,0 +1,93 @@
+"""Installations that cannot work, or that hold two cuDNNs, get a message with the true cause."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from graphjson._backends.cudnn.frontend import libraries
+from tests.backends.codegen.launching import HOST_COMPILER
+from tests.support import ROOT, path_of
+
+OLD_DRIVER = """
+extern "C" int cuInit(unsigned flags) { return 0; }
+extern "C" int cuDriverGetVersion(int* version) { *version = 12080; return 0; }
+"""
+TOO_OLD = "the NVIDIA driver supports CUDA 12.8, and graphjson needs CUDA 13; update the driver to 580 or later"
+
+
+def python(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def old_driver(tmp_path_factory):
+    """The variables under which a driver that sees a GPU answers as release 570 does."""
+    if not (sys.platform == "linux" and shutil.which(HOST_COMPILER[0])):
+        pytest.skip("this needs Linux and a C++ compiler")
+    folder = tmp_path_factory.mktemp("driver")
+    subprocess.run([*HOST_COMPILER, "-o", folder / "libcuda.so.1"], input=OLD_DRIVER.encode(), check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.mark.parametrize(("backend", "status"), [("auto", 0), ("cudnn", 2)])
+def test_an_old_driver_is_named_and_auto_takes_the_reference(old_driver, backend, status):
+    result = python("-m", "graphjson", "run", path_of("pointwise_neg"), "--backend", backend, **old_driver)
+    assert (result.returncode, TOO_OLD in result.stderr) == (status, True)
+
+
+def test_a_gpu_array_is_told_why_the_backend_is_the_reference(old_driver):
+    script = f"""
+import graphjson, types
+graphjson.run(graphjson.load({str(path_of("pointwise_neg"))!r}), {{"x": types.SimpleNamespace(__dlpack_device__=lambda: (2, 0))}})
+"""  # noqa: E501
+    assert f"is on the GPU, but cuDNN cannot run here: {TOO_OLD}" in python("-c", script, **old_driver).stderr
+
+
+def test_wheels_of_cudnn_that_overwrite_each_other_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    for cuda in (13, 12):
+        assert libraries.clashing_wheels() is None
+        (folder := tmp_path / f"nvidia_cudnn_cu{cuda}-9.19.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: nvidia-cudnn-cu{cuda}\nVersion: 9.19.0\n")
+        os.utime(tmp_path, (cuda, cuda))  # the listing is cached by the folder's time
+    assert "one has overwritten the other" in libraries.clashing_wheels()
+
+
+@pytest.fixture
+def other_cudnn():
+    """The folder of the installed cuDNN, where LD_LIBRARY_PATH leads to another, as it does for the oldest one."""
+    import nvidia.cudnn
+
+    installed = Path(next(iter(nvidia.cudnn.__path__)), "lib").resolve()
+    if libraries.cudnn_folders() == [str(installed)]:
+        pytest.skip("this needs a second cuDNN on LD_LIBRARY_PATH")
+    return installed
+
+
+def doctor_after_loading(folder, *names):
+    script = f"""
+import ctypes
+from graphjson._cli.main import main
+for name in {names!r}:
+    ctypes.CDLL({str(folder)!r} + "/" + name)
+main(["doctor"])
+"""
+    return {line[:24].strip(): line[24:] for line in python("-c", script).stdout.splitlines()}
+
+
+@pytest.mark.cudnn
+def test_the_cudnn_that_a_framework_has_loaded_is_the_one_used(other_cudnn):
+    states = doctor_after_loading(other_cudnn, "libcudnn.so.9", "libcudnn_graph.so.9")
+    assert (states["--target"], states["cuDNN"].partition(", from ")[2]) == ("works", str(other_cudnn))
+
+
+@pytest.mark.cudnn
+def test_parts_of_two_cudnns_in_one_process_are_named(other_cudnn):
+    cause = doctor_after_loading(other_cudnn, "libcudnn_graph.so.9")["--target"]
+    assert "parts of cuDNN come from both" in cause
+    assert str(other_cudnn) in cause
