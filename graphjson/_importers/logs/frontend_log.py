@@ -101,7 +101,7 @@ class FrontendLog:
             self._writer(self._source_of(line)).builds.advance(HAS_ENGINES)
         elif _UNNAMED in line:
             self._writer(self._source_of(line)).builds.note_unnamed_node()
-        elif "LoggedTensor" in line and (dump := _DUMP.search(line)):
+        elif "Tensor Dump" in line and (dump := _DUMP.search(line)):
             self._take_dump(self._source_of(line), number, dump)
         elif executing := _EXECUTING.search(line):
             self._take_call(self._source_of(line), number, executing)
