@@ -5,6 +5,8 @@ two kernels that round independently. Errors add up in quadrature.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod, sqrt
 from typing import Any
 
@@ -41,7 +43,22 @@ _TRIALS = 4
 _AT_ONCE = 2**16
 
 
-def bound(graph: Graph, node: Node, x: Values, errors: Values) -> Values:
+@dataclass
+class Setting:
+    """What a node's bounds depend on besides the node, worked out once for a run."""
+
+    graph: Graph
+    uses: Uses
+
+    @cached_property
+    def working_epsilon(self) -> float:
+        """The precision that kernels aim at, which is that of the graph's 16-bit type."""
+        types = {tensor.data_type for tensor in self.graph.tensors if not tensor.is_pass_by_value}
+        narrow: tuple[DataType, ...] = ("HALF", "BFLOAT16")
+        return max([_FLOAT, *(epsilon(data_type) for data_type in narrow if data_type in types)])
+
+
+def bound(setting: Setting, node: Node, x: Values, errors: Values) -> Values:
     """Returns bounds for a node's results, given its operands and the bounds of those that are inexact."""
     op, compute = node.op, KERNELS[type(node.op)].compute
     assert compute is not None
@@ -59,11 +76,15 @@ def bound(graph: Graph, node: Node, x: Values, errors: Values) -> Values:
         )
     if op.is_contraction:
         op = op.model_copy(update={"padding_value": 0.0}) if "padding_value" in vars(op) else op
-        return _of_products(node, x, errors, _accumulation(graph, node), lambda operands: compute(op, node, operands))
+        return _of_products(
+            node, x, errors, _accumulation(setting.graph, node), lambda operands: compute(op, node, operands)
+        )
     if isinstance(op, Pointwise):
         data_type = type_of(node[OUT_0])  # whole numbers are exact unless the error can change their rounding
         rounded = np.asarray if is_floating(data_type) else lambda result: widen(store(result, data_type))
-        return _of_pointwise(graph, op, x, errors, lambda operands: _each(rounded, compute(op, node, operands)[OUT_0]))
+        return _of_pointwise(
+            setting, op, x, errors, lambda operands: _each(rounded, compute(op, node, operands)[OUT_0])
+        )
     return {} if op.draws_random_numbers() else _by_trial(node, x, errors, lambda values: compute(op, node, values))
 
 
@@ -90,12 +111,6 @@ def with_rounding(node: Node, tensor: Tensor, values: Array, own: Array | None, 
         is_exact = is_exact and bool((block == np.rint(block)).all())
         error[...] = np.sqrt(np.square(error, dtype=float) + np.square(step * np.where(np.isfinite(block), block, 0)))
     return None if is_exact else total  # whole numbers are indices and masks
-
-
-def _working_epsilon(graph: Graph) -> float:
-    types = {tensor.data_type for tensor in graph.tensors if not tensor.is_pass_by_value}
-    narrow: tuple[DataType, ...] = ("HALF", "BFLOAT16")
-    return max([_FLOAT, *(epsilon(data_type) for data_type in narrow if data_type in types)])
 
 
 def _data_ports(node: Node) -> list[str]:
@@ -141,12 +156,12 @@ def _of_products(node: Node, x: Values, errors: Values, share: float, run: Calla
     return {port: np.sqrt(sum(term[port] for term in terms)) for port in terms[0]}
 
 
-def _of_pointwise(graph: Graph, op: Pointwise, x: Values, errors: Values, run: Callable[[Values], Any]) -> Values:
+def _of_pointwise(setting: Setting, op: Pointwise, x: Values, errors: Values, run: Callable[[Values], Any]) -> Values:
     """Moves each operand to both ends of its range, which also finds the comparisons that could go either way."""
     terms = []
     if op.mode.endswith(("_FWD", "_BWD")) and not op.mode.startswith("RELU"):
         # Activations are built from gates such as 1 + tanh, whose error is absolute and so is large in their tails.
-        share = max(_working_epsilon(graph) / 8, 4 * _FLOAT)
+        share = max(setting.working_epsilon / 8, 4 * _FLOAT)
         terms.append(_each(lambda y, first: share * np.minimum(np.abs(first), 8) + np.zeros(y.shape), run(x), x[IN_0]))
     result = run(x) if errors else None
     for port, error in errors.items():

@@ -9,11 +9,11 @@ from graphjson._arrays.packed import to_packed, to_ragged
 from graphjson._arrays.ragged import packing
 from graphjson._arrays.rounding import Array, Arrays, numpy_type, store, unsupported_type, widen
 from graphjson._arrays.tracking import tracked
-from graphjson._ir import DataType, Graph, Node, Tensor, Uses, type_of
+from graphjson._ir import DataType, Graph, Node, Tensor, type_of
 from graphjson._ir.dtypes import INTEGERS
 from graphjson._ops.layout import packed_view
 from graphjson._ops.reduction import GROUP_OFFSET
-from graphjson._reference.bounds import bound, with_rounding
+from graphjson._reference.bounds import Setting, bound, with_rounding
 from graphjson._reference.kernels import KERNELS, ROWS, Values
 from graphjson._reference.rows import Selection, block_of, blocks, is_sampled, row_ports
 
@@ -21,13 +21,7 @@ _COMPUTE_TYPES = INTEGERS | {"HALF", "BFLOAT16", "DOUBLE"}
 
 
 def run_node(
-    graph: Graph,
-    uses: Uses,
-    node: Node,
-    live: Arrays,
-    random: Arrays,
-    selection: Selection | None,
-    bounds: Arrays | None,
+    setting: Setting, node: Node, live: Arrays, random: Arrays, selection: Selection | None, bounds: Arrays | None
 ) -> None:
     """Adds the node's results to `live`, and their error bounds to `bounds` if that is given."""
     if view := packed_view(node):  # it needs the offsets, which kernels never see
@@ -35,12 +29,12 @@ def run_node(
         for arrays in (arrays for arrays in (live, bounds) if arrays and node["X"] in arrays):
             arrays[node["Y"]] = move(view, arrays[node["X"]], live)
         return
-    compute, compute_type = KERNELS[type(node.op)].compute, _compute_type(graph, node)
+    compute, compute_type = KERNELS[type(node.op)].compute, _compute_type(setting.graph, node)
     assert compute is not None
 
     def call(x: Values, errors: Values) -> tuple[Values, Values]:
         results = {port: _narrowed(result, compute_type) for port, result in compute(node.op, node, x).items()}
-        return results, {} if bounds is None else bound(graph, node, x, errors)
+        return results, {} if bounds is None else bound(setting, node, x, errors)
 
     stored = {port: tensor for port, tensor in node.inputs.items() if bounds and tensor in bounds}
     errors = {port: _unpacked(tensor, (bounds or {})[tensor], live) for port, tensor in stored.items()}
@@ -54,7 +48,7 @@ def run_node(
             live[tensor] = host_form(tensor, results[port], live)
         if bounds is not None and port in results:
             own = host_form(tensor, found[port], live, _bound_type(tensor)) if port in found else None
-            if (total := with_rounding(node, tensor, live[tensor], own, uses)) is not None:
+            if (total := with_rounding(node, tensor, live[tensor], own, setting.uses)) is not None:
                 bounds[tensor] = total
 
 

@@ -15,6 +15,7 @@ from graphjson._ir.graph import index_tensors, with_offsets
 from graphjson._ir.ports import INDEX_ROLES
 from graphjson._ops import KINDS
 from graphjson._ops.attention import token_axis
+from graphjson._reference.bounds import Setting
 from graphjson._reference.calls import run_node
 from graphjson._reference.kernels import KERNELS, refused, unimplemented
 from graphjson._reference.rows import Demand, plan_rows, row_ports
@@ -111,12 +112,13 @@ def evaluate_rows(
     freed_after = {t: node for t, node in last_user.items() if t not in arrays and t not in wanted}
     _require_memory(nodes, live, freed_after, with_bounds)
     bounds: Arrays = {}
+    setting = Setting(graph, uses)
     for node in tracked(nodes, "reference", "node"):
         if any(tensor.ragged_offset for tensor in node.outputs.values()):
             _require_memory([node], live, {}, with_bounds)  # its offsets may not have been known before
         try:
             with np.errstate(all="ignore"):
-                run_node(graph, uses, node, live, random, selections.get(node), bounds if with_bounds else None)
+                run_node(setting, node, live, random, selections.get(node), bounds if with_bounds else None)
         except MemoryError:
             raise RunError([refused(node, "tag", "it in the memory that is free")]) from None
         if watch:
