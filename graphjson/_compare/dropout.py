@@ -164,12 +164,19 @@ class _Tests:
         if count(self.output.failing()):
             return None, details, self._hint(factor, rate) if (ratios > 1).sum() > self.is_open.sum() / 2 else None
         unseen = self._unseen()
-        details += [f"{listing(unseen, 'or')} would not show"] if unseen else []
+        details += [f"{listing(unseen, 'or')} might not show"] if unseen else []
         return self._doubt(factor, rate, unseen), details, None
 
     def _is_odd(self, residuals: _Residuals) -> bool:
         """Returns whether the output as a whole would fail, were no draw ever repeated."""
         return bool(self._of_groups(residuals, np.zeros(1, int), self.is_open)[0] > _limit(1))
+
+    def _leans_to_sixteenths(self, rate: float) -> bool:
+        """Returns whether the scatter fits such a rate, and is five standard errors from the expected one."""
+        shares = (self.got.squared / self.scatter)[self.is_noisy]
+        if self.repeats > 1 or len(shares) < 128 or not sixteenths(self.rate, rate):
+            return False
+        return bool(abs(shares.mean() - 1) > 5 * shares.std() / np.sqrt(len(shares)) + 2 * self.bias)
 
     def _unseen(self) -> list[str]:
         """Returns the usual faults that this output has too few rows to show."""
@@ -194,7 +201,7 @@ class _Tests:
             return float(np.sum(self._ratios(self.zeros, shared, levels)[counted] <= 1) / max(counted.sum(), 1))
 
         needs_independence = blind(SHARED) > MOST_BLIND
-        is_odd = self._is_odd(self.got) or rate < self.rate / 20
+        is_odd = self._is_odd(self.got) or rate < self.rate / 20 or self._leans_to_sixteenths(rate)
         if is_odd or (needs_independence and (self._ratios(self.got, 1) > 1).any()):
             return f"{self._hint(factor, rate) or 'some rows are far from their mean'}, but {_TOO_FEW}"
         if needs_independence and (share := blind(1)) > MOST_BLIND:
