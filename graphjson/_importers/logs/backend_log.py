@@ -8,9 +8,9 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from graphjson._importers.logs.census import BackendSighting, Census, forget_oldest
+from graphjson._importers.logs.finder import Logged
 from graphjson._importers.logs.outcome import ENGINE, REASON, Outcome
 from graphjson._importers.logs.writers import Writers
-from graphjson._serde.logs import Logged
 
 #: Ends the headers of both Finalize and Visualize.
 FINALIZE = "lize() c"

@@ -10,13 +10,13 @@ from graphjson._analysis.canonical import Canonical, canonical
 from graphjson._diagnostics import Diagnostic, Finding, any_error, quote
 from graphjson._diagnostics.rules import structure
 from graphjson._importers.logs.dumps import DumpIndex, Inputs, Ports, Slot, dumpable_inputs
+from graphjson._importers.logs.finder import MAX_DOCUMENT, Logged
 from graphjson._importers.logs.outcome import Outcome, version_text
 from graphjson._importers.logs.pairing import summary_of
 from graphjson._importers.opgraph import Translation, translate
 from graphjson._importers.opgraph.scores import Summary
 from graphjson._ir import Graph
 from graphjson._serde.document import OffsetType, read
-from graphjson._serde.logs import MAX_DOCUMENT, Logged
 from graphjson._serde.upgraded import upgraded
 from graphjson._verify import check
 

@@ -7,9 +7,9 @@ from graphjson._diagnostics.rules import legacy
 from graphjson._importers.logs.builds import HAS_ENGINES, HAS_PLAN, LOGGED, VALIDATED, Builds
 from graphjson._importers.logs.census import MOST_REMEMBERED, Census, Sighting, forget_oldest
 from graphjson._importers.logs.dumps import LoggedTensor, fit, integers
+from graphjson._importers.logs.finder import LABEL, Logged
 from graphjson._importers.logs.outcome import END, Outcome
 from graphjson._importers.logs.writers import Writers
-from graphjson._serde.logs import LABEL, Logged
 
 CALL = "Executing "
 #: The frontend names each node that it expands attention into, and numbers those that a callback leaves unnamed.

@@ -10,9 +10,9 @@ from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 from graphjson._diagnostics.rules import structure
 from graphjson._importers.logs import backend_log, errors, frontend_log, pytorch
 from graphjson._importers.logs.census import Census
+from graphjson._importers.logs.finder import LABEL, LONGEST_PREFIX, Finder, Logged
 from graphjson._importers.logs.hints import Signs
 from graphjson._importers.logs.writers import Writers
-from graphjson._serde.logs import LABEL, LONGEST_PREFIX, Finder, Logged
 
 #: The search uses vector instructions only for up to 16 keywords of several bytes, which is why `{` is not among them.
 _KEYWORDS = (*frontend_log.KEYWORDS, *backend_log.KEYWORDS, *errors.KEYWORDS, pytorch.KEYWORD)

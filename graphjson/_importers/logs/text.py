@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from graphjson._serde.logs import MAX_DOCUMENT, encoding_of
+from graphjson._importers.logs.finder import MAX_DOCUMENT
+from graphjson._serde.logs import encoding_of
 
 #: A chunk of this size stays in the processor's cache while it is searched.
 _CHUNK = 2**18

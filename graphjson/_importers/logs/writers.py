@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from itertools import compress, islice
 from typing import NamedTuple
 
-from graphjson._serde.logs import LABEL, LONGEST_PREFIX
+from graphjson._importers.logs.finder import LABEL, LONGEST_PREFIX
 
 #: The words of a prefix that may name its writer, each with its position.
 _Name = frozenset[tuple[int, bytes]]
