@@ -106,10 +106,8 @@ class Census:
             message = f"the document is truncated, or longer than a log's limit of {MAX_DOCUMENT >> 20} MiB"
             finding = structure.PAST_LIMIT.at(None, (), message)
         elif logged.is_wrapped:
-            message = (
-                f"the document was wrapped over several lines, and is not whole when they are joined; it ends {end}"
-            )
-            finding = structure.SYNTAX.at(None, (), message, "Use the log's file, not text copied from a terminal.")
+            message = f"the document was wrapped over several lines, as a terminal does; it breaks off at {end}"
+            finding = structure.SYNTAX.at(None, (), message, "Use the log's file, or join the lines again.")
         else:
             message = f"the document is truncated, or other output broke into it; it ends {end}"
             variable = "CUDNN_LOGDEST_DBG" if '"cudnnVersion"' in logged.json.text else "CUDNN_FRONTEND_LOG_FILE"

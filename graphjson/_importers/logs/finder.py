@@ -37,7 +37,7 @@ _NEW_DOCUMENT = re.compile(r'\{"(?:context":\{|cudnnVersion":)')
 _MESSAGE = re.compile(r'\[cudnn_frontend\] |! CuDNN \(|\{\\"engineId')
 _GRAPH_WORDS = re.compile(r'"(?:(?:compute|intermediate|io)_data_type|cudnn_frontend_version|cudnnVersion|is_virtual)"')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
-#: The letters are those of true, false and null, which a wrapped line may split.
+#: The letters are those of true, false and null.
 _JSON_CHARACTERS = re.compile(r"[\s\[\]{}:,\d.eE+\-truefalsn]*+")
 _DIGIT, _LETTER = re.compile(r"\d"), re.compile(r"[\w ]")
 _GID = re.compile(r'"(?:gid|graph_uid)":\s*(\d{1,20})')
@@ -59,7 +59,7 @@ class Logged(NamedTuple):
     #: The text before it in its first line.
     prefix: str
     line: int
-    #: Whether line breaks were taken out of its strings or numbers.
+    #: Whether JSON went on in the line after the one in which it broke off.
     is_wrapped: bool = False
 
 
@@ -84,15 +84,12 @@ class _Block:
 
     def add(self, number: int, body: str) -> bool:
         """Appends a line, unless it holds something other than JSON before the outermost object ends."""
-        if not self.is_in_string:
-            body = body.lstrip().rjust(len(body))  # a web page indents with no-break spaces
-        bare, quote, _ = _STRING.sub("", '"' * self.is_in_string + body).partition('"')
+        body = body.lstrip().rjust(len(body))  # a web page indents with no-break spaces
+        bare, quote, _ = _STRING.sub("", body).partition('"')
         end = match.end() if (match := _JSON_CHARACTERS.match(bare)) else 0
         depth = self.depth + bare.count("{", 0, end) - bare.count("}", 0, end)
-        is_prose = self.is_in_string and '"' not in body and len(body) != len(self.bodies[-1])
-        if (end < len(bare) and depth > 0) or is_prose or self.size > MAX_DOCUMENT:
+        if (end < len(bare) and depth > 0) or self.is_in_string or self.size > MAX_DOCUMENT:
             return False
-        self.is_wrapped |= self.is_in_string
         self.bodies.append(body)
         self.numbers.append(number)
         self.size, self.depth, self.is_in_string, self.missed = self.size + len(body), depth, bool(quote), 0
@@ -143,6 +140,7 @@ class Finder:
             if is_own and may_continue and block.add(number, line[len(block.prefix) :]):
                 block.width = len(block.prefix)
             elif not (may_continue and block.adopt(number, line)):
+                block.is_wrapped |= block.is_in_string and may_continue and not block.missed and '"' in line
                 block.missed += 1
                 patience = _FIRST_PATIENCE if block.width is None else _PATIENCE
                 if is_own or block.missed > patience or len(self.blocks) > _MOST_BLOCKS:
@@ -174,15 +172,9 @@ class Finder:
 
     def _close(self, block: _Block) -> Iterator[Logged]:
         self.blocks.remove(block)
-        # Where they can, line breaks stay, so that findings can name their lines.
-        separator = "" if block.is_wrapped else "\n"
-        graphs = list(_graphs(separator.join(block.bodies)))
-        is_evenly_cut = len({len(body) for body in block.bodies[1:-1]}) <= 1 and block.depth <= 0
-        if separator and is_evenly_cut and any(graph.kind == "fragment" for _, graph in graphs):
-            separator, graphs = "", list(_graphs("".join(block.bodies)))  # a break split a number or a keyword
-        starts = list(accumulate((len(body) + len(separator) for body in block.bodies[:-1]), initial=0))
-        for start, graph in graphs:
-            yield Logged(graph, block.prefix, block.numbers[bisect_right(starts, start) - 1], not separator)
+        starts = list(accumulate((len(body) + 1 for body in block.bodies[:-1]), initial=0))
+        for start, graph in _graphs("\n".join(block.bodies)):
+            yield Logged(graph, block.prefix, block.numbers[bisect_right(starts, start) - 1], block.is_wrapped)
 
 
 def _unfinished(line: str, graphs: list[tuple[int, Json]]) -> int | None:

@@ -83,16 +83,11 @@ def test_a_document_is_found_whatever_its_layout(layout, tmp_path):
     assert extracted.status == 0 and fingerprints(extracted) == expected(*names)
 
 
-@pytest.mark.parametrize("width", [40, 79, 80, 81, 120, 700, 1003])
-def test_wrapped_lines_are_joined(width, tmp_path):
-    text = "\n".join([compact("conv_fprop"), corpus("9.29")["matmul_half"]])
-    extracted = extract(tmp_path, re.sub(f"(.{{{width}}})(?=.)", "\\1\n", text))
-    assert extracted.status == 0 and fingerprints(extracted) == expected("conv_fprop", "matmul_half")
-
-
-def test_a_wrapped_document_that_lost_its_end_is_called_wrapped(tmp_path):
-    status, _, err, _ = extract(tmp_path, (PASTED / "graph-wrapped-at-120-columns.log").read_text()[:-200])
-    assert status == 1 and "was wrapped" in err
+@pytest.mark.parametrize("width", [40, 79, 80, 81, 120])
+def test_a_document_that_a_terminal_wrapped_is_called_wrapped(width, tmp_path):
+    for text in (compact("conv_fprop"), corpus("9.29")["matmul_half"]):
+        status, rows, err, _ = extract(tmp_path, re.sub(f"(.{{{width}}})(?=.)", "\\1\n", text))
+        assert (status, rows) == (1, []) and "was wrapped" in err
 
 
 @pytest.mark.parametrize(
@@ -114,7 +109,6 @@ def test_other_programs_json_is_left_alone(text, tmp_path):
     "name, line, tag",
     [
         ("graph-indented-by-hand", "2", "SDPA"),
-        ("graph-wrapped-at-120-columns", "1", "CONV_FPROP"),
         ("backend-api-log", "2", "SDPA"),
         ("tqdm", "2", "SDPA"),
         ("nul", "1", "SDPA"),
