@@ -7,7 +7,7 @@ _GRAPH = re.compile(r'\{\s*\\?"(?:context\\?":\s*\{\s*\\?"compute_data_type|cudn
 
 
 def encoding_of(head: bytes) -> str:
-    return json.detect_encoding(head.lstrip(b"\0"))  # log rotation leaves zero bytes at the start
+    return "utf-8" if head.startswith(b"\0") else json.detect_encoding(head)  # log rotation leaves zero bytes
 
 
 def first_graph_line(data: bytes) -> int | None:

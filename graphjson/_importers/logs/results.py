@@ -1,13 +1,16 @@
 """Turns a finished census into numbered results, each with the document to write."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from graphjson._analysis.canonical import Skeleton
+from graphjson._analysis.differences import Difference, differences
+from graphjson._diagnostics import abridged
 from graphjson._importers.logs.census import Census, Entry
 from graphjson._importers.logs.outcome import Outcome, combined
 from graphjson._importers.logs.pairing import pair
-from graphjson._importers.logs.variants import Variants
 from graphjson._ir import Graph
 from graphjson._ir.tensor import ExtraFields
 from graphjson._serde.document import read
@@ -15,6 +18,8 @@ from graphjson._serde.models import LOG_KEY
 from graphjson._serde.upgraded import upgraded
 from graphjson._verify import check
 
+_MOST_REMEMBERED = 64
+_MOST_CHANGES = 4
 #: cudnn-frontend ends an error of cuDNN with its status.
 _FRONTEND_STATUS = re.compile(r"(?:cudnn_status|and code): (CUDNN_STATUS_\w+)")
 
@@ -35,7 +40,7 @@ class Result:
 
 def results(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Result, bytes | None]]:
     """Yields each graph and its document, in the order of the logs. `condense` shortens cuDNN's reasons to a line."""
-    variants = Variants()
+    variants = _Variants()
     for number, entry in enumerate(pair(list(census.entries.values())), 1):
         census.report(entry.pending)
         outcome = combined(list(entry.outcomes.values()))
@@ -70,3 +75,41 @@ def _record(result: Result) -> dict[str, object]:
         "notes": result.notes,
     }
     return {key: value for key, value in record.items() if value}
+
+
+class _Variants:
+    """Compares each new graph with the nearest of the recent ones that have the same kinds of nodes.
+
+    What varies among them is why a framework builds one plan after another.
+    """
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[str, Graph, set[str]]] = deque(maxlen=_MOST_REMEMBERED)
+
+    def add(self, name: str, resolved: Graph) -> str:
+        """Returns `from NAME: what changed`, or nothing if no graph is similar."""
+        labels, tags = set(Skeleton(resolved).labels), {node.tag for node in resolved.nodes}
+        similar = [entry for entry in self._recent if {node.tag for node in entry[1].nodes} == tags]
+        self._recent.appendleft((name, resolved, labels))
+        if not similar:
+            return ""
+        nearest, graph, _ = min(similar, key=lambda entry: len(entry[2] ^ labels))
+        return f"from {nearest}: {_summary(differences(graph, resolved))}"
+
+
+def _summary(found: list[Difference]) -> str:
+    """Names together the ports that changed alike, and mentions strides only where the extents stayed."""
+    resized = {(difference.owner, difference.port) for difference in found if difference.name == "dim"}
+    ports: dict[str, dict[str, None]] = {}
+    for difference in found:
+        if difference.name != "stride" or (difference.owner, difference.port) not in resized:
+            ports.setdefault(_change(difference), {})[difference.port] = None
+    changes = [f"{', '.join(names)} {change}".lstrip() for change, names in ports.items()]
+    return "; ".join(abridged(changes, _MOST_CHANGES))
+
+
+def _change(difference: Difference) -> str:
+    if difference.name:
+        return difference.change
+    verb = "added" if difference.before is None else "removed" if difference.after is None else "relinked"
+    return verb if difference.port else f"{difference.before or difference.after} {verb}"

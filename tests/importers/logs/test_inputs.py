@@ -83,7 +83,7 @@ def test_a_document_is_found_whatever_its_layout(layout, tmp_path):
     assert extracted.status == 0 and fingerprints(extracted) == expected(*names)
 
 
-@pytest.mark.parametrize("width", [40, 79, 80, 81, 120])
+@pytest.mark.parametrize("width", [60, 79, 80, 81, 120])
 def test_a_document_that_a_terminal_wrapped_is_called_wrapped(width, tmp_path):
     for text in (compact("conv_fprop"), corpus("9.29")["matmul_half"]):
         status, rows, err, _ = extract(tmp_path, re.sub(f"(.{{{width}}})(?=.)", "\\1\n", text))

@@ -1,0 +1,94 @@
+"""Reads the logs that `extract` is given."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+from graphjson._cli import describe, remark
+from graphjson._cli.paths import STANDARD_INPUT
+from graphjson._cli.report import write_text
+from graphjson._diagnostics import Diagnostic, abridged
+from graphjson._importers.logs.census import Census
+from graphjson._importers.logs.files import DAMAGED, files_in, logs_in
+from graphjson._importers.logs.hints import Signs
+from graphjson._importers.logs.scanner import Scanner
+from graphjson._importers.logs.text import chunks
+from graphjson._os.progress import progress
+from graphjson._serde.document import OffsetType
+from graphjson._serde.file_kinds import FileKind
+
+MOST_NAMED = 8
+
+
+def name_of(path: str) -> str:
+    return "<stdin>" if path == STANDARD_INPUT else path
+
+
+class LogReader:
+    """Reads logs into a census. One that cannot be read is reported, and does not stop the rest."""
+
+    def __init__(self, offset_type: OffsetType | None) -> None:
+        self.census = Census(offset_type, self._show)
+        #: For each log that was read, what it is instead if it has no graph.
+        self.signs: dict[str, Signs | None] = {}
+        self._clear_progress: Callable[[], object] = lambda: None
+        self.is_unreadable = False
+        self.cut_short = 0
+
+    def read_all(self, given: list[str], output: Path) -> None:
+        paths = []
+        for path in given:
+            is_folder = path != STANDARD_INPUT and Path(path).is_dir()
+            paths += files_in(path, output, lambda error: self._report(describe(error))) if is_folder else [path]
+        paths = list({path if path == STANDARD_INPUT else os.path.realpath(path): path for path in paths}.values())
+        is_sized = all(path != STANDARD_INPUT and Path(path).is_file() for path in paths)
+        with progress("reading", sum(Path(path).stat().st_size for path in paths) if is_sized else None, "B") as bar:
+            self._clear_progress = bar.clear
+            for path in paths:
+                try:
+                    self._read(path, bar.update, is_named=path in given)
+                except (*DAMAGED, OSError) as error:
+                    if isinstance(error, OSError) and error.errno:
+                        self._report(describe(error))
+                    else:
+                        remark(f"{name_of(path)}: the compressed data is cut short or damaged; what precedes was read")
+                        self.cut_short += 1
+
+    def explanation(self) -> str:
+        """Explains the most telling of logs that all have no graph."""
+        found = [signs for signs in self.signs.values() if signs]
+        signs = max(found, key=lambda signs: (signs.is_log, signs.is_hlo, signs.has_text), default=Signs())
+        return " ".join(signs.explain(self.census.stray_error))
+
+    def without_graphs(self, given: list[str]) -> Iterator[str]:
+        """Names the files that added nothing. A folder's or an archive's other files are listed in one line."""
+        others = []
+        for log, signs in self.signs.items():
+            if signs and (signs.is_log or log in map(name_of, given)):
+                yield f"found no graph in {log}. {signs.explain('')[0]}"
+            elif signs:
+                others.append(log)
+        if others:
+            yield f"found no graph in {', '.join(abridged(others, MOST_NAMED))}"
+
+    def _read(self, path: str, advance: Callable[[int], object], *, is_named: bool) -> None:
+        with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else Path(path).open("rb") as stream:
+            for name, log in logs_in(name_of(path), stream, advance):
+                if not isinstance(log, FileKind):
+                    self.signs[name] = None  # a log that is cut short is named for that
+                    self.signs[name] = Scanner(self.census, name).scan(chunks(log))
+                elif not log.is_packed and (not is_named or name != name_of(path)):
+                    self.signs[name] = Signs()
+                else:
+                    self._report(f"{name} is {log.name}{'' if log.is_packed else ', not a log'}. {log.help}")
+
+    def _show(self, diagnostics: list[Diagnostic]) -> None:
+        if diagnostics:
+            self._clear_progress()
+            write_text(diagnostics, sys.stderr)
+
+    def _report(self, problem: str) -> None:
+        remark(f"graphjson: {problem}")
+        self.is_unreadable = True
