@@ -12,10 +12,8 @@ from graphjson._importers.logs.finder import Logged
 from graphjson._importers.logs.outcome import ENGINE, REASON, Outcome
 from graphjson._importers.logs.writers import Writers
 
-#: Ends the headers of both Finalize and Visualize.
-FINALIZE = "lize() c"
-#: An entry matters only if its header has one of these.
-KEYWORDS = (FINALIZE, "_checks() c", "W! CuDNN", "E! CuDNN")
+#: An entry matters only if its header has one of these. The first ends both Finalize and Visualize.
+KEYWORDS = ("lize() c", "_checks() c", "W! CuDNN", "E! CuDNN")
 #: A process that has given up on a graph fetches the error or destroys the graph.
 _GIVING_UP = re.compile(
     rb"function cudnn(?:GetLastErrorString|BackendDestroyDescriptor\(\) called:"
@@ -24,12 +22,6 @@ _GIVING_UP = re.compile(
 #: Of the thousands of lines with which cuDNN prints a descriptor, only these are read.
 _LAST_LINE = re.compile(rb"! (?:Process=|CuDNN \()")
 _PLAN_LINES = re.compile(rb"! (?:Process=|CuDNN \(| *+(?:dimA|operation|engine_id|deviceVer|CUDNN_KNOB_TYPE_\w+): )")
-#: Most entries finalize a tensor or an operation, or report that this went well.
-_ROUTINE = re.compile(
-    rb"([^\n!]{0,256}?)I! CuDNN \([^)]*+\) function cudnnBackendFinalize\(\) called:\r?\n\1i! +"
-    rb"(?:descriptor: type=CUDNN_BACKEND_(?!ENGINE|EXECUTION)(\w+)_DESCRIPTOR"
-    rb"|status: type=cudnnStatus_t; val=CUDNN_STATUS_SUCCESS)"
-)
 
 _MOST_OPEN = 256
 _MOST_RECENT = 64
@@ -106,16 +98,6 @@ class BackendLog:
             return start
         match = (_PLAN_LINES if entry.descriptor == _PLAN else _LAST_LINE).search(chunk, start, end)
         return match.start() if match else end
-
-    def skips(self, chunk: bytes, keyword: int) -> bool:
-        """Returns whether the keyword at a position starts an entry that need not be read line by line."""
-        if not (routine := _ROUTINE.match(chunk, chunk.rfind(b"\n", 0, keyword) + 1)):
-            return False
-        if routine[1]:
-            self._source_of(routine[1].decode(errors="replace"))  # a writer is known by how its log starts
-        if routine[2]:
-            self._last_descriptor = routine[2].decode()
-        return bool(routine[2]) or not self._awaited_statuses
 
     def read(self, number: int, line: str) -> bool:
         """Returns whether the line is from cuDNN's own log."""

@@ -17,7 +17,7 @@ from graphjson._importers.logs.writers import Writers
 #: The search uses vector instructions only for up to 16 keywords of several bytes, which is why `{` is not among them.
 _KEYWORDS = (*frontend_log.KEYWORDS, *backend_log.KEYWORDS, *errors.KEYWORDS, pytorch.KEYWORD)
 _OF_FRONTEND = range(len(frontend_log.KEYWORDS))
-_CALL, _FINALIZE = _KEYWORDS.index(frontend_log.CALL), _KEYWORDS.index(backend_log.FINALIZE)
+_CALL = _KEYWORDS.index(frontend_log.CALL)
 _LINE_END = ord("\n")
 _WORTH_NUMPY = 1024
 
@@ -75,9 +75,6 @@ class Scanner:
                 target = position
             elif is_in_entry:
                 target = self._backend.next_needed(chunk, position, target)
-            elif kind == _FINALIZE and keyword < brace and self._backend.skips(chunk, keyword):
-                kind, keyword, _ = next(hits, last)
-                continue
             elif kind in _OF_FRONTEND:
                 read = self._frontend.read
             if target == size:
