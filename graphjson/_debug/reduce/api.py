@@ -10,12 +10,9 @@ from graphjson._arrays.rounding import Array
 from graphjson._backends.plan import checked_graph, locating_errors
 from graphjson._builder.graph import Graph
 from graphjson._debug.reduce.axes import Axes, keys_axis
-from graphjson._debug.reduce.case import Case
+from graphjson._debug.reduce.case import Case, agrees_with_forward, has_slopes, recomputed
 from graphjson._debug.reduce.cutting import select, tightened
-from graphjson._debug.reduce.factors import covering
-from graphjson._debug.reduce.forward import agrees_with_forward, has_slopes, recomputed
 from graphjson._debug.reduce.nodes import with_index_inputs, with_nodes
-from graphjson._diagnostics import GraphError
 from graphjson._diagnostics.rules import shapes
 from graphjson._inputs.index_checks import check_values
 from graphjson._ir import Node, label
@@ -99,22 +96,18 @@ def _selected(
     axes, selection = Axes(case.graph), dict[Factor, list[int]]()
     free = {factor for dimension in axes.dimensions() for factor in dimension.factors}
     for name, axis, wanted in (*_named_axes(case, named), *_other_axes(case, others, checked)):
-        chosen = covering(axes.of(axis), wanted)
+        chosen = axes.covering(axis, wanted)
         if len(set(wanted)) < extent_of(axis) and not (chosen and free.issuperset(chosen)):
             help = "Cut the tensor that its extent follows from, or first cut away the node that fixes it."
             raise graph_error(shapes.OPERAND_SHAPES, f"{name} cannot be cut in this graph", help)
         for factor, kept in chosen.items():
             if selection.setdefault(factor, kept) != kept:
-                raise _conflict(name)
+                message = f"{name} shares an axis with another argument, which keeps other indices of it"
+                raise graph_error(shapes.OPERAND_SHAPES, message, "Give only one of the two.")
     result = select(case, axes, selection)
     result = tightened(result) if case.inputs else result
     changes_forward = others or has_slopes(case.graph) or named.keys() - {"sequences", "heads"}
     return recomputed(result) if case.inputs and changes_forward and agrees_with_forward(case) else result
-
-
-def _conflict(name: str) -> GraphError:
-    message = f"{name} shares an axis with another argument, which keeps other indices of it"
-    return graph_error(shapes.OPERAND_SHAPES, message, "Give only one of the two.")
 
 
 def _named_axes(case: Case, named: Mapping[str, Indices]) -> Iterator[tuple[str, Extent, list[int]]]:

@@ -1,7 +1,12 @@
-"""Works out which axes of a graph are cut together, from the relations that its ops state."""
+"""Works out which axes of a graph are cut together, from the relations that its ops state.
+
+Each axis is a product of factors, so that axes which a reshape splits or merges can be cut together. An axis of 32
+query heads over 8 key heads is the factors (8, 4), and shares the first with the keys. A cut chooses indices of
+factors, and each axis keeps the elements whose digits were all chosen.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -9,7 +14,6 @@ import numpy as np
 
 from graphjson._arrays.ragged import token_stride
 from graphjson._arrays.rounding import Array
-from graphjson._debug.reduce.factors import Selection, fix, indices, leaves, unify
 from graphjson._diagnostics import quote
 from graphjson._ir import Graph, Node, Tensor, Uses, label, tensors_of
 from graphjson._ir.relations import (
@@ -29,6 +33,9 @@ from graphjson._ir.relations import (
     offset_relations,
     relations_of,
 )
+
+#: The ascending indices to keep of some factors. The others stay whole.
+Selection = Mapping[Factor, Sequence[int]]
 
 
 class Dimension(NamedTuple):
@@ -72,12 +79,16 @@ class Axes:
         self.packed_tokens = self._tie_packed_views()
 
     def of(self, axis: Extent) -> list[Factor]:
-        return leaves([self._factors.setdefault(axis, Factor(extent_of(axis)))])
+        return _leaves([self._factors.setdefault(axis, Factor(extent_of(axis)))])
 
     def kept(self, axis: Extent, selection: Selection) -> Array:
         """Returns the indices of an axis that a completed selection keeps."""
         if (follower := self._followers.get(axis)) is None:
-            return indices(self.of(axis), selection)
+            chosen = np.zeros(1, np.int64)
+            for factor in self.of(axis):
+                digits = np.asarray(selection[factor]) if factor in selection else np.arange(factor.extent)
+                chosen = (chosen[:, None] * factor.extent + digits).ravel()
+            return chosen
         source = self.kept(follower.source, selection)
         if len(source) == extent_of(follower.source):
             return np.arange(extent_of(axis))
@@ -113,6 +124,13 @@ class Axes:
                 found.setdefault(frozenset(dimension.factors), dimension)
         return list(found.values())
 
+    def covering(self, axis: Extent, wanted: Iterable[int]) -> dict[Factor, list[int]]:
+        """Returns the smallest selection that keeps the wanted indices of an axis."""
+        if not (factors := self.of(axis)):
+            return {}
+        digits = zip(factors, np.unravel_index(list(wanted), [factor.extent for factor in factors]), strict=True)
+        return {factor: np.unique(own).tolist() for factor, own in digits if not factor.is_fixed}
+
     def _named(self, name: str, first: Extent, second: Extent | None = None) -> Iterator[Dimension]:
         own, other = self.of(first), self.of(second or first)
         if [factor.extent for factor in own] == [factor.extent for factor in other]:
@@ -137,8 +155,9 @@ class Axes:
         for pool, _ in self.repageable[node].pools if node in self.repageable else ():
             yield from self._named("page size", (pool, 2))
 
-    def _fix(self, axes: Iterable[Extent]) -> None:
-        fix(self._product(axes))
+    def _fix(self, parts: Iterable[Extent | Factor]) -> None:
+        for factor in _leaves(self._product(parts)):
+            factor.is_fixed = True
 
     def _product(self, parts: Iterable[Extent | Factor]) -> list[Factor]:
         return [factor for part in parts for factor in ([part] if isinstance(part, Factor) else self.of(part))]
@@ -151,14 +170,14 @@ class Axes:
             case Blocks():
                 return self._follow(relation)
             case Product(axis, parts):
-                unify(self.of(axis), self._product(parts))
+                _unify(self.of(axis), self._product(parts))
                 return [axis]
             case Regrouping(source_axes, result_axes):
-                unify(self._product(source_axes), self._product(result_axes))
+                _unify(self._product(source_axes), self._product(result_axes))
                 return [*source_axes, *result_axes]
             case Window(image, result, step):
                 if step == 1 and extent_of(image) == extent_of(result):
-                    unify(self.of(image), self.of(result))
+                    _unify(self.of(image), self.of(result))
                 else:
                     self._windows.append(relation)
                 return [image, result]
@@ -174,12 +193,12 @@ class Axes:
     def _follow(self, blocks: Blocks) -> list[Extent]:
         axis, source = blocks.axis, blocks.source
         if blocks == Blocks(axis, source) and extent_of(axis) == extent_of(source):
-            unify(self.of(axis), self.of(source))
+            _unify(self.of(axis), self.of(source))
             return [axis]
         self._followers[axis] = blocks
         count, spare = divmod(extent_of(source), blocks.block)
         if not spare:
-            unify(self.of(source), [Factor(count), Factor(blocks.block, is_fixed=True)])
+            _unify(self.of(source), [Factor(count), Factor(blocks.block, is_fixed=True)])
         elif count:
             self._fix([source])
         return [axis]
@@ -191,7 +210,7 @@ class Axes:
             return []
         self.repageable[node] = pages
         if extent_of(sizes[0]) == extent_of(sizes[-1]):
-            unify(self.of(sizes[0]), self.of(sizes[-1]))
+            _unify(self.of(sizes[0]), self.of(sizes[-1]))
         return sizes
 
     def _tie_packed_views(self) -> dict[Factor, PackedView]:
@@ -206,7 +225,33 @@ class Axes:
             if len(batches) == len(tokens) == 1 and not tokens[0].is_fixed:
                 following[tokens[0]] = views[0]
                 for other in axes[1:]:
-                    unify(axes[0], other)
+                    _unify(axes[0], other)
             else:
-                fix(chain(tokens, *axes))
+                self._fix(chain(tokens, *axes))
         return following
+
+
+def _leaves(factors: Iterable[Factor]) -> list[Factor]:
+    """Returns the factors that stand for these now, outermost first, without those of extent 1."""
+    found, pending = [], list(factors)[::-1]
+    while pending:
+        factor = pending.pop()
+        if factor.replacement:
+            pending += reversed(factor.replacement)
+        elif factor.extent > 1:
+            found.append(factor)
+    return found
+
+
+def _unify(first: Sequence[Factor], second: Sequence[Factor]) -> None:
+    """Makes two products of one size share their factors. Where neither divides the other, both become fixed."""
+    while (first := _leaves(first)) and (second := _leaves(second)):
+        small, large = sorted((first[0], second[0]), key=lambda factor: factor.extent)
+        if large.extent % small.extent:
+            for factor in (*first, *second):
+                factor.is_fixed = True
+            return
+        if small is not large:
+            small.is_fixed |= large.is_fixed
+            large.replacement = small, Factor(large.extent // small.extent, large.is_fixed)
+        first, second = _leaves(first)[1:], _leaves(second)[1:]

@@ -1,4 +1,7 @@
-"""A graph with its inputs, and a draft of one in which ragged tensors are lists of sequences and easy to change."""
+"""A graph with its inputs, and a draft of one in which ragged tensors are lists of sequences and easy to change.
+
+A backward node's O, Stats and statistics are kept in step with the inputs that a forward pass makes them from.
+"""
 
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -11,17 +14,20 @@ import numpy as np
 from graphjson._arrays.binding import inputs_of, require_all
 from graphjson._arrays.errors import refuse
 from graphjson._arrays.ragged import Packing, packing, ragged_tensors, strided, token_stride
-from graphjson._arrays.rounding import Array, Arrays, numpy_type, store
+from graphjson._arrays.rounding import Array, Arrays, numpy_type, store, widen
 from graphjson._arrays.sides import attentions
 from graphjson._arrays.storage import as_held
-from graphjson._diagnostics import Rule
+from graphjson._diagnostics import GraphError, Rule
 from graphjson._inputs.index_checks import check_values
+from graphjson._inputs.random_inputs.consistency import make_consistent
 from graphjson._ir import Graph, Rewriter, Tensor, Uses, type_of
 from graphjson._ir.strides import span
 from graphjson._verify import check
 
 #: No kernel reads further past the last sequence than one tile.
 _LONGEST_TAIL = 128
+#: Wide enough for FP8. A forward pass that was given other inputs is off by far more.
+_SLACK = 0.1
 
 
 @dataclass(frozen=True)
@@ -138,3 +144,30 @@ def _packed(places: Packing, sequences: list[Array]) -> Array:
     for start, sequence in zip(places.starts, (*body, tail), strict=True):
         strided(buffer, sequence.shape, tensor.stride[1:], start)[...] = sequence
     return buffer
+
+
+def has_slopes(graph: Graph) -> bool:
+    """Returns whether a node uses ALiBi, under which even a cut of the heads changes the forward pass."""
+    return any(node.op.is_attention and node.op.depends_on_position() for node in graph.nodes)
+
+
+def recomputed(case: Case) -> Case:
+    """Returns the case with the reference's forward results among its inputs, if the reference can compute them."""
+    inputs = dict(case.inputs)
+    try:
+        make_consistent(case.graph, inputs, set(inputs))
+    except GraphError:
+        return case
+    return replace(case, inputs=inputs)
+
+
+def agrees_with_forward(case: Case) -> bool:
+    """Returns whether recomputing would lose nothing. If not, the bug may lie in those very inputs."""
+    for tensor, fresh in recomputed(case).inputs.items():
+        if fresh is not case.inputs[tensor]:
+            size = min(fresh.size, case.inputs[tensor].size)
+            wanted, given = (widen(array.ravel()[:size]) for array in (fresh, case.inputs[tensor]))
+            written = (wanted != 0) & (wanted != -np.inf)  # these are the reference's padding; a kernel's is anything
+            if not np.allclose(given[written], wanted[written], _SLACK, _SLACK, equal_nan=True):
+                return False
+    return True

@@ -47,6 +47,8 @@ class Criterion(ABC):
     def __init__(self, seconds: float | None) -> None:
         self._given_seconds = seconds
         self.seconds = seconds or _FIRST_SECONDS
+        #: It starts its process only when it is called.
+        self._worker = Worker(self.seconds)
         self.first = Symptom()
         self.timeouts = 0
 
@@ -63,8 +65,8 @@ class Criterion(ABC):
             return Attempt.FAILS
         return Attempt.UNRESOLVED if symptom.kind else Attempt.PASSES
 
-    def close(self) -> None:  # noqa: B027
-        """Ends the process that runs the candidates, if there is one."""
+    def close(self) -> None:
+        self._worker.stop()
 
     def _crashed(self, cause: str, words: str) -> Symptom:
         """If the start crashes, the same crash counts as the failure. Running out of time or memory never does."""
@@ -89,9 +91,6 @@ class Refusals(Criterion):
         self._worker.patience = self.seconds
         answer = ask(self._worker, files[0].decode(), self._target)
         return self._crashed(answer.crash, answer.reason) if answer.crash else refusal_in(answer)
-
-    def close(self) -> None:
-        self._worker.stop()
 
 
 class _OnFiles(Criterion):
@@ -128,7 +127,7 @@ class InWorker(_OnFiles):
 
     def __init__(self, folder: Path, seconds: float | None, probe: Probe) -> None:
         super().__init__(folder, seconds)
-        self._probe, self._worker = probe, Worker(self.seconds)
+        self._probe = probe
 
     def _run(self, document: str, inputs: str) -> Symptom:
         self._worker.patience = self.seconds
@@ -139,9 +138,6 @@ class InWorker(_OnFiles):
         finally:
             if self._probe.launches:
                 self._worker.stop()
-
-    def close(self) -> None:
-        self._worker.stop()
 
 
 class Command(_OnFiles):

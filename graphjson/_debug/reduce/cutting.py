@@ -1,4 +1,4 @@
-"""Keeps chosen indices of a case's axes. Lengths, offsets, page tables and attributes follow."""
+"""Keeps chosen indices of a case's axes. Lengths, offsets, packed tokens, page tables and attributes follow."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,16 +6,16 @@ from itertools import accumulate
 
 import numpy as np
 
+from graphjson._arrays.packed import token_ranges
 from graphjson._arrays.rounding import Array
 from graphjson._arrays.sides import attentions, rows_in_use, sides_of
-from graphjson._debug.reduce.axes import Axes, keys_axis
+from graphjson._debug.reduce.axes import Axes, Selection, keys_axis
 from graphjson._debug.reduce.case import Case, CaseDraft
-from graphjson._debug.reduce.factors import Selection
-from graphjson._debug.reduce.packed_tokens import tokens_in_use, with_packed_tokens
 from graphjson._debug.reduce.pages import repage
 from graphjson._ir import Node, Role, Tensor, connected, tensors_of
 from graphjson._ir.node import set_attributes
 from graphjson._ir.ports import INDEX_ROLES
+from graphjson._ir.relations import PackedView
 from graphjson._ops.attention import attention_of, length_port
 from graphjson._ops.attention.ports import KEYS, QUERIES
 from graphjson._ops.matmul import TOKEN
@@ -24,7 +24,7 @@ from graphjson._passes.refit import count_ratios, recount, refit, restride
 
 def select(case: Case, axes: Axes, selection: Selection) -> Case:
     """Returns the case with only the selected indices. Raises GraphError if that is not valid."""
-    draft, selection = CaseDraft(case), with_packed_tokens(case, axes, axes.completed(selection))
+    draft, selection = CaseDraft(case), _with_packed_tokens(case, axes, axes.completed(selection))
     kept = {t: [axes.kept((t, axis), selection) for axis in range(len(t.dim))] for t in case.graph.tensors}
     origins = dict(case.origins)
     for old, chosen in kept.items():
@@ -129,5 +129,29 @@ def tightened(case: Case, lengths: Mapping[Tensor, list[int]] | None = None) -> 
         draft.sequences[tensor] = [sequence[:, :count] for sequence, count in zip(sequences, counts, strict=True)]
     tight = draft.finish()
     axes = Axes(tight.graph)
-    tokens = {factor: tokens_in_use(view, case, tight) for factor, view in axes.packed_tokens.items()}
+    tokens = {factor: _tokens_in_use(view, case, tight) for factor, view in axes.packed_tokens.items()}
     return select(tight, axes, tokens) if tokens else tight
+
+
+def _with_packed_tokens(case: Case, axes: Axes, selection: Selection) -> Selection:
+    """Adds the tokens of the selected sequences and positions, and the spare rows after the last sequence."""
+    tokens = {}
+    for factor, view in axes.packed_tokens.items():
+        sequences, positions = (axes.kept((view.ragged, axis), selection) for axis in (0, 2))
+        if case.inputs:
+            ranges = token_ranges(view, case.inputs)
+            own = (np.arange(ranges[n].start, ranges[n].stop) for n in sequences)
+            kept = [int(row) for rows in own for row in rows[positions[positions < len(rows)]]]
+            tokens[factor] = [*kept, *range(ranges[-1].stop, factor.extent)] or [0]
+        elif (len(sequences), len(positions)) != view.ragged.dim[::2]:
+            tokens[factor] = list(range(min(factor.extent, len(sequences) * len(positions))))
+    return {**tokens, **selection}
+
+
+def _tokens_in_use(view: PackedView, before: Case, after: Case) -> list[int]:
+    """Returns the rows that the view's sequences had before they were shortened and moved together."""
+    ragged = next(tensor for tensor in before.graph.tensors if tensor.uid == view.ragged.uid)
+    pairs = zip(
+        token_ranges(view._replace(ragged=ragged), before.inputs), token_ranges(view, after.inputs), strict=True
+    )
+    return [old.start + row for old, new in pairs for row in range(new.stop - new.start)] or [0]

@@ -37,22 +37,16 @@ def with_index_inputs(case: Case) -> Case:
     return leading_to(case, graph.outputs, computed) if computed else case
 
 
-def can_bypass(graph: Graph, node: Node) -> bool:
-    """Returns whether the node lies between others, and has an operand that could take the place of its result."""
-    return _stand_in(graph, node) is not None
-
-
-def _stand_in(graph: Graph, node: Node) -> Tensor | None:
+def stand_in(graph: Graph, node: Node) -> Tensor | None:
+    """Returns an operand that could take the place of the node's result, if the node lies between others."""
     uses, (result, *others) = Uses(graph.nodes), node.outputs.values()
     if not result.is_virtual or any(map(uses.is_used, others)):
         return None
     return next((tensor for tensor in node.inputs.values() if tensor.dim == result.dim and uses.producer(tensor)), None)
 
 
-def bypassed(case: Case, old: Node) -> Case:
+def bypassed(case: Case, old: Node, operand: Tensor) -> Case:
     """Returns the case with the readers of a node's result reading its operand, and without what is then unused."""
-    operand = _stand_in(case.graph, old)
-    assert operand is not None
     graph, copies = case.graph.clone()
     rewriter, node = Rewriter(graph), graph.nodes[case.graph.nodes.index(old)]
     result = next(iter(node.outputs.values()))

@@ -12,13 +12,11 @@ from graphjson._arrays.sides import attentions
 from graphjson._debug.reduce.axes import Axes, Dimension, name_of
 from graphjson._debug.reduce.bisection import Attempt, narrow, smallest_drop
 from graphjson._debug.reduce.blanking import Blanker
-from graphjson._debug.reduce.case import Case
+from graphjson._debug.reduce.case import Case, agrees_with_forward, has_slopes, recomputed
 from graphjson._debug.reduce.criteria import Criterion, Files, encoded
 from graphjson._debug.reduce.cutting import select, tightened
-from graphjson._debug.reduce.factors import covering
 from graphjson._debug.reduce.features import features, in_row_major, unusual_layouts
-from graphjson._debug.reduce.forward import agrees_with_forward, has_slopes, recomputed
-from graphjson._debug.reduce.nodes import bypassed, can_bypass, leading_to, with_index_inputs, with_nodes
+from graphjson._debug.reduce.nodes import bypassed, leading_to, stand_in, with_index_inputs, with_nodes
 from graphjson._debug.reduce.probes import Location
 from graphjson._debug.reduce.reading import unread_elements
 from graphjson._diagnostics import GraphError, abridged, listing
@@ -158,7 +156,7 @@ class Search:
             ]
             free = {factor for dimension in axes.dimensions() for factor in dimension.factors}
             for step in (range(rows), *(range(axis, axis + 1) for axis in range(rows, len(spans)))):
-                more = (covering(axes.of((tensor, axis)), spans[axis]) for axis in step)
+                more = (axes.covering((tensor, axis), spans[axis]) for axis in step)
                 wider = chosen | {factor: kept for each in more for factor, kept in each.items() if factor in free}
                 changes = step.stop > rows or has_slopes(base.graph)
                 if self._attempt(partial(select, base, axes, wider), changes_forward=changes) is Attempt.FAILS:
@@ -172,8 +170,8 @@ class Search:
         self._drop_nodes(is_first, adds_outputs=True)
         for position in reversed(range(len(self.best.graph.nodes))):
             graph = self.best.graph
-            if position < len(graph.nodes) and can_bypass(graph, graph.nodes[position]):
-                self._attempt(partial(bypassed, self.best, graph.nodes[position]))
+            if position < len(graph.nodes) and (operand := stand_in(graph, graph.nodes[position])):
+                self._attempt(partial(bypassed, self.best, graph.nodes[position], operand))
         if len(left := self.best.graph.nodes) > 1:
             self.needs[f"the nodes {listing(abridged(list(map(title, left)), _MOST_NAMED))}"] = None
 

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterable
 
-from graphjson._backends.cudnn.codegen.emit_cuda import Kernel, write
+from graphjson._backends.cudnn.codegen.emit_cuda import Kernel, KernelWriter
 from graphjson._backends.cudnn.codegen.fusion import fuse
 from graphjson._backends.cudnn.codegen.limits import why_no_kernel
 from graphjson._backends.cudnn.codegen.loop_ir import statements
@@ -20,4 +20,4 @@ def kernels(nodes: Iterable[Node], needed: Iterable[Tensor], views: dict[Tensor,
     """
     places = ChainMap({}, views)
     steps = [statement for node in nodes for statement in statements(node, places)]
-    return [write(loop, places) for loop in fuse(steps, needed, places)]
+    return [KernelWriter(loop, places).kernel() for loop in fuse(steps, needed, places)]

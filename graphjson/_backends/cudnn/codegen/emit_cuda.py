@@ -50,11 +50,7 @@ class _Axis(NamedTuple):
     steps: Mapping[Operand, int]
 
 
-def write(loop: Loop, views: Mapping[Tensor, View]) -> Kernel:
-    return _Writer(loop, views).kernel()
-
-
-class _Writer:
+class KernelWriter:
     def __init__(self, loop: Loop, views: Mapping[Tensor, View]) -> None:
         self.loop, self.views = loop, views
         results = dict.fromkeys(statement.result for statement in loop.statements)
