@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Sized
 from numbers import Integral
+from typing import Any
 
 from graphjson._builder.editor import Editor
 from graphjson._diagnostics import GraphError
@@ -39,10 +40,10 @@ def index(editor: Editor, tensor: Tensor, key: Key, name: str) -> Tensor:
     if tuple(map(len, taken)) != tensor.dim:
         slices = [(part.start, min(part.stop, extent)) for part, extent in zip(taken, tensor.dim, strict=True)]
         steps = [part.step for part in taken]
-        nodes.append(_view(editor, Slice, {"slices": slices, "slice_strides": steps}, tensor, name))
+        nodes.append(verified_view(editor, Slice, tensor, Tensor(), name, slices=slices, slice_strides=steps))
         tensor = nodes[-1]["Y"]
     if tensor.dim != dim:
-        nodes.append(_view(editor, Reshape, {"reshape_mode": "LOGICAL"}, tensor, name, dim, stride))
+        nodes.append(verified_view(editor, Reshape, tensor, Tensor(dim, stride), name, reshape_mode="LOGICAL"))
         tensor = nodes[-1]["Y"]
     if nodes and name:
         tensor.name = f"{name}::Y"
@@ -104,16 +105,9 @@ def _misfit(tensor: Tensor, problem: str) -> GraphError:
     )
 
 
-def _view(
-    editor: Editor,
-    kind: type[Op],
-    attributes: dict[str, object],
-    source: Tensor,
-    name: str,
-    dim: Dims = (),
-    stride: Dims = (),
-) -> Node:
+def verified_view(editor: Editor, kind: type[Op], source: Tensor, result: Tensor, name: str, **attributes: Any) -> Node:
+    """Returns a node, not yet committed, that makes `result` a virtual view of `source`."""
+    result.data_type, result.is_virtual = source.data_type, True
     op = make_op(kind, attributes | {"compute_data_type": editor.graph.context.compute_data_type})
-    node = Node(op, {"X": source}, {"Y": Tensor(dim, stride, source.data_type, is_virtual=True)}, name)
-    editor.verify(node)
+    editor.verify(node := Node(op, {"X": source}, {"Y": result}, name))
     return node

@@ -1,8 +1,9 @@
 """The two views between tokens that are packed as [tokens, heads, width] and a ragged batch."""
 
 from graphjson._builder.editor import Editor
+from graphjson._builder.indexing import verified_view
 from graphjson._diagnostics.rules import shapes
-from graphjson._ir import Node, Tensor, label
+from graphjson._ir import Tensor, label
 from graphjson._ir.arguments import graph_error, integer
 from graphjson._ir.strides import packed, row_major
 from graphjson._ops.layout import Reshape
@@ -27,9 +28,6 @@ def as_packed(editor: Editor, x: Tensor, tokens: int, name: str) -> Tensor:
 
 
 def _view(editor: Editor, source: Tensor, result: Tensor, name: str) -> Tensor:
-    result.data_type, result.is_virtual, result.name = source.data_type, True, name and f"{name}::Y"
-    op = Reshape(reshape_mode="LOGICAL", compute_data_type=editor.graph.context.compute_data_type)
-    node = Node(op, {"X": source}, {"Y": result}, name)
-    editor.verify(node)
-    editor.commit(node)
+    result.name = name and f"{name}::Y"
+    editor.commit(verified_view(editor, Reshape, source, result, name, reshape_mode="LOGICAL"))
     return result

@@ -18,14 +18,16 @@ class Rewriter:
         self.graph, self.uses = graph, graph._uses()
         self.origins: dict[Node, Node] = {}
 
-    def append(self, node: Node, origin: Node | None = None) -> None:
-        self._insert(len(self.graph.nodes), node, origin)
+    def append(self, node: Node) -> None:
+        self._insert(len(self.graph.nodes), node)
 
     def insert_before(self, anchor: Node, node: Node) -> None:
-        self._insert(self._position(anchor), node, self.origins.get(anchor, anchor))
+        self._insert(self._position(anchor), node)
+        self.origins[node] = self.origins.get(anchor, anchor)
 
     def insert_after(self, anchor: Node, node: Node) -> None:
-        self._insert(self._position(anchor) + 1, node, self.origins.get(anchor, anchor))
+        self._insert(self._position(anchor) + 1, node)
+        self.origins[node] = self.origins.get(anchor, anchor)
 
     def erase(self, node: Node) -> None:
         with self._changing():
@@ -48,13 +50,11 @@ class Rewriter:
         self.graph._declared.append(tensor)
         self.uses.declare(tensor)
 
-    def _insert(self, position: int, node: Node, origin: Node | None) -> None:
+    def _insert(self, position: int, node: Node) -> None:
         with self._changing():
             self.graph.nodes.insert(position, node)
             self.graph._watch(node)
             self.uses.add(node)
-        if origin:
-            self.origins[node] = origin
 
     def _position(self, node: Node) -> int:
         nodes = self.graph.nodes  # most edits are near the end

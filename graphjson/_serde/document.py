@@ -3,10 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -19,7 +19,6 @@ from graphjson._serde.entries import existing_steps, shown
 from graphjson._serde.file_kinds import HEAD_BYTES, file_kind
 from graphjson._serde.models import VERSION, Entry
 from graphjson._serde.reader import Reader
-from graphjson._serde.source_map import lines_and_columns, offsets_of
 
 OffsetType = Literal["int32", "int64"]
 _OFFSET_TYPES = (None, *get_args(OffsetType))
@@ -32,6 +31,8 @@ _LEGACY_VERSION = "1.0"
 _LOSSES = (legacy.OFFSET_TYPE_UNKNOWN, legacy.MERGED_TENSORS, legacy.PORT_LOST)
 GRAPH_KEYS = ("json_version", "nodes", "tensors")
 _ABOUT_THE_KEY = (structure.UNKNOWN_KEY, structure.UNKNOWN_PORT, structure.DUPLICATE_KEY)
+_TOKEN = re.compile(r"[^\s,:]")
+_read_value = json.JSONDecoder().raw_decode
 
 
 @dataclass
@@ -78,9 +79,9 @@ class Document:
         if self.text is None or not placed:
             return [finding.diagnostic(path, self.file) for finding, path in placed]
         targets = [(path, finding.rule in _ABOUT_THE_KEY) for finding, path in placed]
-        offsets = list(offsets_of(self.text, targets)) if self.is_json else [self._syntax_offset] * len(placed)
+        offsets = list(_text_offsets(self.text, targets)) if self.is_json else [self._syntax_offset] * len(placed)
         in_order = sorted(zip(offsets, placed, strict=True), key=lambda pair: pair[0])
-        places = lines_and_columns(self.text, sorted(offsets))
+        places = _lines_and_columns(self.text, sorted(offsets))
         return [finding.diagnostic(path, self.file, *next(places)) for _, (finding, path) in in_order]
 
     @cached_property
@@ -238,3 +239,37 @@ def _first(entries: object) -> Entry:
     if isinstance(entries, dict):
         entries = list(entries.values())
     return entries[0] if isinstance(entries, list) and entries and isinstance(entries[0], dict) else {}
+
+
+def _text_offsets(text: str, targets: Iterable[tuple[JsonPath, bool]]) -> Iterator[int]:
+    """Yields where each path's value starts in valid JSON, or with True its key. A repeated key means its last use."""
+    members = cache(partial(_members, text))
+    for path, of_key in targets:
+        key = value = _next_token(text, 0)
+        for step in path:
+            key, value = members(value)[step]
+        yield key if of_key else value
+
+
+def _next_token(text: str, offset: int) -> int:
+    return next(_TOKEN.finditer(text, offset)).start()
+
+
+def _members(text: str, start: int) -> dict[str | int, tuple[int, int]]:
+    """Returns the offsets of the key and the value of each member of the object or array at `start`."""
+    members: dict[str | int, tuple[int, int]] = {}
+    key = _next_token(text, start + 1)
+    while text[key] not in "]}":
+        step, end = _read_value(text, key) if text[start] == "{" else (len(members), key)
+        members[step] = key, (value := _next_token(text, end))
+        key = _next_token(text, _read_value(text, value)[1])
+    return members
+
+
+def _lines_and_columns(text: str, ascending_offsets: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """Yields each offset's line and column, from 1, in one pass over the text."""
+    line, line_start, previous = 1, 0, 0
+    for offset in ascending_offsets:
+        line += text.count("\n", previous, offset)
+        line_start, previous = text.rfind("\n", previous, offset) + 1 or line_start, offset
+        yield line, offset - line_start + 1
