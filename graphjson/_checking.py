@@ -8,11 +8,10 @@ from graphjson._arrays.binding import Key, bind, keys_of
 from graphjson._arrays.errors import refuse
 from graphjson._arrays.rounding import Array
 from graphjson._backends.interface import Options
-from graphjson._backends.plan import checked_graph, locating_errors, select_provider
-from graphjson._backends.reference import ReferenceProvider
+from graphjson._backends.plan import checked_graph, locating_errors
 from graphjson._compare.dumps import Dump, compare_dumps, select_outputs
 from graphjson._compare.result import CheckResult, result_of
-from graphjson._debug.trial import Judging, run_trial
+from graphjson._debug.trial import Judging, require_backend, run_trial
 from graphjson._inputs import random_inputs as generation
 from graphjson._inputs.index_checks import review_inputs
 from graphjson._ir import Graph
@@ -114,8 +113,7 @@ def check(
     resolved, given = checked.require(), checked.rekeyed(inputs)
     with locating_errors(checked):
         wanted = select_outputs(resolved, _rekeyed(checked, only))
-        select_provider("cudnn")
-        ReferenceProvider().require_support(resolved)
+        require_backend(resolved, "cudnn", is_judged=True)
         bound = bind(resolved, given)
         arrays = generation.random_inputs(resolved, bound, seed, remark=notes.append)
         refuse(findings := review_inputs(resolved, arrays, given, is_launched=True))

@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from graphjson._arrays.rounding import Array, is_whole, numpy_type
+from graphjson._arrays.capacity import elements, require_memory
+from graphjson._arrays.rounding import Array, Arrays, is_whole, numpy_type
 from graphjson._arrays.storage import unpack
 from graphjson._diagnostics import GraphError, quote
 from graphjson._diagnostics.rules import values
+from graphjson._ir import Tensor, type_of
 from graphjson._os.files import StrPath, write_atomically
 from graphjson._serde.file_kinds import NPZ, SAFETENSORS, file_kind
 
@@ -63,11 +65,14 @@ def encode_tensors(arrays: Mapping[str, Array], *, as_npz: bool = False) -> byte
     return _npz(plain) if as_npz else safetensors.numpy.save(plain)
 
 
-def memory_to_write(path: StrPath, arrays: Sequence[tuple[int, np.dtype[Any]]]) -> int:
-    """Returns the bytes that `write_tensors` takes beside contiguous arrays of these sizes and types."""
-    written = ((size, dtype, _written_type(dtype, _is_npz(path))) for size, dtype in arrays)
-    # The file is built in memory and copied once, and an array that changes its type is copied before that.
-    return sum(size * new.itemsize * (2 if new == old else 3) for size, old, new in written)
+def require_memory_to_write(path: StrPath, tensors: Collection[Tensor], known: Arrays, held: int = 0) -> None:
+    """Refuses a file of these tensors that the machine cannot build while it holds `held` other bytes."""
+    for tensor in tensors:
+        size, old = known[tensor].size if tensor in known else elements(tensor, known), numpy_type(type_of(tensor))
+        new = _written_type(old, _is_npz(path))
+        # The file is built in memory and copied once, and an array that changes its type is copied before that.
+        held += size * new.itemsize * (2 if new == old else 3)
+    require_memory(held, tensors, known, f"with {path} to write, it")
 
 
 def _written_type(dtype: np.dtype[Any], as_npz: bool) -> np.dtype[Any]:
@@ -96,12 +101,12 @@ def _decoded(entries: list[tuple[str, dict[str, Any]]]) -> dict[str, Array]:
     for key, entry in sorted(entries):
         raw = np.frombuffer(entry["data"], np.uint8)
         if entry["dtype"] == "F4":
-            elements = unpack(raw, 4).view(numpy_type("FP4_E2M1"))
+            flat = unpack(raw, 4).view(numpy_type("FP4_E2M1"))
         elif entry["dtype"] in _SAFETENSORS_TYPES:
-            elements = raw.view(_SAFETENSORS_TYPES[entry["dtype"]])
+            flat = raw.view(_SAFETENSORS_TYPES[entry["dtype"]])
         else:
             raise ValueError(f"{quote(key)} is of type {entry['dtype']}, which no tensor takes")
-        arrays[key] = elements.reshape(entry["shape"])
+        arrays[key] = flat.reshape(entry["shape"])
     return arrays
 
 

@@ -44,11 +44,19 @@ def add_tune(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tune", action="store_true", help="time cuDNN's engines, and cache the fastest")
 
 
-def add_sample(parser: argparse.ArgumentParser) -> None:
+def add_judging(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sample",
         action="store_true",
         help="check one row in 64 of attention, matmuls and convolutions, and all for NaN",
+    )
+    parser.add_argument(
+        "--only", nargs="+", action="extend", metavar="NAME", help="judge these outputs alone; otherwise all must pass"
+    )
+    parser.add_argument(
+        "--trust-inputs",
+        action="store_true",
+        help="do not hold a backward node's O, Stats or saved statistics to the forward pass",
     )
 
 
@@ -65,12 +73,15 @@ def runnable(path: str, *, has_values: bool = False) -> Iterator[tuple[Graph, Ch
     try:
         with locating_errors(checked):
             yield graph, checked
-    except RuntimeError as error:
+    except GraphError:
+        raise
+    except (RuntimeError, ValueError) as error:
         from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError  # only cuDNN raises these
+        from graphjson._backends.cudnn.frontend.targets import ProfileError
 
         if isinstance(error, CudaError):
             raise GraphError(checked.place([backends.LAUNCH_FAILED.at(None, (), str(error))])) from None
-        if isinstance(error, InstallationError):
+        if isinstance(error, InstallationError | ProfileError):
             raise UsageError(str(error)) from None
         raise
 

@@ -10,6 +10,7 @@ from graphjson._arrays.rounding import Arrays
 from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.interface import Options, Session
 from graphjson._backends.plan import select_provider
+from graphjson._backends.reference import ReferenceProvider
 from graphjson._compare import check_outputs, poisoned, reached_by_padding
 from graphjson._compare.dumps import named
 from graphjson._compare.result import CheckResult, result_of
@@ -58,6 +59,14 @@ class Trial:
             return device.has_faulted()
 
 
+def require_backend(graph: Graph, backend: str, *, is_judged: bool) -> str:
+    """Returns the backend that a trial would take. Raises if it is missing, or if the reference cannot serve."""
+    is_reference = isinstance(select_provider(backend), ReferenceProvider)
+    if is_reference or is_judged:
+        ReferenceProvider().require_support(graph)
+    return "reference" if is_reference else "cudnn"
+
+
 def run_trial(
     graph: Graph,
     inputs: Arrays,
@@ -94,6 +103,23 @@ def run_trial(
         if judging is not None:
             result = judge(graph, inputs, trial.outputs, judging, partial(session.run, poison=True))
             trial.result = replace(result, departures=tuple(session.departures()))
+    return trial
+
+
+def offered_engines(graph: Graph) -> tuple[str, list[str]]:
+    """Returns the GPU's name, and the engines that cuDNN offers on it for the graph as it is written."""
+    from graphjson._backends.cudnn.compiler.pinning import candidates
+    from graphjson._backends.cudnn.launch.device import open_device
+
+    with open_device() as device:
+        return device.target.name, candidates(graph, device.target)
+
+
+def engine_trial(graph: Graph, inputs: Arrays, engine: str, judging: Judging) -> Trial:
+    """Tries one of several engines. Raises CudaError if it leaves the GPU unusable for the others."""
+    trial = run_trial(graph, inputs, Options(engine=engine), judging)
+    if trial.has_spoilt_the_gpu():
+        raise CudaError(f"{engine} crashed on the GPU, so no more engines can be checked: {trial.failure}")
     return trial
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graphjson._arrays.tensor_files import read_tensors
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._cli.execution import add_document, add_sample, runnable
+from graphjson._cli.execution import add_document, add_judging, runnable
 from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
 from graphjson._compare import Comparison
@@ -22,21 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("got", metavar="GOT", help="a safetensors or .npz file of outputs; it may hold the inputs too")
     parser.add_argument("expected", metavar="EXPECTED", nargs="?", help="outputs to use in place of the reference's")
     parser.add_argument("--inputs", metavar="FILE", help="the inputs, all of which the reference needs")
-    add_sample(parser)
     add_judging(parser)
     parser.add_argument("--format", choices=["text", "json"], default="text")
     parser.add_argument("--plot", metavar="FILE", help="draw the error by head and token, as PNG; needs matplotlib")
-
-
-def add_judging(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--only", nargs="+", action="extend", metavar="NAME", help="judge these outputs alone; otherwise all must pass"
-    )
-    parser.add_argument(
-        "--trust-inputs",
-        action="store_true",
-        help="do not hold a backward node's O, Stats or saved statistics to the forward pass",
-    )
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -4,36 +4,36 @@ import argparse
 import contextlib
 import math
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from graphjson._arrays.binding import inputs_of
 from graphjson._arrays.rounding import Array, is_floating
-from graphjson._backends.cudnn.frontend.libraries import missing_gpu
-from graphjson._backends.cudnn.frontend.targets import ProfileError
-from graphjson._backends.plan import select_provider
-from graphjson._backends.reference import ReferenceProvider
 from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
 from graphjson._cli.bug_reports import SavedCall, add_files, read_dump, require_folder, require_nodes
 from graphjson._cli.execution import add_document, add_engine, runnable
 from graphjson._cli.output_folder import OutputFolder
-from graphjson._compare import check_outputs
-from graphjson._debug.reduce import probes
 from graphjson._debug.reduce.axes import name_of
 from graphjson._debug.reduce.case import Case
-from graphjson._debug.reduce.criteria import FILE_NAMES, Command, Criterion, Files, InWorker, Probe, Refusals, encoded
+from graphjson._debug.reduce.criteria import (
+    FILE_NAMES,
+    Command,
+    Criterion,
+    Files,
+    InWorker,
+    Refusals,
+    encoded,
+    probe_for,
+    with_data,
+)
+from graphjson._debug.reduce.probes import first_error_in
 from graphjson._debug.reduce.search import Progress, Search
 from graphjson._debug.reduce.sources import Sources
-from graphjson._diagnostics import GraphError, abridged, printable
-from graphjson._inputs.random_inputs import random_inputs
+from graphjson._diagnostics import abridged, printable
 from graphjson._ir import Graph, element_count, type_of
 from graphjson._os.progress import progress
-from graphjson._reference import refusals
 
-#: A refusal needs no inputs, so random ones are written only for a graph with at most this many elements.
-_MOST_UNNEEDED = 2**24
 _MOST_SHOWN = 4
 
 
@@ -89,57 +89,29 @@ def _criterion(arguments: argparse.Namespace, graph: Graph, scratch: Path) -> Cr
         return Command(scratch, arguments.timeout, arguments.test)
     if arguments.until == "refused":
         return Refusals(arguments.timeout, arguments.target)
-    if arguments.until == "mismatch":
-        select_provider("cudnn")
-        ReferenceProvider().require_support(graph)
-        probe = Probe(probes.mismatch, (arguments.engine,), launches=True)
-    else:
-        backend = "cudnn" if arguments.engine else arguments.backend
-        if backend == "auto":
-            backend = "reference" if missing_gpu() else "cudnn"
-        select_provider(backend).require_support(graph)
-        probe = Probe(probes.nonfinite, (arguments.engine, backend, len(graph.nodes) > 1), launches=backend == "cudnn")
-    return InWorker(scratch, arguments.timeout, probe)
+    return InWorker(scratch, arguments.timeout, probe_for(graph, arguments.until, arguments.backend, arguments.engine))
 
 
 def _reduce(start: Case, call: SavedCall, criterion: Criterion, folder: OutputFolder, seed: int) -> int:
-    try:
-        symptom = criterion.start(encoded(start))
-    except ProfileError as error:
-        raise UsageError(str(error)) from None
+    symptom = criterion.start(encoded(start))
     finding = symptom.remark or symptom.kind
     if not symptom.is_failure:
         remark(*f"graphjson: the start does not fail, so there is nothing to reduce: {finding}".splitlines())
         return FINDINGS
     remark(f"the start fails: {finding}", f"start: {_size(start)}")
 
-    sources, location = call.sources, symptom.location
-    if location is None and call.outputs and not refusals(start.graph):
-        location = probes.first_error(check_outputs(start.graph, start.inputs, call.outputs))
-
-    def save(case: Case, files: Files) -> None:
-        own = sources
-        if not case.inputs and sum(map(element_count, case.graph.inputs)) <= _MOST_UNNEEDED:
-            with contextlib.suppress(GraphError):
-                files = encoded(replace(case, inputs=random_inputs(case.graph, {}, seed)))
-                own = Sources(random=[tensor.uid for tensor in inputs_of(case.graph)])
-        folder.write(dict(zip(FILE_NAMES, files, strict=True)), own.model_dump_json())
-
-    def blank_and_save() -> None:
-        nonlocal sources
-        sources = sources.after(search.blank(sources.private(search.best.graph)))
-        save(search.best, encoded(search.best))
-
     with progress(label="reducing", unit=" tries") as bar:
+
+        def save(case: Case, files: Files) -> None:
+            files, sources = with_data(case, files, search.sources, seed)
+            folder.write(dict(zip(FILE_NAMES, files, strict=True)), sources.model_dump_json())
 
         def improved(case: Case, files: Files) -> None:
             save(case, files)
             bar.write(f"try {search.tries}: {_size(case)}", file=sys.stderr)
 
-        search = Search(start, criterion, Progress(bar.update, improved))
-        blank_and_save()
-        search.run(location)
-        blank_and_save()  # shorter sequences leave more unread
+        search = Search(start, criterion, Progress(bar.update, improved, save), call.sources)
+        search.run(symptom.location or first_error_in(start, call.outputs))
     if criterion.timeouts:
         remark(f"{criterion.timeouts} of the tries gave no answer in {criterion.seconds:g} seconds; see --timeout")
     print(
@@ -148,7 +120,7 @@ def _reduce(start: Case, call: SavedCall, criterion: Criterion, folder: OutputFo
     print(printable(f"wrote {' and '.join(str(folder.path / name) for name in FILE_NAMES)}"))
     if kept := _kept(search.best):
         print(printable(f"kept: {kept}"))
-    for line in sources.describe_unread(search.best.graph):
+    for line in search.sources.describe_unread(search.best.graph):
         remark(line)
     print(printable(f"needs: {', '.join(search.needs) or 'nothing more than the smallest graph that could be tried'}"))
     return CLEAN

@@ -11,25 +11,32 @@ from typing import get_args
 import numpy as np
 
 from graphjson._arrays.binding import bind, inputs_of, keys_of, without_outputs
-from graphjson._arrays.capacity import elements, host_bytes, require_memory
+from graphjson._arrays.capacity import host_bytes
 from graphjson._arrays.errors import refuse
-from graphjson._arrays.rounding import Array, Arrays, numpy_type, widen
-from graphjson._arrays.tensor_files import memory_to_write, read_tensors, write_tensors
+from graphjson._arrays.rounding import Array, Arrays, widen
+from graphjson._arrays.tensor_files import read_tensors, require_memory_to_write, write_tensors
 from graphjson._backends.interface import Options
-from graphjson._backends.plan import Backend, select_provider
-from graphjson._backends.reference import ReferenceProvider
-from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._cli.commands.compare import add_judging
-from graphjson._cli.execution import add_document, add_engine, add_no_split, add_sample, add_tune, print_table, runnable
+from graphjson._backends.plan import Backend
+from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
+from graphjson._cli.execution import (
+    add_document,
+    add_engine,
+    add_judging,
+    add_no_split,
+    add_tune,
+    print_table,
+    runnable,
+)
 from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
 from graphjson._compare import random_outputs
 from graphjson._compare.dumps import named, select_outputs
-from graphjson._debug.trial import Judging, run_trial
+from graphjson._debug.trial import Judging, engine_trial, offered_engines, require_backend, run_trial
+from graphjson._diagnostics import printable
 from graphjson._inputs.index_checks import review_inputs
 from graphjson._inputs.non_finite import Tracer, trace
 from graphjson._inputs.random_inputs import random_inputs
-from graphjson._ir import Graph, Tensor, type_of
+from graphjson._ir import Graph, Tensor
 from graphjson._reference import with_derived
 
 _SUMMARY_CHUNK = 2**18
@@ -45,7 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the random inputs (default: 0)")
     parser.add_argument("--check", action="store_true", help="compare cuDNN with the reference; exit 1 if they differ")
-    add_sample(parser)
     add_judging(parser)
     add_no_split(parser)
     add_tune(parser)
@@ -68,29 +74,26 @@ def main(arguments: argparse.Namespace) -> int:
         arrays = without_outputs(graph, read_tensors(arguments.inputs)) if arguments.inputs is not None else {}
         given, tracer, wanted = bind(graph, arrays), Tracer(graph), select_outputs(graph, arguments.only)
         options = _options(graph, arguments)._replace(watch=tracer, log=remark)
-        provider = select_provider(backend)
-        provider.require_support(graph)
-        if arguments.check:
-            ReferenceProvider().require_support(graph)
+        is_reference = require_backend(graph, backend, is_judged=arguments.check) == "reference"
 
         remarks: list[str] = []
         inputs = random_inputs(graph, given, arguments.seed, remark=remarks.append)
         if generated := [tensor for tensor in inputs_of(graph) if tensor not in given]:
             remark(f"random inputs with seed {arguments.seed}: {named(generated)}", *remarks)
-        is_reference = isinstance(provider, ReferenceProvider)
         refuse(findings := review_inputs(graph, inputs, arrays, is_launched=not is_reference))
         write_text(checked.place(findings), sys.stderr, checked.document.text)
         if arguments.save_inputs is not None:  # first, so that they survive a kernel that fails
-            _save_inputs(graph, inputs, arguments.save_inputs)
+            require_memory_to_write(arguments.save_inputs, inputs, inputs)
+            _write(graph, inputs, arguments.save_inputs)
         if arguments.output is not None and graph.outputs:
-            _require_memory_to_write(graph, inputs, arguments.output)
+            known = with_derived(graph, inputs)
+            held = sum(array.nbytes for array in inputs.values()) + sum(host_bytes(t, known) for t in graph.outputs)
+            require_memory_to_write(arguments.output, graph.outputs, known, held)
 
         untrusted = () if arguments.trust_inputs else given
         judging = Judging(arguments.sample, wanted, untrusted, tries_padding=arguments.engine != "all")
         if arguments.engine == "all":
-            from graphjson._cli.every_engine import check_every_engine
-
-            return check_every_engine(graph, inputs, judging)
+            return _check_every_engine(graph, inputs, judging)
         present = partial(_present, graph, path=arguments.output)
         trial = run_trial(graph, inputs, options, judging if arguments.check else None, backend=backend, keep=present)
         trial.require()
@@ -99,6 +102,26 @@ def main(arguments: argparse.Namespace) -> int:
         for line in trace(graph, inputs, trial.outputs, tracer if is_reference else None):
             remark(line)
         return CLEAN if trial.result is None or trial.result else FINDINGS
+
+
+def _check_every_engine(graph: Graph, inputs: Arrays, judging: Judging) -> int:
+    """Prints a verdict for each engine that cuDNN offers. One that does not build is no failure, unless none does."""
+    gpu, engines = offered_engines(graph)
+    remark(f"backend: cudnn on {gpu}, which offers {counted(len(engines), 'engine')}")
+    verdicts = []
+    for engine in engines:
+        trial = engine_trial(graph, inputs, engine, judging)
+        if trial.refusal:
+            lines = [f"does not build: {trial.refusal.findings[0].message}"]
+        elif trial.failure:
+            lines = [f"FAILED to launch: {trial.failure}"]
+        else:
+            result = replace(trial.verdict(), departures=())
+            lines = ["matches"] if result else [result.status.upper(), *str(result).split("\n")]
+        verdicts += [] if trial.refusal else [bool(trial.result)]
+        print(f"{engine}: " + "\n  ".join(map(printable, [*lines, *trial.known_bugs])), flush=True)
+    print(f"{sum(verdicts)} of the {counted(len(verdicts), 'engine')} that built gave the right outputs")
+    return CLEAN if verdicts and all(verdicts) else FINDINGS
 
 
 def _backend(arguments: argparse.Namespace) -> str:
@@ -141,17 +164,9 @@ def _options(graph: Graph, arguments: argparse.Namespace) -> Options:
     return Options(plan_file=PlanFile.parse(arguments.plan, Path(arguments.plan).read_bytes(), identify(graph)))
 
 
-def _require_memory_to_write(graph: Graph, inputs: Arrays, path: str) -> None:
-    known = with_derived(graph, inputs)
-    held = sum(array.nbytes for array in inputs.values()) + sum(host_bytes(tensor, known) for tensor in graph.outputs)
-    sizes = [(elements(tensor, known), numpy_type(type_of(tensor))) for tensor in graph.outputs]
-    require_memory(held + memory_to_write(path, sizes), graph.outputs, known, f"with {path} to write, it")
-
-
-def _save_inputs(graph: Graph, inputs: Arrays, path: str) -> None:
-    keys, sizes = keys_of(graph), [(array.size, array.dtype) for array in inputs.values()]
-    require_memory(memory_to_write(path, sizes), inputs, inputs, f"with {path} to write, it")
-    write_tensors(path, {keys[tensor]: array for tensor, array in inputs.items()})
+def _write(graph: Graph, arrays: Arrays, path: str) -> None:
+    keys = keys_of(graph)
+    write_tensors(path, {keys[tensor]: array for tensor, array in arrays.items()})
 
 
 def _present(graph: Graph, outputs: Arrays, path: str | None) -> None:
@@ -160,7 +175,7 @@ def _present(graph: Graph, outputs: Arrays, path: str | None) -> None:
     if random := random_outputs(graph):
         remark(f"a random stream, which differs between the backends, decides {named(random)}")
     if path is not None:
-        write_tensors(path, {keys[tensor]: array for tensor, array in outputs.items()})
+        _write(graph, outputs, path)
     rows = [(keys[tensor], *_summary(tensor, array)) for tensor, array in outputs.items()]
     print_table([("output", "shape", "type", "min", "max", "NaN"), *rows])
 

@@ -5,15 +5,21 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from graphjson._arrays.binding import keys_of
+from graphjson._arrays.binding import inputs_of, keys_of
 from graphjson._arrays.tensor_files import encode_tensors
 from graphjson._debug.ask import ask, new_worker
 from graphjson._debug.reduce.bisection import Attempt
 from graphjson._debug.reduce.case import Case
-from graphjson._debug.reduce.probes import Symptom, refusal_in
+from graphjson._debug.reduce.probes import Symptom, mismatch, nonfinite, refusal_in
+from graphjson._debug.reduce.sources import Sources
+from graphjson._debug.trial import require_backend
+from graphjson._diagnostics import GraphError
+from graphjson._inputs.random_inputs import random_inputs
+from graphjson._ir import Graph, element_count
 from graphjson._os.isolation import Crash, Worker
 from graphjson._os.stopping import run_command, scratch_folder
 from graphjson._serde.json_text import render
@@ -25,11 +31,22 @@ Files = tuple[bytes, bytes]
 
 _FIRST_SECONDS, _LEAST_SECONDS, _SLOWDOWN = 1800, 30, 10
 _SHOWN_OUTPUT = 2000
+#: A refusal needs no inputs, so random ones are written only for a graph with at most this many elements.
+_MOST_UNNEEDED = 2**24
 
 
 def encoded(case: Case) -> Files:
     keys = keys_of(case.graph)
     return render(serialize(case.graph)).encode(), encode_tensors({keys[t]: a for t, a in case.inputs.items()})
+
+
+def with_data(case: Case, files: Files, sources: Sources, seed: int) -> tuple[Files, Sources]:
+    """Returns a case's files and whose data they hold. A small case with no inputs gets random ones."""
+    if not case.inputs and sum(map(element_count, case.graph.inputs)) <= _MOST_UNNEEDED:
+        with suppress(GraphError):
+            inputs = random_inputs(case.graph, {}, seed)
+            return encoded(Case(case.graph, inputs)), Sources(random=[tensor.uid for tensor in inputs_of(case.graph)])
+    return files, sources
 
 
 class Criterion(ABC):
@@ -118,6 +135,15 @@ class Probe(NamedTuple):
     arguments: tuple[object, ...]
     #: Whether it launches kernels. A faulty one may spoil its process, so no process is used twice.
     launches: bool
+
+
+def probe_for(graph: Graph, until: str, backend: str, engine: str | None) -> Probe:
+    """Returns the probe for a "mismatch" or for "nonfinite" outputs. Raises if it cannot run on this machine."""
+    if until == "mismatch":
+        require_backend(graph, "cudnn", is_judged=True)
+        return Probe(mismatch, (engine,), launches=True)
+    backend = require_backend(graph, "cudnn" if engine else backend, is_judged=False)
+    return Probe(nonfinite, (engine, backend, len(graph.nodes) > 1), launches=backend == "cudnn")
 
 
 class InWorker(_OnFiles):

@@ -12,9 +12,10 @@ from graphjson._arrays.rounding import Array, Arrays
 from graphjson._arrays.tensor_files import read_tensors
 from graphjson._backends.cudnn.compiler.pinning import MissingEngine
 from graphjson._backends.interface import Options
-from graphjson._compare import Comparison
+from graphjson._compare import Comparison, check_outputs
 from graphjson._compare.result import CheckResult
 from graphjson._debug.ask import Answer
+from graphjson._debug.reduce.case import Case
 from graphjson._debug.reduce.origins import KINDS, origins, places_of
 from graphjson._debug.reduce.reading import defined_outputs, with_indices
 from graphjson._debug.trial import Judging, Trial, run_trial
@@ -81,7 +82,7 @@ def mismatch_in(graph: Graph, inputs: Arrays, outputs: Arrays, result: CheckResu
         known = with_indices(graph, inputs)
         faults = [(_fault(found, outputs[found.tensor], known), found.tensor) for found in wrong]
         remark = f"cuDNN differs from the reference in {listing([label(found.tensor) for found in wrong])}"
-        return Symptom("a mismatch", True, remark, first_error(wrong), _causes(faults), _upstream(graph, faults))
+        return Symptom("a mismatch", True, remark, _first_error(wrong), _causes(faults), _upstream(graph, faults))
     if (unjudged := next((found for found in comparisons if not found.matches), None)) is not None:
         return Symptom(f"{label(unjudged.tensor)} is {unjudged.status}: {unjudged.reason}")
     return Symptom(remark="cuDNN matches the reference")
@@ -104,7 +105,13 @@ def _upstream(graph: Graph, faults: Iterable[tuple[str, Tensor]]) -> frozenset[C
     return _causes((fault, t) for fault, last in faults for t in uses.backward_slice([last])[1] if t.is_virtual)
 
 
-def first_error(comparisons: Iterable[Comparison]) -> Location | None:
+def first_error_in(case: Case, outputs: Arrays) -> Location | None:
+    """Returns where the outputs of the original run are first wrong, if the reference can tell."""
+    is_judged = outputs and not refusals(case.graph)
+    return _first_error(check_outputs(case.graph, case.inputs, outputs)) if is_judged else None
+
+
+def _first_error(comparisons: Iterable[Comparison]) -> Location | None:
     return next((Location(found.tensor.uid, found.regions[0]) for found in comparisons if found.regions), None)
 
 

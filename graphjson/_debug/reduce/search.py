@@ -19,6 +19,7 @@ from graphjson._debug.reduce.features import features, in_row_major, unusual_lay
 from graphjson._debug.reduce.nodes import bypassed, leading_to, stand_in, with_index_inputs, with_nodes
 from graphjson._debug.reduce.probes import Location
 from graphjson._debug.reduce.reading import unread_elements
+from graphjson._debug.reduce.sources import Sources
 from graphjson._diagnostics import GraphError, abridged, listing
 from graphjson._diagnostics.rules import values
 from graphjson._ir import Node, Tensor, Uses, title
@@ -39,13 +40,15 @@ class Progress(NamedTuple):
     on_try: Callable[[], object]
     #: Is called with each smaller case that fails.
     on_best: Callable[[Case, Files], object]
+    #: Is called with the best case before and after the search, once what the call does not read has been taken out.
+    on_blanked: Callable[[Case, Files], object] = lambda case, files: None
 
 
 class Search:
     """Holds the smallest failing case so far. The start must be known to fail."""
 
-    def __init__(self, start: Case, criterion: Criterion, progress: Progress) -> None:
-        self.best, self.tries = start, 0
+    def __init__(self, start: Case, criterion: Criterion, progress: Progress, sources: Sources | None = None) -> None:
+        self.best, self.tries, self.sources = start, 0, sources or Sources()
         #: What the last round could not remove without losing the failure.
         self.needs: dict[str, None] = {}
         self._criterion, self._progress = criterion, progress
@@ -54,6 +57,7 @@ class Search:
         self._known = _known_entries(start)
 
     def run(self, location: Location | None = None) -> None:
+        self._blank()
         if location:
             self._start_from(location)
         if self._criterion.shrinks_last:
@@ -61,16 +65,18 @@ class Search:
             structure = self.needs
             self._repeat(self._shrink)
             self.needs |= structure
-            return
-        if len(self.best.graph.nodes) > 1:
-            self._cut_axes(is_first=True, only=_INDEPENDENT)
-        self._repeat(self._cut_nodes, self._shrink, self._simplify)
+        else:
+            if len(self.best.graph.nodes) > 1:
+                self._cut_axes(is_first=True, only=_INDEPENDENT)
+            self._repeat(self._cut_nodes, self._shrink, self._simplify)
+        self._blank()  # shorter sequences leave more unread
 
-    def blank(self, private: Collection[Tensor]) -> Blanker:
-        """Takes from these inputs whatever the call does not read, as far as the failure allows. It reports no case."""
-        blanker = Blanker(self.best, private)
+    def _blank(self) -> None:
+        """Takes from the user's inputs whatever the call does not read, as far as the failure allows."""
+        blanker = Blanker(self.best, self.sources.private(self.best.graph))
         blanker.tested(lambda case: self._attempt(lambda: case, changes_forward=False, reports=False))
-        return blanker
+        self.sources = self.sources.after(blanker)
+        self._progress.on_blanked(self.best, encoded(self.best))
 
     def _repeat(self, *steps: Callable[[bool], None]) -> None:
         before, is_first = None, True
