@@ -14,7 +14,7 @@ import pytest
 from graphjson._arrays.cost import operations, traffic
 from graphjson._arrays.errors import RunError
 from graphjson._backends.cudnn.compiler.identity import identify
-from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
+from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, place_buffers
 from graphjson._backends.cudnn.compiler.program import KernelStep, Place, Program
 from graphjson._backends.cudnn.launch.arguments import (
     CallLayout,
@@ -242,7 +242,7 @@ def test_buffers_that_are_alive_together_never_share_a_byte(seed):
     rng = random.Random(seed)
     firsts = [rng.randrange(20) for _ in range(30)]
     lifetimes = {n: Lifetime(first, first + rng.randrange(5), rng.randint(1, 2000)) for n, first in enumerate(firsts)}
-    offsets, total = lay_out(lifetimes)
+    offsets, total = place_buffers(lifetimes)
     for step in range(25):
         alive = sorted((offsets[n], life.size) for n, life in lifetimes.items() if life.first <= step <= life.last)
         assert all(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graphjson._arrays.ragged import token_stride
 from graphjson._arrays.rounding import embedded, widen
-from graphjson._backends.cudnn.codegen.formulas import POINTWISE, Formula, literal
+from graphjson._backends.cudnn.codegen.formulas import POINTWISE, Formula, cpp_number
 from graphjson._backends.cudnn.codegen.fusion import Loop
 from graphjson._backends.cudnn.codegen.limits import ELEMENT_TYPES, exact_type
 from graphjson._backends.cudnn.codegen.loop_ir import Counter, Folding, Statement
@@ -158,7 +158,7 @@ class KernelWriter:
             "#pragma unroll 4",
             *_block(f"for (Index term = first; term < {count}; term += {fold.lanes})", each_term),
             f"{_type(result)} result;",
-            _evaluation("result", fold.formula, ["total", literal(fold.count)], fold.before, fold.after),
+            _evaluation("result", fold.formula, ["total", cpp_number(fold.count)], fold.before, fold.after),
             f"put({self._parameter(result)}, {self._address(result, threads)}, result);",
         ]
         return _each_item(prod(reduced), body), (_blocks(prod(reduced)), 1)
@@ -181,7 +181,7 @@ class KernelWriter:
         if isinstance(operand, Counter):
             return f"Index({self._address(operand, axes)})"
         if (base := base_of(operand, self.views)).is_pass_by_value:
-            return literal(widen(embedded(base)).item()) if base.scalar else self._parameter(base)
+            return cpp_number(widen(embedded(base)).item()) if base.scalar else self._parameter(base)
         if self.entry and operand.ragged_offset:
             return self._offset(operand, f"({self._address(self.entry, axes)})")
         if operand in packed:

@@ -108,7 +108,7 @@ def formula_of(op: Pointwise) -> Formula:
         "beta": (op.swish_beta, 1.0),
     }
     parameters = {
-        name: f"Real({literal(default if given is None else given)})"
+        name: f"Real({cpp_number(default if given is None else given)})"
         for name, (given, default) in given_and_default.items()
     }
     real, whole = POINTWISE[op.mode]
@@ -116,7 +116,7 @@ def formula_of(op: Pointwise) -> Formula:
     return Formula(real.format_map(parameters), None if has_fractions else whole)
 
 
-def literal(number: int | float) -> str:
+def cpp_number(number: int | float) -> str:
     """Returns C++ for exactly this number."""
     if isinstance(number, int):
         return f"Index({number % 2**64}ULL)"

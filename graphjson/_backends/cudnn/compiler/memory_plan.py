@@ -20,7 +20,7 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def lay_out(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
+def place_buffers(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
     """Returns each buffer's offset, and the size of the whole. A buffer takes the lowest gap that holds it."""
     offsets: dict[Key, int] = {}
     live: list[tuple[int, int, int]] = []

@@ -15,7 +15,7 @@ from graphjson._backends.cudnn.codegen.views import place_views
 from graphjson._backends.cudnn.compiler.decompose import decompose, working_copy
 from graphjson._backends.cudnn.compiler.engine_choice import bugs_with
 from graphjson._backends.cudnn.compiler.identity import Identity
-from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
+from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, place_buffers
 from graphjson._backends.cudnn.compiler.partition import Fused, Partition, Partitioner
 from graphjson._backends.cudnn.compiler.pinning import plan_with_engine
 from graphjson._backends.cudnn.compiler.plan_query import PlanQuery, crashes_as_written, plan_as_written
@@ -197,7 +197,7 @@ class _Slots:
                     lifetimes[tensor] = Lifetime(first, step, size)
                 elif tensor not in self._places:
                     self._places[tensor] = self._outside_workspace(tensor)
-        offsets, self.tensors_size = lay_out(lifetimes)
+        offsets, self.tensors_size = place_buffers(lifetimes)
         self._places |= {tensor: Place("workspace", 0, offset) for tensor, offset in offsets.items()}
 
     def __getitem__(self, tensor: Tensor) -> Place:

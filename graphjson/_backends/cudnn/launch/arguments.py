@@ -12,7 +12,7 @@ from graphjson._arrays.ragged import is_placed, packing
 from graphjson._arrays.rounding import Array, Arrays, numpy_type
 from graphjson._arrays.storage import from_memory, memory_size, to_memory
 from graphjson._backends.cudnn.compiler.identity import Identity
-from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, lay_out
+from graphjson._backends.cudnn.compiler.memory_plan import Lifetime, place_buffers
 from graphjson._backends.cudnn.compiler.program import Program
 from graphjson._backends.cudnn.launch.dlpack import TYPE_CODES, ArrayView
 from graphjson._backends.cudnn.launch.operands import Arguments
@@ -71,7 +71,7 @@ class CallLayout:
         for position, scratch in enumerate(program.ragged):
             like = identity.sized[scratch.like]
             blocks[position] = scratch.size(padded_size(like, size_of(like) if like.is_virtual else self.sizes[like]))
-        self._offsets, self.total = lay_out({key: Lifetime(0, 0, max(size, 1)) for key, size in blocks.items()})
+        self._offsets, self.total = place_buffers({key: Lifetime(0, 0, max(size, 1)) for key, size in blocks.items()})
 
     def address(self, tensor: Tensor, block: int) -> int:
         return self.borrowed[tensor].address if tensor in self.borrowed else block + self._offsets[tensor]
