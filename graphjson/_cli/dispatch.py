@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from graphjson._cli import FINDINGS, UNUSABLE, UsageError, describe, remark
+from graphjson._cli.examples import epilog
 from graphjson._cli.report import write_text
 from graphjson._cli.streams import drop_unwritten
 from graphjson._diagnostics import GraphError
@@ -31,6 +32,7 @@ def _parse(summaries: Mapping[str, str], argv: Sequence[str]) -> argparse.Namesp
         if chosen:
             module = importlib.import_module(f"graphjson._cli.commands.{name}")
             module.add_arguments(command)
+            command.epilog, command.formatter_class = epilog(name), argparse.RawDescriptionHelpFormatter
             command.set_defaults(main=module.main)
     return parser.parse_args(argv)
 
