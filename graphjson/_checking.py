@@ -1,5 +1,6 @@
 """The public way to make random inputs, and to check outputs against the reference."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from graphjson._backends.plan import checked_graph, locating_errors
 from graphjson._compare.dumps import Dump, compare_dumps, select_outputs
 from graphjson._compare.result import CheckResult, result_of
 from graphjson._debug.trial import Judging, require_backend, run_trial
+from graphjson._diagnostics import printable
 from graphjson._inputs import random_inputs as generation
 from graphjson._inputs.index_checks import review_inputs
 from graphjson._ir import Graph
@@ -87,7 +89,7 @@ def check(
     *,
     seed: int = 0,
     sample: bool = False,
-    split: bool = True,
+    split: bool | None = None,
     only: Iterable[Any] | None = None,
     trust_inputs: bool = False,
 ) -> CheckResult:
@@ -98,7 +100,8 @@ def check(
         inputs: Some or all of the inputs, by name, uid or tensor. The others are random.
         seed: The seed of the random inputs.
         sample: As for `compare`.
-        split: False gives cuDNN the graph as it is written, known bugs included.
+        split: False gives cuDNN the graph as it is written, known bugs included: use it when you suspect cuDNN. True
+            lets graphjson rewrite the graph. So does None, but a pass that does not clear cuDNN then warns.
         only: As for `compare`.
         trust_inputs: As for `compare`.
 
@@ -118,8 +121,12 @@ def check(
         arrays = generation.random_inputs(resolved, bound, seed, remark=notes.append)
         refuse(findings := review_inputs(resolved, arrays, given, is_launched=True))
         judging = Judging(sample, wanted, untrusted=() if trust_inputs else bound, tries_padding=True)
-        trial = run_trial(resolved, arrays, Options(split=split), judging)
+        trial = run_trial(resolved, arrays, Options(split=split is None or split), judging)
         found = trial.verdict()
+    if split is None and found and found.departures:  # `assert check(graph)` never prints the verdict that says this
+        advice = "Pass split=False to test the graph as it is written, or split=True to accept this."
+        message = f"the outputs match, but this does not clear cuDNN: {'; '.join(found.departures)}. {advice}"
+        warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
     return replace(found, notes=(*found.notes, *map(str, checked.place(findings)), *notes, *trial.known_bugs))
 
 

@@ -213,7 +213,10 @@ def test_a_pass_on_a_rewritten_graph_does_not_clear_cudnn():
 
     assert rewritten.status == 0 and "out: matches, though not from cuDNN on the graph as written" in rewritten.out
     assert "this does not clear cuDNN: " in rewritten.out and "--check --no-split --seed 3\n" in rewritten.out
-    assert graphjson.check(graphjson.load(path_of("pointwise_broadcast"))).departures
+    with pytest.warns(RuntimeWarning, match="does not clear cuDNN.*split=False") as caught:
+        for choice in ({}, {"split": True}):
+            assert graphjson.check(graphjson.load(path_of("pointwise_broadcast")), **choice).departures
+    assert len(caught) == 1
     assert not graphjson.check(graphjson.load(path_of("sdpa")), split=False).departures
 
 

@@ -45,3 +45,10 @@ def test_a_pass_does_not_clear_a_plan_that_was_not_the_one_tried():
     record = {"outcome": "ran", "engine": "sdpa_fwd_sm90_f16_three_wg"}
     result = graphjson.check(graphjson.loads(json.dumps(document("sdpa") | {"graphjson_log": record})))
     assert result and "does not clear cuDNN: the program that the graph came from used the plan sdpa_fwd" in str(result)
+
+
+@pytest.mark.gpu
+def test_a_check_as_written_names_the_command_that_tries_the_plan_of_the_program(tmp_path):
+    record = {"outcome": "ran", "engine": "eng999"}
+    (path := tmp_path / "doc.json").write_text(json.dumps(document("sdpa") | {"graphjson_log": record}))
+    assert "--check --no-split --engine eng999\n" in cli("run", path, "--check", "--no-split").out

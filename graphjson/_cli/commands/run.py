@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,7 @@ from graphjson._inputs.non_finite import Tracer, trace
 from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Graph, Tensor
 from graphjson._reference import with_derived
+from graphjson._serde.provenance import recorded_engine
 
 _SUMMARY_CHUNK = 2**18
 
@@ -51,7 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend", choices=get_args(Backend), default="auto", help="auto takes cuDNN where there is a GPU"
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the random inputs (default: 0)")
-    parser.add_argument("--check", action="store_true", help="compare cuDNN with the reference; exit 1 if they differ")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="compare with the reference, and exit 1 if they differ; add --no-split when you suspect cuDNN",
+    )
     add_judging(parser)
     add_no_split(parser)
     add_tune(parser)
@@ -98,7 +104,7 @@ def main(arguments: argparse.Namespace) -> int:
         trial = run_trial(graph, inputs, options, judging if arguments.check else None, backend=backend, keep=present)
         trial.require()
         if trial.result is not None:
-            print(f"\n{replace(trial.result, _as_written=_as_written(arguments))}", flush=True)
+            print(f"\n{replace(trial.result, _as_written=_as_written(graph, arguments))}", flush=True)
         for line in trace(graph, inputs, trial.outputs, tracer if is_reference else None):
             remark(line)
         return CLEAN if trial.result is None or trial.result else FINDINGS
@@ -145,13 +151,18 @@ def _backend(arguments: argparse.Namespace) -> str:
     return "cudnn" if flags else str(arguments.backend)
 
 
-def _as_written(arguments: argparse.Namespace) -> str:
+def _as_written(graph: Graph, arguments: argparse.Namespace) -> str:
     """Returns the command that makes the same check of cuDNN itself."""
+    from graphjson._backends.cudnn.frontend.engine_names import EngineName  # only cuDNN's runs are checked
+
     words = ["graphjson", "run", arguments.document, "--check", "--no-split"]
     for name in ("inputs", "seed", "sample", "trust_inputs", "only"):
         if value := getattr(arguments, name):
             values = [] if value is True else value if isinstance(value, list) else [str(value)]
             words += [f"--{name.replace('_', '-')}", *values]
+    if arguments.no_split or arguments.engine:  # then only the program's own plan is left to try
+        with suppress(ValueError):
+            words += ["--engine", str(EngineName.parse(recorded_engine(graph) or ""))]
     return shlex.join(words)
 
 
