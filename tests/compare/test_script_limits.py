@@ -46,3 +46,14 @@ def test_the_script_fails(name, factor, words, tmp_path, torch, capsys, monkeypa
 
     assert runpy.run_path(str(tmp_path / "repro.py"))["main"]() == 1
     assert words in capsys.readouterr().out
+
+
+def test_the_limits_are_those_of_the_criterion():
+    graph = workloads.matmul(4, 16, 128)
+    resolved = resolve(graph)
+    arrays = lay_out(resolved, bind(resolved, graphjson.random_inputs(graph))).arrays
+    rows = arrays["expected/c"].reshape(4, 128)
+
+    wanted = 1e-2 * np.linalg.norm(rows, axis=1) + 2**-7 * np.abs(rows).max(1)
+    np.testing.assert_allclose(arrays["limit/c"].ravel(), wanted, rtol=1e-5)
+    assert arrays["slack/c"].max() < 1e-4 * np.abs(rows).max()
