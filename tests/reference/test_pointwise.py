@@ -8,7 +8,7 @@ import pytest
 
 from graphjson._ir import Tensor
 from graphjson._ops.pointwise import ARITY, Pointwise
-from graphjson._reference import error_function
+from graphjson._reference import elementwise
 from tests.reference.graphs import assert_gradient, hexed, ints, normal, run, tensor
 
 LOW, HIGH, SLOPE, ALPHA, SOFTNESS, BETA = -0.5, 1.25, 0.125, 0.75, 2.0, 1.5
@@ -181,7 +181,7 @@ def test_the_error_functions_keep_their_digits_in_the_tails():
     x = np.concatenate([np.linspace(-36, 36, 2001), np.geomspace(1e-12, 1, 200)])
     gelu = [value * math.erfc(value / -math.sqrt(2)) / 2 for value in x]
 
-    np.testing.assert_allclose(error_function.erf(x), list(map(math.erf, x)), rtol=1e-11)
-    np.testing.assert_allclose(x * error_function.erfc(x / -math.sqrt(2)) / 2, gelu, rtol=1e-11)
+    np.testing.assert_allclose(elementwise.erf(x), list(map(math.erf, x)), rtol=1e-11)
+    np.testing.assert_allclose(x * elementwise.erfc(x / -math.sqrt(2)) / 2, gelu, rtol=1e-11)
     np.testing.assert_allclose(run(Pointwise(mode="ERF"), {"IN_0": x})["OUT_0"], list(map(math.erf, x)), rtol=1e-11)
     np.testing.assert_allclose(run(Pointwise(mode="GELU_FWD"), {"IN_0": x})["OUT_0"], gelu, rtol=1e-11)
