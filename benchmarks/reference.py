@@ -1,4 +1,4 @@
-"""Times the reference and a sampled check beside PyTorch in float64 on the CPU. It needs PyTorch.
+"""Times the reference and checks beside PyTorch in float64 on the CPU. It needs PyTorch.
 
 Both sides have one thread and run back to back. Times are CPU times, and a row shows the round with the median ratio.
 PyTorch is given float64 tensors; graphjson is given 16-bit arrays, and its time includes converting and rounding them.
@@ -6,11 +6,13 @@ PyTorch is given float64 tensors; graphjson is given 16-bit arrays, and its time
 
 import argparse
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), os.getenv("THREADS", "1"))
 
 import numpy as np
 import torch
@@ -30,8 +32,9 @@ def _prepared(graph: graphjson.Graph) -> tuple[dict[str, Any], dict[str, torch.T
 
 
 def attention(
-    dim: tuple[int, ...], *, backward: bool = False, causal: bool = True, sample: bool = False
+    dim: tuple[int, ...], *, backward: bool = False, causal: bool = True, sample: bool | None = None
 ) -> tuple[Job, Job]:
+    """Times the reference, or with `sample` a check of PyTorch's result."""
     graph = workloads.attention(dim, backward=backward, use_causal_mask=causal)
     inputs, t = _prepared(graph)
 
@@ -40,16 +43,42 @@ def attention(
             return _FLASH_BACKWARD(t["do"], t["q"], t["k"], t["v"], t["o"], t["stats"][..., 0], 0.0, causal)
         return _FLASH(t["q"], t["k"], t["v"], is_causal=causal)
 
-    if not sample:
+    if sample is None:
         return lambda: workloads.reference(graph, inputs), theirs
     names = ("dq", "dk", "dv") if backward else ("o",)
     got = {name: result.bfloat16() for name, result in zip(names, theirs(), strict=False)}
-    return lambda: graphjson.compare(graph, got, inputs=inputs, sample=True).assert_matches(), theirs
+    if not backward:  # a real kernel's errors decide how many rows need float64
+        got = {"o": _FLASH(*(t[name].bfloat16() for name in "qkv"), is_causal=causal)[0]}
+    return lambda: graphjson.compare(graph, got, inputs=inputs, sample=sample).assert_matches(), theirs
 
 
 def other(graph: graphjson.Graph, theirs: Callable[..., object]) -> tuple[Job, Job]:
     inputs, tensors = _prepared(graph)
     return lambda: workloads.reference(graph, inputs), lambda: theirs(**tensors)
+
+
+def checked(graph: graphjson.Graph, theirs: Callable[..., object]) -> tuple[Job, Job]:
+    inputs, tensors = _prepared(graph)
+    got = workloads.reference(graph, inputs)
+    return lambda: graphjson.compare(graph, got, inputs=inputs).assert_matches(), lambda: theirs(**tensors)
+
+
+def many_outputs(count: int) -> Job:
+    graph = graphjson.Graph(io_data_type="BFLOAT16")
+    for n in range(count):
+        graph.output(graph.relu(graph.tensor([1, 8, 8], f"x{n}")), f"y{n}")
+    return checked(graph, dict)[0]
+
+
+def elapsed_check() -> float:
+    job = attention((1, 4, 8192, 128), sample=False)[0]
+    return min(_seconds(job, time.perf_counter) for _ in range(3))
+
+
+def _on_cores(count: int) -> float:
+    """BLAS takes its number of threads at import, so each count needs a process."""
+    command = [sys.executable, "-c", "from benchmarks.reference import elapsed_check; print(elapsed_check())"]
+    return float(subprocess.check_output(command, env=os.environ | {"THREADS": str(count)}))
 
 
 def _rows(sampled: tuple[int, ...], data_type: str) -> dict[str, tuple[float, Callable[[], tuple[Job, Job]]]]:
@@ -78,6 +107,18 @@ def _rows(sampled: tuple[int, ...], data_type: str) -> dict[str, tuple[float, Ca
                 workloads.norm(8192, 4096, data_type), lambda x, scale: functional.rms_norm(x, [4096], scale[0], 1e-5)
             ),
         ),
+        f"Full check of causal attention {list(long)}": (0.55, lambda: attention(long, sample=False)),
+        "Full check of matmul 2048³": (
+            0.55,
+            lambda: checked(workloads.matmul(2048, 2048, 2048, data_type), lambda a, b: a @ b),
+        ),
+        "Full check of convolution [32, 64, 56, 56]": (
+            0.55,
+            lambda: checked(
+                workloads.convolution([32, 64, 56, 56], 64, data_type), lambda x, w: functional.conv2d(x, w, padding=1)
+            ),
+        ),
+        "Full check of 3,000 outputs, beside 300": (12, lambda: (many_outputs(3000), many_outputs(300))),
         f"Sampled check of causal attention {list(sampled)}": (0.125, lambda: attention(sampled, sample=True)),
         f"Sampled check of causal attention {list(sampled)}, backward": (
             0.125,
@@ -86,10 +127,15 @@ def _rows(sampled: tuple[int, ...], data_type: str) -> dict[str, tuple[float, Ca
     }
 
 
-def _seconds(job: Job) -> float:
-    start = time.process_time()
+def _seconds(job: Job, clock: Callable[[], float] = time.process_time) -> float:
+    start = clock()
     job()
-    return time.process_time() - start
+    return clock() - start
+
+
+def _print_row(name: str, ours: float, theirs: float, target: float) -> None:
+    verdict = "met" if ours <= target * theirs else "**missed**"
+    print(f"| {name} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.3f} | {target}, {verdict} |", flush=True)
 
 
 def main() -> None:
@@ -105,7 +151,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     print(f"PyTorch {torch.__version__}, NumPy {np.__version__}\n")
-    print("| Work | graphjson | PyTorch | Ratio | Target |\n|---|---|---|---|---|")
+    print("| Work | graphjson | Beside | Ratio | Target |\n|---|---|---|---|---|")
     for name, (target, prepare) in _rows(
         (4, 32, 8192, 128) if arguments.full else (1, 4, 8192, 128), arguments.type
     ).items():
@@ -114,9 +160,9 @@ def main() -> None:
             rounds = sorted(
                 ([*map(_seconds, jobs)] for _ in range(arguments.rounds)), key=lambda pair: pair[0] / pair[1]
             )
-            ours, theirs = rounds[len(rounds) // 2]
-            verdict = "met" if ours <= target * theirs else "**missed**"
-            print(f"| {name} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.3f} | {target}, {verdict} |", flush=True)
+            _print_row(name, *rounds[len(rounds) // 2], target)
+    if arguments.only in (name := "Attention's full check on two cores, beside one, in elapsed time"):
+        _print_row(name, _on_cores(2), _on_cores(1), 0.6)
 
 
 if __name__ == "__main__":

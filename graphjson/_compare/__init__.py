@@ -13,7 +13,6 @@ import numpy as np
 from graphjson._arrays.binding import inputs_of, keys_of
 from graphjson._arrays.errors import refuse
 from graphjson._arrays.rounding import Array, Arrays, all_finite, widen
-from graphjson._compare.amax import wrong_amaxes
 from graphjson._compare.confusions import hint_for
 from graphjson._compare.criterion import ANY_NUMBER, blocks
 from graphjson._compare.draws import judge_draws, random_numbers, random_tensors
@@ -21,12 +20,13 @@ from graphjson._compare.dropout import is_linear, judge_dropout
 from graphjson._compare.output import SAMPLE_STRIDE, Output, any_in_row, count
 from graphjson._compare.power import doubt, survey
 from graphjson._compare.regions import beside_failures
+from graphjson._compare.screening import can_screen, screened
 from graphjson._compare.tolerance import tolerances
-from graphjson._compare.verdict import Comparison, Status, verdict
+from graphjson._compare.verdict import Comparison, Status, verdict, wrong_amaxes
 from graphjson._inputs.undefined import defined_rows, poisoned, poisoned_padding
 from graphjson._ir import Graph, Node, Tensor, Uses
 from graphjson._reference import refusals, with_derived
-from graphjson._reference.executor import evaluate, evaluate_rows
+from graphjson._reference.executor import Evaluation, evaluate, evaluate_rows
 
 __all__ = [
     "Comparison",
@@ -65,7 +65,11 @@ def check_outputs(
         found[output.tensor] = _scanned(graph, inputs, output, keys[output.tensor], got[output.tensor], masks)
 
     outputs = [output for output in outputs if output.tensor not in found]
-    first = evaluate_rows(graph, inputs, {o.tensor: o.sample() if sample else None for o in outputs}, reused)
+    demand = {output.tensor: output.sample() if sample else None for output in outputs}
+    if len(outputs) == 1 and not sample and not random and can_screen(only_one := outputs[0]):
+        first = Evaluation({only_one.tensor: screened(graph, only_one, got[only_one.tensor])}, {}, demand)
+    else:
+        first = evaluate_rows(graph, inputs, demand, reused)
     for output in outputs:
         tensor = output.tensor
         output.attach(got[tensor], np.require(first.values[tensor], requirements="W"), masks.get(tensor))

@@ -52,11 +52,11 @@ def _indices(tokens: Tokens) -> Array:
 class Problem:
     """An attention node and its operands, as they are stored."""
 
-    def __init__(self, op: Attention, node: Node, x: Values) -> None:
-        self.op, self.node, self.x, self.sizes = op, node, x, op.sizes(node)
+    def __init__(self, op: Attention, node: Node, x: Values, dtype: type = np.float64) -> None:
+        self.op, self.node, self.x, self.sizes, self._dtype = op, node, x, op.sizes(node), dtype
         sides = zip((QUERIES, KEYS), sides_of(op, node), strict=True)
         self.lengths = {tokens: side.decode(x.get(length_port(node, tokens))) for tokens, side in sides}
-        self.scale = scalar(x, ports.ATTN_SCALE) if op.attn_scale_value is None else op.attn_scale_value
+        self.scale = scalar(x, ports.ATTN_SCALE) if op.attn_scale_value is None else float(op.attn_scale_value)
         #: Whether each tensor has one scale factor. The ports of those factors are then required ones.
         self.is_scaled = op.is_fp8 and not op.is_mx
         self._latest: dict[Port, tuple[tuple[int, int], Array]] = {}
@@ -86,7 +86,9 @@ class Problem:
                 held = widen(stored[self.x[table][sequence][0, page, 0], head, place])
             else:
                 held = widen(stored[sequence][head, :length])
-            held = held * self.descale(port, sequence, head) if self.op.is_fp8 else np.ascontiguousarray(held)
+            held = (
+                held * self.descale(port, sequence, head) if self.op.is_fp8 else np.ascontiguousarray(held, self._dtype)
+            )
             self._latest[port] = (sequence, head), held
         return self._latest[port][1]
 
@@ -108,7 +110,7 @@ class Problem:
     def scratch(self, name: str, shape: Dims) -> Array:
         """Returns memory that every tile uses again, since fresh pages would cost as much as the softmax."""
         if name not in self._scratch or self._scratch[name].size < math.prod(shape):
-            self._scratch[name] = np.empty(2 * math.prod(shape))
+            self._scratch[name] = np.empty(2 * math.prod(shape), self._dtype)
         return self._scratch[name][: math.prod(shape)].reshape(shape)
 
     def band(self, sequence: int) -> tuple[int, int]:
