@@ -114,3 +114,20 @@ CALLBACK_LOST = Rule(
     "Graph JSON cannot hold a callback. Report the problem with both logs, or express the callback as Bias, bounds or "
     "a padding mask.",
 )
+CALL_UNDETERMINED = Rule(
+    "GJ815",
+    "call-undetermined",
+    "error",
+    "XLA's HLO has a convolution or a call of cuDNN, but the text lacks part of it, or graphjson cannot express it. "
+    "It is listed and not written.",
+    "Run the program with XLA_FLAGS=--xla_dump_to=dump CUDNN_LOGLEVEL_DBG=3 CUDNN_LOGDEST_DBG=backend.log, and give "
+    "`extract` the folder and the log.",
+)
+PASSES_DISAGREE = Rule(
+    "GJ816",
+    "passes-disagree",
+    "warning",
+    "Backward attention reads O or Stats in another layout than any forward graph over the same Q, K and V writes it. "
+    "Each graph is valid alone, so cuDNN reports nothing, and the gradients are wrong.",
+    "Give the tensor the same strides and offsets in both graphs, unless the program rearranges it in between.",
+)

@@ -14,7 +14,6 @@ _BACKEND_VERSION = re.compile(rb"! CuDNN \(v(\d{4,6})")
 _FRONTEND_LINE = re.compile(rb"\[cudnn_frontend\] (?!Error:)")
 #: A graph's key within quotes that an export has escaped.
 _WRAPPED_GRAPH = re.compile(rb'(?:compute_data_type|operationGraph)(?:\\+["u]|""|&#?\w+;|%22)')
-_CUSTOM_CALL = re.compile(rb"__cudnn\$\w{1,60}")
 _OPERATIONS = re.compile(r"No valid engine configs for (\w+)")
 
 
@@ -31,7 +30,7 @@ class Signs:
     has_frontend_calls: bool = False
     has_wrapped_graph: bool = False
     is_hlo: bool = False
-    custom_call: str = ""
+    is_stablehlo: bool = False
 
     @property
     def is_log(self) -> bool:
@@ -50,8 +49,7 @@ class Signs:
         if b"compute_data_type" in chunk or b"operationGraph" in chunk:
             self.has_wrapped_graph = self.has_wrapped_graph or bool(_WRAPPED_GRAPH.search(chunk))
         self.is_hlo = self.is_hlo or b"HloModule" in chunk
-        if not self.custom_call and b"__cudnn$" in chunk and (call := _CUSTOM_CALL.search(chunk)):
-            self.custom_call = call[0].decode()
+        self.is_stablehlo = self.is_stablehlo or b" = stablehlo." in chunk
 
     def explain(self, error: str) -> list[str]:
         """Returns sentences for the user. `error` is an error message in the text, with its place."""
@@ -61,9 +59,10 @@ class Signs:
         logs = [*filter(None, (self._of_backend_log(), self._of_frontend_log()))]
         if logs:
             return found + logs
-        if self.custom_call or self.is_hlo:
-            call = f"with the cuDNN custom call {self.custom_call}" if self.custom_call else "with no cuDNN custom call"
-            found.append(f"It is XLA's HLO, {call}. XLA builds cuDNN's graphs only when it compiles the module.")
+        if self.is_stablehlo:
+            return [*found, 'It is StableHLO. Save the module as HLO, with `as_text("hlo")`.']
+        if self.is_hlo:
+            found.append("It is XLA's HLO, with no convolution and no whole call of cuDNN.")
         elif not error:
             found.append("It is no log of cuDNN or cudnn-frontend." if self.has_text else "It is empty.")
         return [*found, _BOTH]

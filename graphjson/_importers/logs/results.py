@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from graphjson._analysis.backward import disagreements
 from graphjson._analysis.canonical import Skeleton
 from graphjson._analysis.differences import Difference, differences
 from graphjson._diagnostics import abridged
@@ -41,6 +42,7 @@ class Result:
 def results(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Result, bytes | None]]:
     """Yields each graph and its document, in the order of the logs. `condense` shortens cuDNN's reasons to a line."""
     variants = _Variants()
+    attention: dict[str, tuple[Entry, Graph]] = {}
     for number, entry in enumerate(pair(list(census.entries.values())), 1):
         census.report(entry.pending)
         outcome = combined(list(entry.outcomes.values()))
@@ -53,6 +55,8 @@ def results(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Re
             continue
         checked = check(read(entry.document, graph := Graph()))
         result.varies = variants.add(f"#{number}", checked.analysis.resolved)
+        if not entry.errors and any(node.op.is_attention for node in graph.nodes):
+            attention[f"#{number}"] = entry, checked.analysis.resolved
         record = _record(result)
         if record.keys() <= {"cudnn_version"} or not checked.document.is_checkable:
             yield result, entry.document  # the document states that version itself
@@ -61,6 +65,8 @@ def results(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Re
         extra = replace(extra, redundant={**extra.redundant, LOG_KEY: record})
         graph._envelope = replace(graph._envelope, extra=extra)
         yield result, upgraded(graph)
+    for name, finding in disagreements({name: graph for name, (_, graph) in attention.items()}):
+        census.say(finding, attention[name][0].log, attention[name][0].line)
 
 
 def _record(result: Result) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Finds the few lines of a log that matter, and hands each to the reader of its kind of text."""
 
+import re
 from collections.abc import Iterable
 from functools import cache
 from itertools import pairwise
@@ -8,16 +9,24 @@ import numpy as np
 from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 
 from graphjson._diagnostics.rules import structure
+from graphjson._importers import xla
 from graphjson._importers.logs import backend_log, errors, frontend_log, pytorch
-from graphjson._importers.logs.census import Census
+from graphjson._importers.logs.census import MOST_REMEMBERED, Census, Entry, forget_oldest
 from graphjson._importers.logs.finder import LABEL, LONGEST_PREFIX, Finder, Logged
 from graphjson._importers.logs.hints import Signs
 from graphjson._importers.logs.writers import Writers
+from graphjson._importers.xla.hlo import HloReader, Instruction
 
 #: The search uses vector instructions only for up to 16 keywords of several bytes, which is why `{` is not among them.
 _KEYWORDS = (*frontend_log.KEYWORDS, *backend_log.KEYWORDS, *errors.KEYWORDS, pytorch.KEYWORD)
 _OF_FRONTEND = range(len(frontend_log.KEYWORDS))
 _CALL = _KEYWORDS.index(frontend_log.CALL)
+#: XLA prints the instruction in the line of such a message, or in the next.
+_XLA_ERROR = re.compile(
+    rb"Failed to determine best cudnn convolution algorithm|All algorithms tried|[Nn]ot find any supported configs"
+    rb"|No (?:supported|valid) config found|Autotuning failed|Detected cudnn out-of-bounds write"
+    rb"|Results (?:mismatch between different convolution algorithms|do not match the reference)"
+)
 _LINE_END = ord("\n")
 _WORTH_NUMPY = 1024
 
@@ -40,6 +49,8 @@ class Scanner:
         self._backend = backend_log.BackendLog(census, log, writers)
         self._errors = errors.ErrorReader(census, log, writers)
         self._convolutions = pytorch.ConvolutionReader(writers)
+        self._hlo = HloReader()
+        self._instructions: dict[Instruction, Entry] = {}
         self._line = 1
 
     def scan(self, chunks: Iterable[bytes]) -> Signs | None:
@@ -48,6 +59,7 @@ class Scanner:
         try:
             for chunk in chunks:
                 self._writers.turn_to(chunk)
+                self._take_instructions(chunk)
                 self._scan(chunk)
                 if not self._has_graph:
                     signs.look_at(chunk)
@@ -131,6 +143,19 @@ class Scanner:
                 self._frontend.add_fragment(logged)
             elif outcome := self._frontend.add_document(logged):
                 self._errors.add_graph(logged.line, self._writers.of(logged.prefix), outcome)
+
+    def _take_instructions(self, chunk: bytes) -> None:
+        lines: list[bytes] = []
+        for index, instruction in self._hlo.read(chunk):
+            self._has_graph, lines = True, lines or chunk.split(b"\n")
+            if not (entry := self._instructions.get(instruction)):
+                translation = xla.translate(instruction)
+                entry = self._census.add_translation(translation, self._log, self._line + index, translation.outline)
+                self._instructions[instruction] = entry
+                forget_oldest(self._instructions, MOST_REMEMBERED)
+            entry.counts[False] += 1
+            if error := _XLA_ERROR.search(b"\n".join(lines[max(index - 1, 0) : index + 1])):
+                entry.outcome_in((self._log, "XLA")).fail(error[0].decode())
 
     def _take_convolutions(self, texts: list[pytorch.ConvolutionText]) -> None:
         for text in texts:

@@ -37,7 +37,7 @@ def test_each_rank_has_its_own_log_and_its_own_gids(tmp_path):
 def test_a_folder_is_searched_but_not_the_output_within_it(tmp_path):
     (tmp_path / "module").mkdir()
     (tmp_path / "module/cudnn_fusion.json").write_text(json.dumps(document("matmul_half"), indent=1))
-    (tmp_path / "module/after_optimizations.txt").write_bytes((PASTED / "xla-attention-custom-call.log").read_bytes())
+    (tmp_path / "module/after_optimizations.txt").write_text("HloModule m")
     (tmp_path / "built.log.gz").write_bytes((BACKEND / "built.log.gz").read_bytes())
     for _ in range(2):
         extracted = extract_paths(tmp_path / "out", tmp_path, tmp_path / "built.log.gz")
@@ -169,14 +169,15 @@ def test_damaged_text_of_pytorch_is_not_written(text, message, tmp_path):
     [
         ((PASTED / "error-line-only.log").read_text(), ["forward attention", "SM86", "CUDNN_FRONTEND_LOG_INFO=1"], ""),
         ((PASTED / "frontend-log-without-json.log").read_text(), ["wrote no JSON", "too old"], "FRONTEND_LOG_INFO"),
-        ((PASTED / "xla-attention-custom-call.log").read_text(), ["HLO", "__cudnn$fmhaSoftmax", "LOGLEVEL_DBG=3"], ""),
+        ("HloModule m\n  a = f32[] parameter(0)\n", ["HLO", "no convolution", "LOGLEVEL_DBG=3"], ""),
+        ("%0 = stablehlo.add %a, %b", ['as_text("hlo")'], "LOGLEVEL"),
         ("[cudnn_frontend] INFO: Executing gid 1\n", ["from its start"], "FRONTEND_LOG_INFO"),
         (entry("cudnnBackendFinalize", "Info: …", severity="W"), ["only warnings", "LOGLEVEL_DBG=3"], "FRONTEND"),
         (entry("cudnnCreate").replace("v92900 40", "v8907"), ["cuDNN 8.9.7", "too old"], "LOGLEVEL"),
         (whole("bad-operation"), ["OPERATION_MATMUL", "A_K=64 B_K=48", "FRONTEND_LOG_INFO"], "LOGLEVEL"),
         ("", ["empty"], ""),
     ],
-    ids=["error", "no JSON", "HLO", "excerpt", "level", "cuDNN 8", "refused early", "empty"],
+    ids=["error", "no JSON", "HLO", "StableHLO", "excerpt", "level", "cuDNN 8", "refused early", "empty"],
 )
 def test_text_with_no_graph_is_named(text, said, unsaid, tmp_path):
     status, _, err, _ = extract(tmp_path, text)
