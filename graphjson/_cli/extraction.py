@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
+from graphjson._backends.cudnn.frontend.gpus import ARCHITECTURES
 from graphjson._backends.cudnn.frontend.reasons import condense
 from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, counted, remark
-from graphjson._cli.log_reader import MOST_NAMED, LogReader
+from graphjson._cli.log_reader import MOST_NAMED, LogReader, name_of
+from graphjson._debug.diagnosis import Diagnosis, diagnose
+from graphjson._debug.diagnosis.clues import Line, find_clues
 from graphjson._diagnostics import abridged
 from graphjson._diagnostics.rules import legacy
 from graphjson._importers.logs.dumps import Inputs
@@ -19,6 +22,24 @@ from graphjson._os.files import write_together
 from graphjson._show.listing import table
 
 _HOPPER = 90
+
+
+def explain_absence(reader: LogReader, given: list[str]) -> int:
+    """Says what logs with no graph hold instead, and returns the exit status."""
+    clues, signs = reader.clues, reader.most_telling()
+    if reader.census.stray_error:
+        place, _, error = reader.census.stray_error.partition(": ")
+        clues = clues.completed_by(find_clues([Line(place, error)]))
+    diagnosis, sentences = diagnose(clues), signs.explain()
+    if diagnosis and diagnosis.fault != "none" and not signs.has_wrapped_graph:
+        is_log_at_fault = signs.is_log and diagnosis.fault == "graph"
+        sentences = ["It holds an error, but not the graph.", *sentences * is_log_at_fault]
+    remark(
+        f"graphjson: found no graph in {', '.join(abridged([*map(name_of, given)], MOST_NAMED))}. {' '.join(sentences)}"
+    )
+    if diagnosis:
+        remark(*diagnosis.lines(), *_next(diagnosis.command))
+    return UNUSABLE
 
 
 def write_graphs(reader: LogReader, given: list[str], folder: Path) -> int:
@@ -37,6 +58,9 @@ def write_graphs(reader: LogReader, given: list[str], folder: Path) -> int:
     for line in (*dumps, *reader.without_graphs(given)):
         remark(line)
     _remark_on(files, census.stray_error)
+    diagnosis = _diagnosis(reader, files)
+    if diagnosis:
+        remark(*diagnosis.lines())
     written = set(filter(None, files.values()))
     if others := [path for path in folder.glob("*.json") if path.name not in written]:
         remark(f"{folder} also holds {counted(len(others), 'other .json file')}, left untouched")
@@ -47,8 +71,11 @@ def write_graphs(reader: LogReader, given: list[str], folder: Path) -> int:
     }
     problems = [f"; {number} {problem}" for problem, number in counts.items() if number]
     remark(f"{counted(len(written), 'graph')} in {folder}{''.join(problems)}")
-    if written:
-        remark(f"next: {_next_command(files, folder)}")
+    # Running the graph with graphjson's libraries says nothing of those that the program loads.
+    if diagnosis and (not written or (diagnosis.fault == "installation" and not _may_be_the_graphs(diagnosis))):
+        remark(*_next(diagnosis.command))
+    elif written:
+        remark(*_next(_next_command(files, folder)))
     return UNUSABLE if reader.is_unreadable else FINDINGS if problems else CLEAN
 
 
@@ -110,7 +137,9 @@ def _table(files: dict[Result, str | None], *, has_several_logs: bool) -> list[s
             "; ".join(filter(None, (problem, result.varies))),
         ))  # fmt: skip
     # A frontend's log in which all went well has nothing to say here that is worth the width.
-    has_outcomes = any(r.outcome.error or r.outcome.sm_version or not r.entry.is_from_frontend for r in files)
+    has_outcomes = any(
+        r.outcome.error or r.outcome.sm_version or (r.entry.outcomes and not r.entry.is_from_frontend) for r in files
+    )
     return table(rows if has_outcomes else [(*row[:5], row[6]) for row in rows])
 
 
@@ -139,6 +168,30 @@ def _remark_on(files: dict[Result, str | None], stray_error: str) -> None:
         remark(f"{', '.join(abridged(graphs, MOST_NAMED))} {text}")
 
 
+def _diagnosis(reader: LogReader, files: dict[Result, str | None]) -> Diagnosis | None:
+    """Explains the first failure, unless cuDNN or the validator has already said what is wrong with its graph."""
+    clues, failed = reader.clues, next((result for result in files if result.outcome.error), None)
+    if failed:
+        outcome, place = failed.outcome, f"{failed.entry.log}:{failed.entry.line}"
+        texts = [outcome.error, *outcome.refusal().splitlines(), failed.entry.stem, f"cuDNN {outcome.cudnn_version}"]
+        clues = find_clues(Line(place, text) for text in texts).completed_by(clues)
+        clues.sm_version = outcome.sm_version or clues.sm_version
+    diagnosis = diagnose(clues)
+    if not diagnosis or diagnosis.fault == "none":
+        return None
+    is_explained = failed and (failed.reasons or failed.entry.errors) and diagnosis.fault == "graph"
+    return None if is_explained and not diagnosis.specific_causes else diagnosis
+
+
+def _may_be_the_graphs(diagnosis: Diagnosis) -> bool:
+    """Returns whether building the graph elsewhere would tell a fault of the installation from one of the graph."""
+    return "nvrtc" in diagnosis.clues.entry.get("checks", ()) and not diagnosis.specific_causes
+
+
+def _next(command: str) -> list[str]:
+    return [f"next{', with your own command as PROGRAM' * ('PROGRAM' in command)}: {command}"] if command else []
+
+
 def _next_command(files: dict[Result, str | None], folder: Path) -> str:
     """Suggests how to reproduce the first failure, or else how to check the first graph."""
     written = [result for result in _failed_first(files) if files[result]]
@@ -148,4 +201,7 @@ def _next_command(files: dict[Result, str | None], folder: Path) -> str:
         return f"graphjson validate {path}"
     if outcome.error and not outcome.stage and outcome.sm_version == _HOPPER:
         return f"graphjson compile {path} --target h100 --no-split -o {shlex.quote(str(folder / 'graph.plan'))}"
+    was_refused = outcome.error and not outcome.stage and "EXECUTION_FAILED" not in outcome.error
+    if was_refused and f"sm{outcome.sm_version}" in ARCHITECTURES:
+        return f"graphjson support {path} --target sm{outcome.sm_version}"
     return f"graphjson run {path} --check{' --no-split' * bool(outcome.error)}"

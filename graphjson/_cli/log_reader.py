@@ -1,6 +1,8 @@
 """Reads the logs that `extract` is given."""
 
+import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -9,6 +11,7 @@ from pathlib import Path
 from graphjson._cli import describe, remark
 from graphjson._cli.paths import STANDARD_INPUT
 from graphjson._cli.report import write_text
+from graphjson._debug.diagnosis.clues import Clues, Line, find_clues
 from graphjson._diagnostics import Diagnostic, abridged
 from graphjson._importers.logs.census import Census
 from graphjson._importers.logs.files import DAMAGED, files_in, logs_in
@@ -20,6 +23,7 @@ from graphjson._serde.document import OffsetType
 from graphjson._serde.file_kinds import FileKind
 
 MOST_NAMED = 8
+_LOG_NAME = re.compile(r"(?:log|out|err)(?:\.\w+)?$")
 
 
 def name_of(path: str) -> str:
@@ -33,12 +37,14 @@ class LogReader:
         self.census = Census(offset_type, self._show)
         #: For each log that was read, what it is instead if it has no graph.
         self.signs: dict[str, Signs | None] = {}
+        #: The most telling error in the logs, beside those that belong to a graph's outcome.
+        self.clues = Clues()
         self._clear_progress: Callable[[], object] = lambda: None
         self.is_unreadable = False
         self.cut_short = 0
 
     def read_all(self, given: list[str], output: Path) -> None:
-        paths = []
+        paths: list[str] = []
         for path in given:
             is_folder = path != STANDARD_INPUT and Path(path).is_dir()
             paths += files_in(path, output, lambda error: self._report(describe(error))) if is_folder else [path]
@@ -56,18 +62,18 @@ class LogReader:
                         remark(f"{name_of(path)}: the compressed data is cut short or damaged; what precedes was read")
                         self.cut_short += 1
 
-    def explanation(self) -> str:
-        """Explains the most telling of logs that all have no graph."""
+    def most_telling(self) -> Signs:
+        """Chooses among logs that all have no graph."""
         found = [signs for signs in self.signs.values() if signs]
-        signs = max(found, key=lambda signs: (signs.is_log, signs.is_hlo, signs.has_text), default=Signs())
-        return " ".join(signs.explain(self.census.stray_error))
+        return max(found, key=lambda signs: (signs.is_log, signs.is_hlo, signs.has_text), default=Signs())
 
     def without_graphs(self, given: list[str]) -> Iterator[str]:
         """Names the files that added nothing. A folder's or an archive's other files are listed in one line."""
         others = []
         for log, signs in self.signs.items():
-            if signs and (signs.is_log or log in map(name_of, given)):
-                yield f"found no graph in {log}. {signs.explain('')[0]}"
+            is_error = self.clues.line and self.clues.line.place.rpartition(":")[0] == log
+            if signs and (signs.is_log or (log in map(name_of, given) and not is_error)):
+                yield f"found no graph in {log}. {signs.explain()[0]}"
             elif signs:
                 others.append(log)
         if others:
@@ -78,11 +84,19 @@ class LogReader:
             for name, log in logs_in(name_of(path), stream, advance):
                 if not isinstance(log, FileKind):
                     self.signs[name] = None  # a log that is cut short is named for that
-                    self.signs[name] = Scanner(self.census, name).scan(chunks(log))
+                    self._scan(name, log, is_named=is_named)
                 elif not log.is_packed and (not is_named or name != name_of(path)):
                     self.signs[name] = Signs()
                 else:
                     self._report(f"{name} is {log.name}{'' if log.is_packed else ', not a log'}. {log.help}")
+
+    def _scan(self, name: str, log: io.BufferedIOBase, *, is_named: bool) -> None:
+        scanner = Scanner(self.census, name)
+        signs = self.signs[name] = scanner.scan(chunks(log))
+        # A folder may also hold code and notes that only speak of errors.
+        if is_named or not signs or signs.is_log or _LOG_NAME.search(name):
+            lines = scanner.excerpt.lines(has_graph=not signs)
+            self.clues = self.clues.completed_by(find_clues(Line(f"{name}:{at}", text) for at, text in lines))
 
     def _show(self, diagnostics: list[Diagnostic]) -> None:
         if diagnostics:

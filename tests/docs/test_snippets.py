@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support import COMMAND, FIXTURES, path_of
 
 #: What a page needs beyond the core installation.
 NEEDS = {
+    "start-from-jax": [pytest.mark.jax, pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")],
     "check-a-gpu": [pytest.mark.cudnn, pytest.mark.fetches],
     **dict.fromkeys(("check-a-result", "get-graphs", "reducing", "run-a-graph"), (pytest.mark.gpu,)),
 }

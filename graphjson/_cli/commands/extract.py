@@ -3,11 +3,10 @@
 import argparse
 from pathlib import Path
 
-from graphjson._cli import UNUSABLE, UsageError
+from graphjson._cli import UNUSABLE
 from graphjson._cli.commands.upgrade import add_offset_type
-from graphjson._cli.extraction import write_graphs
-from graphjson._cli.log_reader import MOST_NAMED, LogReader, name_of
-from graphjson._diagnostics import abridged
+from graphjson._cli.extraction import explain_absence, write_graphs
+from graphjson._cli.log_reader import LogReader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "logs",
         nargs="+",
         metavar="LOG",
-        help="a log of cuDNN or cudnn-frontend, other text with graphs in it, a folder of those, or - for standard "
-        "input; it may be compressed or in an archive",
+        help="a log of cuDNN or cudnn-frontend, an error message, XLA's HLO, other text with graphs in it, a folder of "
+        "those, or - for standard input; it may be compressed or in an archive",
     )
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder for the graphs")
     add_offset_type(parser)
@@ -30,5 +29,4 @@ def main(arguments: argparse.Namespace) -> int:
         return write_graphs(reader, arguments.logs, folder)
     if reader.is_unreadable:
         return UNUSABLE
-    names = ", ".join(abridged(list(map(name_of, arguments.logs)), MOST_NAMED))
-    raise UsageError(f"found no graph in {names}. {reader.explanation()}")
+    return explain_absence(reader, arguments.logs)

@@ -8,13 +8,11 @@ from graphjson._importers.logs.outcome import version_text
 _FRONTEND_VARIABLES = "CUDNN_FRONTEND_LOG_INFO=1 CUDNN_FRONTEND_LOG_FILE=frontend.log"
 _BACKEND_VARIABLES = "CUDNN_LOGLEVEL_DBG=3 CUDNN_LOGDEST_DBG=backend.log"
 _BOTH = f"Run the program again with {_FRONTEND_VARIABLES} {_BACKEND_VARIABLES}, and give `extract` both logs."
-_LEAST_BACKWARD_MATMULS = 4
 
 _BACKEND_VERSION = re.compile(rb"! CuDNN \(v(\d{4,6})")
 _FRONTEND_LINE = re.compile(rb"\[cudnn_frontend\] (?!Error:)")
 #: A graph's key within quotes that an export has escaped.
 _WRAPPED_GRAPH = re.compile(rb'(?:compute_data_type|operationGraph)(?:\\+["u]|""|&#?\w+;|%22)')
-_OPERATIONS = re.compile(r"No valid engine configs for (\w+)")
 
 
 @dataclass
@@ -51,21 +49,17 @@ class Signs:
         self.is_hlo = self.is_hlo or b"HloModule" in chunk
         self.is_stablehlo = self.is_stablehlo or b" = stablehlo." in chunk
 
-    def explain(self, error: str) -> list[str]:
-        """Returns sentences for the user. `error` is an error message in the text, with its place."""
-        found = [f"It holds an error{_about(error)}, but not the graph: {error.rstrip('.')}."] if error else []
+    def explain(self) -> list[str]:
+        """Returns sentences for the user."""
         if self.has_wrapped_graph:
             return ["It holds a graph, but an export has escaped or split its JSON. Save the log as plain text."]
-        logs = [*filter(None, (self._of_backend_log(), self._of_frontend_log()))]
-        if logs:
-            return found + logs
+        if logs := [*filter(None, (self._of_backend_log(), self._of_frontend_log()))]:
+            return logs
         if self.is_stablehlo:
-            return [*found, 'It is StableHLO. Save the module as HLO, with `as_text("hlo")`.']
+            return ['It is StableHLO. Save the module as HLO, with `as_text("hlo")`.']
         if self.is_hlo:
-            found.append("It is XLA's HLO, with no convolution and no whole call of cuDNN.")
-        elif not error:
-            found.append("It is no log of cuDNN or cudnn-frontend." if self.has_text else "It is empty.")
-        return [*found, _BOTH]
+            return ["It is XLA's HLO, with no convolution and no whole call of cuDNN.", _BOTH]
+        return ["It is no log of cuDNN or cudnn-frontend." if self.has_text else "It is empty.", _BOTH]
 
     def _of_backend_log(self) -> str:
         if not self.backend_version:
@@ -92,11 +86,3 @@ class Signs:
             "the program uses its legacy API, as PyTorch's convolutions do. cuDNN's own log has those graphs: "
             f"set {_BACKEND_VARIABLES}."
         )
-
-
-def _about(error: str) -> str:
-    """Tells the kind of graph from the list of operations in a refusal."""
-    operations = match[1].lower() if (match := _OPERATIONS.search(error)) else ""
-    if "exp" in operations and (matmuls := operations.count("matmul")) >= 2:
-        return f" about {'backward' if matmuls >= _LEAST_BACKWARD_MATMULS else 'forward'} attention"
-    return " about a convolution" if "conv" in operations else ""

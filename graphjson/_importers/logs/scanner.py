@@ -12,6 +12,7 @@ from graphjson._diagnostics.rules import structure
 from graphjson._importers import xla
 from graphjson._importers.logs import backend_log, errors, frontend_log, pytorch
 from graphjson._importers.logs.census import MOST_REMEMBERED, Census, Entry, forget_oldest
+from graphjson._importers.logs.excerpt import Excerpt
 from graphjson._importers.logs.finder import LABEL, LONGEST_PREFIX, Finder, Logged
 from graphjson._importers.logs.hints import Signs
 from graphjson._importers.logs.writers import Writers
@@ -51,6 +52,7 @@ class Scanner:
         self._convolutions = pytorch.ConvolutionReader(writers)
         self._hlo = HloReader()
         self._instructions: dict[Instruction, Entry] = {}
+        self.excerpt = Excerpt()
         self._line = 1
 
     def scan(self, chunks: Iterable[bytes]) -> Signs | None:
@@ -59,6 +61,7 @@ class Scanner:
         try:
             for chunk in chunks:
                 self._writers.turn_to(chunk)
+                self.excerpt.add(self._line, chunk)
                 self._take_instructions(chunk)
                 self._scan(chunk)
                 if not self._has_graph:

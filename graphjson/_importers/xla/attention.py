@@ -75,7 +75,8 @@ def attention(instruction: Instruction) -> list[Node]:
         return [Node(op, inputs, outputs)]
     if is_paged:
         attributes["max_seq_len_kv"] = inputs["Page_table_V"].dim[2] * inputs["K"].dim[2]
-    return [Node(Sdpa(**attributes, generate_stats="Stats" in outputs), inputs, outputs)]
+    # XLA leaves the implementation to the frontend, and this is the one that every cuDNN has.
+    return [Node(Sdpa(**attributes, generate_stats="Stats" in outputs, implementation="COMPOSITE"), inputs, outputs)]
 
 
 def _column(name: str, length: int) -> Tensor:

@@ -37,7 +37,7 @@ def custom_call(instruction: Instruction) -> list[Node]:
     kind, ports = CALLS[instruction.target]
     shapes = dict(zip(ports, (*instruction.operands[:2], instruction.results[0]), strict=True))
     axes = _axes(instruction)
-    tensors = {port: shapes[port].tensor(port, order) for port, order in zip(kind.operands, axes, strict=True)}
+    tensors = {str(port): shapes[port].tensor(port, order) for port, order in zip(kind.operands, axes, strict=True)}
     window = _window(instruction, len(axes[0]) - 2)
     if set(window.lhs_dilate) - {1}:
         raise Untranslatable("cuDNN's convolutions have no dilation of the image")

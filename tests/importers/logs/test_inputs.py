@@ -167,14 +167,14 @@ def test_damaged_text_of_pytorch_is_not_written(text, message, tmp_path):
 @pytest.mark.parametrize(
     "text, said, unsaid",
     [
-        ((PASTED / "error-line-only.log").read_text(), ["forward attention", "SM86", "CUDNN_FRONTEND_LOG_INFO=1"], ""),
+        ((PASTED / "error-line-only.log").read_text(), ["forward attention", "SM86", "graphjson capture"], ""),
         ((PASTED / "frontend-log-without-json.log").read_text(), ["wrote no JSON", "too old"], "FRONTEND_LOG_INFO"),
         ("HloModule m\n  a = f32[] parameter(0)\n", ["HLO", "no convolution", "LOGLEVEL_DBG=3"], ""),
         ("%0 = stablehlo.add %a, %b", ['as_text("hlo")'], "LOGLEVEL"),
         ("[cudnn_frontend] INFO: Executing gid 1\n", ["from its start"], "FRONTEND_LOG_INFO"),
         (entry("cudnnBackendFinalize", "Info: …", severity="W"), ["only warnings", "LOGLEVEL_DBG=3"], "FRONTEND"),
         (entry("cudnnCreate").replace("v92900 40", "v8907"), ["cuDNN 8.9.7", "too old"], "LOGLEVEL"),
-        (whole("bad-operation"), ["OPERATION_MATMUL", "A_K=64 B_K=48", "FRONTEND_LOG_INFO"], "LOGLEVEL"),
+        (whole("bad-operation"), ["A_K=64 B_K=48", "only in the frontend's log"], ""),
         ("", ["empty"], ""),
     ],
     ids=["error", "no JSON", "HLO", "StableHLO", "excerpt", "level", "cuDNN 8", "refused early", "empty"],
