@@ -11,6 +11,7 @@ from graphjson._ir import Graph, Node, Tensor, report
 from graphjson._ir.tensor import ExtraFields
 from graphjson._serde.document import Document
 from graphjson._verify.analysis import Analysis, analyse
+from graphjson._verify.blame import blame
 
 
 @dataclass
@@ -47,8 +48,14 @@ class Checked:
 
     def diagnostics(self, more: Iterable[Finding] = ()) -> list[Diagnostic]:
         """Locates every finding in the document, along with `more` findings about the resolved graph."""
-        findings = self.document.findings + self._at_origin([*self.analysis.findings, *more])
+        findings = self.document.findings + self._at_origin([*self._blamed(), *more])
         return self.document.diagnostics(findings) if findings else []
+
+    def _blamed(self) -> list[Finding]:
+        findings, graph = self.analysis.findings, self.analysis.resolved
+        if not any_error(findings) or any(f.is_error and f.rule.code.startswith("GJ1") for f in self.findings):
+            return findings  # a repair cannot be tried on a graph whose structure is broken
+        return blame(findings, graph.nodes, graph.context, self.analysis.origins())
 
     def place(self, findings: Iterable[Finding]) -> list[Diagnostic]:
         """Locates only these findings, which are about the resolved graph or about a graph derived from it."""

@@ -6,9 +6,8 @@ from functools import cache
 
 from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import shapes, tensors
-from graphjson._ir import Context, Findings, Node, Op, Tensor, label, operand, report, shaped
+from graphjson._ir import Context, Findings, Node, Op, Tensor, label, report, shaped
 from graphjson._ir.op import Trait, infer_outputs
-from graphjson._ops.common import X
 from graphjson._ops.rope import Rotation
 from graphjson._verify.advice import InferredLayouts, check_frequencies
 from graphjson._verify.attention import check_attention
@@ -55,7 +54,7 @@ class Verifier:
         if node.op.is_known and self._passes_every_stage(node):
             self.passed.append(node)
         else:
-            self._found = _merge_repeats(node, _blame_outvoted(node, self._found))
+            self._found = _merge_repeats(node, self._found)
             inherits = any(tensor.ragged_offset for tensor in node.inputs.values())
             for tensor in node.outputs.values():
                 if tensor.dim and tensor.stride and tensor.data_type and not inherits:
@@ -196,18 +195,6 @@ class Verifier:
 def _default_key(tensor: Tensor) -> str:
     """Returns the key under which the context has the tensor's default type."""
     return "intermediate_data_type" if tensor.is_virtual else "io_data_type"
-
-
-def _blame_outvoted(node: Node, findings: list[Finding]) -> list[Finding]:
-    """Points the help at a norm's X, if that is what several operands of one shape all disagree with."""
-    blamed = [f for f in findings if f.rule is shapes.OPERAND_SHAPES and f.subject is node and f.path[0] == "inputs"]
-    ports = list(dict.fromkeys(str(finding.path[-1]) for finding in blamed))
-    if not node.op.is_normalization or X not in node or X in ports or len(ports) < 2:
-        return findings
-    if len({node[port].dim for port in ports}) > 1:
-        return findings
-    help = f"{listing(ports)} agree with each other, so check the dim of {operand(node, X)}."
-    return [replace(finding, help=help) if finding in blamed else finding for finding in findings]
 
 
 def _merge_repeats(node: Node, findings: list[Finding]) -> list[Finding]:

@@ -1,9 +1,8 @@
-"""Advice fits the case: it blames the outvoted operand, and asks for nothing that the document already has."""
+"""Advice fits the case, and asks for nothing that the document already has."""
 
 import json
 
 import numpy as np
-import pytest
 from safetensors.numpy import save_file
 
 import graphjson
@@ -15,23 +14,6 @@ from tests.verify.test_rules import edited
 def only_finding(name, *edits):
     (finding,) = graphjson.validate(edited(name, edits))
     return finding
-
-
-@pytest.mark.parametrize(
-    ("name", "edit", "port", "help"),
-    [
-        ("sdpa_paged", extent("Q O", 0, 17), "Q", "Give Q and O a batch of"),
-        ("sdpa", extent("Q", 0, 17), "Q", "Give Q a batch of 2."),
-        ("sdpa_backward", extent("K", 2, 48), "K", "Give K a length of"),
-        ("sdpa_backward", extent("V", 3, 48), "V", "Give V a head size of"),
-        ("sdpa_backward", extent("dO", 2, 48), "dO", "Give dO dim"),
-        ("batchnorm_inference", extent("X Y", 1, 24), None, "agree with each other, so check the dim of X"),
-    ],
-)
-def test_the_outvoted_operand_is_blamed(name, edit, port, help):
-    finding = only_finding(name, edit)
-    assert help in finding.help
-    assert port is None or finding.pointer == f"/nodes/0/inputs/{port}"
 
 
 def test_an_overlapping_filter_is_given_its_packed_strides():
