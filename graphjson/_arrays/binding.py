@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from graphjson._arrays.biases import score_biases
 from graphjson._arrays.capacity import require_span
 from graphjson._arrays.errors import RunError, refuse
 from graphjson._arrays.host_arrays import as_numpy
@@ -15,7 +17,7 @@ from graphjson._arrays.storage import lay_out, survives
 from graphjson._diagnostics import Finding, abridged, closest, listing, quote
 from graphjson._diagnostics.rules import values
 from graphjson._ir import Dims, Graph, Tensor, label, type_of
-from graphjson._ir.dtypes import BITS
+from graphjson._ir.dtypes import BITS, BOOLEANS
 from graphjson._ir.strides import overlaps
 
 Key = str | int | Tensor
@@ -46,19 +48,26 @@ def match_keys(graph: Graph, keys: Iterable[K], candidates: list[Tensor], role: 
 
 
 def bind(graph: Graph, given: Mapping[K, ArrayLike]) -> Arrays:
-    """Returns the given inputs in host form, or raises. Some inputs may be missing."""
+    """Returns the given inputs in host form, or raises. Some inputs may be missing, and outputs are passed over."""
     arrays, findings = bind_partly(graph, given)
-    refuse(findings)
+    # With nothing to run on, what is otherwise a warning is an error.
+    refuse(replace(f, rule=values.ARRAY_VALUES) if f.rule is values.MASK_AS_BIAS else f for f in findings)
     return arrays
 
 
 def bind_partly(graph: Graph, given: Mapping[K, ArrayLike]) -> tuple[Arrays, list[Finding]]:
     """Returns those of the given inputs that fit their tensors, and findings for the others."""
     matched, findings = _match(graph, given, inputs_of(graph), "input")
+    if findings:  # a launch comes through here, so outputs are looked for only now
+        matched, findings = _match(graph, without_outputs(graph, given), inputs_of(graph), "input")
     arrays = {}
     for key, tensor in matched.items():
         try:
-            arrays[tensor] = _shaped(tensor, _converted(tensor, given[key]))
+            array = _numbers(tensor, given[key])
+            if array.dtype == bool and type_of(tensor) not in BOOLEANS and (role := score_biases(graph).get(tensor)):
+                problem = f"{role}, but its array is boolean, and as 0 and 1 it would mask nothing"
+                raise RunError([values.MASK_AS_BIAS.at(tensor, (), problem)])
+            arrays[tensor] = _shaped(tensor, _converted(tensor, array))
         except RunError as error:
             findings += error.findings
     return arrays, findings
@@ -158,10 +167,9 @@ def _numbers(tensor: Tensor, given: ArrayLike) -> Array:
     return array
 
 
-def _converted(tensor: Tensor, given: ArrayLike) -> Array:
+def _converted(tensor: Tensor, array: Array) -> Array:
     """Converts an array to the tensor's type. Only floats may be rounded, and only within range."""
-    array, data_type = _numbers(tensor, given), type_of(tensor)
-    distinct = compact(array)
+    distinct, data_type = compact(array), type_of(tensor)
     stored = store(distinct, data_type)
     if stored.dtype != distinct.dtype:
         if is_floating(data_type) and not is_whole(array) and data_type != "FP8_E8M0":

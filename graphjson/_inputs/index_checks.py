@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphjson._arrays.binding import bind_partly, keys_naming, without_outputs
+from graphjson._arrays.binding import bind_partly, keys_naming
 from graphjson._arrays.errors import RunError
 from graphjson._arrays.groups import destinations, groups_of, index_limits, override_limits
 from graphjson._arrays.host_arrays import as_numpy
 from graphjson._arrays.ragged import is_placed, packing, ragged_tensors
-from graphjson._arrays.rounding import Array, Arrays, compact, numpy_type
+from graphjson._arrays.rounding import Array, Arrays, numpy_type
 from graphjson._arrays.sides import Side, attentions
 from graphjson._diagnostics import Finding, Rule, any_error
 from graphjson._diagnostics.rules import values
+from graphjson._inputs.implausible import check_biases, check_plausible, marking_value
 from graphjson._inputs.non_finite import check_finite
 from graphjson._inputs.offset_checks import at, check_offsets, check_workspaces, disorder
 from graphjson._inputs.packed_rows import check_packed_views
 from graphjson._ir import Graph, Node, Role, Tensor, connected, label, title, type_of
 from graphjson._ir.dtypes import BITS
-from graphjson._ops.attention.ports import BIAS
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._reference import with_derived
 from graphjson._verify import unknown_parts
@@ -33,7 +33,7 @@ def check_inputs(graph: Graph, given: Mapping[str, ArrayLike]) -> list[Finding]:
     """Checks the keys, shapes, types and values of the arrays in a tensor file."""
     if not all(node.op.is_known for node in graph.nodes):
         return unknown_parts(graph)  # the shapes after such a node may be unknown too
-    arrays, findings = bind_partly(graph, without_outputs(graph, given))
+    arrays, findings = bind_partly(graph, given)
     return findings + review_inputs(graph, arrays, given)
 
 
@@ -46,11 +46,12 @@ def review_inputs(
     """
     findings = check_values(graph, arrays)
     if not any_error(findings):
-        findings += check_finite(graph, with_derived(graph, arrays))
+        known = with_derived(graph, arrays)
+        findings += [*check_finite(graph, known), *check_plausible(graph, known)]
     release = re.match(r"(\d{1,9})\.(\d{1,9})", graph._envelope.cudnn_backend_version)
     if not is_launched and release and tuple(map(int, release.groups())) >= _NO_KEYS_FIXED:
         findings = [finding for finding in findings if finding.rule is not values.NO_KEYS]
-    mistaken = dict(_masks_as_biases(graph, arrays))
+    mistaken = {finding.subject: finding for finding in check_biases(graph, arrays)}
     keys = {tensor: key for key, tensor in keys_naming(given, arrays).items()}
     for tensor in arrays:
         if tensor in keys and not tensor.is_pass_by_value and tensor not in mistaken:
@@ -58,18 +59,9 @@ def review_inputs(
     return [*findings, *mistaken.values()]
 
 
-def _masks_as_biases(graph: Graph, arrays: Arrays) -> Iterator[tuple[Tensor, Finding]]:
-    for node in graph.nodes:
-        if node.op.is_attention and (bias := node.inputs.get(BIAS)) and bias in arrays and is_boolean(arrays[bias]):
-            problem = f"{label(bias)} holds only 0 and 1, which {title(node)} adds to its scores, so it masks nothing"
-            yield bias, values.MASK_AS_BIAS.at(bias, (), problem)
-
-
 def is_boolean(array: Array) -> bool:
     """Returns whether the array holds both 0 and 1, and nothing else."""
-    distinct = compact(array)
-    ones = np.count_nonzero(distinct == 1) if distinct.flat[0] in (0, 1) else 0
-    return bool(0 < ones < distinct.size and ones == np.count_nonzero(distinct))
+    return marking_value(array) == 1
 
 
 def _check_type(tensor: Tensor, given: Any) -> Iterator[Finding]:
@@ -127,10 +119,17 @@ def _check_side(node: Node, side: Side, known: Arrays) -> Finding | None:
     if side.source is None or (lengths := side.lengths(known)) is None:
         return None
     if side.is_cumulative and (problem := disorder(known[side.source].ravel().tolist())):
+        totals = known[side.source].ravel()
+        if 0 <= totals.min() <= totals.max() <= side.longest:
+            problem += "; these look like the lengths themselves, and not their running totals"
         return at(values.OFFSETS_ORDER, side.source, problem)
     for sequence, length in enumerate(lengths):
         if not 0 <= length <= side.longest:
             problem = f"sequence {sequence} has length {length}, but {title(node)} takes 0 to {side.longest}"
+            steps = np.diff(lengths, prepend=0)
+            if len(steps) > 1 and not side.is_cumulative and 0 <= steps.min() <= steps.max() <= side.longest:
+                problem += "; these look like running totals, such as cu_seqlens"
+                return at(values.LENGTH_RANGE, side.source, problem, "Give each sequence's own length.")
             return at(values.LENGTH_RANGE, side.source, problem)
     if side.total is not None and sum(lengths) > side.total and any(t.ragged_offset for t in side.holders):
         problem = f"the lengths add up to {sum(lengths)}, but {title(node)} declares a total of {side.total}"
@@ -151,6 +150,8 @@ def _check_pages(graph: Graph, known: Arrays) -> Iterator[Finding]:
                 used = pages.clip(0) if lengths is None else pages[: -(-lengths[sequence] // pool.dim[2])]
                 if problem := _outside(used, pool.dim[0] - 1):
                     problem = f"in sequence {sequence}, {problem}, the pages of {label(pool)}"
+                    if not (used % pool.dim[2]).any() and not _outside(used // pool.dim[2], pool.dim[0] - 1):
+                        problem += f"; the entries look like tokens, and a page has {pool.dim[2]} of those"
                     yield at(values.PAGE_RANGE, table, problem)
                     break
 
@@ -168,6 +169,8 @@ def _check_groups(graph: Graph, known: Arrays) -> Iterator[Finding]:
             groups = groups_of(node)
             if offsets in known:
                 problem = disorder(known[offsets].ravel().tolist()) or _outside(known[offsets], groups.rows)
+                if problem and known[offsets].min() >= 0 and known[offsets].sum() == groups.rows:
+                    problem += "; these look like the sizes of the groups"
                 if problem:
                     yield at(values.GROUP_OFFSETS, offsets, f"{problem}; {title(node)} has {groups.rows} rows")
             if isinstance(node.op, MoeGroupedMatmul):

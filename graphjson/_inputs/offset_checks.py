@@ -1,6 +1,7 @@
 """Checks on the values of ragged offsets."""
 
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from itertools import accumulate, pairwise
 
 from graphjson._arrays.ragged import Packing, is_placed, packing, ragged_tensors, sequence_span, token_stride
@@ -45,13 +46,12 @@ def check_offsets(graph: Graph, known: Arrays) -> Iterator[Finding]:
         if source not in absent and is_placed(tensor, known):
             places, buffer = packing(tensor, known), known.get(tensor)
             is_best_evidence = tensor not in offsets and (buffer is not None or source not in with_buffers)
-            scaling = _check_scaling(source, places, rows, ragged) if rows else None
             finding = (
                 _check_order(source, places)
                 or (_check_spacing(source, places, rows) if rows else None)
                 or (_check_unit(source, places, buffer) if not rows and is_best_evidence else None)
-                or _check_buffer_size(source, places, buffer, tensor in offsets, scaling)
-                or scaling
+                or _check_buffer_size(source, places, buffer, tensor in offsets, rows, ragged)
+                or (_check_scaling(source, places, rows, ragged) if rows else None)
                 or (_check_alignment(source, places) if tensor in attended else None)
             )
         if finding:
@@ -132,7 +132,12 @@ def _in_tokens(source: Tensor, places: Packing) -> Finding:
 
 
 def _check_buffer_size(
-    source: Tensor, places: Packing, buffer: Array | None, holds_offsets: bool, cause: Finding | None = None
+    source: Tensor,
+    places: Packing,
+    buffer: Array | None,
+    holds_offsets: bool,
+    rows: list[int] | None,
+    ragged: list[Tensor],
 ) -> Finding | None:
     tensor = places.tensor
     # The last token needs no padding after it: K's buffer may be a view into a packed QKV.
@@ -142,9 +147,45 @@ def _check_buffer_size(
     if buffer is None or buffer.size >= needed:
         return None
     problem = f"the offsets reach {needed} elements into {label(tensor)}, but its buffer has {buffer.size}"
-    if cause:
-        problem += "; " + cause.message.removeprefix(f"{label(source)}: ")
-    return at(values.OFFSETS_PAST_BUFFER, source, problem, cause.help if cause else None)
+    causes = {} if holds_offsets else _causes_of_overrun(places, buffer.size, rows, ragged)
+    if not causes:
+        return at(values.OFFSETS_PAST_BUFFER, source, problem)
+    wanted = next(iter(causes.values()))
+    problem += "; " + ", or ".join(cause for cause, offsets in causes.items() if offsets == wanted)
+    return at(values.OFFSETS_PAST_BUFFER, source, problem, f"Give {_shown(wanted)}.")
+
+
+def _causes_of_overrun(
+    places: Packing, size: int, rows: list[int] | None, ragged: list[Tensor]
+) -> dict[str, list[int]]:
+    """Returns the mistakes that would give these offsets, each with the right ones. The best fit comes first."""
+    tensor = places.tensor
+    stride, multiplier, width = token_stride(tensor), tensor.ragged_offset_multiplier, BITS[type_of(tensor)] // 8
+    factors = {Fraction(token_stride(other), stride): other for other in reversed(ragged)}
+    mistakes = [
+        (f, f"they suit the token stride of {label(other)}, {token_stride(other)}") for f, other in factors.items()
+    ]
+    mistakes += [(Fraction(multiplier), "they already count elements, which the multiplier multiplies again")]
+    mistakes += [(Fraction(width), "they count bytes, and not elements")]
+    if (
+        rows
+        and any(rows)
+        and (factor := Fraction(sum(places.steps) * multiplier, sum(rows) * stride)) not in dict(mistakes)
+    ):
+        mistakes += [(factor, f"they suit a token stride of {factor * stride}")] * ((factor * stride).denominator == 1)
+    causes = {}
+    for factor, mistake in mistakes:
+        tokens = [start / factor / stride for start in places.starts] if factor > 1 else []
+        if tokens and tokens[-1] * stride <= size + stride - sequence_span(tensor, 1):
+            lengths = [end - start for start, end in pairwise(tokens)]
+            if all(token.denominator == 1 for token in tokens) and lengths == (rows or lengths):
+                cause = f"{mistake}, and so are {float(factor):g} times too large for a token of {stride} elements"
+                causes[cause] = [int(token) * stride // multiplier for token in tokens]
+    if rows and len(rows) > 1 and {step * multiplier for step in places.steps} == {tensor.dim[2] * stride}:
+        packed = [total * stride // multiplier for total in accumulate(rows, initial=0)]
+        if sum(rows) < len(rows) * tensor.dim[2] and sum(rows) * stride <= size:
+            causes = {f"they pad each sequence to {tensor.dim[2]} tokens, and the buffer is packed": packed} | causes
+    return dict(sorted(causes.items(), key=lambda cause: -cause[1][-1]))
 
 
 def _check_alignment(source: Tensor, places: Packing) -> Finding | None:

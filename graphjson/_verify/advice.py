@@ -1,5 +1,7 @@
 """Finds mistakes that leave a node valid, so that cuDNN computes something else than was meant with no error."""
 
+from math import isclose, sqrt
+
 from graphjson._diagnostics.rules import attention, shapes, tensors
 from graphjson._ir import Findings, Node, Role, Tensor, connected, label, operand, report
 from graphjson._ir.strides import axis_order, channels_last, packed, row_major, same_layout
@@ -16,6 +18,22 @@ def check_mask(facts: AttentionFacts) -> Findings:
     if op.right_bound == 0 and is_top_left and queries == 1 < keys:
         message = f"the causal mask starts at the TOP_LEFT, so the one query sees only the first of its {keys} keys"
         yield report(attention.CAUSAL_DECODE, node, "diagonal_alignment", message)
+
+
+def scale_mistake(node: Node, scale: float) -> tuple[str, str] | None:
+    """Says what is wrong with an attention node's scale, and what to give instead."""
+    width = node["Q"].dim[3]
+    help = f"The scale multiplies the scores. The usual one is 1 / sqrt({width}), or {1 / sqrt(width):.6g}."
+    if scale == 0:
+        return "is 0, so every key gets the same weight", help
+    is_inverted = width >= 16 and isclose(scale, sqrt(width), rel_tol=1e-3)
+    return (f"is {scale:g}, the square root of the head size", help) if is_inverted else None
+
+
+def check_scale(node: Node, scale: float | None) -> Findings:
+    if scale is not None and (mistake := scale_mistake(node, scale)):
+        problem, help = mistake
+        yield report(shapes.IMPLAUSIBLE_SCALE, node, "attn_scale_value", f"attn_scale_value {problem}", help)
 
 
 def check_frequencies(op: Rotation, node: Node) -> Findings:

@@ -9,7 +9,7 @@ from graphjson._diagnostics.rules import shapes, tensors
 from graphjson._ir import Context, Findings, Node, Op, Tensor, label, report, shaped
 from graphjson._ir.op import Trait, infer_outputs
 from graphjson._ops.rope import Rotation
-from graphjson._verify.advice import InferredLayouts, check_frequencies
+from graphjson._verify.advice import InferredLayouts, check_frequencies, check_scale
 from graphjson._verify.attention import check_attention
 from graphjson._verify.facts import AttentionFacts
 from graphjson._verify.ports import traits_of
@@ -189,7 +189,7 @@ class Verifier:
         if not op.is_attention:
             return ()
         facts = self.facts[node] = AttentionFacts(node)
-        return check_attention(facts, self._context)
+        return [*check_attention(facts, self._context), *check_scale(node, facts.op.attn_scale_value)]
 
 
 def _default_key(tensor: Tensor) -> str:

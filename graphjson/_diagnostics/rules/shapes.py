@@ -79,6 +79,14 @@ FREQUENCIES_PER_SEQUENCE = Rule(
     "For positions of their own, put the sequences one after another on the token axis, with a batch of 1. "
     "`Graph.rope` does so when it is given `positions`.",
 )
+IMPLAUSIBLE_SCALE = Rule(
+    "GJ311",
+    "implausible-scale",
+    "warning",
+    "Attention multiplies its scores by the scale. A scale of 0 erases them, and the square root of the head size is "
+    "what they are usually divided by.",
+    "Give 1 / sqrt(head size).",
+)
 WIDENED_WEIGHTS = Rule(
     "GJ320",
     "widened-weights",

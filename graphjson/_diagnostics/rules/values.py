@@ -175,9 +175,18 @@ MASK_AS_BIAS = Rule(
     "GJ625",
     "mask-as-bias",
     "warning",
-    "Attention's Bias holds only 0 and 1, as a boolean mask does. Bias is added to the scores, so these values mask "
-    "nothing.",
+    "Attention's Bias, or what is added to scores before a softmax, is boolean or holds only 0 and 1, and so masks "
+    "nothing. Or it holds only 0 and a large positive number, as a mask with the wrong sign does. graphjson never runs "
+    "on a boolean array there, since frameworks differ on what true means.",
     "Give 0 where a key is seen and -inf where it is masked, as `torch.where(mask, 0.0, -torch.inf)` does.",
+)
+IMPLAUSIBLE = Rule(
+    "GJ626",
+    "implausible-value",
+    "warning",
+    "cuDNN takes the value, but it makes no sense on its port. Examples are an FP8 scale of 0, a Descale_S that does "
+    "not undo Scale_S, a negative variance, and the ends of groups given for their starts.",
+    "Check what your program passes for this tensor.",
 )
 NO_REFERENCE = Rule(
     "GJ630",

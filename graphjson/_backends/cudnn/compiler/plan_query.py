@@ -10,14 +10,19 @@ from graphjson._backends.cudnn.compiler.engine_choice import KnownWrong, build_f
 from graphjson._backends.cudnn.compiler.subgraphs import Subgraph, extract
 from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built, Refusal, build, list_engines, require_health
 from graphjson._backends.cudnn.frontend.libraries import versions
-from graphjson._backends.cudnn.frontend.reasons import ONLY_ON_A_GPU, Inexpressible, lifting_version
+from graphjson._backends.cudnn.frontend.reasons import NO_ENGINE, ONLY_ON_A_GPU, Inexpressible, lifting_version
 from graphjson._backends.cudnn.frontend.targets import Target
-from graphjson._diagnostics import Finding
+from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import backends
-from graphjson._ir import Graph, Node, Uses, operand, present, report, title
+from graphjson._ir import Graph, Node, Uses, operand, present, report, shaped, title
+from graphjson._ir.layouts import nesting
 from graphjson._ops.attention.ports import DO, K, Q, V
+from graphjson._ops.common import X
+from graphjson._ops.norm import SCALE
 from graphjson._serde.writer import serialize
-from graphjson._verify.known_bugs import Stack, explain_refusal, matches
+from graphjson._verify.known_bugs import Explanation, Stack, explain_refusal, matches
+
+_ONE_NODE = "Try other types, layouts or sizes for this node, or ask a newer cuDNN with `graphjson support --cudnn`."
 
 
 class PlanQuery:
@@ -117,10 +122,14 @@ def _refused(graph: Graph, target: Target, reason: str) -> Refused:
     what = "the graph"
     if culprit:
         what = title(culprit) if limit or culprit is graph.nodes[0] else f"{title(culprit)} after the nodes before it"
-    version, help = lifting_version(reason), "Change what the message names." if len(graph.nodes) == 1 else None
+        if reason == NO_ENGINE and culprit is not graph.nodes[0] and not _is_refused([culprit], graph, target):
+            reason = "no engine fuses these nodes into one plan"
+    version, help = lifting_version(reason), _ONE_NODE if len(graph.nodes) == 1 else None
     help = f"cuDNN {version} lifts this limit." if version else help
     if limit:
         reason, version, help = limit.reason, limit.needs, limit.help
+    elif culprit and (limit := _outer_normalized_axes(culprit)):
+        what, reason, help = title(culprit), limit.reason, limit.help
     message = f"cuDNN {versions()['cuDNN']} refuses {what} on {target.name}: {reason}"
     error = Refused([backends.CUDNN_REFUSES.at(culprit, ("tag",) if culprit else ("nodes",), message, help)])
     error.reason, error.needs, error.is_explained = reason, version, bool(limit)
@@ -129,17 +138,34 @@ def _refused(graph: Graph, target: Target, reason: str) -> Refused:
     return error
 
 
+def _outer_normalized_axes(node: Node) -> Explanation | None:
+    """Explains a refusal for which cuDNN gives no reason: a layer or RMS norm works on contiguous rows."""
+    if not node.op.is_normalization or node.op.data_axes or X not in node:
+        return None
+    longer = [axis for axis in nesting(node[X]) if node[X].dim[axis] > 1]
+    axes = [axis for axis in longer if axis in node.op.normalized_axes(node)]
+    if not axes or axes == longer[-len(axes) :]:
+        return None
+    cause = f"{shaped(node, SCALE)}, so " if SCALE in node else ""
+    reason = f"{cause}it normalizes {'axes' if axes[1:] else 'axis'} {listing(sorted(axes))} of {operand(node, X)}"
+    reason += ", and cuDNN normalizes only the axes that are innermost in memory"
+    help = "Lay X out with those axes innermost. If other axes were meant, give SCALE the extents of X on those alone."
+    return Explanation(node, reason, None, help)
+
+
+def _is_refused(nodes: list[Node], graph: Graph, target: Target) -> bool:
+    """Returns whether cuDNN has no engine for some of the graph's nodes."""
+    others = Uses([node for node in graph.nodes if node not in nodes])
+    stored = {tensor for node in nodes for tensor in node.outputs.values() if others.readers(tensor)}
+    try:
+        list_engines(extract(nodes, graph.context, stored, as_written=True).graph, target)
+    except Refusal:
+        return True
+    return False
+
+
 def _first_too_many(graph: Graph, target: Target) -> Node | None:
     """Returns a node such that cuDNN takes the nodes before it, but not those and it."""
-
-    def is_refused(last: int) -> bool:
-        nodes, later = graph.nodes[: last + 1], Uses(graph.nodes[last + 1 :])
-        stored = {tensor for node in nodes for tensor in node.outputs.values() if later.readers(tensor)}
-        try:
-            list_engines(extract(nodes, graph.context, stored, as_written=True).graph, target)
-        except Refusal:
-            return True
-        return False
-
     candidates = range(min(len(graph.nodes) - 1, MOST_NODES))
-    return graph.nodes[bisect_left(candidates, True, key=is_refused)] if graph.nodes else None
+    last = bisect_left(candidates, True, key=lambda last: _is_refused(graph.nodes[: last + 1], graph, target))
+    return graph.nodes[last] if graph.nodes else None

@@ -7,18 +7,22 @@ _INNERMOST_REASON = re.compile(r"CUDNN_STATUS_\w+; Reason: (.*?)(?: at: .*)?$", 
 _LIFTING_VERSION = re.compile(r"(?:requires|starting|since|version <|needs)[^.]*?(9\.\d+)", re.IGNORECASE)
 _OTHER_GPU = re.compile(r"FORT_NATIVE_1|cannot run on device|is_cutlass_sm7x")
 _CONDITION = re.compile(r"[(=]|^!|^Unsupported node")
-_WRAPPING = re.compile(r"^\[cudnn_frontend\] Error:|^detail::\S+ failed with message:|,? (and code|cudnn_status): \w+")
+#: What an engine says of its own settings or of being the wrong engine, which tells nothing about the graph.
+_BESIDE_THE_POINT = re.compile(r"knob|the chosen engine does not|NOT_INITIALIZED == status|initBackends", re.IGNORECASE)
+_WRAPPING = re.compile(
+    r"^\[cudnn_frontend\] Error:|^detail::\S+ failed with message:|,? (and code|cudnn_status): \w+"
+    r"|^CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR: cudnnFinalize Failed(?=\w)"
+)
 _MOST_REASONS = 3
 _LONGEST_REASON = 160
 
 ONLY_ON_A_GPU = "the cuBLASLt engine can only be asked on a GPU"
+NO_ENGINE = "no engine takes it"
 
 # What cuDNN's less telling messages mean.
 _GLOSSES = {
     "COMPILATION_FAILED": "its generated kernel does not compile",
-    "OPERATIONGRAPH_DESCRIPTOR: cudnnFinalize Failed cudnn_status: CUDNN_STATUS_NOT_SUPPORTED": (
-        "no engine fuses these nodes into one plan"
-    ),
+    "OPERATIONGRAPH_DESCRIPTOR: cudnnFinalize Failed cudnn_status: CUDNN_STATUS_NOT_SUPPORTED": NO_ENGINE,
     "finalize(reduction_descriptor": "no engine has this reduction mode",
     "No suitable implementation": "no implementation of attention takes this form",
     "create_cublas_handle": ONLY_ON_A_GPU,
@@ -58,7 +62,9 @@ def condense(message: str) -> str:
     summary, *engines = _ENGINE_HEADING.split(message)
     found = [_readable(match[1]) for engine in engines if (match := _INNERMOST_REASON.search(engine))]
     if not found:
-        return "no engine takes it" if summary.startswith("No valid engine configs") else _readable(summary)
+        return NO_ENGINE if summary.startswith("No valid engine configs") else _readable(summary)
+    if not (found := [reason for reason in found if not _BESIDE_THE_POINT.search(reason)]):
+        return NO_ENGINE
     best = min(map(_rank, found))
     reasons = dict.fromkeys(reason for reason in found if _rank(reason) == best)
     return "; ".join(list(reasons)[:_MOST_REASONS])
