@@ -226,6 +226,7 @@ def _verdict(error: Finding, best: list[_Outcome], node: Node) -> Finding:
     repair = best[0].repair
     first, *alternatives = (_instruction(node, outcome.repair) for outcome in best[:_MOST_LISTED])
     help = f"{first[0].upper()}{first[1:]}." + "".join(f" Or {alternative}." for alternative in alternatives)
+    help += f" Or change one of {len(best) - _MOST_LISTED} other tensors." if best[_MOST_LISTED:] else ""
     help += " The graph does not tell which is wrong." if alternatives else ""
     if error.rule in _OF_SHAPES and (shaping := [name for name in _SHAPING if getattr(node.op, name, None)]):
         help += f" If the shapes are right, correct {listing(shaping)}."

@@ -77,7 +77,7 @@ def shape_repairs(
     """Returns changes of shape. Of those to one tensor, the likelier come first."""
     tensors = [tensor for tensor in with_offsets(tensors_of(node)) if tensor.dim and tensor.scalar is None]
     inferred = _inferred(node)
-    wishes = [*_by_name(node), *_by_inference(node, inferred), *_by_relation(node), *_by_example(tensors)]
+    wishes = [*_by_name(node), *_by_example(tensors), *_by_inference(node, inferred), *_by_relation(node)]
     wishes += [{own: extent} for tensor in tensors for own, extent in _by_strides(tensor)]
     wishes += [{own: 1} for own in all_axes(accused)] if accused else []
     wishes = [changed for wish in wishes if (changed := {own: n for own, n in wish.items() if n != extent_of(own)})]

@@ -270,6 +270,7 @@ CASES = {
     "multiplier on 9.19": ("sdpa_ragged_multiplier", [envelope(cudnn_backend_version="9.19.0")], "GJ506 /nodes/0/tag"),
     "backward head size 256": ("sdpa_backward", [extent("Q K V O dO dQ dK dV", 3, 256)], "GJ507 /nodes/0/tag"),
     "ragged before 9.18.1": ("sdpa_ragged_shared_offset", [envelope(cudnn_backend_version="9.17.0")], "GJ515 /nodes/0/tag"),
+    "scale of 0": ("sdpa", [node(attn_scale_value="00000000")], "GJ311 /nodes/0/attn_scale_value"),
     "window with no right bound": ("sdpa_sliding_window", [node(right_bound=None), RECENT], "GJ516 /nodes/0/left_bound"),
     "causal decode": ("sdpa_composite", [extent("Q O Stats", 2, 1), node(right_bound=0), envelope(cudnn_backend_version="9.29.0")], "GJ517 /nodes/0/diagonal_alignment"),
     "16-bit weights after a FLOAT intermediate": ("matmul_swiglu", [chained], "GJ320 /nodes/2/tag"),
