@@ -28,7 +28,7 @@ from graphjson._verify.repairs import (
 )
 from graphjson._verify.tensors import check_declared
 
-#: How many tensors all the trials for one graph may check together.
+#: How many tensors and nodes all the trials for one graph may check together.
 _BUDGET = 50_000
 _MOST_LISTED = 6
 _OVERLAPS = (tensors.INPUT_OVERLAP, tensors.OUTPUT_OVERLAP)
@@ -52,7 +52,7 @@ def blame(
     if errors := [finding for finding in findings if finding.rule in _DISAGREEMENTS and finding.is_error]:
         inquiry = _Inquiry(nodes, context, originals or {})
         for error in errors:
-            if error in findings and inquiry.can_afford(1):
+            if inquiry.spend() and error in findings:
                 findings = inquiry.settle(error, findings)
     return findings
 
@@ -76,8 +76,10 @@ class _Inquiry:
             self._trials_left = 0  # no arithmetic on such a shape means anything
         self._agreement = Agreement(nodes if self._trials_left else (), self._declared)
 
-    def can_afford(self, trials: int) -> bool:
-        return trials <= self._trials_left
+    def spend(self) -> bool:
+        """Pays for one pass over the graph, and returns whether the budget allows it."""
+        self._trials_left -= 1
+        return self._trials_left >= 0
 
     def settle(self, error: Finding, findings: list[Finding]) -> list[Finding]:
         accused = _accused(error)
@@ -97,7 +99,7 @@ class _Inquiry:
         for repair in repairs:
             if any(not found.errors and len(found.repair) < len(repair) for found in outcomes):
                 break
-            if not self.can_afford(1):
+            if not self.spend():
                 return findings  # a repair that was not tried may be the better one
             if (outcome := self._try(repair, others)) and (len(repair) == 1 or len(repair) <= len(outcome.witnesses)):
                 outcomes.append(outcome)
@@ -127,7 +129,6 @@ class _Inquiry:
 
     def _try(self, repair: Repair, tolerated: set[str]) -> _Outcome | None:
         """Verifies a repaired copy of the graph. Returns None if it has an error that is not among the tolerated."""
-        self._trials_left -= 1
         copies = {tensor: self._unfilled(tensor, repair.get(tensor, {})) for tensor in self._originals}
         for copy in copies.values():
             copy.ragged_offset = copy.ragged_offset and copies[copy.ragged_offset]
