@@ -55,7 +55,7 @@ def test_an_installed_copy_validates_round_trips_and_runs(route, repository, tmp
     call(graphjson, "fmt", "--check", RAGGED, cwd=tmp_path)
     call(graphjson, "run", RAGGED, "--inputs", inputs, "--output", "out.safetensors", cwd=tmp_path)
     call(graphjson, "run", RAGGED, "--backend", "cudnn", cwd=tmp_path, status=2)
-    call(graphjson, "validate", RAGGED, "--target", "h100", cwd=tmp_path, status=2)
+    call(graphjson, "validate", RAGGED, "--target", "h100", cwd=tmp_path, status=2, PIP_NO_INDEX="1")
 
     (got,), (recorded,) = (
         [array.ravel().astype(float) for array in load_file(path).values()]

@@ -4,21 +4,28 @@
 worker process, under one set of limits.
 """
 
+import contextlib
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from graphjson._api import loads
-from graphjson._backends.cudnn.frontend.targets import load_target
+from graphjson._backends.cudnn.frontend.errors import UnfitForGpu
+from graphjson._backends.cudnn.frontend.libraries import ASKING
+from graphjson._backends.cudnn.frontend.targets import Target, load_target
+from graphjson._backends.cudnn.frontend.wheels import NotFetched
 from graphjson._diagnostics import Finding, JsonPath
 from graphjson._diagnostics.rules import backends, catalogue
 from graphjson._ir import Graph
 from graphjson._os.host import host_memory
 from graphjson._os.isolation import Crash, Worker
+from graphjson._verify.known_bugs import explain_refusal
 
 Status = Literal["builds", "split", "refused", "unknown"]
+Result = TypeVar("Result")
 
 #: For one plan. It is processor time, so that the verdict does not depend on how busy the machine is.
 PLAN_CPU_SECONDS = 60
@@ -58,21 +65,50 @@ class Answer:
         return catalogue()[self.code].at(subject, self.path, self.message, self.help) if self.code else None
 
 
-def new_worker(folder: Path | None = None) -> Worker:
-    """Returns a worker that loads the cuDNN in this folder, or else the usual one."""
+def new_worker(folder: Path | None = None, cuda: str = "") -> Worker:
+    """Returns a worker that loads the cuDNN in this folder, or else the usual one. `cuda` is as for `--cuda`."""
     search_path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LD_LIBRARY_PATH"))))
     memory = min(WORKER_BYTES, host_memory() * 3 // 4)
-    return Worker(_PATIENCE_SECONDS, memory, {"LD_LIBRARY_PATH": search_path} if folder else {})
+    return Worker(_PATIENCE_SECONDS, memory, {ASKING: cuda} | ({"LD_LIBRARY_PATH": search_path} if folder else {}))
+
+
+def call_fetching(worker: Worker, function: Callable[..., Result], *arguments: object) -> Result:
+    """Fetches the wheels that the worker lacks. That happens here, where the user sees it and no limit applies."""
+    fetched = set()
+    while True:
+        try:
+            return worker.call(function, *arguments)
+        except NotFetched as error:
+            if (wheel := error.args[0]) in fetched:
+                raise
+            wheel.fetch()
+            fetched.add(wheel)
 
 
 def ask(worker: Worker, document: str, target: str, engine: str | None = None) -> Answer:
     """Has cuDNN build a resolved document as one plan, with this engine or its first choice."""
     worker.cpu_seconds = PLAN_CPU_SECONDS
     try:
-        return worker.call(_build, document, target, engine)
+        return call_fetching(worker, _build, document, target, engine)
     except Crash as crash:
+        with contextlib.suppress(Crash):
+            if answer := worker.call(_crash_for_want_of_a_gpu, document, target):
+                return answer
         rule, reason = backends.CUDNN_CRASHES, f"the process in which cuDNN compiled the graph {crash}"
         return Answer("unknown", reason=reason, code=rule.code, message=reason, help=rule.help, crash=crash.cause)
+
+
+def _crash_for_want_of_a_gpu(document: str, target: str) -> Answer | None:
+    """XLA met this crash too. It comes from the device profile, so it is no fault of the graph's."""
+    cudnn, sm = cached_target(target).stack[:2]
+    has_convolution = any(node.op.is_convolution for node in loads(document).nodes)
+    if not (has_convolution and (cudnn or ()) < (9, 19) and (sm or 0) >= 100):
+        return None
+    reason = "cuDNN before 9.19 crashes when it plans a convolution for a Blackwell GPU that is not present"
+    message = f"only a real GPU can tell whether cuDNN builds the graph: {reason}"
+    help = "Run it on that GPU, or ask with `--cudnn 9.19`."
+    code = backends.CUDNN_NOT_ASKED.code
+    return Answer("unknown", reason=reason, code=code, message=message, help=help, is_explained=True)
 
 
 def _build(document: str, target: str, engine: str | None) -> Answer:
@@ -84,6 +120,8 @@ def _build(document: str, target: str, engine: str | None) -> Answer:
     try:
         refuse(known_crashes(graph, gpu.stack))
         _, plan = plan_with_engine(graph, gpu, engine) if engine else plan_as_written(graph, gpu)
+    except UnfitForGpu as error:
+        return _unfit(graph, gpu, str(error))
     except RunError as error:
         found = error.findings[0]
         node = next((position for position, node in enumerate(graph.nodes) if node is found.subject), None)
@@ -102,3 +140,12 @@ def _build(document: str, target: str, engine: str | None) -> Answer:
             return replace(unknown, reason=error.reason, message=message, help="Run it on that GPU.")
         return unknown
     return Answer("builds", plan.engine, plan.workspace_size)
+
+
+def _unfit(graph: Graph, gpu: Target, reason: str) -> Answer:
+    limit = explain_refusal(graph.nodes, gpu.stack, was_refused=True)
+    reason += f"; besides, {limit.reason}" if limit else ""
+    message = f"cuDNN does not build the graph on {gpu.name}: {reason}"
+    help = "The cause is in the installation. `--cudnn` and `--cuda` ask other versions."
+    finding = backends.CUDNN_REFUSES.code, None, ("nodes",), message, help
+    return Answer("refused", None, None, reason, limit.needs if limit else None, *finding, is_explained=True)

@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from graphjson._diagnostics import Finding, any_error
+from graphjson._diagnostics.rules.attention import NEEDS_OTHER_GPU
 from graphjson._ir import Graph, Node
 from graphjson._ir.graph import copy_into, reachable, uids
 from graphjson._ir.links import duplicate_uids, offset_cycles
 from graphjson._os.gc import collector_paused
 from graphjson._passes.normalize import normalize, widen_index_vectors
 from graphjson._verify.dataflow import Dataflow
-from graphjson._verify.known_bugs import RULES, Version, check_known_bugs, stack_of
+from graphjson._verify.known_bugs import RULES, Version, check_known_bugs, dotted, stack_of
+from graphjson._verify.known_bugs.toolchain import why_cudnn_unfit
 from graphjson._verify.mixed_tokens import check_mixed_tokens
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.precision import check_widened_weights
@@ -34,7 +36,11 @@ class Analysis:
         stack = stack_of(self.resolved)
         if cudnn and cudnn != stack.cudnn:
             stack = stack._replace(cudnn=cudnn, any_implementation=True)
-        return list(check_known_bugs(self._verified, stack._replace(sm=sm)))
+        findings = list(check_known_bugs(self._verified, stack._replace(sm=sm)))
+        if sm and stack.cudnn and self._verified and (reason := why_cudnn_unfit(sm, stack.cudnn)):
+            message, help = f"{reason}, not {dotted(stack.cudnn)}", "Use that release, or a newer GPU."
+            findings.append(NEEDS_OTHER_GPU.at(None, ("nodes",), message, help))
+        return findings
 
     def replace_known_bugs(self, findings: Iterable[Finding]) -> None:
         self.findings[:] = [*(f for f in self.findings if f.rule not in RULES), *dict.fromkeys(findings)]

@@ -18,6 +18,11 @@ REFUSED = BUILT | {"verdict": "refused"}
 RELEASED = FIXTURES / "baselines/0.2.0.json"
 
 
+@pytest.fixture(autouse=True)
+def _no_downloads(monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+
+
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
     (tmp_path / "graphs").mkdir()

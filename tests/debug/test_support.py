@@ -8,14 +8,21 @@ import pytest
 
 import graphjson
 from graphjson._backends.cudnn.frontend.libraries import InstallationError, cudnn_folders, versions
-from graphjson._debug.support import Verdict, support
+from graphjson._debug.support import Verdict, releases, support
 from graphjson._debug.support.baseline import changes
 from graphjson._debug.support.matrix import as_markdown, as_text
+from graphjson._debug.support.overview import overview_as_text
 from graphjson._debug.support.releases import find_release
 from tests.backends.cudnn.support import cudnn_is_before
 from tests.support import FIXTURES, cli, document, path_of
 
 SDPA = path_of("sdpa")
+
+
+@pytest.fixture(autouse=True)
+def _no_downloads(monkeypatch):
+    """For a version that is too old, `support` would fetch the oldest that can be asked."""
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
 
 
 def row(target, *statuses, needs=None):
@@ -47,6 +54,50 @@ def test_a_users_text_stays_text():
     assert "### a\\|\\<b\\>\\\\x1b\\*.json\n" in as_markdown(verdicts)
     assert "\\[x\\](y) \\`z\\`" in as_markdown(verdicts)
     assert "\x1b" not in as_text(verdicts)
+
+
+def test_a_whole_model_fits_one_screen_with_the_problems_first():
+    def cells(name, status="builds", **facts):
+        asked = {"cuda": "12", "nvrtc": "12.8"}
+        file = f"graphs/{name}.json"
+        return [
+            Verdict(file, "l40s", "9.19.0", "builds", **asked),
+            Verdict(file, "b300", "9.19.0", status, **facts, **asked),
+        ]
+
+    verdicts = [cell for number in range(48) for cell in cells(f"conv{number}")]
+    verdicts += cells("a", known_bugs=("it is wrong (here 1)",)) + cells("b", known_bugs=("it is wrong (here 2)",))
+    verdicts += cells("c", "refused", reason="why")
+    assert overview_as_text(verdicts).splitlines()[:4] == [
+        "Verdict    Where          Documents          Why",
+        "refused    b300           c.json             why",
+        "known bug  b300           a.json and 1 more  it is wrong",
+        "builds     l40s and b300  the other 48",
+    ]
+    verdicts += [cell for number in range(40) for cell in cells(f"d{number}", "split", reason=str(number))]
+    text = overview_as_text(verdicts)
+    assert len(text.splitlines()) <= 24
+    assert all(words in text for words in ("26 more rows", "for CUDA 12, with NVRTC 12.8", "NVRTC 12.9", "PyTorch"))
+
+
+def test_one_version_with_two_nvrtcs_has_two_columns():
+    cells = [("refused", "12.8"), ("builds", "13.0")]
+    text = as_text([Verdict("g.json", "b300", "9.19.0", status, nvrtc=nvrtc) for status, nvrtc in cells])
+    assert "GPU   cuDNN 9.19.0 (NVRTC 12.8)  cuDNN 9.19.0 (NVRTC 13.0)\n  b300  refused " in text
+
+
+def test_a_program_gets_no_verdict_but_the_way_to_its_graphs(tmp_path):
+    (tmp_path / "x.py").write_text("import torch\n")
+    result = cli("support", tmp_path / "x.py", "--target", "h100")
+    assert (result.status, "refused" in result.out + result.err, "graphjson capture" in result.err) == (1, False, True)
+    assert [each.verdict for each in support(tmp_path / "x.py", targets="h100", cudnn="9.4")] == ["unknown"]
+
+
+@pytest.mark.cudnn
+def test_strict_fails_on_a_gpu_that_cudnn_has_dropped():
+    volta, spark = (cli("support", path_of("matmul"), "--target", gpu, "--strict") for gpu in ("v100", "sm121"))
+    assert (volta.status, spark.status) == (1, 0)
+    assert "v100: refused: cuDNN 9.10 is the last release for SM70 (Volta)\n" in volta.out
 
 
 def test_an_upgrade_is_compared_with_the_newest_earlier_version():
@@ -89,8 +140,10 @@ def test_the_baseline_fails_only_when_a_verdict_gets_worse(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--target", "a1000"], "give t4, a100"),
+        (["--target", "a1000"], "give v100, t4, a100"),
         (["--target", "h100", "--cudnn", "nine"], "neither a version"),
+        (["--target", "h100", "--cuda", "11.8"], "give 12, 13"),
+        (["--target", "h100", "--cudnn", "91002", "--cuda", "13"], "9.10.2 exists only for CUDA 12"),
         (["--target", "h100", "--baseline", SDPA], "is not a result of `graphjson support --format json`"),
     ],
 )
@@ -113,6 +166,7 @@ def wheels(tmp_path, monkeypatch):
         wheel.writestr(f"{stem}.dist-info/RECORD", "")
     for name, value in {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path / "wheels", "XDG_CACHE_HOME": tmp_path}.items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(releases, "usual_cuda", lambda: 13)
     return tmp_path / "graphjson" / "cudnn"
 
 
@@ -120,7 +174,7 @@ def test_a_version_is_fetched_once_after_a_notice_with_the_size(wheels, capsys):
     first = find_release("9.98")
     assert first.folder == wheels / "9.98.1.2/nvidia/cudnn/lib"
     assert " MB " in capsys.readouterr().err
-    assert [find_release(name) for name in ("9.98", "9.98.1", wheels / "9.98.1.2")] == [first] * 3
+    assert [find_release(name) for name in ("9.98", "9.98.1", 99801, wheels / "9.98.1.2")] == [first] * 4
     assert capsys.readouterr().err == ""
 
 

@@ -25,7 +25,9 @@ _MILLISECONDS = 60.0
 def install():
     hooks.replace_driver()
     real = libraries._driver()
-    libraries._driver = lambda: SimpleNamespace(cuInit=_init, cuDriverGetVersion=real.cuDriverGetVersion)
+    libraries._driver = lambda: SimpleNamespace(
+        cuInit=_init, cuDriverGetVersion=real.cuDriverGetVersion, cuEventElapsedTime=_time_between
+    )
     libraries.missing_device.cache_clear()
 
 

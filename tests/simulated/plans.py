@@ -7,7 +7,6 @@ computes the plan's graph, from the addresses in that pack and from nothing else
 import ctypes
 import os
 import pickle
-import sysconfig
 import threading
 import weakref
 from collections import namedtuple
@@ -38,19 +37,9 @@ _OwnPlan = namedtuple("_OwnPlan", "lowered workspace_size")
 
 
 def install():
-    folders = [Path(sysconfig.get_path("purelib"), "nvidia", package, "lib") for package in ("cudnn", "cu13")]
-    command = [
-        "cc",
-        "-w",
-        "-shared",
-        "-fPIC",
-        "-xc",
-        "-",
-        "-Wl,--no-as-needed",
-        "-l:libcudnn.so.9",
-        "-l:libcudart.so.13",
-    ]
-    command += [flag for folder in folders for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
+    libraries.frontend()
+    linked = sorted(map(str, libraries.mapped_files("libcudnn.so", f"libcudart.so.{libraries.load_cudnn().cuda}")))
+    command = ["cc", "-w", "-shared", "-fPIC", "-xc", "-", "-xnone", "-Wl,--no-as-needed", *linked]
     path = store.shared_library(command, Path(__file__).with_name("shim.c").read_text())
     os.environ["CUDNN_FRONTEND_CUDART_LIB_NAME"] = path
     frontend, shim = libraries.frontend(), ctypes.CDLL(path)

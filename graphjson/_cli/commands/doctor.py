@@ -2,29 +2,26 @@
 
 import argparse
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
+from typing import TypeVar
 
-from graphjson._backends.cudnn.frontend.libraries import (
-    InstallationError,
-    clashing_wheels,
-    cudnn_folders,
-    missing_device,
-    missing_gpu,
-    missing_installation,
-    versions,
-)
+from graphjson._backends.cudnn.frontend import libraries
+from graphjson._backends.cudnn.frontend.errors import InstallationError
+from graphjson._backends.cudnn.frontend.targets import ProfileError, load_target
+from graphjson._backends.cudnn.frontend.wheels import NotFetched
 from graphjson._backends.cudnn.storage.cache import SIZE_VARIABLE, Cache
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.paths import check_output
 from graphjson._diagnostics import listing, printable
 from graphjson._os.files import write_atomically
+from graphjson._os.isolation import Crash
+from graphjson._verify.known_bugs import dotted
+from graphjson._verify.known_bugs.toolchain import why_cudnn_unfit, why_nvrtc_unfit
 from graphjson._version import __version__
 
-_PACKAGES = (
-    *("pydantic", "jsonschema", "numpy", "ml_dtypes", "safetensors"),
-    *("cuda-bindings", "nvidia-cudnn-frontend", "nvidia-cuda-runtime", "nvidia-cuda-nvrtc"),
-)
+_PACKAGES = "pydantic", "jsonschema", "numpy", "ml_dtypes", "safetensors", "cuda-bindings", "nvidia-cudnn-frontend"
+_Result = TypeVar("_Result")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     check_output(arguments.save_profile, "JSON", (".json", ".txt"))
-    for subject, state in _report():
-        print(printable(f"{subject:<24}{state}"), flush=True)
+    with libraries.not_fetching():
+        for subject, state in _report():
+            print(printable(f"{subject:<24}{state}"), flush=True)
     if arguments.save_profile is not None:
         _require_gpu("there is no profile to save")
         from graphjson._backends.cudnn.launch.device import open_device
@@ -50,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _require_gpu(consequence: str) -> None:
-    if missing := missing_gpu() or _open_gpu()[1]:
+    if missing := libraries.missing_gpu() or _tried(_open_gpu)[1]:
         raise UsageError(f"{consequence}: {missing}")
 
 
@@ -73,42 +71,84 @@ def _report() -> Iterator[tuple[str, str]]:
     yield "graphjson", f"{__version__}, on Python {platform.python_version()}"
     for package in _PACKAGES:
         yield package, next((found.version for found in metadata.distributions(name=package)), "not installed")
-    no_compiler = missing_installation() or _failed_compilation()
-    if missing_installation():
-        yield "cuDNN", "not loaded"
-    else:
-        yield "cuDNN", f"{versions()['cuDNN']}, from {listing(cudnn_folders() or ['an unknown folder'])}"
-    if clash := clashing_wheels():
+    yield "cuDNN", _described(_cudnn)
+    yield "NVRTC", _described(_nvrtc)
+    if clash := libraries.clashing_wheels():
         yield "warning", clash
-    if no_launch := missing_device():
+    driver = libraries.driver_version()
+    yield "driver", f"supports CUDA {dotted(divmod(driver // 10, 100))}" if driver else "not found"
+    no_compiler = _tried(_compile)[1]
+    no_launch: Exception | str | None
+    if no_launch := libraries.missing_device():
         gpu = f"none that can be used: {no_launch}"
+    elif no_launch := no_compiler:
+        gpu = "present"
     else:
-        gpu, no_launch = ("present", no_compiler) if no_compiler else _open_gpu()
+        opened, no_launch = _tried(_open_gpu)
+        gpu = opened or "present, but it does not open"
     yield "GPU", gpu
     cache = Cache.of_user()
     yield "plan cache", f"{cache.folder}, up to {cache.limit >> 20} MB" if cache else f"off; see {SIZE_VARIABLE}"
     yield "--backend reference", "works"
-    yield "--target", f"does not work: {no_compiler}" if no_compiler else "works"
-    opens = "the GPU opens; `graphjson doctor --self-test` launches kernels on it"
-    yield "--backend cudnn", f"does not work: {no_launch}" if no_launch else opens
+    yield "--target", _state(no_compiler and _tried(_ask)[1], "works")
+    yield "compile --target", _state(no_compiler, "works")
+    yield "--backend cudnn", _state(no_launch, "the GPU opens; `graphjson doctor --self-test` launches kernels on it")
 
 
-def _failed_compilation() -> str | None:
-    from graphjson._backends.cudnn.frontend.engines import require_health
-    from graphjson._backends.cudnn.frontend.targets import ProfileError, load_target
-
+def _tried(attempt: Callable[[], _Result]) -> tuple[_Result | None, Exception | None]:
+    """Returns the result or the error. This command describes broken installations, so it survives any."""
     try:
-        require_health(load_target("h100"))
-    except (InstallationError, ProfileError) as error:
-        return str(error)
-    return None
+        return attempt(), None
+    except (RuntimeError, ProfileError, Crash) as error:
+        return None, error
+    except Exception as error:
+        return None, InstallationError(f"{error!r}; {libraries.other_frontend()}")
 
 
-def _open_gpu() -> tuple[str, str | None]:
-    """Returns a description of the GPU, and the error if it does not open."""
+def _described(describe: Callable[[], str]) -> str:
+    description, error = _tried(describe)
+    return description or (str(error) if isinstance(error, NotFetched) else f"not loaded: {error}")
+
+
+def _state(obstacle: Exception | str | None, otherwise: str) -> str:
+    if isinstance(obstacle, NotFetched):
+        return f"not tried: {obstacle}"
+    return f"does not work: {obstacle}" if obstacle else otherwise
+
+
+def _cudnn() -> str:
+    _, version, cuda = libraries.load_cudnn()
+    return f"{dotted(version)} for CUDA {cuda}, from {listing(libraries.cudnn_folders() or ['an unknown folder'])}"
+
+
+def _nvrtc() -> str:
+    version, files = libraries.nvrtc_version(), libraries.mapped_files("libnvrtc.")
+    return f"{dotted(version)}, from {listing(sorted(str(path.parent) for path in files))}"
+
+
+def _compile() -> None:
+    from graphjson._backends.cudnn.frontend.engines import require_health
+
+    require_health(load_target("h100"))
+
+
+def _ask() -> None:
+    """Asking may work where this process cannot compile, since its workers can have a frontend of their own."""
+    from graphjson._debug.ask import new_worker
+
+    worker = new_worker()
+    try:
+        worker.call(_compile)
+    finally:
+        worker.stop()
+
+
+def _open_gpu() -> str:
     from graphjson._backends.cudnn.launch.device import open_device
 
-    try:
-        return str(open_device().target), None
-    except RuntimeError as error:
-        return "present, but it does not open", str(error)
+    if missing := libraries.missing_gpu():
+        raise InstallationError(missing)
+    target = open_device().target
+    sm = target.sm_version
+    unfit = why_cudnn_unfit(sm, libraries.load_cudnn().version) or why_nvrtc_unfit(sm, libraries.nvrtc_version())
+    return f"{target}, but {unfit}" if unfit else str(target)

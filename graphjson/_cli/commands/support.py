@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,25 +13,33 @@ from graphjson._backends.cudnn.frontend.libraries import InstallationError
 from graphjson._backends.cudnn.frontend.targets import ProfileError
 from graphjson._cli import UsageError, counted, remark
 from graphjson._cli.paths import Batch, add_paths
+from graphjson._cli.project import Projects, add_cuda
+from graphjson._cli.report import write_text
 from graphjson._debug.support import Verdict, verdicts
 from graphjson._debug.support.baseline import changes
 from graphjson._debug.support.matrix import as_markdown, as_text, escaped
+from graphjson._debug.support.overview import overview_as_markdown, overview_as_text
 from graphjson._diagnostics import printable
 from graphjson._serde.json_text import UnreadableText, decode
 from graphjson._verify import check
+
+_MOST_IN_FULL = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_paths(parser)
     parser.add_argument(
-        "--target", action="extend", nargs="+", required=True, metavar="GPU",
-        help="cards such as a100, architectures such as sm90, or saved profiles",
+        "--target", action="extend", nargs="+", default=[], metavar="GPU",
+        help="cards such as a100, architectures such as sm90, or saved profiles (default: [tool.graphjson]'s)",
     )  # fmt: skip
     parser.add_argument(
         "--cudnn", action="extend", nargs="+", default=[], metavar="VERSION",
-        help="versions such as 9.15, which pip fetches once, or folders that hold a cuDNN (default: the installed one)",
+        help="versions such as 9.15 or 91002, which pip fetches once, torch, or folders (default: the installed cuDNN)",
     )  # fmt: skip
+    add_cuda(parser)
     parser.add_argument("--format", choices=["text", "json", "markdown"], default="text")
+    parser.add_argument("--details", action="store_true", help="give each document in full, however many there are")
+    parser.add_argument("--strict", action="store_true", help="fail unless every cell builds with no known bug")
     parser.add_argument(
         "--baseline",
         metavar="FILE",
@@ -41,19 +50,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     baseline = None if arguments.baseline is None else _read_baseline(arguments.baseline)
     batch = Batch(arguments)
-    documents = {path: check(document) for path, document in batch}
+    documents, strays = {}, 0
+    for path, document in batch:
+        if document.is_checkable or (document.is_json and not document.is_foreign):
+            documents[path] = check(document)
+        else:
+            strays += 1
+            write_text(check(document).diagnostics(), sys.stderr, document.text)
+            if path.endswith(".py"):
+                remark(f"To get the graphs of a program, run: graphjson capture -o graphs -- python {path}")
     try:
-        found = verdicts(documents, arguments.target, arguments.cudnn) if documents else []
+        found = verdicts(documents, *_chosen(arguments, documents)) if documents else []
     except (InstallationError, ProfileError) as error:
         raise UsageError(str(error)) from None
     if arguments.format == "json":
         print(json.dumps([asdict(verdict) for verdict in found], indent=2))
+    elif len(documents) > _MOST_IN_FULL and not arguments.details:
+        sys.stdout.write(overview_as_markdown(found) if arguments.format == "markdown" else overview_as_text(found))
     else:
         sys.stdout.write(as_markdown(found) if arguments.format == "markdown" else as_text(found))
 
     statuses = [each.verdict for each in found]
     outcome = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses))) or "no verdicts"
-    failed = not all(checked.is_valid for checked in documents.values())
+    if bugs := sum(bool(each.known_bugs) for each in found if each.verdict != "refused"):
+        outcome += f"; {bugs} with a known bug"
+    failed = bool(strays) or not all(checked.is_valid for checked in documents.values())
+    failed |= arguments.strict and any(each.verdict != "builds" or each.known_bugs for each in found)
     if baseline is not None:
         changed = changes(baseline, found, Path(arguments.baseline).parent)
         worse = sum(change.is_worse for change in changed)
@@ -65,6 +87,24 @@ def main(arguments: argparse.Namespace) -> int:
         _print_changes([str(change) for change in changed], arguments.format)
     sys.stdout.flush()
     return batch.finish(outcome, failed=failed)
+
+
+def _chosen(arguments: argparse.Namespace, paths: Iterable[str]) -> tuple[list[str], list[str], str]:
+    """Returns the targets, the versions of cuDNN and the CUDA. What no option gives comes from the project."""
+    choices = {
+        (
+            tuple(arguments.target or project.targets),
+            tuple(arguments.cudnn or filter(None, [project.cudnn])),
+            arguments.cuda or project.cuda,
+        )
+        for project in map(Projects().of, paths)
+    }
+    if len(choices) > 1:
+        raise UsageError("the documents belong to projects with different [tool.graphjson]; ask about one at a time")
+    ((targets, cudnn, cuda),) = choices
+    if not targets:
+        raise UsageError("name the GPUs with --target, or as targets in [tool.graphjson] of pyproject.toml")
+    return list(targets), list(cudnn), cuda
 
 
 def _read_baseline(path: str) -> list[Verdict]:

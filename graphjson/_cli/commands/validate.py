@@ -3,18 +3,21 @@
 import argparse
 import sys
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from graphjson._cli import UsageError, counted
 from graphjson._cli.commands.explain import find_rule
 from graphjson._cli.paths import Batch, add_paths
+from graphjson._cli.project import Projects, add_cuda
 from graphjson._cli.report import FORMATS, write_text
 from graphjson._diagnostics import Diagnostic, Finding
 from graphjson._diagnostics.rules import ragged
 from graphjson._ir import Graph
 from graphjson._verify import Checked, check, unknown_parts
 from graphjson._verify.known_bugs import Version, dotted, parse_version
+from graphjson._verify.known_bugs.record import spelled_out
 
 #: Returns the findings about a tensor file, and the tensors that it gives values for.
 _ValueChecker = Callable[[Graph], tuple[list[Finding], Container[object]]]
@@ -35,8 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument(
         "--cudnn", action="append", default=[], metavar="VERSION",
-        help="check against this cuDNN, not the document's: a version such as 9.15, or a folder that holds one",
+        help="check against this cuDNN, not the document's: a version such as 9.15 or 91002, torch, or a folder",
     )  # fmt: skip
+    add_cuda(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -50,10 +54,10 @@ def main(arguments: argparse.Namespace) -> int:
     batch = Batch(arguments)
     if len(arguments.cudnn) > 1:
         raise UsageError("validate takes one --cudnn; `graphjson support` compares several")
-    documents = (check(document) for _, document in batch)
+    projects, used = Projects(), set[str]()
 
     reported: list[Diagnostic] = []
-    for checked, version in _held_to_cudnn(documents, arguments.target, next(iter(arguments.cudnn), None)):
+    for checked, version in _held_to_projects(batch, projects, arguments, used):
         more = _check_values(checked, version, check_values) if check_values and checked.is_valid else []
         if schema and checked.document.is_json and not checked.document.is_foreign:
             more += schema.check(checked.document.value)
@@ -67,6 +71,7 @@ def main(arguments: argparse.Namespace) -> int:
     sys.stdout.flush()
     totals = Counter(found.severity for found in reported)
     outcome = ", ".join(counted(totals[severity], severity) for severity in sorted(totals)) or "no findings"
+    outcome += "".join(f"; held to the GPUs and cuDNN in {file}" for file in sorted(used))
     return batch.finish(outcome, failed=bool(totals["error"] or (arguments.strict and totals["warning"])))
 
 
@@ -93,29 +98,48 @@ def _value_checker(path: str) -> _ValueChecker:
     )
 
 
-def _held_to_cudnn(
-    documents: Iterable[Checked], targets: list[str], cudnn: str | None
-) -> Iterable[tuple[Checked, Version | None]]:
-    """Applies `--target` and `--cudnn`, and gives each document with the version that it was held to."""
-    version = parse_version(cudnn or "")
-    if not targets and (version or cudnn is None):
-        return (_held_to(checked, version) for checked in documents)
-    from graphjson._backends.cudnn.frontend.libraries import InstallationError
-    from graphjson._backends.cudnn.frontend.targets import ProfileError
-    from graphjson._debug.support.findings import add_answers
-    from graphjson._debug.support.probe import ask_cudnn
+def _held_to_projects(
+    batch: Batch, projects: Projects, arguments: argparse.Namespace, used: set[str]
+) -> Iterator[tuple[Checked, Version | None]]:
+    """Gives each document with the version that it was held to. Options come before its project's settings."""
+    for project, entries in groupby(batch, lambda entry: projects.of(entry[0])):
+        documents = (check(document) for _, document in entries)
+        cudnn, cuda = next(iter(arguments.cudnn), project.cudnn), arguments.cuda or project.cuda
+        if (project.targets and not arguments.target) or (project.cudnn and not arguments.cudnn):
+            used.add(project.file)
+        cudnn = cudnn and spelled_out(cudnn)
+        version = parse_version(cudnn or "")
+        if not (arguments.target or project.targets) and (version or cudnn is None):
+            yield from (_held_to(checked, version) for checked in documents)
+            continue
+        from graphjson._backends.cudnn.frontend.errors import InstallationError
+        from graphjson._backends.cudnn.frontend.targets import ProfileError, read_profile
+
+        try:
+            if arguments.target:
+                from graphjson._debug.support.findings import add_answers
+
+                asked = [_held_to(checked, version)[0] for checked in documents]
+                yield from zip(asked, add_answers(asked, arguments.target, cudnn, cuda), strict=True)
+            else:
+                sms = [read_profile(target).sm_version for target in project.targets]
+                version = version or (None if cudnn is None else _version_in(cudnn))
+                yield from (_held_to(checked, version, sms) for checked in documents)
+        except (InstallationError, ProfileError) as error:
+            raise UsageError(f"{project.file}: " * (project.file in used) + str(error)) from None
+
+
+def _version_in(place: str) -> Version:
+    from graphjson._debug.support.probe import version_of
     from graphjson._debug.support.releases import find_release
 
-    try:
-        if not targets:
-            return _held_to_cudnn(documents, [], ask_cudnn([], [], find_release(cudnn).folder).cudnn)
-        documents = [_held_to(checked, version)[0] for checked in documents]
-        return zip(documents, add_answers(documents, targets, cudnn), strict=True)
-    except (InstallationError, ProfileError) as error:
-        raise UsageError(str(error)) from None
+    return version_of(find_release(place))
 
 
-def _held_to(checked: Checked, version: Version | None) -> tuple[Checked, Version | None]:
-    if version:
-        checked.analysis.replace_known_bugs(checked.analysis.known_bugs(version))
+def _held_to(checked: Checked, version: Version | None, sms: Sequence[int] = ()) -> tuple[Checked, Version | None]:
+    if version or sms:
+        gpus: Sequence[int | None] = sms or [None]
+        checked.analysis.replace_known_bugs(
+            [found for sm in gpus for found in checked.analysis.known_bugs(version, sm)]
+        )
     return checked, version

@@ -4,45 +4,72 @@ import contextlib
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from graphjson._backends.cudnn.frontend.libraries import REINSTALL, InstallationError
+from graphjson._backends.cudnn.frontend.libraries import OLDEST_CUDNN, InstallationError, likely_cause, require_driver
 from graphjson._backends.cudnn.frontend.targets import read_profile
 from graphjson._backends.cudnn.storage.cache import Cache, own_source
-from graphjson._debug.ask import WORKER_BYTES, Answer, ask, new_worker
+from graphjson._debug.ask import WORKER_BYTES, Answer, ask, call_fetching, new_worker
 from graphjson._debug.support import worker as calls
+from graphjson._debug.support.releases import Release, find_release
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph
 from graphjson._os.host import host_cores, host_memory
 from graphjson._os.isolation import Crash, Worker
 from graphjson._os.progress import progress
 from graphjson._serde.writer import serialize
+from graphjson._verify.known_bugs import Version, dotted
 
 
 class Answers(NamedTuple):
     cudnn: str
     #: By graph, and then by target.
     rows: list[list[Answer]]
+    cuda: str | None = None
+    nvrtc: str | None = None
 
 
-def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], folder: Path | None = None) -> Answers:
-    """Asks the cuDNN in `folder`, or else the usual one, about resolved graphs, unless the cache has the answer.
+class TooOld(InstallationError):
+    """The cuDNN whose version is the one argument cannot be asked."""
+
+
+def ask_oldest(graphs: Sequence[Graph], targets: Sequence[str], cuda: str) -> Answers:
+    require_driver()  # before anything is fetched
+    return ask_cudnn(graphs, targets, find_release(dotted(OLDEST_CUDNN[:2]), cuda if cuda.startswith("12") else ""))
+
+
+def version_of(release: Release) -> Version:
+    """Needs neither a driver nor an extra."""
+    if release.too_old:
+        return release.too_old
+    worker = new_worker(release.folder, release.cuda)
+    try:
+        with _blaming(release):
+            return call_fetching(worker, calls.identify_cudnn)[0]
+    finally:
+        worker.stop()
+
+
+def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], release: Release) -> Answers:
+    """Asks a cuDNN about resolved graphs, unless the cache has the answer.
 
     Raises:
-        InstallationError: cuDNN cannot be asked.
+        InstallationError: cuDNN cannot be asked. It is a TooOld if its version is the cause.
         ProfileError: A target is unusable.
     """
+    if release.too_old:
+        raise TooOld(release.too_old)
     if sys.platform == "win32":
         raise InstallationError("asking cuDNN needs Linux")
+    require_driver()
     profiles = {target: read_profile(target).text for target in targets}
     documents = [json.dumps(serialize(graph)) if graph.nodes else "" for graph in graphs]
     count = min(host_cores(), len(graphs) * len(targets), host_memory() * 3 // 4 // WORKER_BYTES)
-    workers = [new_worker(folder) for _ in range(max(1, count))]
+    workers = [new_worker(release.folder, release.cuda) for _ in range(max(1, count))]
     idle: SimpleQueue[Worker] = SimpleQueue()
     for worker in workers:
         idle.put(worker)
@@ -62,7 +89,15 @@ def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], folder: Path | No
         return answer
 
     try:
-        libraries = _load(workers[0], folder)
+        with _blaming(release):
+            version, cuda = call_fetching(workers[0], calls.identify_cudnn)
+        if version < OLDEST_CUDNN:
+            raise TooOld(version)
+        if release.cuda and not release.cuda.startswith(str(cuda)):
+            if (twin := find_release(dotted(version), release.cuda)) == release:
+                raise InstallationError(f"the cuDNN in {release.folder} is for CUDA {cuda}{likely_cause()}")
+            return ask_cudnn(graphs, targets, twin)
+        libraries = _load(workers[0], release)
         for target in profiles:
             workers[0].call(calls.check_target, target)
         questions = dict.fromkeys((document, target) for document in documents for target in targets)
@@ -81,17 +116,24 @@ def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], folder: Path | No
         threads.shutdown(wait=False, cancel_futures=True)
         for worker in workers:
             worker.stop()
-    return Answers(libraries["cuDNN"], [[answers[document, target] for target in targets] for document in documents])
+    rows = [[answers[document, target] for target in targets] for document in documents]
+    return Answers(libraries["cuDNN"], rows, libraries["CUDA"], libraries["NVRTC"])
 
 
-def _load(worker: Worker, folder: Path | None) -> dict[str, Any]:
-    """Describes the installation, once it is sure that the right cuDNN will answer."""
+@contextlib.contextmanager
+def _blaming(release: Release) -> Iterator[None]:
     try:
-        libraries, loaded = worker.call(calls.describe_libraries)
-    except InstallationError as error:
-        if folder is None:
-            raise
-        raise InstallationError(f"with the cuDNN in {folder}: {str(error).removesuffix(f'; {REINSTALL}')}") from None
+        yield
+    except (InstallationError, Crash) as error:
+        cause = f"the process that loads cuDNN {error}" if isinstance(error, Crash) else str(error)
+        raise InstallationError(f"with the cuDNN in {release.folder}: {cause}" if release.folder else cause) from None
+
+
+def _load(worker: Worker, release: Release) -> dict[str, Any]:
+    """Describes the installation, once it is sure that the right cuDNN will answer."""
+    with _blaming(release):
+        libraries, loaded = call_fetching(worker, calls.describe_libraries)
+    folder = release.folder
     if folder and (strangers := set(loaded) - {str(library.resolve().parent) for library in folder.glob("libcudnn*")}):
         raise InstallationError(f"the cuDNN in {folder} is incomplete: the loader took parts from {min(strangers)}")
     return libraries
@@ -110,6 +152,8 @@ def _examine(document: str, target: str, worker: Worker) -> tuple[Answer, bool]:
     if not document:
         return Answer("unknown", reason="the graph has no nodes"), False
     answer = ask(worker, document, target)
+    if answer.status == "unknown" and answer.is_explained:
+        return answer, True  # compiling the graph for `run` would crash in the same way
     is_final = not answer.crash
     if answer.code == backends.CUDNN_REFUSES.code and not answer.is_explained and answer.node is not None:
         answer = _with_nearby(answer, document, target, worker)

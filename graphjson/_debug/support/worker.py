@@ -1,9 +1,16 @@
 """Holds what `support` asks in a worker process besides the verdict itself. Each call takes a resolved document."""
 
 from graphjson._api import loads
+from graphjson._backends.cudnn.frontend.errors import UnfitForGpu
 from graphjson._backends.cudnn.frontend.installation import installation
-from graphjson._backends.cudnn.frontend.libraries import cudnn_folders
+from graphjson._backends.cudnn.frontend.libraries import cudnn_folders, load_cudnn
 from graphjson._debug.ask import Answer, cached_target
+from graphjson._verify.known_bugs import Version
+
+
+def identify_cudnn() -> tuple[Version, int]:
+    """Returns its version, and that of its CUDA."""
+    return load_cudnn()[1:]
 
 
 def describe_libraries() -> tuple[dict[str, object], list[str]]:
@@ -44,5 +51,7 @@ def as_run(document: str, target: str, engine: str | None) -> Answer:
         program = compile_program(identify(graph), cached_target(target))
     except RunError as error:
         return Answer("refused", reason=error.findings[0].message)
+    except UnfitForGpu as error:
+        return Answer("refused", reason=str(error))
     engines = (step.plan.engine if isinstance(step, CudnnStep) else "generated kernels" for step in program.steps)
     return Answer("split", ", ".join(dict.fromkeys(engines)), program.workspace_size)

@@ -18,7 +18,7 @@ from graphjson._verify.known_bugs import (
     forward_attention_bugs,
     other_kinds,
 )
-from graphjson._verify.known_bugs.record import EVERY_GPU, KnownBug, Stack, Version, dotted, parse_version
+from graphjson._verify.known_bugs.record import EVERY_GPU, NEWEST_CUDNN, KnownBug, Stack, Version, dotted, parse_version
 
 __all__ = [
     "RULES", "TABLE", "KnownBug", "Match", "Stack", "Version", "check_known_bugs", "dotted", "explain_refusal",
@@ -33,8 +33,8 @@ TABLE = (
 #: The rules that `check_known_bugs` reports under.
 RULES = frozenset({attention.LIMITED_ON_SOME_GPUS, *(entry.reported_as for entry in TABLE if entry.applies)})
 
-#: Where no version is known, attention is held to this one, and other kinds only to what no version has fixed.
-_ASSUMED, _NEWEST = (9, 19, 0), (99, 0, 0)
+#: Where no version is named, attention is held to the newest that is known, and other kinds to what none has fixed.
+_UNRELEASED = (99, 0, 0)
 _NO_FACTS: Mapping[Node, Facts] = {}
 
 
@@ -71,7 +71,7 @@ def stack_of(graph: Graph) -> Stack:
 @lru_cache(maxsize=1024)
 def _entries(kind: type[Op], stack: Stack, only_reported: bool) -> list[tuple[Callable[[Facts], object], KnownBug]]:
     """Lists the entries that a node of this kind may meet, each with its test."""
-    assumed = _ASSUMED if kind.is_attention else _NEWEST
+    assumed = NEWEST_CUDNN if kind.is_attention else _UNRELEASED
     entries = [entry for entry in TABLE if issubclass(kind, entry.kinds) and entry.affects(stack, assumed)]
     if only_reported:  # a limit that holds everywhere hides the others, even if it is quiet
         entries = [entry for entry in entries if entry.is_everywhere or _is_reported(entry, stack)]
@@ -165,6 +165,6 @@ def _check_limits(node: Node, found: Iterable[Match], stack: Stack) -> Iterator[
         if lacking:
             newest = max(match.entry.fixed or () for match in lacking)
             help = f"Use cuDNN {dotted(newest)} or later{' on those GPUs' if lacking is somewhere else ''}."
-            yield report(rule, node, "tag", f"{listing(lacking)}, not {dotted(stack.cudnn or _ASSUMED)}", help)
+            yield report(rule, node, "tag", f"{listing(lacking)}, not {dotted(stack.cudnn or NEWEST_CUDNN)}", help)
     if gpus:
         yield report(attention.NEEDS_OTHER_GPU, node, "tag", "; ".join(map(str, gpus)))

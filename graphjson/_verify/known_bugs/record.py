@@ -12,6 +12,9 @@ from graphjson._ir.graph import NEWEST_FRONTEND
 
 Version = tuple[int, ...]
 
+#: The newest cuDNN that graphjson has been tried with.
+NEWEST_CUDNN = (9, 29, 0)
+
 _VERSION = re.compile(r"([1-9]\d?)\.(\d{1,3})(?:\.(\d{1,3})(?:\.\d{1,4})?)?", re.ASCII)
 
 
@@ -22,8 +25,19 @@ def parse_version(text: str) -> Version | None:
     return tuple(map(int, match.groups("0"))) if match else None
 
 
+def parse_number(number: int) -> Version:
+    """Reads a version as cuDNN and PyTorch give it: 91002 is 9.10.2, and 8902 is 8.9.2."""
+    major, rest = divmod(number, 10000 if number >= 10000 else 1000)
+    return major, *divmod(rest, 100)
+
+
 def dotted(version: Version) -> str:
     return ".".join(map(str, version))
+
+
+def spelled_out(name: str) -> str:
+    """Turns a version that a user gives as PyTorch's number into `9.10.2`. Any other name is returned as it is."""
+    return dotted(parse_number(int(name))) if re.fullmatch(r"8\d{3}|9\d{4}", name, re.ASCII) else name
 
 
 class Stack(NamedTuple):

@@ -13,10 +13,11 @@ from tests.backends.codegen.launching import HOST_COMPILER
 from tests.support import ROOT, path_of
 
 OLD_DRIVER = """
+#include <stdlib.h>
 extern "C" int cuInit(unsigned flags) { return 0; }
-extern "C" int cuDriverGetVersion(int* version) { *version = 12080; return 0; }
+extern "C" int cuDriverGetVersion(int* version) { *version = atoi(getenv("DRIVER")); return 0; }
 """
-TOO_OLD = "the NVIDIA driver supports CUDA 12.8, and graphjson needs CUDA 13; update the driver to 580 or later"
+TOO_OLD = "the NVIDIA driver supports CUDA 11.8, and graphjson needs CUDA 12; update the driver to 525 or later"
 
 
 def python(*arguments, **variables):
@@ -26,18 +27,34 @@ def python(*arguments, **variables):
 
 @pytest.fixture(scope="module")
 def old_driver(tmp_path_factory):
-    """The variables under which a driver that sees a GPU answers as release 570 does."""
+    """The variables under which a driver that sees a GPU answers as release 520 does."""
     if not (sys.platform == "linux" and shutil.which(HOST_COMPILER[0])):
         pytest.skip("this needs Linux and a C++ compiler")
     folder = tmp_path_factory.mktemp("driver")
     subprocess.run([*HOST_COMPILER, "-o", folder / "libcuda.so.1"], input=OLD_DRIVER.encode(), check=True)
-    return {"LD_LIBRARY_PATH": str(folder)}
+    return {"LD_LIBRARY_PATH": str(folder), "DRIVER": "11080"}
 
 
 @pytest.mark.parametrize(("backend", "status"), [("auto", 0), ("cudnn", 2)])
 def test_an_old_driver_is_named_and_auto_takes_the_reference(old_driver, backend, status):
     result = python("-m", "graphjson", "run", path_of("pointwise_neg"), "--backend", backend, **old_driver)
     assert (result.returncode, TOO_OLD in result.stderr) == (status, True)
+
+
+@pytest.mark.cudnn
+def test_a_driver_for_cuda_12_does_not_launch_a_cudnn_for_13(old_driver):
+    result = python("-m", "graphjson", "run", path_of("pointwise_neg"), **old_driver | {"DRIVER": "12080"})
+    assert "supports CUDA 12.8, and this cuDNN needs CUDA 13; update the driver to 580" in result.stderr
+
+
+@pytest.mark.cudnn
+def test_a_frontend_that_has_dropped_a_private_name_is_named():
+    script = """
+from graphjson._backends.cudnn.frontend.libraries import frontend, missing_installation
+del frontend()._raw_set_stream
+print(missing_installation())
+"""
+    assert "no longer has _raw_set_stream; run pip install nvidia-cudnn-frontend==" in python("-c", script).stdout
 
 
 def test_a_gpu_array_is_told_why_the_backend_is_the_reference(old_driver):
@@ -83,11 +100,11 @@ main(["doctor"])
 @pytest.mark.cudnn
 def test_the_cudnn_that_a_framework_has_loaded_is_the_one_used(other_cudnn):
     states = doctor_after_loading(other_cudnn, "libcudnn.so.9", "libcudnn_graph.so.9")
-    assert (states["--target"], states["cuDNN"].partition(", from ")[2]) == ("works", str(other_cudnn))
+    assert (states["compile --target"], states["cuDNN"].partition(", from ")[2]) == ("works", str(other_cudnn))
 
 
 @pytest.mark.cudnn
 def test_parts_of_two_cudnns_in_one_process_are_named(other_cudnn):
-    cause = doctor_after_loading(other_cudnn, "libcudnn_graph.so.9")["--target"]
+    cause = doctor_after_loading(other_cudnn, "libcudnn_graph.so.9")["compile --target"]
     assert "parts of cuDNN come from both" in cause
     assert str(other_cudnn) in cause

@@ -21,11 +21,12 @@ def test_an_architecture_stands_for_a_card_that_has_it():
     assert all(read_profile(name).sm_version == int(name[2:]) for name in ARCHITECTURES)
     assert {f"sm{read_profile(card).sm_version}" for card in CARDS} == ARCHITECTURES.keys()
     assert read_profile("SM_80") == read_profile("A100")
+    assert read_profile("RTX PRO 6000").multiprocessors == 188
 
 
 @pytest.mark.cudnn
-@pytest.mark.parametrize("card", CARDS)
-def test_a_plan_and_a_kernel_compile_for_every_card(card):
+@pytest.mark.parametrize("card", [card for card in ARCHITECTURES.values() if card != "v100"])
+def test_a_plan_and_a_kernel_compile_for_every_architecture(card):
     programs = (
         compile_program(identify(resolved(name)), load_target(card)) for name in ("conv_fprop", "reduction_avg")
     )

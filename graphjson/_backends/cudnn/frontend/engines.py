@@ -8,13 +8,16 @@ from typing import Any
 
 from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
-from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause
+from graphjson._backends.cudnn.frontend.errors import InstallationError, UnfitForGpu
+from graphjson._backends.cudnn.frontend.libraries import frontend, likely_cause, load_cudnn, nvrtc_version
 from graphjson._backends.cudnn.frontend.lowering import lower
 from graphjson._backends.cudnn.frontend.reasons import Refusal as Refusal
 from graphjson._backends.cudnn.frontend.reasons import condense
-from graphjson._backends.cudnn.frontend.targets import Target
+from graphjson._backends.cudnn.frontend.targets import Target, load_target
 from graphjson._ir import Graph, Node, Tensor
 from graphjson._ops.matmul import Matmul
+from graphjson._verify.known_bugs import dotted
+from graphjson._verify.known_bugs.toolchain import why_cudnn_unfit, why_nvrtc_unfit
 
 #: cuDNN's limit for one plan.
 MOST_NODES = 250
@@ -56,6 +59,8 @@ def list_engines(graph: Graph, target: Target) -> Any:
     if len(graph.nodes) > MOST_NODES:
         # The frontend would take minutes over a large graph before it came to say so.
         raise Refusal(f"a plan holds at most {MOST_NODES} nodes")
+    if reason := why_cudnn_unfit(target.sm_version, load_cudnn().version):
+        raise Refusal(reason)  # cuDNN would build plans that fail when they are launched
     try:
         return _list_engines(graph, target, any_implementation=False)
     except Refusal:
@@ -116,11 +121,26 @@ def restore(serialized: bytes, engine: str, target: Target) -> Built:
 
 @functools.cache
 def require_health(target: Target) -> None:
-    """Raises InstallationError if cuDNN refuses everything, which a broken one does in the words of a true refusal."""
+    """Raises InstallationError if cuDNN refuses everything, which a broken one does in the words of a true refusal.
+
+    Where the GPU is what this cuDNN or NVRTC does not support, the error is an UnfitForGpu.
+    """
+    sm, cudnn = target.sm_version, load_cudnn().version
+    if reason := why_cudnn_unfit(sm, cudnn) or why_nvrtc_unfit(sm, nvrtc_version()):
+        raise UnfitForGpu(reason)
+    if not (refusal := _refusal_of_a_matmul(target)):
+        return
+    message = f"cuDNN {dotted(cudnn)} cannot compile even a plain matmul for {target} ({refusal})"
+    if sm != 90 and not _refusal_of_a_matmul(load_target("h100")):
+        raise UnfitForGpu(f"{message}, so it does not support that GPU")
+    raise InstallationError(message + likely_cause())
+
+
+def _refusal_of_a_matmul(target: Target) -> Refusal | None:
     a, b, c = (Tensor((1, 16, 16), (256, 16, 1), "HALF", uid=uid) for uid in (1, 2, 3))
     product = Node(Matmul(compute_data_type="FLOAT"), {"A": a, "B": b}, {"C": c})
     try:
         build(list_engines(Graph([product]), target))
     except Refusal as refusal:
-        message = f"cuDNN cannot compile even a plain matmul for {target} ({refusal}); {likely_cause()}"
-        raise InstallationError(message) from None
+        return refusal
+    return None

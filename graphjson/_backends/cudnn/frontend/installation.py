@@ -1,12 +1,12 @@
 """Describes all of an installation that can change what cuDNN compiles, so that caches tell installations apart."""
 
 import contextlib
-import ctypes
 import functools
 import os
 from pathlib import Path
 
-from graphjson._backends.cudnn.frontend.libraries import mapped_files, versions
+from graphjson._backends.cudnn.frontend.libraries import load_cudnn, mapped_files, nvrtc_version, versions
+from graphjson._verify.known_bugs import dotted
 
 #: These change only what is logged, and how a library is found.
 _WITHOUT_EFFECT = ("CUDNN_LOG", "CUDNN_FRONTEND_LOG", "CUDNN_FRONTEND_CUDART_LIB_NAME")
@@ -20,15 +20,15 @@ def installation() -> dict[str, object]:
     if _ERRATA in settings:
         with contextlib.suppress(OSError):
             settings[_ERRATA] = Path(settings[_ERRATA]).read_bytes().hex()
-    return {**versions(), "libraries": _libraries(), "settings": settings}
+    return {**versions(), **cuda_versions(), "libraries": _libraries(), "settings": settings}
+
+
+def cuda_versions() -> dict[str, str]:
+    return {"CUDA": str(load_cudnn().cuda), "NVRTC": dotted(nvrtc_version())}
 
 
 @functools.cache
 def _libraries() -> list[tuple[str, int]]:
-    """Returns the path and size of cuDNN, of the driver, and of the NVRTC and cuBLASLt that this cuDNN would load."""
-    cuda = ctypes.CDLL("libcudnn.so.9").cudnnGetCudartVersion() // 1000
-    needed = f"libnvrtc.so.{cuda}", f"libcublasLt.so.{cuda}"
-    for name in needed:
-        with contextlib.suppress(OSError):  # its absence from the list tells as much
-            ctypes.CDLL(name)
+    """Returns the path and size of cuDNN, of the driver, and of the NVRTC and cuBLASLt that this cuDNN uses."""
+    needed = (f"lib{name}.so.{load_cudnn().cuda}" for name in ("nvrtc", "cublasLt"))
     return sorted((str(path), path.stat().st_size) for path in mapped_files("libcudnn.so", "libcuda.so", *needed))

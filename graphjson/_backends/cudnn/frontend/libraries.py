@@ -1,62 +1,200 @@
-"""Loads NVIDIA's libraries, and says what is missing when that fails."""
+"""Loads the cuDNN that is there, with NVIDIA's other libraries for its CUDA, and says what is missing."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphjson._backends.cudnn.frontend import private
+from graphjson._backends.cudnn.frontend.errors import CudaError as CudaError
+from graphjson._backends.cudnn.frontend.errors import InstallationError as InstallationError
+from graphjson._backends.cudnn.frontend.wheels import NotFetched, Wheel, library_in
+from graphjson._verify.known_bugs import Version, dotted
+from graphjson._verify.known_bugs.record import NEWEST_CUDNN, parse_number
 
 INSTALL_EXTRA = 'the gpu extra is not installed; run pip install ".[gpu]" in a checkout of graphjson'
-REINSTALL = "reinstall the gpu extra"
 INSTALL_DRIVER = (
     "NVIDIA's driver library libcuda.so.1 was not found; on a machine with no GPU, "
     "install conda-forge's cuda-compat and put its folder on LD_LIBRARY_PATH"
 )
-#: The gpu extra is built for CUDA 13, which drivers provide from release 580 on.
-_OLDEST_CUDA, _OLDEST_DRIVER = 13, 580
-_CUDNN = "libcudnn.so.9"
+#: Earlier versions have no device profiles, or crash with one.
+OLDEST_CUDNN = (9, 10, 0)
+#: Set in a process that only asks cuDNN for verdicts, to the CUDA that was chosen: nothing, `12`, or NVRTC's `12.8`.
+#: Such a process fetches nothing itself, and may have a cudnn-frontend of its own.
+ASKING = "GRAPHJSON_ASKING_WITH_CUDA"
+CUDNN = "libcudnn.so.9"
+#: The first release of the driver for each CUDA.
+FIRST_DRIVERS = {12: 525, 13: 580}
+_TESTED_FRONTENDS = (1, 34), (1, 35)
+_OWN_FRONTEND = Wheel("nvidia-cudnn-frontend", "1.35.1", "cudnn-frontend 1.35.1", 150)
 
 
-class InstallationError(RuntimeError):
-    """A library or a GPU is missing. This says nothing about the graph."""
-
-
-class CudaError(RuntimeError):
-    """The GPU, its driver or cuDNN failed while running a plan."""
+class Cudnn(NamedTuple):
+    library: ctypes.CDLL
+    version: Version
+    #: The major version of the CUDA that it was built for.
+    cuda: int
 
 
 @functools.cache
 def frontend() -> Any:
-    """Returns cudnn-frontend's compiled bindings.
+    """Returns the compiled bindings of cudnn-frontend, of any version.
 
     They are what `cudnn.pygraph` lowers to. Using them directly needs no device, and leaves out the Python layer's
     own engines, so that every verdict and every result is cuDNN's.
     """
-    if not all(importlib.util.find_spec(package) for package in ("cuda", "cudnn")):
-        raise InstallationError(INSTALL_EXTRA)
-    if _driver() is None:
-        # Without the driver's library, cuDNN refuses good graphs in the same words as bad ones.
-        raise InstallationError(INSTALL_DRIVER)
-    try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        for library in ("cudart", "nvrtc", "cublasLt"):
-            load_nvidia_dynamic_lib(library)
-        in_use = _complete_loaded_cudnn()
+    _require_extra_and_driver()
+    if ASKING in os.environ and not is_tested(_installed_frontend()):
+        sys.path.insert(0, str(_obtain(_OWN_FRONTEND)))
+    loaded = load_cudnn()
+    with _loading():
+        nvrtc()
+        for library in ("cudart", "cublasLt"):
+            _load_for_cudnn(library)
         import cudnn
 
         bindings = private.compiled_bindings(cudnn)
-        if in_use:
-            private.use_library(bindings, in_use)
+        if len(_mapped_folders(CUDNN)) > 1:
+            private.use_library(bindings, loaded.library)
         cudnn.backend_version()
-    except (ImportError, OSError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0]
-        raise InstallationError(f"NVIDIA's libraries do not load ({reason}); {likely_cause()}") from error
     return bindings
+
+
+def require_compiler() -> Any:
+    """Returns `frontend()`, unless it or cuDNN is of a version that graphjson cannot compile with."""
+    _require_extra_and_driver()
+    if (version := load_cudnn().version) < OLDEST_CUDNN:
+        raise InstallationError(
+            f"cuDNN {dotted(version)} is too old to compile with, which needs {dotted(OLDEST_CUDNN[:2])}; "
+            "update the framework that brought it, or give graphjson an environment of its own"
+        )
+    bindings = frontend()
+    if _minor(name := versions()["cudnn-frontend"]) < _TESTED_FRONTENDS[0]:
+        raise InstallationError(f"cudnn-frontend {name} is too old to compile with; {other_frontend()}")
+    if lacking := private.lacking_name(bindings):
+        raise InstallationError(f"cudnn-frontend {name} no longer has {lacking}; {other_frontend()}")
+    return bindings
+
+
+def other_frontend() -> str:
+    install = f"pip install {_OWN_FRONTEND.package}=={_OWN_FRONTEND.version}"
+    return f"run {install}, or use `graphjson support`, which has a frontend of its own"
+
+
+def _minor(version: str) -> Version:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def is_tested(frontend_version: str) -> bool:
+    return _minor(frontend_version) in _TESTED_FRONTENDS
+
+
+def _installed_frontend() -> str:
+    return next((found.version for found in metadata.distributions(name=_OWN_FRONTEND.package)), "")
+
+
+def _require_extra_and_driver() -> None:
+    if ASKING not in os.environ and not importlib.util.find_spec("cudnn"):
+        raise InstallationError(INSTALL_EXTRA)
+    require_driver()
+
+
+def require_driver() -> None:
+    """Without the driver's library, cuDNN refuses good graphs in the same words as bad ones."""
+    if _driver() is None:
+        raise InstallationError(INSTALL_DRIVER)
+
+
+@contextlib.contextmanager
+def _loading() -> Iterator[None]:
+    try:
+        yield
+    except InstallationError:
+        raise
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        reason = str(error).partition("\n")[0]
+        cause = likely_cause(f"; {other_frontend()}" if isinstance(error, ImportError) else "")
+        raise InstallationError(f"NVIDIA's libraries do not load ({reason}){cause}") from error
+
+
+_may_fetch = True
+
+
+@contextlib.contextmanager
+def not_fetching() -> Iterator[None]:
+    global _may_fetch
+    _may_fetch = False
+    try:
+        yield
+    finally:
+        _may_fetch = True
+
+
+def _obtain(wheel: Wheel) -> Path:
+    if found := wheel.find():
+        return found
+    if ASKING in os.environ or not _may_fetch:
+        raise NotFetched(wheel)
+    return wheel.fetch()
+
+
+def _load(name: str, folders: Iterable[Path], wheel: Wheel) -> ctypes.CDLL:
+    """Takes the library that is loaded, or else one from these folders, the environment, the system, or the wheel."""
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(name, os.RTLD_NOLOAD)
+    packages = (Path(entry, inner) for entry in sys.path if entry for inner in ("", "torch"))
+    if path := next(filter(None, (library_in(folder, name) for folder in (*folders, *packages))), None):
+        return ctypes.CDLL(str(path))
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(name)
+    toolkits = filter(None, (sys.prefix, *map(os.environ.get, ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"))))
+    path = next(filter(None, (library_in(Path(folder), name) for folder in toolkits)), None)
+    return ctypes.CDLL(str(path or library_in(_obtain(wheel), name) or name))
+
+
+@functools.cache
+def load_cudnn() -> Cudnn:
+    """Loads cuDNN alone, which needs neither a driver nor an extra. LD_LIBRARY_PATH comes before the wheels."""
+    with _loading():
+        cuda = int(os.environ.get(ASKING, "").partition(".")[0] or usual_cuda())
+        newest = Wheel.of("cudnn", cuda, dotted(NEWEST_CUDNN[:2]))
+        library = _complete_loaded_cudnn() or _load(CUDNN, _cudnns_on_path(), newest)
+        return Cudnn(library, parse_number(library.cudnnGetVersion()), library.cudnnGetCudartVersion() // 1000)
+
+
+def _load_for_cudnn(library: str) -> ctypes.CDLL:
+    """cuDNN opens these by name, and so gets the ones that are loaded. Its own wheels' neighbours come first."""
+    cuda = load_cudnn().cuda
+    beside = [near for folder in _mapped_folders(CUDNN) for near in (folder, folder.parent.parent.parent)]
+    return _load(f"lib{library}.so.{cuda}", beside, Wheel.of(library, cuda))
+
+
+@functools.cache
+def nvrtc() -> ctypes.CDLL:
+    """Returns the NVRTC that cuDNN compiles its kernels with."""
+    if "." not in (chosen := os.environ.get(ASKING, "")):
+        return _load_for_cudnn("nvrtc")
+    cuda = load_cudnn().cuda
+    return ctypes.CDLL(str(library_in(_obtain(Wheel.of("nvrtc", cuda, chosen)), f"libnvrtc.so.{cuda}")))
+
+
+def nvrtc_version() -> Version:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
+def usual_cuda() -> int:
+    """Returns the CUDA of the installed wheel of cuDNN, or else the newest that the driver allows."""
+    installed = (cuda for cuda in FIRST_DRIVERS if any(metadata.distributions(name=f"nvidia-cudnn-cu{cuda}")))
+    return next(installed, 12 if 0 < driver_version() < 13000 else 13)
 
 
 def _complete_loaded_cudnn() -> ctypes.CDLL | None:
@@ -64,15 +202,15 @@ def _complete_loaded_cudnn() -> ctypes.CDLL | None:
 
     The frontend, and cuDNN itself when it needs a sublibrary, look there first, and two versions do not mix.
     """
-    loaded = _mapped_folders(_CUDNN)
-    if len(loaded) != 1 or not _cudnns_on_path() - loaded:
+    loaded = _mapped_folders(CUDNN)
+    if len(loaded) != 1 or loaded.issuperset(_cudnns_on_path()):
         return None
     (folder,) = loaded
     # The other sublibraries link to the first two.
     for pattern in ("libcudnn_graph.so.9", "libcudnn_ops.so.9", "libcudnn_*.so.9"):
         for library in folder.glob(pattern):
             ctypes.CDLL(str(library))
-    return ctypes.CDLL(str(folder / _CUDNN))
+    return ctypes.CDLL(str(folder / CUDNN))
 
 
 def mapped_files(*prefixes: str) -> set[Path]:
@@ -86,9 +224,9 @@ def _mapped_folders(prefix: str) -> set[Path]:
     return {path.parent for path in mapped_files(prefix)}
 
 
-def _cudnns_on_path() -> set[Path]:
-    libraries = (Path(folder, _CUDNN) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder)
-    return {library.resolve().parent for library in libraries if library.exists()}
+def _cudnns_on_path() -> list[Path]:
+    libraries = (Path(folder, CUDNN) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder)
+    return [library.resolve().parent for library in libraries if library.exists()]
 
 
 def _driver() -> ctypes.CDLL | None:
@@ -110,31 +248,48 @@ def clashing_wheels() -> str | None:
         return None
     return (
         "nvidia-cudnn-cu12 and nvidia-cudnn-cu13 are both installed, and one has overwritten the other; "
-        "use a PyTorch or JAX built for CUDA 13, or give graphjson an environment of its own"
+        "uninstall both, and install the version that PyTorch or JAX requires"
     )
 
 
-def _old_driver() -> str | None:
+def driver_version() -> int:
+    """Returns the newest CUDA that the driver supports, as in 12080, or 0 if there is no driver."""
     version = ctypes.c_int()
-    if not (driver := _driver()) or driver.cuDriverGetVersion(ctypes.pointer(version)):
-        return None
-    major, minor = version.value // 1000, version.value % 1000 // 10
-    if major >= _OLDEST_CUDA:
+    if driver := _driver():
+        driver.cuDriverGetVersion(ctypes.pointer(version))
+    return version.value
+
+
+def milliseconds_between(start: int, end: int) -> float:
+    """Calls the first version of cuEventElapsedTime, which every driver has."""
+    driver, result = _driver(), ctypes.c_float()
+    assert driver
+    if status := driver.cuEventElapsedTime(ctypes.byref(result), ctypes.c_void_p(start), ctypes.c_void_p(end)):
+        raise CudaError(f"cuEventElapsedTime failed with CUDA error {status}")
+    return result.value
+
+
+def _old_driver(cuda: int, user: str) -> str | None:
+    major, minor = divmod(driver_version() // 10, 100)
+    if not 0 < major < cuda:
         return None
     return (
-        f"the NVIDIA driver supports CUDA {major}.{minor}, and graphjson needs CUDA {_OLDEST_CUDA}; "
-        f"update the driver to {_OLDEST_DRIVER} or later"
+        f"the NVIDIA driver supports CUDA {major}.{minor}, and {user} needs CUDA {cuda}; "
+        f"update the driver to {FIRST_DRIVERS.get(cuda, 'a newer release')} or later"
+        + ", or install the extra cu12 in a new environment"
+        * (major == 12)
     )
 
 
-def likely_cause() -> str:
-    """Says why NVIDIA's libraries fail in this process, as far as can be seen, and what to do about it."""
+def likely_cause(otherwise: str = "") -> str:
+    """Returns a clause, from its semicolon on, that says why NVIDIA's libraries fail here, if that can be seen."""
     if cudnn_folders() and len(folders := sorted({*cudnn_folders(), *map(str, _cudnns_on_path())})) > 1:
         return (
-            f"parts of cuDNN come from both {' and '.join(folders)}; "
+            f"; parts of cuDNN come from both {' and '.join(folders)}; "
             "take the one that PyTorch or JAX does not use off LD_LIBRARY_PATH"
         )
-    return _old_driver() or clashing_wheels() or REINSTALL
+    cause = _old_driver(min(FIRST_DRIVERS), "graphjson") or clashing_wheels()
+    return f"; {cause}" if cause else otherwise
 
 
 def versions() -> dict[str, str]:
@@ -148,7 +303,7 @@ def versions() -> dict[str, str]:
 def missing_installation() -> str | None:
     """Says why cuDNN cannot compile here, or returns None if it can. Compiling needs no GPU."""
     try:
-        frontend()
+        require_compiler()
     except InstallationError as error:
         return str(error)
     return None
@@ -161,9 +316,13 @@ def missing_device() -> str | None:
         return "there is no NVIDIA driver"
     if status := driver.cuInit(0):
         return f"the NVIDIA driver finds no usable GPU (CUDA error {status})"
-    return _old_driver()
+    return _old_driver(min(FIRST_DRIVERS), "graphjson")
 
 
 def missing_gpu() -> str | None:
     """Says why kernels cannot be launched here, or returns None if they can."""
-    return missing_device() or missing_installation()
+    if missing := missing_device() or missing_installation():
+        return missing
+    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+        return INSTALL_EXTRA
+    return _old_driver(load_cudnn().cuda, "this cuDNN")

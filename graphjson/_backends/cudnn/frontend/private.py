@@ -18,6 +18,15 @@ def compiled_bindings(cudnn: Any) -> Any:
     return cudnn._pybind_module
 
 
+def lacking_name(bindings: Any) -> str | None:
+    """Returns a name that compiling or launching needs, and that these bindings do not have."""
+    needed = {
+        bindings: ("backend_graph", "_raw_set_stream", "create_device_properties"),
+        getattr(bindings, "backend_graph", None): ("_get_variant_pack_uids_sorted", "_execute"),
+    }
+    return next((name for owner, names in needed.items() for name in names if not hasattr(owner, name)), None)
+
+
 def use_library(bindings: Any, library: Any) -> None:
     """Has the frontend call this `ctypes.CDLL` of cuDNN, and not the one that it would find."""
     bindings._set_dlhandle_cudnn(library._handle)

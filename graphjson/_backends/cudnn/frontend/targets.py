@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.gpus import ARCHITECTURES, CARDS, shipped_profile
-from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause
+from graphjson._backends.cudnn.frontend.libraries import InstallationError, frontend, likely_cause, require_compiler
 from graphjson._diagnostics import listing
 from graphjson._serde.file_kinds import file_kind
 from graphjson._verify.known_bugs import Stack, parse_version
@@ -52,6 +52,8 @@ def read_profile(target: str) -> Profile:
     advice = f"give {listing([*CARDS, *ARCHITECTURES], 'or')}, or a file from `graphjson doctor --save-profile`"
     try:
         text = shipped_profile(target) or Path(target).read_bytes()
+    except FileNotFoundError:
+        raise ProfileError(f"{target} is neither a known GPU nor a file; as a target, {advice}") from None
     except OSError as error:
         raise ProfileError(f"{target}: {error.strerror}; as a target, {advice}") from None
     if kind := file_kind(text):
@@ -68,12 +70,12 @@ def read_profile(target: str) -> Profile:
 
 def load_target(target: str) -> Target:
     """Hands cuDNN the profile with this name or path."""
-    profile, bindings = read_profile(target), frontend()
+    profile, bindings = read_profile(target), require_compiler()
     try:
         properties = bindings.create_device_properties(profile.text)
     except RuntimeError as error:
         version = bindings.backend_version_string()
         if "SUBLIBRARY" in str(error):
-            raise InstallationError(f"a part of cuDNN {version} does not load; {likely_cause()}") from None
+            raise InstallationError(f"a part of cuDNN {version} does not load{likely_cause()}") from None
         raise ProfileError(f"cuDNN {version} rejects {target} ({error}); save the profile with that version") from None
     return Target(*profile, {"device_property": properties, "sm_version": profile.sm_version})

@@ -1,4 +1,4 @@
-"""A GPU, through cuda-python: its context, streams, events, copies and timing."""
+"""A GPU, through cuda-bindings: its context, streams, events, copies and timing."""
 
 import contextlib
 import functools
@@ -13,12 +13,14 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
-from graphjson._backends.cudnn.frontend import private
+from graphjson._backends.cudnn.frontend import libraries, private
 from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError, frontend, likely_cause
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._backends.cudnn.launch.streams import LEGACY, current_streams
 
 _ROUNDS, _SECONDS_PER_ROUND, _MOST_CALLS_PER_ROUND = 5, 0.02, 1000
+#: The first drivers that have cuCtxRecordEvent, and the cuEventElapsedTime that cuda-bindings 13 calls.
+_RECORDS_CONTEXTS, _TIMES_EVENTS = 12050, 12080
 _GLOBAL = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -49,8 +51,14 @@ class Event:
         return self
 
     def record_all(self, device: "Device") -> Self:
-        """Records the work of all streams, destroyed ones too. It invalidates any capture that is under way."""
-        checked(driver.cuCtxRecordEvent(device.context, self._handle))
+        """Records the work of all streams, destroyed ones too. It invalidates any capture that is under way.
+
+        With an older driver, the host waits for that work instead.
+        """
+        if device.driver_version < _RECORDS_CONTEXTS:
+            checked(driver.cuCtxSynchronize())
+        else:
+            checked(driver.cuCtxRecordEvent(device.context, self._handle))
         return self
 
     def hold_back(self, stream: int) -> None:
@@ -74,6 +82,7 @@ class Device:
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
+        self.driver_version: int = checked(driver.cuDriverGetVersion())
         self._device = checked(driver.cuDeviceGet(ordinal))
         self.context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
         self._lock = threading.RLock()
@@ -86,14 +95,14 @@ class Device:
             try:
                 self.handle: int = frontend().create_handle()
             except RuntimeError as error:
-                raise InstallationError(f"cuDNN does not start on GPU {ordinal} ({error}); {likely_cause()}") from None
+                raise InstallationError(f"cuDNN does not start on GPU {ordinal} ({error}){likely_cause()}") from None
             self.send_cudnn_to(self.stream)
         self.has_memory_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self.target = Target(
             checked(driver.cuDeviceGetName(256, self._device)).partition(b"\0")[0].decode(),
             self._attribute("COMPUTE_CAPABILITY_MAJOR") * 10 + self._attribute("COMPUTE_CAPABILITY_MINOR"),
             self._attribute("MULTIPROCESSOR_COUNT"),
-            f"driver {checked(driver.cuDriverGetVersion())}",
+            f"driver {self.driver_version}",
             {"handle": self.handle},
         )
 
@@ -192,6 +201,8 @@ class Device:
                 call()
             checked(driver.cuEventRecord(end, self.stream))
             checked(driver.cuEventSynchronize(end))
+            if self.driver_version < _TIMES_EVENTS:
+                return libraries.milliseconds_between(int(start), int(end)) / 1000 / calls
             return float(checked(driver.cuEventElapsedTime(start, end))) / 1000 / calls
         finally:
             driver.cuEventDestroy(start)
