@@ -95,7 +95,7 @@ def test_a_program_gets_no_verdict_but_the_way_to_its_graphs(tmp_path):
 
 @pytest.mark.cudnn
 def test_strict_fails_on_a_gpu_that_cudnn_has_dropped():
-    volta, spark = (cli("support", path_of("matmul"), "--target", gpu, "--strict") for gpu in ("v100", "sm121"))
+    volta, spark = (cli("support", path_of("conv_fprop"), "--target", gpu, "--strict") for gpu in ("v100", "sm121"))
     assert (volta.status, spark.status) == (1, 0)
     assert "v100: refused: cuDNN 9.10 is the last release for SM70 (Volta)\n" in volta.out
 

@@ -6,7 +6,7 @@ import contextlib
 from graphjson._backends.cudnn.compiler.describe import describe
 from graphjson._backends.cudnn.compiler.identity import identify
 from graphjson._backends.cudnn.frontend.libraries import missing_gpu
-from graphjson._backends.cudnn.frontend.targets import ProfileError, Target, load_target
+from graphjson._backends.cudnn.frontend.targets import Target, load_target
 from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.plan_file import encode
 from graphjson._backends.cudnn.storage.programs import obtain
@@ -43,10 +43,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _target(name: str | None, stack: contextlib.ExitStack) -> Target:
     if name is not None:
-        try:
-            return load_target(name)
-        except ProfileError as error:
-            raise UsageError(str(error)) from None
+        return load_target(name)
     if missing := missing_gpu():
         raise UsageError(f"{missing}; to compile with no GPU, name one with --target")
     from graphjson._backends.cudnn.launch.device import open_device

@@ -96,7 +96,7 @@ def verdicts(
     sms = {target: read_profile(target).sm_version for target in targets}
     obstacles = {name: _why_not_asked(checked) for name, checked in documents.items()}
     graphs = {name: checked.require() for name, checked in documents.items() if not obstacles[name]}
-    releases = dict.fromkeys(find_release(name, cuda) for name in cudnn or [None])
+    releases = dict.fromkeys([find_release(name, cuda) for name in cudnn] or [find_release(None, cuda)])
     asked = (_ask(list(graphs.values()), sms, release) for release in releases)
     columns = {(each.cudnn, each.cuda, each.nvrtc): dict(zip(graphs, each.rows, strict=True)) for each in asked}
 

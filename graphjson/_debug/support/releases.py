@@ -38,7 +38,8 @@ def find_release(name: CudnnName | None, cuda: str = "") -> Release:
         return Release(cuda=cuda)
     if name == "torch":
         return _of_torch()._replace(cuda=cuda)
-    if isinstance(name, os.PathLike) or not (version := parse_version(name := spelled_out(str(name)))):
+    name = name if isinstance(name, os.PathLike) else spelled_out(str(name))
+    if not isinstance(name, str) or not (version := parse_version(name)):
         return Release(_library_folder(Path(name)), cuda=cuda)
     if version < OLDEST_CUDNN:
         return Release(too_old=version, cuda=cuda)
