@@ -13,7 +13,7 @@ _AMPERE = 80
 _USUAL_NVRTC = (12, 8)
 _LITTLE_MEMORY = 2**30
 #: The first cuDNN with kernels for each of the newer architectures.
-_FIRST_CUDNN = {100: (9, 7), 103: (9, 11), 120: (9, 7)}
+_FIRST_CUDNN = {89: (8, 6), 90: (8, 6), 100: (9, 7), 103: (9, 11), 107: (9, 25), 120: (9, 7)}
 _GENERATED = re.compile(r"_sm\d+_(\w+?)_knob")
 
 

@@ -20,7 +20,7 @@ _PADDING = re.compile(
     r"\.* *(?:For more information, enable|\(Could this error|\(Triggered internally|CUDA kernel errors might).*"
     r"| ; GPU=-?\d+| ; (?:hostname|file|line)=\S*"
 )
-_LEAD = re.compile(r".*?(?:\w(?:Error|Exception|Warning): (?!$)|\.cc?:\d+\] |\be! +(?:Error: )?)")
+_LEAD = re.compile(r".*?(?:\w(?:Error|Exception|Warning): (?!$)|\.cc?:\d+(?: [^\]]*)?\] |\be! +(?:Error: )?)")
 _KERNEL = re.compile(r"\bcudnn_generated_\w+|\bsm\d+_xmma_\w+_cudnn\w*|\bcudnn::\w+::\w*kernel\w*")
 #: A list of architectures says what a build supports, so each of these counts only if it finds just one.
 _ARCHITECTURES = (
