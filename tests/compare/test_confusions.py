@@ -51,7 +51,7 @@ def test_another_grouping_of_heads():
 def test_a_boolean_mask_that_was_added():
     graph = graphjson.load(path_of("sdpa_bias"))
     bias = graph.nodes[0]["Bias"]
-    seen = np.random.default_rng(0).random(bias.dim) < 0.7
+    seen = (np.random.default_rng(0).random(bias.dim) < 0.7).astype(np.float32)
     added, masking = (graphjson.random_inputs(graph, {bias.name: x}) for x in (seen, np.where(seen, 0, -np.inf)))
 
     assert "added as a boolean one: 1 where a key is seen" in str(
