@@ -13,6 +13,7 @@ from graphjson._verify.known_bugs.record import Version
 
 _MOST_REASONS = 3
 _LONGEST_LEAD = 160
+_NUMBER = re.compile(r"\d+")
 _NUMBERED_STATUS = re.compile(r"<unknown cudnn status: (\d+)>")
 _REASON = re.compile(r"CUDNN_STATUS_(?!SUCCESS)\w+; Reason: .*")
 #: What libraries add to every message.
@@ -87,7 +88,12 @@ def find_clues(lines: Iterable[Line]) -> Clues:
     lines = [Line(place, _NUMBERED_STATUS.sub(_status, text)) for place, text in lines]
     text = "\n".join(line.text for line in lines)
     operation = _first_of("operations", text)
-    found = min((_error_in(line, operation) for line in lines), key=lambda clues: clues.rank, default=Clues())
+    distinct = dict[str, Line]()
+    for line in lines:
+        distinct.setdefault(_NUMBER.sub("", line.text), line)  # ranks and steps repeat their lines
+    found = min(
+        (_error_in(line, operation) for line in distinct.values()), key=lambda clues: clues.rank, default=Clues()
+    )
     found.library, found.operation = _first_of("libraries", text), operation
     found.reasons = _innermost_reasons(lines, found.entry.get("pattern", ""))
     found.kernel = match[0] if (match := _KERNEL.search(text)) else ""

@@ -21,8 +21,9 @@ class Excerpt:
         self._early: dict[int, bytes] = {}
         self._last: deque[tuple[int, bytes]] = deque(maxlen=2)
 
-    def add(self, first_line: int, chunk: bytes) -> None:
-        if not self._early or (len(self._early) == 1 and _TRACEBACK.encode() in chunk):
+    def add(self, first_line: int, chunk: bytes, *, has_graph: bool) -> None:
+        """A log of graphs is not searched for a traceback, which would cost a tenth of the speed."""
+        if not self._early or (len(self._early) == 1 and not has_graph and _TRACEBACK.encode() in chunk):
             self._early[first_line] = chunk
         elif chunk:
             self._last.append((first_line, chunk))

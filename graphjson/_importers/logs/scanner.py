@@ -61,7 +61,7 @@ class Scanner:
         try:
             for chunk in chunks:
                 self._writers.turn_to(chunk)
-                self.excerpt.add(self._line, chunk)
+                self.excerpt.add(self._line, chunk, has_graph=self._has_graph)
                 self._take_instructions(chunk)
                 self._scan(chunk)
                 if not self._has_graph:
@@ -149,7 +149,7 @@ class Scanner:
 
     def _take_instructions(self, chunk: bytes) -> None:
         lines: list[bytes] = []
-        for index, instruction in self._hlo.read(chunk):
+        for index, instruction in self._hlo.read(chunk, is_log=self._has_graph):
             self._has_graph, lines = True, lines or chunk.split(b"\n")
             if not (entry := self._instructions.get(instruction)):
                 translation = xla.translate(instruction)

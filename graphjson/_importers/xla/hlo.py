@@ -77,10 +77,10 @@ class HloReader:
         #: The type, the extents, the layout and the opcode of each name.
         self._definitions: dict[str, tuple[str, ...]] = {}
 
-    def read(self, chunk: bytes) -> Iterator[tuple[int, Instruction]]:
-        """Yields each instruction with the index of its line."""
+    def read(self, chunk: bytes, *, is_log: bool) -> Iterator[tuple[int, Instruction]]:
+        """Yields each instruction with the index of its line. In a log, which must be read fast, only a call starts HLO."""
         has_call = b"$" in chunk and b"__cudnn$" in chunk
-        if not (has_call or self._is_in_module or b"HloModule" in chunk):
+        if not (has_call or self._is_in_module or (not is_log and b"HloModule" in chunk)):
             return
         self._is_in_module = b" = " in chunk or b"HloModule" in chunk
         for index, line in enumerate(chunk.decode(errors="replace").split("\n")):
