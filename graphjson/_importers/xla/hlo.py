@@ -78,7 +78,7 @@ class HloReader:
         self._definitions: dict[str, tuple[str, ...]] = {}
 
     def read(self, chunk: bytes, *, is_log: bool) -> Iterator[tuple[int, Instruction]]:
-        """Yields each instruction with the index of its line. In a log, which must be read fast, only a call starts HLO."""
+        """Yields each instruction with the index of its line. In a log, for speed, only a call starts HLO."""
         has_call = b"$" in chunk and b"__cudnn$" in chunk
         if not (has_call or self._is_in_module or (not is_log and b"HloModule" in chunk)):
             return
