@@ -38,7 +38,7 @@ def test_the_data_say_why_an_output_cannot_pass():
     ],
 )
 def test_the_script_fails(name, factor, words, tmp_path, torch, capsys, monkeypatch):
-    monkeypatch.setattr("graphjson._cli.commands.repro.outcome_on_gpu", lambda *_: [])  # it takes a process of its own
+    monkeypatch.setattr("graphjson._cli.commands.repro.missing_gpu", lambda: "none")  # a trial takes a process
     assert cli("repro", path_of(name), "-o", tmp_path).status == 0
     data = {key: array.copy() for key, array in read_tensors(tmp_path / "data.safetensors").items()}
     max((array for key, array in data.items() if key.startswith("expected/")), key=np.size)[...] *= factor
