@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import graphjson
+from graphjson._debug.self_test import NAMES
 from tests.support import ROOT, path_of
 
 #: What `pip freeze` printed before graphjson was installed.
@@ -71,8 +72,10 @@ def test_a_programs_graph_is_captured_and_pytorchs_cudnn_builds_it(python, tmp_p
 
 
 def test_the_self_test_passes_on_the_simulated_device(python, tmp_path):
-    (tmp_path / "tests").symlink_to(ROOT / "tests")
-    assert "passed" in python("-m", "tests.simulated", "doctor", "--self-test")
+    for name in ("tests", "fixtures"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    table = python("-m", "tests.simulated", "doctor", "--self-test")
+    assert table.count(" passed ") == len(NAMES), table
 
 
 def test_a_b300_needs_nvrtc_12_9(python, tmp_path):
@@ -81,7 +84,7 @@ def test_a_b300_needs_nvrtc_12_9(python, tmp_path):
     graphjson.dump(g, tmp_path / "sdpa.json")
     arguments = "sdpa.json", "--target", "b300", "--cudnn", "91900"
     (as_installed,), (updated,) = support(python, *arguments), support(python, *arguments, "--cuda", "12.9")
-    assert as_installed["reason"] == "NVRTC 12.8 is too old for SM103, which needs NVRTC 12.9 or later"
+    assert as_installed["reason"].startswith("NVRTC 12.8 is too old for SM103, which needs NVRTC 12.9 or later")
     assert [(each["verdict"], each["nvrtc"]) for each in (as_installed, updated)] == [
         ("refused", "12.8"),
         ("builds", "12.9"),

@@ -41,7 +41,7 @@ def test_text_shows_the_place_the_line_and_the_next_step():
         'with the 48 rows of B "B" (uid 1)\n'
         ' 19 |     "B": 1\n'
         "    |          ^ at /nodes/0/inputs/B\n"
-        "  help: B should have dim [4, 64, 128], if A is right.\n\n",
+        '  help: Give B "B" (uid 1) dim [4, 64, 128] and stride [8192, 128, 1].\n\n',
         "1 document: 1 error\n",
     )
 

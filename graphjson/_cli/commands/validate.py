@@ -57,6 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
     projects, used = Projects(), set[str]()
 
     reported: list[Diagnostic] = []
+    attention: dict[str, Graph] = {}
     for checked, version in _held_to_projects(batch, projects, arguments, used):
         more = _check_values(checked, version, check_values) if check_values and checked.is_valid else []
         if schema and checked.document.is_json and not checked.document.is_foreign:
@@ -65,6 +66,17 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.format == "text":
             write_text(diagnostics, sys.stdout, checked.document.text)
         reported += diagnostics
+        if checked.is_valid and any(node.op.is_attention for node in checked.analysis.resolved.nodes):
+            attention[checked.document.file or ""] = checked.analysis.resolved
+    if len(attention) > 1:
+        from graphjson._analysis.backward import disagreements
+
+        between = [
+            found.diagnostic(file=path) for path, found in disagreements(attention) if found.rule.code not in ignored
+        ]
+        if arguments.format == "text":
+            write_text(between, sys.stdout)
+        reported += between
     if arguments.format != "text":
         sys.stdout.write(FORMATS[arguments.format](reported))
 
