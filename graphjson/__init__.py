@@ -9,6 +9,7 @@ TYPE_CHECKING = False  # importing `typing` for this would take longer than all 
 if TYPE_CHECKING:
     from graphjson import ops
     from graphjson._api import dump, dumps, load, loads, validate
+    from graphjson._attention_checking import AttentionResult, compare_attention
     from graphjson._backends.cudnn.frontend.pygraph import from_pygraph, to_pygraph
     from graphjson._backends.cudnn.launch.dlpack import GpuArray
     from graphjson._backends.plan import Backend, Plan, compile, run
@@ -27,15 +28,17 @@ if TYPE_CHECKING:
     from graphjson._serde.document import OffsetType
 
 __all__ = [
-    "Backend", "CheckResult", "Comparison", "Constant", "Context", "DataType", "DataTypeLike", "Diagnostic", "Embedded",
-    "Float32", "GpuArray", "Graph", "GraphError", "Layout", "Node", "OffsetType", "Plan", "Reordering", "Scalar",
-    "Severity", "Tensor", "Verdict", "__version__", "capture", "check", "compare", "compile", "cut", "dump", "dumps",
-    "from_pygraph", "load", "loads", "ops", "random_inputs", "run", "support", "to_pygraph", "validate",
+    "AttentionResult", "Backend", "CheckResult", "Comparison", "Constant", "Context", "DataType", "DataTypeLike",
+    "Diagnostic", "Embedded", "Float32", "GpuArray", "Graph", "GraphError", "Layout", "Node", "OffsetType", "Plan",
+    "Reordering", "Scalar", "Severity", "Tensor", "Verdict", "__version__", "capture", "check", "compare",
+    "compare_attention", "compile", "cut", "dump", "dumps", "from_pygraph", "load", "loads", "ops", "random_inputs",
+    "run", "support", "to_pygraph", "validate",
 ]  # fmt: skip
 
 #: Names are imported on first use: some need NumPy, and a command must be ready for Ctrl-C before any slow import.
 _HOMES = {
     "_api": "dump dumps load loads validate",
+    "_attention_checking": "AttentionResult compare_attention",
     "_backends.cudnn.frontend.pygraph": "from_pygraph to_pygraph",
     "_backends.cudnn.launch.dlpack": "GpuArray",
     "_debug.support": "Verdict support",

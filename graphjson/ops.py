@@ -1,7 +1,7 @@
 """The class of each node kind, for `isinstance(node.op, ...)` and for reading its attributes with their types.
 
-`Attention` and `Convolution` are the bases of their families. Of an op's members, only `tag`, the attributes and
-`with_attributes` are public.
+`Attention` and `Convolution` are the bases of their families, and a kind with a `score_mod` is a subclass of the plain
+one. Of an op's members, only `tag`, the attributes and `with_attributes` are public.
 """
 
 from graphjson._ir import Op
@@ -15,6 +15,8 @@ from graphjson._ops.attention import (
     SdpaMxfp8,
     SdpaMxfp8Backward,
 )
+from graphjson._ops.attention.score_mod import SdpaFp8ScoreMod, SdpaScoreMod, SdpaScoreModBackward
+from graphjson._ops.attention.steps import ScoreStep
 from graphjson._ops.batchnorm import (
     BatchNorm,
     BatchNormBackward,
@@ -48,6 +50,6 @@ __all__ = [
     "ConvDgrad", "ConvFprop", "ConvWgrad", "Convolution", "CustomReduction", "GenStats", "InstanceNorm",
     "InstanceNormBackward", "LayerNorm", "LayerNormBackward", "Matmul", "MatmulFp8", "MoeGroupedMatmul",
     "MoeGroupedMatmulBackward", "Op", "Opaque", "Pointwise", "Reduction", "Resample", "Reshape", "RmsNorm",
-    "RmsNormBackward", "Rng", "Rope", "RopeBackward", "Sdpa", "SdpaBackward", "SdpaFp8", "SdpaFp8Backward", "SdpaMxfp8",
-    "SdpaMxfp8Backward", "Slice", "Transpose",
+    "RmsNormBackward", "Rng", "Rope", "RopeBackward", "ScoreStep", "Sdpa", "SdpaBackward", "SdpaFp8", "SdpaFp8Backward",
+    "SdpaFp8ScoreMod", "SdpaMxfp8", "SdpaMxfp8Backward", "SdpaScoreMod", "SdpaScoreModBackward", "Slice", "Transpose",
 ]  # fmt: skip

@@ -33,7 +33,8 @@ def surface():
     for instance in (graphjson.Graph(), graphjson.GraphError([])):
         yield from (f"{type(instance).__name__}.{name}" for name in vars(instance) if not name.startswith("_"))
     for name in graphjson.ops.__all__:
-        yield " ".join([f"ops.{name}", *getattr(graphjson.ops, name).model_fields])
+        kind = getattr(graphjson.ops, name)
+        yield " ".join([f"ops.{name}", *(getattr(kind, "__dataclass_fields__", None) or kind.model_fields)])
     yield described("ops.Op.with_attributes", graphjson.ops.Op.with_attributes)
     for command in COMMANDS:
         parser = argparse.ArgumentParser(command, add_help=False)

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple, Union, get_args, get_origin
 from graphjson._builder.conventions import data_outputs, parameter, returned
 from graphjson._ir import DataType, Op, Port, Role
 from graphjson._ops import KINDS
-from graphjson._ops.attention import Attention
+from graphjson._ops.attention import Attention, Sdpa, SdpaBackward, SdpaFp8
 from graphjson._ops.convolution import ConvDgrad, Convolution, ConvWgrad, Resample
 from graphjson._ops.layout import Reshape, Slice, Transpose
 from graphjson._ops.norm import ForwardNorm, Normalization, RmsNormBackward
@@ -37,6 +37,15 @@ _POSITIONS = (
     "The position of each token: [tokens] for packed [tokens, heads, width], or [batch, length]. [batch] gives each "
     "sequence's first one. `freqs` then holds only the frequency of each pair of features."
 )
+_CALLBACK = "ScoreMod | None"
+_SCORE_MOD = (
+    "`score_mod(graph, scores)` returns the new scores, by pointwise methods. It is called once, and applies after the "
+    "scale and `softcap`, and before `bias` and the masks."
+)
+_BPROP = (
+    "`score_mod_bprop(graph, gradient)` takes the gradient of what `score_mod` returns, and returns that of its "
+    "argument. It may use the tensors that `score_mod` made. None leaves the gradient as it is."
+)
 _DERIVED_IN_ATTENTION = (
     "attn_scale_value", "padding_mask", "mma_core_mode", "implementation", "is_mxfp8", "rescale_threshold",
 )  # fmt: skip
@@ -48,6 +57,16 @@ _SUGAR: list[tuple[type[Op] | tuple[type[Op], ...], dict[str, Parameter | None]]
         dict.fromkeys(_DERIVED_IN_ATTENTION)
         | {"use_causal_mask": Parameter("bool", "False", doc="Short for `right_bound=0`.")},
     ),
+    (
+        (Sdpa, SdpaFp8, SdpaBackward),
+        {
+            "softcap": Parameter(
+                "float | None", "None", doc="Turns each scaled score s into softcap * tanh(s / softcap)."
+            ),
+            "score_mod": Parameter(_CALLBACK, "None", doc=_SCORE_MOD),
+        },
+    ),
+    (SdpaBackward, {"score_mod_bprop": Parameter(_CALLBACK, "None", doc=_BPROP)}),
     ((ConvDgrad, ConvWgrad, Reshape, Rng), {"dim": Parameter("Sequence[int]", None, True, "The result's extents.")}),
     (
         (Convolution, Resample),
@@ -137,6 +156,7 @@ class {{name}}:
 _NODE_IMPORTS = """from collections.abc import Sequence
 from typing import Any, Literal
 
+from graphjson._builder.conventions import ScoreMod
 from graphjson._ir import DataType, Tensor
 from graphjson._ir.dtypes import DataTypeLike
 from graphjson._ir.layouts import Layout
@@ -290,7 +310,7 @@ def sources() -> dict[Path, str]:
         name="PointwiseMethods",
         hook="_pointwise(self, mode: str, arguments: dict[str, Any], *operands: Tensor | float)",
     )
-    kinds = [kind for kind in KINDS.values() if kind not in (Pointwise, Slice)]
+    kinds = [kind for kind in KINDS.values() if kind not in (Pointwise, Slice) and not kind.has_score_mod]
     return {
         FOLDER / "node_methods.py": nodes + "".join(map(_node_method, kinds)),
         FOLDER / "pointwise_methods.py": pointwise + "".join(map(_pointwise_method, ARITY)),

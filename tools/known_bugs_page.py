@@ -23,7 +23,7 @@ to be asked.
 An entry is *confirmed* if NVIDIA states it or a [recording](../../fixtures/README.md) from a GPU shows it, and
 *reported* if only users or a framework do. Apart from the recordings, none of the bugs was reproduced here. "Up to"
 marks the last version that a source speaks for, where it names no fix. A file with no link is cited as it is in the
-wheel of cudnn-frontend 1.35.1.
+wheel of cudnn-frontend 1.35.1. What holds for a kind of attention also holds for that kind with a `score_mod`.
 
 The tables hold every guard of that frontend, which a test keeps true, and what PyTorch 2.14, TransformerEngine 2.21,
 FlashInfer 0.7, JAX 0.12 and XLA block for a stated defect. They leave out what a framework blocks although cuDNN builds
@@ -96,6 +96,7 @@ def _status(entry: KnownBug) -> str:
 def _kinds(entry: KnownBug) -> str:
     tags = [tag for tag, kind in KINDS.items() if issubclass(kind, entry.kinds)]
     is_all = set(tags) == {tag for tag, kind in KINDS.items() if kind.is_attention}
+    tags = [tag for tag in tags if not KINDS[tag].has_score_mod] or tags
     return "attention" if is_all else ", ".join(f"`{tag}`" for tag in tags)
 
 

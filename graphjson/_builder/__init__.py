@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphjson._builder import calls, composites, editor, indexing, lookup, packed, scalars, storage
+    from graphjson._builder import callbacks, calls, composites, editor, indexing, lookup, packed, scalars, storage
 
-__all__ = ["calls", "composites", "editor", "indexing", "lookup", "packed", "scalars", "storage"]
+__all__ = ["callbacks", "calls", "composites", "editor", "indexing", "lookup", "packed", "scalars", "storage"]
 
 
 def __getattr__(name: str) -> ModuleType:

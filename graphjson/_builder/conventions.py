@@ -1,9 +1,14 @@
 """Maps a node kind's declaration to a method's parameters and results, for the generator and for the builder."""
 
 import re
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
-from graphjson._ir import Op, Port, Role
+from graphjson._ir import Op, Port, Role, Tensor
+
+#: It takes the Graph and a tensor.
+ScoreMod = Callable[[Any, Tensor], Tensor]
 
 #: cudnn-frontend's names for these attributes. A port states its own.
 _RENAMED = {"relu_lower_clip": "lower_clip", "relu_upper_clip": "upper_clip", "relu_lower_clip_slope": "negative_slope"}

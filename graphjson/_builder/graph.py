@@ -250,11 +250,14 @@ class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
             return _builder.packed.as_packed(editor, editor.own("X", x), tokens, checked_name(name))
 
     def _apply(self, tag: str, arguments: dict[str, Any]) -> Any:
+        functions = _builder.callbacks.given(arguments) if "score_mod" in arguments else {}
         with self._editing() as editor, editor.atomically():
             if arguments.get("positions") is not None:
                 return _builder.composites.rotate_at_positions(editor, self, KINDS[tag], arguments)
             _builder.composites.adapt_operands(self, KINDS[tag], arguments)
             node, untyped = _builder.calls.add_node(editor, tag, arguments)
+        if functions:
+            node = _builder.callbacks.add_callbacks(self, node, functions)
         self._untyped.update(untyped)
         return _builder.calls.results(node)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from graphjson._builder.conventions import ScoreMod
 from graphjson._ir import DataType, Tensor
 from graphjson._ir.dtypes import DataTypeLike
 from graphjson._ir.layouts import Layout
@@ -520,6 +521,7 @@ class NodeMethods:
             max_total_seq_len_kv: int | None = None, compute_data_type: _Type = None, alibi_mask: bool = False,
             generate_stats: bool = False, stats_use_log2: bool = False, max_seq_len_kv: int | None = None,
             unfuse_fma: bool = False, data_type: _Type = None, use_causal_mask: bool = False,
+            softcap: float | None = None, score_mod: ScoreMod | None = None,
             name: str = "") -> tuple[Tensor, Tensor | None]:
         """SDPA: O = softmax(mask(Q @ K^T * scale + Bias)) @ V, for Q [b,hq,sq,d], K [b,hk,skv,d] and V [b,hv,skv,dv].
         Returns O, Stats.
@@ -557,6 +559,9 @@ class NodeMethods:
             max_seq_len_kv: The longest key sequence of a paged cache; None derives it.
             unfuse_fma: Whether the softmax rounds between its multiply and its add.
             use_causal_mask: Short for `right_bound=0`.
+            softcap: Turns each scaled score s into softcap * tanh(s / softcap).
+            score_mod: `score_mod(graph, scores)` returns the new scores, by pointwise methods. It is called once, and
+                applies after the scale and `softcap`, and before `bias` and the masks.
         """
         return self._apply("SDPA", locals())
 
@@ -574,6 +579,7 @@ class NodeMethods:
             max_total_seq_len_kv: int | None = None, compute_data_type: _Type = None, alibi_mask: bool = False,
             generate_stats: bool = False, stats_use_log2: bool = False, max_seq_len_kv: int | None = None,
             unfuse_fma: bool = False, data_type: _Type = None, use_causal_mask: bool = False,
+            softcap: float | None = None, score_mod: ScoreMod | None = None,
             name: str = "") -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         """SDPA_FP8_FWD: SDPA on FP8 data, with one scale factor for each tensor. Returns O, Stats, Amax_S, Amax_O.
 
@@ -616,6 +622,9 @@ class NodeMethods:
             max_seq_len_kv: The longest key sequence of a paged cache; None derives it.
             unfuse_fma: Whether the softmax rounds between its multiply and its add.
             use_causal_mask: Short for `right_bound=0`.
+            softcap: Turns each scaled score s into softcap * tanh(s / softcap).
+            score_mod: `score_mod(graph, scores)` returns the new scores, by pointwise methods. It is called once, and
+                applies after the scale and `softcap`, and before `bias` and the masks.
         """
         return self._apply("SDPA_FP8_FWD", locals())
 
@@ -685,7 +694,9 @@ class NodeMethods:
             diagonal_alignment: Literal["TOP_LEFT", "BOTTOM_RIGHT"] = "TOP_LEFT",
             dropout_probability: float | None = None, max_total_seq_len_q: int | None = None,
             max_total_seq_len_kv: int | None = None, is_deterministic_algorithm: bool = False, alibi_mask: bool = False,
-            data_type: _Type = None, use_causal_mask: bool = False, name: str = "") -> tuple[Tensor, Tensor, Tensor]:
+            data_type: _Type = None, use_causal_mask: bool = False, softcap: float | None = None,
+            score_mod: ScoreMod | None = None, score_mod_bprop: ScoreMod | None = None,
+            name: str = "") -> tuple[Tensor, Tensor, Tensor]:
         """SDPA_BWD: The gradients of SDPA, from its O and Stats. Returns dQ, dK, dV.
 
         Args:
@@ -717,6 +728,12 @@ class NodeMethods:
             is_deterministic_algorithm: Whether the order of the additions is fixed.
             alibi_mask: Whether each head adds its ALiBi slope times the distance to the key.
             use_causal_mask: Short for `right_bound=0`.
+            softcap: Turns each scaled score s into softcap * tanh(s / softcap).
+            score_mod: `score_mod(graph, scores)` returns the new scores, by pointwise methods. It is called once, and
+                applies after the scale and `softcap`, and before `bias` and the masks.
+            score_mod_bprop: `score_mod_bprop(graph, gradient)` takes the gradient of what `score_mod` returns, and
+                returns that of its argument. It may use the tensors that `score_mod` made. None leaves the gradient as
+                it is.
         """
         return self._apply("SDPA_BWD", locals())
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import permutations
+from itertools import islice, permutations
 from math import sqrt
 from typing import Any, NamedTuple
 
@@ -13,10 +13,13 @@ from graphjson._arrays.ragged import token_stride
 from graphjson._arrays.rounding import Array, Arrays, compact, widen
 from graphjson._compare.output import Output, any_in_row, spread_over
 from graphjson._compare.power import underflow
+from graphjson._compare.verdict import Comparison
 from graphjson._inputs.index_checks import is_boolean
-from graphjson._ir import Graph, Node, Port
+from graphjson._ir import Graph, Node, Port, Uses, title
+from graphjson._ir.graph import NO_BACKEND
 from graphjson._ops.attention import attention_of, token_axis
 from graphjson._ops.attention.ports import BIAS, KEYS, QUERIES, RNG_DUMP, STATS, K, O, V
+from graphjson._ops.attention.score_mod import may_hide_callback
 from graphjson._reference.attention import backward_tile, forward_tile
 from graphjson._reference.calls import operands
 from graphjson._reference.executor import evaluate, evaluate_rows
@@ -62,6 +65,20 @@ def hint_for(graph: Graph, output: Output, reused: Arrays) -> str | None:
     return underflow(output) if wrong else None
 
 
+def on_hidden_callbacks(graph: Graph, comparisons: list[Comparison]) -> list[str]:
+    """Returns a remark if a callback, of which cudnn-frontend's documents hold no trace, could explain a mismatch."""
+    unexplained = [found.tensor for found in comparisons if found.regions and not found.hint]
+    if not unexplained or graph._envelope.cudnn_backend_version == NO_BACKEND:
+        return []
+    sources, _ = Uses(graph.nodes).backward_slice(unexplained)
+    suspects = (node for node in graph.nodes if node in sources and may_hide_callback(node))
+    return [
+        f"if {title(node)} had a score_mod callback, cudnn-frontend's document has lost it, which could explain this; "
+        "`graphjson capture` and `graphjson.from_pygraph` keep callbacks"
+        for node in islice((node for node in suspects if not attention_of(node).padding_mask), 1)
+    ]
+
+
 def _rows(output: Output) -> list[_Row]:
     """Returns a few wrong rows, and then a few right ones, which a confusion must leave right."""
     rows = []
@@ -103,6 +120,8 @@ class _Change:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     bias: Array | None = None
     interleaves_heads: bool = False
+    #: The callbacks that the kernel left out.
+    skips: tuple[str, ...] = ()
 
 
 class _Changed(Problem):
@@ -113,11 +132,16 @@ class _Changed(Problem):
         bias = next((change.bias for change in changes if change.bias is not None), None)
         x = original.x if bias is None else {**original.x, BIAS: bias}
         super().__init__(original.op.model_copy(update=attributes), original.node, x)
+        self._skips = {key for change in changes for key in change.skips}
+        self.callbacks = None if "score_mod" in self._skips else self.callbacks
         self._latest, self._redo = original._latest, redo
         self._interleaves = any(change.interleaves_heads for change in changes)
 
     def head_of(self, port: Port, head: int) -> int:
         return head % self.node[port].dim[1] if self._interleaves else super().head_of(port, head)
+
+    def through_bprop(self, tile: Tile, gradient: Array) -> Array:
+        return gradient if self._skips else super().through_bprop(tile, gradient)
 
     def read(self, port: Port, tile: Tile) -> Array:
         if self._redo and port in (O, STATS):
@@ -158,6 +182,10 @@ def _scales(problem: Problem) -> Iterator[_Change]:
 
 def _masks_and_heads(problem: Problem, port: Port) -> Iterator[_Change]:
     op, node = problem.op, problem.node
+    if problem.callbacks:
+        yield _Change("with no softcap or score_mod", skips=("score_mod",))
+        if problem.callbacks.has("score_mod_bprop"):
+            yield _Change("if the gradient did not pass through the softcap or score_mod", skips=("score_mod_bprop",))
     if op.left_bound is not None or op.right_bound is not None:
         other = "TOP_LEFT" if op.diagonal_alignment == "BOTTOM_RIGHT" else "BOTTOM_RIGHT"
         yield _Change(f"with diagonal_alignment {other}", {"diagonal_alignment": other})

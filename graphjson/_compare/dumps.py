@@ -11,6 +11,7 @@ from graphjson._arrays.ragged import offsets_of
 from graphjson._arrays.rounding import Arrays, is_whole
 from graphjson._arrays.sides import attentions
 from graphjson._compare import Comparison, check_outputs, compare, has_bounds, random_outputs
+from graphjson._compare.confusions import on_hidden_callbacks
 from graphjson._compare.saved_inputs import distrust
 from graphjson._diagnostics import Finding, abridged, listing, quote
 from graphjson._diagnostics.rules import values
@@ -92,6 +93,7 @@ def compare_dumps(
         refuse(check_output_buffers(graph, known, side))
     if expected is None:
         comparisons = check_outputs(graph, inputs, outputs[0], sample=sample, only=shared)
+        remarks += on_hidden_callbacks(graph, comparisons)
     else:
         comparisons = compare(graph, inputs, outputs[0], outputs[1], shared)
         remarks += _on_two_sides(graph, known, comparisons, sample)

@@ -14,6 +14,7 @@ from graphjson._inputs.undefined import defined_rows
 from graphjson._ir import Graph, Node, Tensor, Uses, operand, type_of
 from graphjson._ops.attention import Sdpa, SdpaFp8, SdpaMxfp8, attention_of
 from graphjson._ops.attention.ports import K_T, STATS, O, Q, V
+from graphjson._ops.attention.score_mod import SdpaScoreMod
 from graphjson._ops.norm import EPSILON, INV_VARIANCE, MEAN
 from graphjson._reference import evaluate, norm, with_derived
 from graphjson._reference.kernels import scalar
@@ -58,7 +59,7 @@ def _fault(node: Node, port: str, where: str, hint: str | None) -> str:
 
 def _of_attention(graph: Graph, node: Node, known: Arrays, saved: dict[str, Tensor], sample: bool) -> Iterator[str]:
     op = attention_of(node)
-    kind = SdpaMxfp8 if op.is_mx else SdpaFp8 if op.is_fp8 else Sdpa
+    kind = SdpaMxfp8 if op.is_mx else SdpaFp8 if op.is_fp8 else SdpaScoreMod if op.has_score_mod else Sdpa
     inputs = {port: tensor for port, tensor in node.inputs.items() if port in kind.inputs.names}
     outputs = {port.name: replace(node[port], is_virtual=False) for port in (O, STATS)}
     if op.is_mx:  # forward, V has its scales along the tokens. K_T has those too, and serves to get Stats

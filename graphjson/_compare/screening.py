@@ -28,7 +28,7 @@ def can_screen(output: Output) -> bool:
         return False
     return (
         all(type_of(node[each]) == "BFLOAT16" for each in (Q, K, V, O))
-        and not (node.op.draws_random_numbers() or has(node, DROPOUT_MASK))
+        and not (node.op.draws_random_numbers() or node.op.has_score_mod or has(node, DROPOUT_MASK))
         and node[Q].dim[2] * node.op.sizes(node).key_length >= _FEWEST_SCORES
     )
 

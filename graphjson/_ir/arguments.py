@@ -17,7 +17,16 @@ def graph_error(rule: Rule, message: str, help: str | None = None) -> GraphError
 
 
 def wrong_value(what: str, value: object, wanted: str) -> GraphError:
-    return graph_error(structure.WRONG_VALUE, f"{what} is {value!r}, but must be {wanted}", "Correct the argument.")
+    return graph_error(
+        structure.WRONG_VALUE, f"{what} is {_shown(value)}, but must be {wanted}", "Correct the argument."
+    )
+
+
+def _shown(value: object) -> str:
+    """Describes an array by its shape, since its elements would fill the message."""
+    if hasattr(value, "dtype") and (shape := list(getattr(value, "shape", ()))):
+        return f"a {type(value).__module__.partition('.')[0]}.{type(value).__name__} of shape {shape}"
+    return repr(value)
 
 
 def integer(what: str, value: object) -> int:
@@ -48,6 +57,8 @@ def nearest_float32(what: str, value: object) -> Float32:
 
 def checked_dim(dim: object) -> Dims:
     """Refuses an empty dim too, which in a document would leave the shape to inference."""
+    if hasattr(dim, "dtype") and not (len(getattr(dim, "shape", ())) == 1 and "int" in str(dim.dtype)):
+        raise wrong_value("dim", dim, "the extents, such as an array's shape")
     if extents := integers("dim", dim):
         return extents
     raise wrong_value("dim", dim, "at least one extent; a scalar is [1]")

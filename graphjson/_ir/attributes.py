@@ -12,7 +12,7 @@ from graphjson._ir.dtypes import INT64_MAX
 from graphjson._ir.scalars import Float32
 
 
-def _hex_float_schema(*_: object) -> core_schema.CoreSchema:
+def hex_float_schema(*_: object) -> core_schema.CoreSchema:
     digits = core_schema.str_schema(pattern="^[0-9A-Fa-f]{8}$", max_length=8, strict=True)
     return core_schema.no_info_wrap_validator_function(
         lambda value, check: value if isinstance(value, Float32) else Float32(check(value)), digits
@@ -30,7 +30,7 @@ def _number_schema(*_: object) -> core_schema.CoreSchema:
 
 Int = Annotated[int, Field(strict=True, ge=-INT64_MAX - 1, le=INT64_MAX)]
 Ints = Annotated[tuple[Int, ...], Strict(False)]
-HexFloat = Annotated[Float32, GetPydanticSchema(_hex_float_schema)]
+HexFloat = Annotated[Float32, GetPydanticSchema(hex_float_schema)]
 Number = Annotated[float, GetPydanticSchema(_number_schema)]
 
 

@@ -106,6 +106,8 @@ class Op(Trait, BaseModel):
     #: Whether graphjson knows what the kind computes.
     is_known: ClassVar[bool] = True
     is_attention: ClassVar[bool] = False
+    #: Whether it is attention whose scores pass through the steps of a callback.
+    has_score_mod: ClassVar[bool] = False
     #: Whether it gives the gradients of another kind, from that kind's operands and statistics.
     is_backward: ClassVar[bool] = False
     #: Whether it sums products, as a matmul, a convolution and attention do.
@@ -148,6 +150,10 @@ class Op(Trait, BaseModel):
     def mode_name(self) -> str | None:
         """Returns the mode, for a kind that has several, such as "ADD"."""
         return vars(self).get("mode")
+
+    def written_attributes(self) -> dict[str, object]:
+        """Returns the attributes as values that JSON has, apart from tuples and `Float32`."""
+        return vars(self)
 
     def effective_attributes(self) -> dict[str, object]:
         """Returns the attributes that decide the results, each in one spelling, in the order of fingerprints."""
@@ -231,6 +237,10 @@ class Op(Trait, BaseModel):
 
     def depends_on_position(self) -> bool:
         """Returns whether the indices of elements enter the results, so that renumbering them changes those."""
+        return False
+
+    def has_lost_score_mod(self) -> bool:
+        """Returns whether the node is known to have had a callback that its document does not hold."""
         return False
 
     def asked_implementation(self) -> str | None:

@@ -14,8 +14,11 @@ from graphjson._ops import (
     rng,
     rope,
 )
+from graphjson._ops.attention import score_mod
 
-_FAMILIES = (pointwise, reduction, matmul, convolution, layout, rng, rope, block_scale, norm, batchnorm, attention)
+_FAMILIES = (
+    pointwise, reduction, matmul, convolution, layout, rng, rope, block_scale, norm, batchnorm, attention, score_mod,
+)  # fmt: skip
 
 
 #: Every node kind, by its tag.

@@ -10,7 +10,9 @@ from graphjson._ir import Node, Role, connected, has
 from graphjson._ops import attention
 from graphjson._ops.attention import Attention, page_tables, ports
 from graphjson._ops.attention.ports import DK, DO, DQ, DV, RNG_DUMP, STATS, O, Q, V
-from graphjson._reference.kernels import Undetermined, Values, amax, kernel
+from graphjson._ops.attention.score_mod import LOST, WITH_SCORE_MOD
+from graphjson._ops.attention.steps import ARGUMENTS
+from graphjson._reference.kernels import KERNELS, Undetermined, Values, amax, kernel
 from graphjson._reference.sweep import sweep
 from graphjson._reference.tiles import Problem, Tile
 
@@ -24,6 +26,7 @@ _SCORE_CALLBACK = Undetermined(
     "lengths without padding_mask, the sign of a score callback that the document does not hold",
     lambda op, node: not op.padding_mask and connected(node, Role.LENGTHS),
 )
+_LOST_CALLBACK = Undetermined("score_mod", LOST, lambda op, _: op.has_lost_score_mod())
 _RAGGED_POOL = Undetermined(
     "inputs", "a pool of pages that is ragged", lambda _, node: any(node[of].ragged_offset for of in page_tables(node))
 )
@@ -100,7 +103,9 @@ def backward_tile(problem: Problem, tile: Tile) -> Values:
         p[~visible] = ds[~visible] = 0
     dsink = -(exp_below(np.full(stats.shape, problem.sink(tile)), stats) * d).sum()
     shares: dict[str, Any] = {ports.DBIAS: ds, ports.DSINK: dsink, RNG_DUMP: 1 if keep is None else keep}
-    scale = problem.scale
+    scale, ds = problem.scale, problem.through_bprop(tile, ds)
+    if visible is not None:
+        ds[~visible] = 0
     if problem.is_scaled:  # FP8 rounds dS with the scale applied
         ds, scale = ds * scale, 1
         shares["Amax_dP"], ds = amax(ds), problem.requantized(ds, "dP", DO)
@@ -141,3 +146,11 @@ def forward(op: Attention, node: Node, x: Values) -> Values:
 )
 def backward(op: Attention, node: Node, x: Values) -> Values:
     return sweep(Problem(op, node, x), tuple(op.outputs), backward_tile)
+
+
+for _kind in WITH_SCORE_MOD.values():
+    _plain = KERNELS[_kind.plain]
+    KERNELS[_kind] = _plain._replace(
+        refusals=(_LOST_CALLBACK, *(form for form in _plain.refusals if form is not _SCORE_CALLBACK)),
+        handles=_plain.handles | {*ARGUMENTS, *ports.CAPTURES},
+    )

@@ -64,10 +64,22 @@ class _Model:
         limits = (smallest("HALF") / 2 * factor for factor in (1, abs(self.problem.scale)))
         return np.asarray(np.maximum(*((np.where(np.abs(ds) <= limit, ds, 0) @ operand) ** 2 for limit in limits)))
 
-    def of_scores(self, tile: Tile, scores: Array) -> Array:
+    def _of_products(self, tile: Tile) -> Array:
         problem, query, key = self.problem, self.values(Q, tile), self.values(K, tile)
         variance = ((self.step * query) ** 2 + self.inherited(Q, tile)) @ (key**2).T
-        variance = (variance + self.through(query, K, tile, transposed=True)) * problem.scale**2
+        return np.asarray((variance + self.through(query, K, tile, transposed=True)) * problem.scale**2)
+
+    def through_callback(self, key: str, tile: Tile, variance: Array, gradient: Array | None = None) -> Array:
+        """Returns the error of a callback's result, given that of its argument."""
+        if not ((callbacks := self.problem.callbacks) and callbacks.has(key)):
+            return variance
+        arguments, variances = {"score_mod": self.problem.products(tile, "products")}, {key: variance}
+        if gradient is not None:
+            arguments[key], variances["score_mod"] = gradient, self._of_products(tile)
+        return callbacks.variance(key, tile.place(), arguments, variances, self._errors)
+
+    def of_scores(self, tile: Tile, scores: Array) -> Array:
+        variance = self.through_callback("score_mod", tile, self._of_products(tile))
         if ports.BIAS in self._errors:
             variance += tile.within(self._errors[ports.BIAS]) ** 2
         return np.asarray(variance + (_FLOAT * np.where(np.isfinite(scores), scores, 0)) ** 2)
@@ -107,11 +119,15 @@ def _backward(model: _Model, problem: Problem, tile: Tile) -> Values:
     sink = exp_below(np.full(stats.shape, problem.sink(tile)), stats)
     of_sink = sink**2 * (of_d + (model.step * np.vecdot(gradient, result)[:, None]) ** 2)
     shares: dict[str, Array] = {ports.DBIAS: of_ds + (model.step * ds) ** 2, ports.DSINK: of_sink.sum()}
-    scale = problem.scale
+    scale, of_ds = problem.scale, model.through_callback("score_mod_bprop", tile, of_ds, ds)
+    ds, moved_by_d = (np.where(p > 0, problem.through_bprop(tile, x), 0) if problem.callbacks else x for x in (ds, p))
     of_ds, ds = of_ds * scale**2 + model.rounding(ds * scale, "dP", DO), ds * scale
     if tile.for_queries:  # the error of D is the same for all of a row's keys
         shares[DQ] = (
-            of_ds @ key**2 + of_d * (scale * p @ key) ** 2 + model.through(ds, K, tile) + model.flushed(ds, key)
+            of_ds @ key**2
+            + of_d * (scale * moved_by_d @ key) ** 2
+            + model.through(ds, K, tile)
+            + model.flushed(ds, key)
         )
     if tile.for_keys:
         p = p * dropout

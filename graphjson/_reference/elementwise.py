@@ -160,7 +160,7 @@ _MODES: dict[str, Function] = {
 _EXACT_MODES = _MODES | _modes_with(exact_erf, exact_erfc)
 
 
-def _apply(op: Pointwise, result: Tensor, operands: list[Array], sequence: int = 0) -> Array:
+def apply_pointwise(op: Pointwise, result: Tensor, operands: list[Array], sequence: int = 0) -> Array:
     if op.mode == "GEN_INDEX":
         shape, axis = operands[0].shape, op.axis or 0
         return np.broadcast_to(np.indices(shape, sparse=True)[axis] + (sequence if axis == 0 else 0), shape)
@@ -178,9 +178,9 @@ def _apply(op: Pointwise, result: Tensor, operands: list[Array], sequence: int =
 def pointwise(op: Pointwise, node: Node, x: Values) -> Values:
     operands, result = [x[port] for port in sorted(node.inputs)], node["OUT_0"]
     if result.ragged_offset is None:
-        return {"OUT_0": _apply(op, result, operands)}
+        return {"OUT_0": apply_pointwise(op, result, operands)}
     sequences = ([each[n][None] if isinstance(each, list) else each for each in operands] for n in range(result.dim[0]))
-    return {"OUT_0": [_apply(op, result, sequence, n)[0] for n, sequence in enumerate(sequences)]}
+    return {"OUT_0": [apply_pointwise(op, result, sequence, n)[0] for n, sequence in enumerate(sequences)]}
 
 
 def _sum(x: Array, axes: Dims) -> Array:

@@ -17,6 +17,7 @@ from graphjson._ops.attention import Attention, length_port, mx_block, page_tabl
 from graphjson._ops.attention.ports import KEYS, MASK_TILE, QUERIES, RNG_DUMP, K, Q
 from graphjson._reference.block_scale import per_element
 from graphjson._reference.kernels import ROWS, Values, scalar
+from graphjson._reference.score_mod import Callbacks, Place
 
 _SCORES_AT_ONCE = 2**21
 _FEWEST_ROWS, _MOST_ROWS, _MOST_CHOSEN = 128, 512, 64
@@ -44,6 +45,9 @@ class Tile:
         plane: Array = array[self.sequence % batch, self.head % heads]
         return plane[self.rows if queries > 1 else slice(1), self.keys if keys > 1 else slice(1)]
 
+    def place(self) -> Place:
+        return Place((self.sequence, self.head, _indices(self.rows)[:, None], _indices(self.keys)), self.within)
+
 
 def _indices(tokens: Tokens) -> Array:
     return np.arange(tokens.start, tokens.stop) if isinstance(tokens, slice) else tokens
@@ -61,6 +65,7 @@ class Problem:
         self.is_scaled = op.is_fp8 and not op.is_mx
         self._latest: dict[Port, tuple[tuple[int, int], Array]] = {}
         self._scratch: dict[str, Array] = {}
+        self.callbacks = Callbacks(node, x) if op.has_score_mod else None
 
     def length(self, port: Port, sequence: int) -> int:
         return self.lengths[token_axis(port) or QUERIES][sequence]
@@ -155,12 +160,28 @@ class Problem:
         chosen = np.unique(np.concatenate([np.zeros(0, int), *wanted]))
         return [chosen[start : start + _MOST_CHOSEN] for start in range(0, len(chosen), _MOST_CHOSEN)]
 
-    def scores(self, tile: Tile) -> Array:
-        """Returns the scaled and biased scores, with -inf where they are masked."""
-        op, x, row, column = self.op, self.x, _indices(tile.rows)[:, None], _indices(tile.keys)
+    def products(self, tile: Tile, scratch: str) -> Array:
+        """Returns the scaled scores, before anything else is done to them."""
         query, key = self.read(Q, tile), self.read(K, tile)
         query, key = (query * self.scale, key) if len(query) < len(key) else (query, key * self.scale)
-        scores: Array = np.matmul(query, key.T, out=self.scratch("S", (len(query), len(key))))
+        return np.matmul(query, key.T, out=self.scratch(scratch, (len(query), len(key))))
+
+    def through_bprop(self, tile: Tile, gradient: Array) -> Array:
+        """Returns the gradient of the scaled scores, from that of the callback's result."""
+        if not (self.callbacks and self.callbacks.has("score_mod_bprop")):
+            return gradient
+        result = self.scratch("gradient", gradient.shape)
+        result[...] = gradient
+        arguments = {"score_mod": self.products(tile, "products"), "score_mod_bprop": result}
+        self.callbacks.apply("score_mod_bprop", tile.place(), arguments)
+        return result
+
+    def scores(self, tile: Tile) -> Array:
+        """Returns the scaled, modified and biased scores, with -inf where they are masked."""
+        op, x, row, column = self.op, self.x, _indices(tile.rows)[:, None], _indices(tile.keys)
+        scores = self.products(tile, "S")
+        if self.callbacks:
+            self.callbacks.apply("score_mod", tile.place(), {"score_mod": scores})
         if ports.BIAS in x:
             scores += (bias := widen(tile.within(x[ports.BIAS])))
             if tile.is_careful:

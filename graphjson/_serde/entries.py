@@ -16,6 +16,7 @@ from graphjson._ir import Tensor, label
 from graphjson._ir.graph import NEWEST_FRONTEND
 from graphjson._ir.scalars import Float32
 from graphjson._ops import KINDS
+from graphjson._ops.attention.steps import ARGUMENTS, STEP_KEYS
 from graphjson._serde.json_text import TOO_LARGE
 from graphjson._serde.models import Entry, Model, OpaqueEntry, TensorEntry, node_model
 
@@ -179,6 +180,8 @@ def _known_keys(model: Model, container: JsonPath) -> tuple[str, ...]:
         return tuple(model.keys)
     if container[0] in _SIDES:
         return tuple(model.keys[str(container[0])]["schema"].get("fields", ()))
+    if container[0] in ARGUMENTS:
+        return STEP_KEYS
     return _SCALAR_KEYS.get(str(container[-1])) or tuple(TensorEntry.keys)
 
 

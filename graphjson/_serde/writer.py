@@ -50,7 +50,7 @@ def _with_extra(entry: Entry, extra: ExtraFields | None, defaults: Mapping[str, 
 
 def _node(node: Node, uid_of: Mapping[Tensor, int]) -> Entry:
     op = node.op
-    entry = with_sorted_keys(vars(op)) if op.is_known else {}
+    entry = with_sorted_keys(op.written_attributes()) if op.is_known else {}
     for name in op.omitted_when_unset - op.model_fields_set:
         del entry[name]
     entry["tag"], entry["name"] = op.tag, node.name

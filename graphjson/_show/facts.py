@@ -3,7 +3,7 @@
 from math import prod
 
 from graphjson._analysis import meaning
-from graphjson._ir import Graph, Node, Role, Tensor
+from graphjson._ir import Graph, Node, Role, Tensor, connected
 from graphjson._ir.dtypes import byte_size
 from graphjson._ir.op import defaults_of
 from graphjson._ir.strides import MAX_RANK, span
@@ -112,7 +112,7 @@ def band_mask(op: Attention, node: Node) -> str | None:
     if left is None and right is None:
         return None
     sizes, is_top_left = op.sizes(node), op.diagonal_alignment == "TOP_LEFT"
-    varies = op.padding_mask and not is_top_left
+    varies = bool(connected(node, Role.LENGTHS)) and not is_top_left
     shift = 0 if is_top_left or varies else sizes.key_length - sizes.query_length
 
     def key(offset: int) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphjson._analysis import meaning
 from graphjson._diagnostics import printable, quote
-from graphjson._ir import Graph, Tensor, Uses
+from graphjson._ir import Graph, Node, Tensor, Uses
 from graphjson._ir.graph import reachable
 from graphjson._show.facts import TensorRoles, attributes, extras
 
@@ -49,7 +49,8 @@ class Picture:
     """Holds a graph's boxes and arrows.
 
     A small graph runs from left to right, with a box for each tensor. A larger one would be too wide for a page, so it
-    `is_tall`: it runs from top to bottom, and each node's box lists its own inputs and results.
+    `is_tall`: it runs from top to bottom, each node's box lists its own inputs and results, and a view is only a shape
+    on an arrow.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -76,21 +77,46 @@ class Picture:
 
     def _add_nodes(self, graph: Graph, facts: TensorRoles) -> None:
         uses, boxes = Uses(graph.nodes), {}
+        earlier, folded, origins = set[Node | None]([None]), set[Node](), dict[Tensor, Tensor]()
+        for node in graph.nodes:
+            # In an invalid graph, a view may come before the node that it reads from, or be part of a cycle.
+            if _is_folded(node, uses) and uses.producer(node["X"]) in earlier:
+                folded.add(node)
+                origins[node["Y"]] = origins.get(node["X"], node["X"])
+            earlier.add(node)
+
+        def origin(tensor: Tensor) -> Tensor:
+            return origins.get(tensor, tensor)
+
+        def viewed(tensor: Tensor) -> str:
+            return f" as {'×'.join(map(str, tensor.dim))}" * (tensor in origins)
+
         for index, node in enumerate(graph.nodes):
+            if node in folded:
+                continue
             lines = [f"{index}  {meaning.kind(node)}", node.name and quote(node.name), *attributes(node, graph)]
             for side, port, tensor in meaning.in_port_order(node):
-                if side == "outputs" or not uses.producer(tensor):
-                    lines.append(f"{port} {'→' if side == 'outputs' else '←'} {_summary(facts, tensor)}")
+                if side == "outputs":
+                    lines.append(f"{port} → {_summary(facts, tensor)}")
+                elif not uses.producer(origin(tensor)):
+                    lines.append(f"{port} ← {_summary(facts, origin(tensor))}{viewed(tensor)}")
             wrapped = [piece for line in lines for piece in _WRAPPER.wrap(_fitted(line))]
             is_output = any(not tensor.is_virtual for tensor in node.outputs.values())
             boxes[node] = Box(f"n{index}", "output" if is_output else "virtual" if node.op.is_view else "node", wrapped)
         self.boxes += boxes.values()
         for node, box in boxes.items():
             for side, port, tensor in meaning.in_port_order(node):
-                if side == "inputs" and (source := uses.producer(tensor)):
-                    written = [f"{name} → " for name, result in source.outputs.items() if result is tensor]
-                    label = f"{written[0] if len(source.outputs) > 1 else ''}{port}"
+                if side == "inputs" and (source := uses.producer(origin(tensor))):
+                    written = [f"{name} → " for name, result in source.outputs.items() if result is origin(tensor)]
+                    label = f"{written[0] if len(source.outputs) > 1 else ''}{port}{viewed(tensor)}"
                     self.arrows.append(Arrow(boxes[source], box, _fitted(label), tensor.ragged_offset is not None))
+
+
+def _is_folded(node: Node, uses: Uses) -> bool:
+    """Returns whether the node is a view that only leads to other nodes, and so is shown on their arrows."""
+    if not (node.op.is_view and node.inputs.keys() == {"X"} and node.outputs.keys() == {"Y"}):
+        return False
+    return node["Y"].is_virtual and bool(uses.readers(node["Y"])) and uses.producer(node["Y"]) is node
 
 
 def _summary(facts: TensorRoles, tensor: Tensor) -> str:

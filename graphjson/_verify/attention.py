@@ -18,8 +18,8 @@ from graphjson._verify.facts import AttentionFacts
 from graphjson._verify.ragged import check_wrap
 
 _CALLBACK = (
-    "Set padding_mask. If the graph was built with a score_mod callback, the document does not record it, "
-    "and cannot reproduce the graph."
+    "Set padding_mask. If the graph was built with a score_mod callback, cudnn-frontend's document has lost it: "
+    "save the graph with graphjson.from_pygraph or graphjson.capture."
 )
 
 
@@ -60,7 +60,7 @@ def _check_options(facts: AttentionFacts) -> Iterator[Finding]:
 
 
 def _check_padding(facts: AttentionFacts) -> Iterator[Finding]:
-    if not facts.op.padding_mask:
+    if not facts.is_padded:
         ragged_needs_lengths = not facts.is_backward or (facts.is_wide_backward and facts.has_bounds)
         if facts.has_lengths or facts.has_totals:
             yield _conflict(facts, "padding_mask", "it has sequence lengths, but padding_mask is false", _CALLBACK)

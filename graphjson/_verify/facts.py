@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from graphjson._ir import DataType, Node, Port, Role, Uses, connected, has
+from graphjson._ir import DataType, Node, Port, Role, Tensor, Uses, connected, has, present
 from graphjson._ir.dtypes import FP8
 from graphjson._ir.strides import row_major, same_layout
 from graphjson._ops.attention import Attention, ports
@@ -58,6 +58,8 @@ class AttentionFacts(Facts):
         self.has_multiplier = any(tensor.ragged_offset_multiplier != 1 for tensor in self.ragged.values())
         self.has_lengths = has(node, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV)
         self.has_totals = has(node, *ports.CUMULATIVE_LENGTHS)
+        #: Beside a callback, which excludes padding_mask, the lengths alone say so.
+        self.is_padded = op.padding_mask or (op.has_score_mod and (self.has_lengths or self.has_totals))
         self.has_dropout = op.dropout_probability is not None or DROPOUT_MASK in node
         self.has_window = op.left_bound is not None
         self.has_bounds = self.has_window or op.right_bound is not None
@@ -65,6 +67,16 @@ class AttentionFacts(Facts):
 
     def type_of(self, port: Port) -> DataType | None:
         return self.ports[port].data_type if port in self.ports else None
+
+    @property
+    def captures(self) -> dict[Port, Tensor]:
+        return dict(present(self.node, *ports.CAPTURES)) if self.op.has_score_mod else {}
+
+    @property
+    def bias_types(self) -> set[DataType | None]:
+        """The types of Bias and of the captures that cuDNN loads as it loads a Bias."""
+        planes = (tensor for tensor in self.captures.values() if min(tensor.dim[-2:]) > 1)
+        return {self.type_of(ports.BIAS), *(tensor.data_type for tensor in planes)}
 
     @property
     def has_wide_results(self) -> bool:
@@ -87,4 +99,4 @@ class AttentionFacts(Facts):
     def modifies_scores(self) -> bool:
         is_aligned = self.op.diagonal_alignment == "BOTTOM_RIGHT"
         is_masked = is_aligned or self.has_bounds or self.attribute("alibi_mask") or self.attribute("unfuse_fma")
-        return is_masked or has(self.node, ports.BIAS, ports.SINK, ports.MAX, ports.SUM_EXP)
+        return is_masked or self.op.has_score_mod or has(self.node, ports.BIAS, ports.SINK, ports.MAX, ports.SUM_EXP)

@@ -23,7 +23,8 @@ def test_generated_methods_are_current():
 
 
 def test_every_kind_and_mode_has_a_method_with_a_real_signature():
-    kinds = [generate_builder.method_name(kind) for tag, kind in KINDS.items() if tag != "POINTWISE"]
+    plain = {tag: kind for tag, kind in KINDS.items() if not kind.has_score_mod}
+    kinds = [generate_builder.method_name(kind) for tag, kind in plain.items() if tag != "POINTWISE"]
     for name in kinds + [generate_builder.mode_name(mode) for mode in ARITY]:
         method = getattr(Graph, name)
         _, *parameters = inspect.signature(method).parameters.values()

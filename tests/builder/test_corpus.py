@@ -24,7 +24,8 @@ def test_rebuilt_graph_is_the_same_as_the_frontends(name):
 
 
 def test_cases_cover_every_kind_that_a_frontend_writes():
-    assert {tag for name in CASES for tag in tags(load(name))} == KINDS.keys() - {"MATMUL_FP8"}
+    written = {tag for tag, kind in KINDS.items() if not kind.has_score_mod}
+    assert {tag for name in CASES for tag in tags(load(name))} == written - {"MATMUL_FP8"}
     assert {tag for name in FOR_THE_FRONTEND for tag in tags(load(name))} == READABLE
 
 

@@ -8,6 +8,7 @@ from tests.builder.test_editing import attention
 from tests.support import ROOT
 
 PRINTED = {
+    "check_gemma_attention": "out: MISMATCH",
     "packed_llama_block": "(190, 256)\n(256, 256)\n(101, 256)\n",
     "paged_decoding": "(3, 4, 1, 64)\n",
     "ragged_attention": "(54, 8, 64)\n",

@@ -50,9 +50,10 @@ def test_the_layout_is_the_frontends_own():
 
 
 def test_all_forty_tags_are_rebuilt_as_their_own_kinds():
+    written = {kind for kind in KINDS.values() if not kind.has_score_mod}  # by cudnn-frontend
     graphs = [*map(graphjson.load, CURRENT), graphjson.loads(json.dumps(matmul_fp8()))]
-    assert {type(node.op) for graph in graphs for node in graph.nodes} == set(KINDS.values())
-    assert len(KINDS) == 40
+    assert {type(node.op) for graph in graphs for node in graph.nodes} == written
+    assert len(written) == 40
     assert round_trip(matmul_fp8()) == matmul_fp8()
     assert found(matmul_fp8()) == []
 

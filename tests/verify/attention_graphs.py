@@ -13,6 +13,7 @@ KINDS = {
     "fp8 backward": ops.SdpaFp8Backward,
     "mxfp8": ops.SdpaMxfp8,
     "mxfp8 backward": ops.SdpaMxfp8Backward,
+    "score_mod": ops.SdpaScoreMod,
 }
 QUERY_SIDE, KEY_SIDE = "Q O dO dQ", "K V dK dV"
 PACKED = f"{QUERY_SIDE} {KEY_SIDE}"

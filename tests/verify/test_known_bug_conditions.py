@@ -9,6 +9,7 @@ from graphjson._ir import Tensor
 from graphjson._verify import resolve
 from graphjson._verify.facts import AttentionFacts, Facts, GraphFacts
 from graphjson._verify.known_bugs import TABLE
+from graphjson.ops import ScoreStep
 from tests.support import resolved
 from tests.verify.attention_graphs import KEY_SIDE, PACKED, QUERY_SIDE, attention
 
@@ -38,11 +39,14 @@ def offsets(**fields):
 
 
 TOKEN_MAJOR_STATS = changed("Stats", stride=(512, 1, 4, 1))
+SCORE_MOD = {"kind": "score_mod", "extra": "Capture_0", "score_mod": [ScoreStep("MUL", ("scores", "Capture_0"))]}
 RAGGED_STATS = {"ragged": f"{PACKED} Stats"}
 
 #: A condition, what meets it, and the one change that ends it.
 # fmt: off
 ATTENTION = {
+    "a score_mod beside bounds, ALiBi or padding_mask": (SCORE_MOD | {"right_bound": 0}, {"right_bound": None}),
+    "a score_mod reads a BOOLEAN tensor": (SCORE_MOD | changed("Capture_0", data_type="BOOLEAN"), UNCHANGED),
     "one query is ragged, K and V are paged, and the head size is 128": (DECODE | PAGED | heads(128) | {"ragged": "Q O"}, heads(64)),
     "one dense query reads over 256 paged keys, in groups of over 16 heads of size 65 to 128": (DECODE | PAGED | heads(72) | {"heads": 17, "kv_heads": 1, "keys": 272}, {"heads": 16}),
     "one dense query reads ragged keys, and K has fewer heads than Q": (DECODE | GROUPED | {"ragged": KEY_SIDE}, RAGGED),

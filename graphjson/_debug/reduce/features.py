@@ -17,6 +17,8 @@ from graphjson._ir.node import set_attributes
 from graphjson._ir.op import defaults_of
 from graphjson._ir.strides import packed, row_major, same_layout
 from graphjson._ops.attention import attention_of, page_tables
+from graphjson._ops.attention.score_mod import without_callbacks
+from graphjson._ops.attention.steps import ARGUMENTS
 from graphjson._passes.refit import refit
 
 #: These only repeat the tensors, or have no neutral value.
@@ -83,6 +85,8 @@ def _without(case: Case, old: Node, ports: Sequence[str], attributes: Mapping[st
     node.inputs, node.outputs = (
         {p: t for p, t in side.items() if p not in ports} for side in (node.inputs, node.outputs)
     )
+    if attributes.keys() & ARGUMENTS.keys():
+        graph.nodes[case.graph.nodes.index(old)] = without_callbacks(node)
     prune(graph)
     return case.changed(graph, case.inputs)
 

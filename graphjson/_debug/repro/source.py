@@ -116,7 +116,14 @@ class _Printer:
         """Appends a function to the lines, and returns its name."""
         name = self._fresh(key)
         parameters = ["graph", *(self._bind(tensor, port) for port, tensor in callback.parameters.items())]
-        body = [*filter(None, self.lines(callback.body)), f"return {self._variables[callback.result]}"]
+        body, result = [*filter(None, self.lines(callback.body))], self._variables[callback.result]
+        if callback.saved:  # for the backward callback
+            lines.append(f"{(saved := self._fresh('saved'))} = {{}}")
+            for tensor in callback.saved:
+                variable = self._variables[tensor]
+                self._variables[tensor] = Code(f'{saved}["{variable}"]')
+                body.append(f"{self._variables[tensor]} = {variable}")
+        body.append(f"return {result}")
         lines += [f"def {name}({', '.join(parameters)}):", *(f"    {line}" for line in body)]
         return name
 

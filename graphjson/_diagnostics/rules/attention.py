@@ -148,3 +148,11 @@ BEYOND_CUDNN = Rule(
     "`--strict` makes this fail, and with `--target` it becomes cuDNN's refusal.",
     "Change what the message names, or run the graph with `--backend reference`.",
 )
+SCORE_MOD_STEPS = Rule(
+    "GJ520",
+    "score-mod-steps",
+    "error",
+    "A `score_mod` callback is stored as pointwise steps. Each reads the callback's argument, a `Capture` port or an "
+    "earlier step, and the last one gives a result of the scores' shape. There may be 256 steps and 32 captures.",
+    "Use only pointwise operations on the scores, and compute anything else before the attention node.",
+)

@@ -62,7 +62,7 @@ BINDS_MORE = Rule(
     "warning",
     "A graph uses something that its document does not hold, usually an attention score callback (`score_mod`). "
     "Without it, the graph computes something else.",
-    "Express the callback as Bias, bounds or a padding mask, which the format does hold.",
+    "Use only pointwise operations in the callback, and save the graph with `graphjson.from_pygraph`.",
 )
 PLAN_IS_NOT_TEXT = Rule(
     "GJ809",
@@ -110,9 +110,9 @@ CALLBACK_LOST = Rule(
     "callback-lost",
     "error",
     "A log shows that attention applies operations to its scores that the frontend's document lacks: those "
-    "of a `score_mod` callback. The document would run as plain attention, so it is not written.",
-    "Graph JSON cannot hold a callback. Report the problem with both logs, or express the callback as Bias, bounds or "
-    "a padding mask.",
+    "of a `score_mod` callback. The logs do not tell enough to restore it, and the document would run as plain "
+    "attention, so it is not written.",
+    "Give `extract` both logs of a run that builds one such graph, or save the graph with `graphjson capture`.",
 )
 CALL_UNDETERMINED = Rule(
     "GJ815",

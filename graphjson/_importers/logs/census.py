@@ -62,6 +62,15 @@ class Entry:
             outcome = self.outcomes[process] = Outcome()
         return outcome
 
+    def set_graph(self, graph: Graph) -> str:
+        """Gives the entry a graph that graphjson made, with the findings about it, and returns its fingerprint."""
+        checked = check(graph)
+        form, findings = canonical(checked.analysis.resolved), checked.diagnostics()
+        self.document, self.stem, self.errors = upgraded(graph), _stem(checked.analysis.resolved, form), []
+        self.pending = [replace(found, file=self.log, line=self.line) for found in findings]
+        self.add_findings(findings)
+        return form.fingerprint
+
     def add_findings(self, diagnostics: list[Diagnostic]) -> None:
         self.errors = sorted({*self.errors, *(found.code for found in diagnostics if found.severity == "error")})
 
@@ -171,15 +180,12 @@ class Census:
     def add_translation(self, translation: Translation, log: str, line: int, key: str) -> Entry:
         """Adds a graph that graphjson made from a log. `key` identifies it if there is no graph."""
         entry = Entry(log, line, False, outline=translation.outline, notes=translation.notes)
-        findings = [translation.refusal.diagnostic()] if translation.refusal else []
-        if graph := translation.graph:
-            checked = check(graph)
-            form = canonical(checked.analysis.resolved)
-            key, findings = form.fingerprint, checked.diagnostics()
-            entry.document, entry.stem = upgraded(graph), _stem(checked.analysis.resolved, form)
+        if translation.graph:
+            key = entry.set_graph(translation.graph)
+        elif translation.refusal:
+            entry.pending = [translation.refusal.diagnostic(file=log, line=line)]
+            entry.add_findings(entry.pending)
         entry.attention = translation.attention
-        entry.pending = [replace(found, file=log, line=line) for found in findings]
-        entry.add_findings(findings)
         return self.entries.setdefault(key, entry)
 
 

@@ -1,4 +1,4 @@
-"""Finds the frontend's document for each graph of cuDNN's own log, and notices the callbacks that documents lack."""
+"""Finds the frontend's document for each graph of cuDNN's own log, and restores the callbacks that documents lack."""
 
 import re
 from collections import Counter, defaultdict
@@ -11,8 +11,9 @@ from graphjson._diagnostics import listing
 from graphjson._diagnostics.rules import legacy
 from graphjson._importers.logs.outcome import Outcome
 from graphjson._importers.opgraph import scores
+from graphjson._importers.opgraph.restoring import restore_callbacks
 from graphjson._importers.opgraph.scores import Summary, buffers_of, layout_of
-from graphjson._ir import Graph, Role, connected, has, tensors_of
+from graphjson._ir import Graph, Role, connected, has, present, tensors_of
 from graphjson._ir.scalars import Embedded
 from graphjson._ops.attention import attention_of, ports
 from graphjson._serde.document import read
@@ -144,7 +145,13 @@ def _pair_attention(documents: list["Entry"], translated: list["Entry"]) -> set[
                 merged.add(entry)
                 confirmed.update(nearest)
     for entry, nearest, lost in with_callback:
-        if lost != [scores.BIAS]:
+        if len(nearest) == 1 and _restore(entry, nearest[0]):
+            if nearest[0] not in confirmed:  # it was never built without a callback
+                entry.counts[True] = nearest[0].counts[True]
+                _merge(nearest[0], [entry])
+                merged.add(nearest[0])
+            continue
+        if lost != [scores.BIAS] and b"_SCORE_MOD" not in (entry.document or b""):
             entry.document = None  # a callback's masks need not fill in -inf, as the frontend's do
         # One document may have been built both with a callback and without. Of several, nothing says which had it.
         if len(nearest) == 1 and nearest[0] in confirmed:
@@ -157,6 +164,20 @@ def _pair_attention(documents: list["Entry"], translated: list["Entry"]) -> set[
             _merge(entry, nearest)
             merged.add(entry)
     return merged
+
+
+def _restore(logged: "Entry", frontends: "Entry") -> bool:
+    """Gives a graph of cuDNN's log the frontend's document, with its names and values, and the logged callback."""
+    if not (frontends.document and logged.attention):
+        return False
+    graph = read(frontends.document, Graph()).graph
+    node = restore_callbacks(graph, logged.attention.operation_graph, has_same_uids=False)
+    if node is None or node.op.has_lost_score_mod():
+        return False
+    logged.set_graph(graph)
+    is_open = any(tensor.is_pass_by_value and not tensor.scalar for _, tensor in present(node, *ports.CAPTURES))
+    logged.notes = ["The log lacks the values of the scalars that its callback reads, so they are inputs."] * is_open
+    return True
 
 
 def _refuse(entry: "Entry", logged: "Entry", lost: list[str]) -> None:

@@ -3,7 +3,7 @@
 Whatever is not understood stops the translation, since a graph without it could compute something else.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphjson._diagnostics import Finding
@@ -50,7 +50,8 @@ def translate(operation_graph: Any) -> Translation:
         shapes = (str(t["dim"]).replace(" ", "") for t in operation_graph["tensors"] if not t["isVirtual"])
         result.traits = frozenset([*shapes, *(node["operation"] for node in operation_graph["nodes"])])
         while attention := find_attention(nodes):
-            result.attention, result.outline = result.attention or attention.summary, attention.summary.outline
+            summary = replace(attention.summary, operation_graph=operation_graph)
+            result.attention, result.outline = result.attention or summary, summary.outline
             if attention.obstacle:
                 result.refusal = legacy.ATTENTION_UNDETERMINED.at(None, (), f"{result.outline}: {attention.obstacle}")
                 return result

@@ -9,12 +9,12 @@ from graphjson._importers.opgraph import scores as features
 from graphjson._importers.opgraph.candidate import Candidate, Undetermined, summarize
 from graphjson._importers.opgraph.patterns import Bindings, Matcher, Pattern, Scalar, call, operation_of, swap_last
 from graphjson._importers.opgraph.scores import ScorePath, find_product, read_scores
-from graphjson._ir import Node, Op, Tensor, has
+from graphjson._ir import Node, Op, Tensor, has, present
 from graphjson._ir.dtypes import FP8
 from graphjson._ops.attention import Sdpa, SdpaBackward, SdpaFp8, SdpaMxfp8, attention_of, page_tables, ports
 from graphjson._ops.block_scale import BlockScaleDequantize
 from graphjson._ops.common import X, Y
-from graphjson._ops.matmul import A, B, C
+from graphjson._ops.matmul import OVERRIDES, A, B, C
 from graphjson._ops.pointwise import IN_0, OUT_0
 
 #: Names in capitals are ports of the SDPA node.
@@ -37,14 +37,15 @@ _ROW_SUM: Pattern = [
 _SOFTMAX: Pattern = [call("SOFTMAX", "scores", "SINK_TOKEN"), call("DIV", _EXPONENTIALS, _ROW_SUM)]
 
 
-def find_attention(nodes: list[Node]) -> Candidate | None:
-    """Returns the first attention in the graph that is not an SDPA node yet."""
+def find_attention(nodes: list[Node], *, complete: bool = True) -> Candidate | None:
+    """Returns the first attention in the graph that is not an SDPA node yet. `complete` makes that node."""
     matcher = Matcher(nodes)
     for node in nodes:
         if found := _unified(matcher, node) or _forward(matcher, node) or _backward(matcher, node):
-            candidate, complete = found
+            candidate, finish = found
             try:
-                complete(candidate)
+                if complete:
+                    finish(candidate)
             except Undetermined as error:
                 candidate.obstacle = str(error)
             return candidate
@@ -66,7 +67,10 @@ def _unified(matcher: Matcher, node: Node) -> _Found:
         {features.SCALE: int(ports.ATTN_SCALE in node), features.PADDING: int(is_padded)}
     )
     summary = summarize(matcher, node[ports.Q], node[ports.K], found, score_type, is_backward=False)
-    return Candidate(matcher, summary, scores), partial(_complete_unified, node, is_padded)
+    lengths = {port.name: tensor for port, tensor in present(node, _QUERIES, _KEYS, *ports.CUMULATIVE_LENGTHS)}
+    return Candidate(matcher, summary, scores, is_unified=True, lengths=lengths), partial(
+        _complete_unified, node, is_padded
+    )
 
 
 def _complete_unified(node: Node, is_padded: bool, found: Candidate) -> None:
@@ -74,7 +78,6 @@ def _complete_unified(node: Node, is_padded: bool, found: Candidate) -> None:
     found.replaced.add(node)
     found.attributes |= {name: value for name, value in node.op if value is not None}
     found.attributes |= {"implementation": "UNIFIED"} | ({"padding_mask": True} if is_padded else {})
-    _refuse_stats(found)
     found.add_scores([] if ports.ATTN_SCALE in node else [ports.ATTN_SCALE])
     kind: type[Op] = Sdpa
     if node[ports.Q].data_type in FP8:
@@ -83,11 +86,6 @@ def _complete_unified(node: Node, is_padded: bool, found: Candidate) -> None:
         raise Undetermined(f"{kind.tag} has no port for its {min(foreign)}")
     found.complete(kind)
     _set_key_length(found, node.outputs.get(attention_ops.RAW_SCORES) or node.outputs.get(attention_ops.WEIGHTS))
-
-
-def _refuse_stats(found: Candidate) -> None:
-    if found.scores.having(features.STATS):
-        raise Undetermined("it applies SUB to its scores")
 
 
 def _set_key_length(found: Candidate, scores: Tensor | None) -> None:
@@ -111,7 +109,8 @@ def _decomposed(
     if product[A].data_type in FP8 and query is product[A]:
         found[features.SCALE] -= 2  # Descale_Q and Descale_K
     summary = summarize(matcher, query, key, found, product[C].data_type, is_backward=is_backward)
-    return Candidate(matcher, summary, scores)
+    lengths = {port.name: product[of] for port, of in zip((_QUERIES, _KEYS), OVERRIDES, strict=False) if of in product}
+    return Candidate(matcher, summary, scores, lengths=lengths)
 
 
 def _stored(matcher: Matcher, operand: Tensor) -> Tensor:
@@ -147,7 +146,6 @@ def _complete_forward(product: Node, last: Node, softmax: Bindings, found: Candi
     known = Bindings({**softmax.tensors, "weights": next(iter(last.outputs.values()))}, softmax.nodes)
     first = call("MATMUL", "Q", _loaded("K"), _QUERIES, _KEYS)
     known = found.take(matcher.match(first, product[C], known), "its scores")
-    _refuse_stats(found)
     found.add_scores([ports.ATTN_SCALE, "Descale_Q", "Descale_K"] if is_fp8 else [ports.ATTN_SCALE])
     if isinstance(last.op, attention_ops.Softmax):
         found.tensors |= {port: tensor for port, tensor in last.outputs.items() if port != Y}
@@ -199,7 +197,8 @@ def _backward(matcher: Matcher, node: Node) -> _Found:
     candidate = _decomposed(matcher, product, scores, is_backward=True, more=more)
     if len(scaling.scales) > len(scores.scales):
         candidate.summary.features[features.SCALE] += 1
-    return candidate, partial(_complete_backward, gradient, scaling)
+    candidate.gradient = scaling if gradient else None
+    return candidate, partial(_complete_backward, gradient)
 
 
 def _score_gradient(matcher: Matcher, product: Node, known: Bindings) -> Bindings | None:
@@ -225,7 +224,7 @@ def _gradient_of_keys(weights: Pattern, operand: str, port: str) -> Pattern:
     return [call("REDUCE_ADD", product(name=f"{port} of each head"), name=port), product(name=port)]
 
 
-def _complete_backward(gradient: Bindings | None, scaling: ScorePath, found: Candidate) -> None:
+def _complete_backward(gradient: Bindings | None, found: Candidate) -> None:
     matcher = found.matcher
     if found.summary.key[1][0] in FP8:
         raise Undetermined("graphjson does not recognize the operations of FP8 backward attention")
@@ -233,9 +232,8 @@ def _complete_backward(gradient: Bindings | None, scaling: ScorePath, found: Can
         found.take(gradient, "dQ")
     found.add_scores([ports.ATTN_SCALE])
     known = found.take(gradient, "dQ")
-    if scaling.callback or scaling.modifiers or scaling.scales != found.scores.scales:
-        raise Undetermined("it applies other operations to the gradient of its scores than to the scores")
-    found.replaced |= scaling.nodes
+    if found.scores.scales:
+        found.replaced.update(filter(None, [matcher.uses.producer(known["scaled"])]))
     keep = next((name for name in ("random mask", "Dropout_mask") if known.get(name)), None)
     weights = call("MUL", call("MUL", "weights", keep), "Dropout_scale") if keep else "weights"
     known = found.take(matcher.find(_gradient_of_keys(weights, "dO", "dV"), known), "dV")

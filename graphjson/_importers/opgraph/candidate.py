@@ -4,13 +4,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphjson._diagnostics import listing
 from graphjson._importers.opgraph import scores as features
-from graphjson._importers.opgraph.patterns import Bindings, Matcher, operation_of, swap_last
+from graphjson._importers.opgraph.patterns import Bindings, Matcher, call, swap_last
 from graphjson._importers.opgraph.scores import ScorePath, Summary, buffers_of, layout_of
 from graphjson._ir import DataType, Node, Op, Role, Tensor, Uses, label, tensors_of
+from graphjson._ir.dtypes import FP8
 from graphjson._ir.scalars import Float32
 from graphjson._ops.attention import ports
+from graphjson._ops.attention.score_mod import WITH_SCORE_MOD, with_callbacks
+from graphjson._ops.attention.steps import Ends, NotSteps
 from graphjson._ops.rng import Rng
 
 _LENGTHS = (ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS)
@@ -38,6 +40,66 @@ class Candidate:
     replaced: set[Node] = field(default_factory=set)
     #: The buffers that the frontend adds for intermediate results.
     workspace: list[Tensor] = field(default_factory=list)
+    is_unified: bool = False
+    #: The lengths that the product of Q and K has, by port.
+    lengths: dict[str, Tensor] = field(default_factory=dict)
+    #: Backward, the way from the gradient of the softmax's input to the matmuls, if that was recognized.
+    gradient: ScorePath | None = None
+    callbacks: dict[str, Ends] = field(default_factory=dict)
+
+    def callbacks_beyond(self, scales: int, own: Counter[str]) -> dict[str, Ends]:
+        """Takes for callbacks all but so many scales and these features, and leaves only those in `scores`."""
+        scores, is_backward, kept = self.scores, self.summary.key[0], []
+        if not scores.stops:
+            return {}
+        if scales > len(scores.scales):
+            raise Undetermined("graphjson does not recognize its scale")
+        own, result = own + Counter({features.STATS: is_backward}), scores.stops[-1]
+        for feature, match in scores.modifiers:
+            if not own[feature]:
+                break
+            own[feature] -= 1
+            result = match["scores"]
+            kept.append((feature, match))
+        callbacks = {"score_mod": Ends(scores.stops[scales], result)}
+        if is_backward:
+            if not self.gradient or not (last := self._unscaled_gradient() if scales else self.gradient.stops[-1]):
+                raise Undetermined("graphjson does not recognize how it computes dQ")
+            callbacks["score_mod_bprop"] = Ends(self.gradient.stops[0], last)
+        scores.scales, scores.modifiers = scores.scales[:scales], kept
+        return callbacks
+
+    def _unscaled_gradient(self) -> Tensor | None:
+        """Returns what the last operation on the gradient multiplies by the scores' scale, if it does that."""
+        known = Bindings({"scale": self.scores.scales[0]})
+        match = self.gradient and self.matcher.match(call("MUL", "rest", "scale"), self.gradient.stops[-1], known)
+        return match["rest"] if match else None
+
+    def _take_callbacks(self, scale_ports: list[str]) -> None:
+        """Finds the callbacks, if there are operations that the frontend's options cannot have made."""
+        scores, gradient = self.scores, self.gradient
+        signs = (
+            scores.callback,
+            len(scores.scales) > len(scale_ports),
+            len(scores.having(features.BIAS)) > 1,
+            len(scores.having(features.STATS)) > self.summary.key[0],
+            scores.having(features.ALIBI) and not scores.having(features.RIGHT_BOUND),
+            gradient and (gradient.callback or gradient.modifiers or gradient.scales != scores.scales),
+        )
+        if not any(signs):
+            return
+        scales = min(len(scores.scales), len(scale_ports))
+        # Only FP8 attention takes masks beside a callback.
+        masks = [features.PADDING, features.RIGHT_BOUND, features.LEFT_BOUND] * (self.summary.key[1][0] in FP8)
+        self.callbacks = self.callbacks_beyond(
+            0 if gradient and scales and not self._unscaled_gradient() else scales, Counter([features.BIAS, *masks])
+        )
+        arguments = {ends.argument for ends in self.callbacks.values()}
+        self.replaced |= self.matcher.uses.backward_slice([ends.result for ends in self.callbacks.values()], arguments)[
+            0
+        ]
+        if not masks:
+            self.attributes.pop("padding_mask", None)
 
     def take(self, match: Bindings | None, missing: str) -> Bindings:
         """Adds a match's nodes to those that are replaced. Its names are taken for ports where the kind has them."""
@@ -49,12 +111,8 @@ class Candidate:
 
     def add_scores(self, scale_ports: list[str]) -> None:
         """Turns the score features into ports and attributes. The scales go to the last of `scale_ports`."""
-        scores = self.scores
-        if scores.callback:
-            operations = listing(list(dict.fromkeys(map(operation_of, scores.callback))))
-            raise Undetermined(f"it applies {operations} to its scores, as a score callback does")
-        if len(scores.scales) > len(scale_ports) or len(biases := scores.having(features.BIAS)) > 1:
-            raise Undetermined("it applies several scales or biases to its scores")
+        self._take_callbacks(scale_ports)
+        scores, biases = self.scores, self.scores.having(features.BIAS)
         if scores.having(features.ALIBI):
             raise Undetermined("the log lacks the values of its ALiBi slopes")
         if scores.having(features.LEFT_BOUND):
@@ -67,7 +125,7 @@ class Candidate:
             if any(self.tensors.setdefault(port, match[port]) is not match[port] for port in _LENGTHS[:2]):
                 raise Undetermined("its padding mask has lengths of its own")
             self.attributes["padding_mask"] = True
-        if any(port in self.tensors for port in _LENGTHS) and "padding_mask" not in self.attributes:
+        if any(port in self.tensors for port in _LENGTHS) and not ("padding_mask" in self.attributes or self.callbacks):
             raise Undetermined("it has sequence lengths but no padding mask")
         if bounds := scores.having(features.RIGHT_BOUND):
             alignments = set(map(self._alignment, bounds))
@@ -133,6 +191,13 @@ class Candidate:
         if not 0 <= self.attributes.get("dropout_probability", 0) < 1:
             raise Undetermined("its dropout probability is not from 0 to below 1")
         self.node = Node(kind().with_attributes(**self.attributes), inputs, outputs)
+        if self.callbacks:
+            try:
+                if kind.tag not in WITH_SCORE_MOD:
+                    raise NotSteps(f"{kind.tag} takes none")
+                self.node = with_callbacks(self.node, self.callbacks, self.matcher.uses.producer)
+            except NotSteps as error:
+                raise Undetermined(f"what it does to its scores cannot be stored as a callback: {error}") from None
 
     def replaced_in(self, nodes: list[Node]) -> list[Node]:
         """Returns the nodes with the SDPA node in place of those that it replaces."""

@@ -61,6 +61,8 @@ class ScorePath:
     #: The nodes between the two, which only a callback makes.
     callback: list[Node] = field(default_factory=list)
     nodes: set[Node] = field(default_factory=set)
+    #: The first tensor, the result of each scale, and the last tensor.
+    stops: list[Tensor] = field(default_factory=list)
 
     def having(self, feature: str) -> list[Bindings]:
         return [match for name, match in self.modifiers if name == feature]
@@ -98,6 +100,8 @@ class Summary:
     score_type: DataType = "FLOAT"
     #: The features of a document that the frontend may add or leave out when it builds the graph.
     optional: frozenset[str] = frozenset()
+    #: cuDNN's JSON of the graph, from which a document can get back its callbacks.
+    operation_graph: object = field(default=None, compare=False, repr=False)
 
 
 def find_product(matcher: Matcher, scores: Tensor) -> Node | None:
@@ -116,7 +120,7 @@ def find_product(matcher: Matcher, scores: Tensor) -> Node | None:
 
 def read_scores(matcher: Matcher, start: Tensor, end: Tensor) -> ScorePath:
     """Describes the nodes that compute `end` from `start`."""
-    found, seen = ScorePath(), set()
+    found, seen = ScorePath(stops=[start, end]), set()
     while end is not start and end not in seen and (modifier := _last_modifier(matcher, start, end)):
         seen.add(end)
         found.modifiers.append(modifier)
@@ -129,7 +133,7 @@ def read_scores(matcher: Matcher, start: Tensor, end: Tensor) -> ScorePath:
             break
         found.scales.append(scaled["scale"])
         found.nodes |= scaled.nodes
-        start = result
+        found.stops.insert(-1, start := result)
         between, _ = matcher.uses.backward_slice([end], {start})
         between -= found.nodes
     found.callback = [node for node in matcher.nodes if node in between]

@@ -91,6 +91,7 @@ def block_scales(*ports: Port) -> tuple[Port, ...]:
     )
 
 
+CAPTURES = tuple(BIAS.but(name=f"Capture_{n}", doc="Is read by the steps of a callback.") for n in range(32))
 CUMULATIVE_LENGTHS = (CU_SEQ_LEN_Q, CU_SEQ_LEN_KV)
 PAGE_TABLES = (PAGE_TABLE_K, PAGE_TABLE_V)
 

@@ -1,15 +1,21 @@
-"""Reads the graph in a plan blob. The compiled plan beside it is dropped unread, and nothing in it is ever loaded."""
+"""Reads the graph in a plan blob. Of the plan beside it, only the operations are read, and no code is loaded."""
 
+import json
 import math
 import struct
 from collections.abc import Iterator
 from typing import Any
 
-from graphjson._diagnostics import listing
+from graphjson._diagnostics import any_error, listing
 from graphjson._diagnostics.rules import legacy
+from graphjson._importers.opgraph.restoring import restore_callbacks
+from graphjson._ir import Graph
+from graphjson._ops.attention.score_mod import WITH_SCORE_MOD, may_hide_callback
 from graphjson._serde.json_text import MAX_DEPTH, UnreadableText
-from graphjson._serde.legacy.draft import Draft, linked, ports
+from graphjson._serde.legacy.draft import Draft, linked, name_of, ports
 from graphjson._serde.models import PLAN_KEYS, Entry
+from graphjson._serde.reader import Reader
+from graphjson._serde.writer import serialize
 
 _MOST_LISTED = 8
 _NUMBERS = {"i": ">b", "U": ">B", "I": ">h", "l": ">i", "L": ">q", "d": ">f", "D": ">d"}
@@ -38,6 +44,7 @@ def _damaged(cause: str) -> UnreadableText:
 def drop_plan(draft: Draft) -> None:
     """Removes the plan's keys, after learning from them what the graph's own keys do not say."""
     plan = {key: draft.value.pop(key) for key in list(draft.value) if key in PLAN_KEYS or key.endswith("_by_values")}
+    graph = _with_callbacks(draft, plan)
     table, nodes = draft.table(), [node for _, node in draft.entries("nodes")]
 
     # On backends before 9.22 a slice is an alias of its input, which the build makes a real tensor.
@@ -55,6 +62,32 @@ def drop_plan(draft: Draft) -> None:
         cause = "a score callback" + " or ragged offsets" * draft.written_before(12000)
         message = f"the plan binds uid {listing(unknown[:_MOST_LISTED])}, which the graph lacks: it had {cause}"
         draft.findings.append(legacy.BINDS_MORE.at(None, ("variant_pack_uids",), message))
+        if graph and not draft.written_before(12000):
+            for read_node, entry in zip(graph.nodes, nodes, strict=True):
+                if may_hide_callback(read_node):
+                    entry |= {"tag": WITH_SCORE_MOD[read_node.tag].tag, "score_mod": None}
+                    entry |= {"score_mod_bprop": []} if read_node.op.is_backward else {}
+
+
+def _with_callbacks(draft: Draft, plan: Entry) -> Graph | None:
+    """Adds the callbacks that cuDNN's part of the plan shows. Returns the graph, if it has attention."""
+    if not any(name_of(node, "tag") in WITH_SCORE_MOD for _, node in draft.entries("nodes")):
+        return None
+    if any_error(Reader(draft.value, graph := Graph()).findings):
+        return None
+    try:
+        operations = json.loads(plan["cudnn_backend_data"].rstrip("\0"))["operationGraph"]
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        return graph
+    known, values = draft.table(), plan.get("pass_by_values")
+    if restore_callbacks(graph, operations, has_same_uids=True):
+        written = serialize(graph)
+        for entry in (entry for entry in written["tensors"] if entry["uid"] not in known):
+            if entry["is_pass_by_value"] and isinstance(values, dict) and "has_compile_time_constant" not in entry:
+                entry["pass_by_value"] = values.get(str(entry["uid"]))
+            draft.value["tensors"].append(entry)
+        draft.value["nodes"] = written["nodes"]
+    return graph
 
 
 def _pairs(array: object) -> list[list[Any]]:

@@ -17,6 +17,7 @@ from graphjson._ops.attention import (
     SdpaMxfp8Backward,
 )
 from graphjson._ops.attention.ports import BIAS, BLOCK_MASK, DBIAS, PAGE_TABLES, SINK, STATS, Q
+from graphjson._ops.attention.score_mod import SdpaScoreMod, SdpaScoreModBackward
 from graphjson._ops.rng import OFFSET, SEED
 from graphjson._verify.facts import AttentionFacts
 from graphjson._verify.known_bugs import record
@@ -128,7 +129,7 @@ BY_VERSION = (
         (9, 18), "a sink with ragged data", lambda f: f.is_ragged and SINK in f.ports,
         ForwardAttention, f"{TRANSFORMER_ENGINE}/pull/2568", is_confirmed=False,
     ),
-    _unified_needs((9, 15), "UNIFIED with padding", lambda f: f.op.padding_mask, _NODE),
+    _unified_needs((9, 15), "UNIFIED with padding", lambda f: f.is_padded, _NODE),
     _needs((9, 14), "Block_mask", lambda f: BLOCK_MASK in f.ports, source=_NODE),
     _unified_needs((9, 13, 1), "UNIFIED"),
     _needs((9, 13), "a sink", lambda f: SINK in f.ports, source=_NODE),
@@ -288,6 +289,12 @@ _PYTHON_ENGINES = "One of the frontend's Python engines may take it, as `graphjs
 #: These have a meaning, and the reference runs them.
 EVERYWHERE = (
     _never(
+        "a score_mod beside bounds, ALiBi or padding_mask",
+        lambda f: f.has_bounds or f.op.has_alibi() or f.op.padding_mask,
+        "score_mod", "Apply the mask in the callback, as graphjson does when it runs the graph.",
+        (SdpaScoreMod, SdpaScoreModBackward),
+    ),
+    _never(
         "a head size that is not a multiple of 8, or of 16 in FP8", lambda f: f.odd_head, Q,
         "Pad the heads with zeros.", detail=_head_sizes,
     ),
@@ -309,9 +316,9 @@ EVERYWHERE = (
         (SdpaFp8, SdpaMxfp8),
     ),
     _never("paged MXFP8 attention", lambda f: f.is_paged, "inputs", _PYTHON_ENGINES, SdpaMxfp8),
-    _never("pages with no padding_mask", lambda f: f.is_paged and not f.op.padding_mask, "padding_mask", _PAD, Sdpa),
+    _never("pages with no padding_mask", lambda f: f.is_paged and not f.is_padded, "padding_mask", _PAD, Sdpa),
     _never(
-        "COMPOSITE FP8 pages with no padding_mask", lambda f: f.is_paged and not (f.op.padding_mask or f.is_unified),
+        "COMPOSITE FP8 pages with no padding_mask", lambda f: f.is_paged and not (f.is_padded or f.is_unified),
         "padding_mask", "Set padding_mask and give the full lengths, or use UNIFIED.", SdpaFp8,
         is_of_implementation=True,
     ),

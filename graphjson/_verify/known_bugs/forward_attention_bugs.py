@@ -13,6 +13,7 @@ from graphjson._ops.attention import (
     SdpaMxfp8Backward,
 )
 from graphjson._ops.attention.ports import BIAS, BLOCK_MASK, MAX, SINK, STATS, SUM_EXP, K, O, Q, V
+from graphjson._ops.attention.score_mod import ScoreModAttention
 from graphjson._verify.facts import AttentionFacts
 from graphjson._verify.known_bugs.record import (
     BLACKWELL,
@@ -39,6 +40,10 @@ _TWO_QUERIES = "Declare two queries."
 # Each family of kernels has one number under COMPOSITE and another under UNIFIED. NVIDIA found the same faults under
 # both wherever it tried both, so a bug of one counts for the other.
 _HOPPER, _BLACKWELL, _SM12X = (2, 9), (3, 10, 16, 18), (4, 11)
+
+
+def _boolean_capture(facts: AttentionFacts) -> str | None:
+    return next((port for port, tensor in facts.captures.items() if tensor.data_type == "BOOLEAN"), None)
 
 
 def _nested_offsets(facts: AttentionFacts) -> str | None:
@@ -155,7 +160,7 @@ OTHERS = (
         way_round="Give Stats the strides [h*s, s, 1, 1].", is_avoided=True, rule=attention.STATS_LAYOUT,
     ),
     KnownBug(
-        Sdpa, "16-bit attention has a FLOAT Bias", lambda f: f.is_16_bit and f.type_of(BIAS) == "FLOAT", _GUARD,
+        Sdpa, "16-bit attention has a FLOAT Bias", lambda f: f.is_16_bit and "FLOAT" in f.bias_types, _GUARD,
         "faults with a misaligned address", BIAS, since=(9, 28), gpus=SM10X, engines=_BLACKWELL,
         knobs=(("TILE_N", 1),), way_round="Give Bias the type of Q.", is_avoided=True,
     ),
@@ -170,7 +175,7 @@ OTHERS = (
         gpus=_SM100_AND_SM103, engines=_BLACKWELL, knobs=(("STREAM_K", 1),), is_avoided=True,
     ),
     KnownBug(
-        Sdpa, "a sequence has queries and no keys", lambda f: f.is_16_bit and f.op.padding_mask, _GUARD,
+        Sdpa, "a sequence has queries and no keys", lambda f: f.is_16_bit and f.is_padded, _GUARD,
         "leaves its O and Stats unwritten", Q, fixed=(9, 25), seen_with=("9.23.2", "9.24"), gpus=SM90, engines=_HOPPER,
         way_round="Drop the sequence.", is_avoided=True, is_quiet=True,
     ),
@@ -252,5 +257,10 @@ OTHERS = (
     KnownBug(
         Sdpa, "forward attention has one key", lambda f: f.keys == 1, PYTORCH_ATTENTION, "is blocked by PyTorch", K,
         way_round="Pad the keys and set padding_mask.", is_confirmed=False,
+    ),
+    KnownBug(
+        ScoreModAttention, "a score_mod reads a BOOLEAN tensor", _boolean_capture, RECORDED,
+        "crashes the process while it builds the plan", seen_with=("9.29",),
+        way_round="Give the tensor the type HALF.", is_avoided=True, crashes=True,
     ),
 )  # fmt: skip

@@ -21,7 +21,6 @@ UNDETERMINED = {
     "sdpa_band": "left bound",
     "sdpa_sliding_window": "left bound",
     "sdpa_causal_bottom_right": "shift the diagonal",
-    "sdpa_score_mod": "TANH_FWD",
     "sdpa_fp8_backward": "FP8 backward",
     "sdpa_mxfp8_backward": "FP8 backward",
 }
@@ -79,7 +78,7 @@ def test_attention_that_the_log_does_not_determine_is_listed_with_its_shapes(ver
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_with_both_logs_each_graph_is_the_frontends_and_only_the_callback_is_refused(version, tmp_path):
+def test_with_both_logs_each_graph_is_the_frontends_and_gets_back_its_callback(version, tmp_path):
     names = [name for name in corpus(version) if name != "sdpa_score_mod"]
     written_by = {"cudnn_backend_version": f"{version}.0"}
     frontend = "\n".join(json.dumps(document(name) | written_by) for name in names)
@@ -90,7 +89,9 @@ def test_with_both_logs_each_graph_is_the_frontends_and_only_the_callback_is_ref
     assert all(row["line"].rpartition(":")[0].endswith("1.log") for row in extracted.rows)
 
     (tmp_path / "more").mkdir()
-    status, (row,), err, folder = extract(
-        tmp_path / "more", json.dumps(document("sdpa_score_mod")), corpus(version)["sdpa_score_mod"]
+    extracted = extract(tmp_path / "more", json.dumps(document("sdpa_score_mod")), corpus(version)["sdpa_score_mod"])
+    assert (extracted.status, len(extracted.rows)) == (0, 1)
+    inputs, outputs = (
+        read_tensors(FIXTURES / f"graphs/sdpa_score_mod.{side}puts.safetensors") for side in ("in", "out")
     )
-    assert status == 1 and not folder.exists() and "GJ814" in err and row["what varies"].endswith("TANH_FWD")
+    graphjson.compare(extracted.graph(), outputs, inputs=inputs).assert_matches()  # with the H100's recording

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import graphjson
 from tests.importers.logs.support import extract_paths
 from tests.support import ROOT, TIMEOUT, cli
 
@@ -52,22 +53,24 @@ def test_a_graph_that_builds_and_one_that_is_refused(tmp_path):
     assert status == 1 and "only pointwise" in err
 
 
+SOFTCAP, CAUSAL = "DIV TANH_FWD MUL", "GEN_INDEX GEN_INDEX CMP_GE BINARY_SELECT"
+
+
 @pytest.mark.parametrize(
     "graphs, written, lost",
     [
-        (["forward:plain", "backward:plain"], 2, []),
-        (["forward:softcap", "backward:softcap"], 0, ["DIV, TANH_FWD and MUL"] * 2),
-        (["forward:causal", "backward:plain:rescale"], 0, ["a causal mask", "MUL by a scalar"]),
-        # cuDNN's own graph says what the callback did, so that one is written.
-        (["forward:bias"], 1, ["ADD of a bias"]),
-        # One document, built with the callback and without.
-        (["forward:plain", "forward:softcap"], 1, ["DIV, TANH_FWD and MUL"]),
-        # Two documents that differ only in a value that cuDNN does not log.
-        (["forward:plain:0.5", "forward:softcap"], 0, ["DIV, TANH_FWD and MUL"] * 2),
+        (["forward:plain", "backward:plain"], ["", ""], 0),
+        (["forward:softcap", "backward:softcap:rescale"], [SOFTCAP, f"{SOFTCAP} MUL"], 0),
+        (["forward:causal", "backward:plain:rescale"], [CAUSAL, "MUL"], 0),
+        # One document, built with two callbacks and with none.
+        (["forward:plain", "forward:softcap", "forward:bias"], ["", "ADD", SOFTCAP], 0),
+        # Two documents that differ only in a value that cuDNN does not log. Its own graph takes that as an input.
+        (["forward:plain:0.5", "forward:softcap"], [SOFTCAP], 2),
     ],
 )
 def test_callbacks(graphs, written, lost, tmp_path):
     extracted = extract_paths(tmp_path / "out", *logs_of(tmp_path, *graphs))
 
-    refused = [row["what varies"].rpartition(": ")[2] for row in extracted.rows if row["graph"] == "(not written)"]
-    assert (extracted.status, len(extracted.rows) - len(refused), refused) == (int(bool(lost)), written, lost)
+    ops = [graphjson.load(path).nodes[0].op for path in (tmp_path / "out").glob("*.json")]
+    steps = [" ".join(step.mode for *_, step in op.named_steps()) if op.has_score_mod else "" for op in ops]
+    assert (extracted.status, sorted(steps), len(extracted.rows) - len(ops)) == (min(lost, 1), sorted(written), lost)

@@ -1,7 +1,6 @@
 """What whole logs say around each graph: the version, the GPU, the engine, and cuDNN's reasons."""
 
 import json
-import re
 import shlex
 
 import pytest
@@ -134,9 +133,9 @@ def test_both_logs_give_one_row_in_either_order(tmp_path):
         assert extracted.record()["sm_version"] == 90 and len(list(extracted.folder.iterdir())) == 1
 
 
-def test_a_callback_is_noticed_in_whole_logs(tmp_path):
-    status, (row,), err, folder = extract(tmp_path, whole("callback.frontend"), whole("callback"))
-    assert status == 1 and not folder.exists() and re.search(r"0\.log:9: error\[GJ814\].*TANH_FWD", err)
+def test_a_callback_is_restored_from_whole_logs(tmp_path):
+    status, (row,), _, _ = extracted = extract(tmp_path, whole("callback.frontend"), whole("callback"))
+    assert status == 0 and "TANH_FWD" in [step.mode for step in extracted.graph().nodes[0].op.score_mod]
     assert row["outcome"] == "built eng9, cuDNN 9.29.0, SM90"
 
 

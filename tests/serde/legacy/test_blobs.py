@@ -61,8 +61,8 @@ def test_a_bound_uid_that_nothing_explains_betrays_a_callback(tmp_path):
     plan = {"variant_pack_uids": [1, 90, 91], "pass_by_values": {"90": {}}, "workspace_modifications": {"91": []}}
     assert findings(encoded(document("sdpa") | plan), tmp_path) == []
     plan["variant_pack_uids"].append(92)
-    (finding,) = findings(encoded(document("sdpa") | plan), tmp_path)
-    assert (finding.code, finding.severity) == ("GJ808", "warning") and "uid 92" in finding.message
+    messages = {finding.code: finding.message for finding in findings(encoded(document("sdpa") | plan), tmp_path)}
+    assert "uid 92" in messages["GJ808"] and "so it cannot run" in messages["GJ307"]
 
 
 def test_a_slice_that_the_build_made_real_is_virtual_again():

@@ -63,12 +63,6 @@ def test_a_graph_that_the_frontend_refuses_still_comes_out(cudnn):
     assert graphjson.from_pygraph(pygraph).nodes[0]["Q"].dim == (2, 2, 32, 30)
 
 
-def test_a_score_callback_is_a_warning(cudnn):
-    pygraph, _ = attention(cudnn, {}, score_mod=lambda graph, scores: graph.tanh(scores))
-    with pytest.warns(UserWarning, match='score_mod of "attention" is a callback'):
-        graphjson.from_pygraph(pygraph)
-
-
 @pytest.mark.parametrize("name, attributes", [("conv_bias_relu", {}), ("pointwise_elu", {"elu_alpha": "40000000"})])
 def test_the_frontend_compiles_what_it_is_handed(name, attributes, cudnn, h100):
     doc = document(name)

@@ -7,6 +7,7 @@ from graphjson._backends.cudnn.codegen.views import copying
 from graphjson._backends.cudnn.compiler.allowlist import is_packed
 from graphjson._backends.cudnn.compiler.emitter import Emitter
 from graphjson._backends.cudnn.compiler.form import Edit, Form
+from graphjson._backends.cudnn.compiler.score_mod_forms import fold_into_score_mod
 from graphjson._ir import Node, Role, Tensor, connected, has, present, type_of
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.scalars import Embedded
@@ -27,8 +28,9 @@ def attention_attempts(root: Node, widen: Edit, repack: Edit) -> list[tuple[Edit
         conversions = [*narrowing, widening[0], (repack,), widening[1]]
     else:
         conversions = [widening[0], (repack,), widening[1], *narrowing]
+    folding = (_plain_lengths, fold_into_score_mod) if root.op.has_score_mod else ()
     return [
-        (*conversion, *rewrite, _gather_offsets, *plain)
+        (*folding, *conversion, *rewrite, _gather_offsets, *plain)
         for conversion in [(), (_usual_types,), (_usual_types, repack), *conversions]
         for rewrite in _rewrites(facts)
         for plain in ((), (_plain_offsets,))
@@ -132,16 +134,21 @@ def _gather_offsets(form: Form) -> None:
             form.redescribe(port, ragged_offset=gathered[offsets])
 
 
-def _plain_offsets(form: Form) -> None:
-    """Gives offsets in elements and lengths one by one, as cuDNN needs before 9.24."""
-    node = form.node
-    subtract, multiply = (ops.Pointwise(mode=mode, compute_data_type="INT64") for mode in ("SUB", "MUL"))
+def _plain_lengths(form: Form) -> None:
+    """Gives the lengths one by one, in place of their running totals."""
+    node, subtract = form.node, ops.Pointwise(mode="SUB", compute_data_type="INT64")
     for port, totals in present(node, *CUMULATIVE_LENGTHS):
         if port.like and totals.ragged_offset is None:
             dim = (totals.dim[0] - 1, *totals.dim[1:])
             ends, starts = form.alias(totals, totals.stride[0], dim=dim), form.alias(totals, dim=dim)
             form.set_port(node, port.like, form.compute(subtract, "INT32", ends, starts))
             form.set_port(node, port, None)
+
+
+def _plain_offsets(form: Form) -> None:
+    """Gives offsets in elements and lengths one by one, as cuDNN needs before 9.24."""
+    _plain_lengths(form)
+    node, multiply = form.node, ops.Pointwise(mode="MUL", compute_data_type="INT64")
     ragged = {port: (t.ragged_offset, t.ragged_offset_multiplier) for port, t in connected(node) if t.ragged_offset}
     if all(multiplier == 1 and is_packed(offsets) for offsets, multiplier in ragged.values()):
         return

@@ -17,6 +17,7 @@ from graphjson._ir.dtypes import BITS
 from graphjson._ir.strides import channels_last, packed, row_major
 from graphjson._ops.attention import attention_of
 from graphjson._ops.attention.ports import BIAS
+from graphjson._ops.attention.steps import NotSteps
 from graphjson._ops.block_scale import BlockScaling
 from graphjson._ops.norm import EPSILON
 from graphjson._ops.rng import SEED
@@ -27,8 +28,8 @@ _WITHIN_FLOAT = frozenset({"FLOAT", "HALF", "BFLOAT16", "FP8_E4M3", "FP8_E5M2", 
 
 def legalize(root: Node, views: dict[Tensor, View]) -> Iterator[Form]:
     """Yields the other forms to offer cuDNN, those with fewer copies first."""
-    if root.op.inputs.numbered:
-        return  # no conversion helps a concatenation or a custom reduction
+    if root.op.inputs.numbered or root.op.has_lost_score_mod():
+        return  # no conversion helps a concatenation, or what the document does not hold
     attempts: list[tuple[Edit, ...]] = [(), (_widen,), (_repack,), (_widen, _repack)]
     if root.op.is_attention:
         attempts = attention_attempts(root, _widen, _repack)
@@ -38,8 +39,11 @@ def legalize(root: Node, views: dict[Tensor, View]) -> Iterator[Form]:
         attempts.append((_as_rows,))
     for edits in attempts:
         form = Form(root, views)
-        for edit in (_simplify, *edits):
-            edit(form)
+        try:
+            for edit in (_simplify, *edits):
+                edit(form)
+        except NotSteps:  # the masks cannot go into the callback
+            return
         is_new = (form.node.op, connected(form.node)) != (root.op, connected(root))
         if is_new and not any(why_no_kernel(node) for node in form.graph.nodes if node is not form.node):
             yield form

@@ -47,6 +47,8 @@ class Callback:
     parameters: Mapping[str, Tensor]
     body: Sequence[FrontendCall]
     result: Tensor
+    #: Those of its own tensors that a later callback of the same call uses.
+    saved: Sequence[Tensor] = ()
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -57,7 +59,8 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         case list() | tuple():
             yield from (tensor for item in value for tensor in tensors_in(item))
         case GraphCall():
-            yield from tensors_in([*value.operands, *value.keywords.values()])
+            saved = {t for each in value.keywords.values() if isinstance(each, Callback) for t in each.saved}
+            yield from (t for t in tensors_in([*value.operands, *value.keywords.values()]) if t not in saved)
         case SetterCalls():
             yield from tensors_in([value.tensor, *value.arguments.values()])
         case Callback():
@@ -74,7 +77,9 @@ def execute(calls: Sequence[FrontendCall], graph: Any, outer: Mapping[Tensor, An
             for setter, argument in call.arguments.items():
                 getattr(made[call.tensor], setter)(evaluate(argument, made))
             continue
-        keywords = {key: evaluate(argument, made) for key, argument in call.keywords.items()}
+        # Callbacks run later, when the graph is built, and share a scope of their own.
+        scope = dict(made) if any(isinstance(each, Callback) for each in call.keywords.values()) else made
+        keywords = {key: evaluate(argument, scope) for key, argument in call.keywords.items()}
         returned = getattr(graph, call.method)(*evaluate(call.operands, made), **keywords)
         results = returned if isinstance(returned, list) else [returned] * len(call.results)
         for tensor, result in zip(call.results.values(), results, strict=True):
@@ -84,7 +89,7 @@ def execute(calls: Sequence[FrontendCall], graph: Any, outer: Mapping[Tensor, An
     return made
 
 
-def evaluate(argument: object, made: Mapping[Tensor, Any]) -> Any:
+def evaluate(argument: object, made: dict[Tensor, Any]) -> Any:
     """Returns an argument as the frontend takes it."""
     match argument:
         case Tensor():
@@ -98,7 +103,9 @@ def evaluate(argument: object, made: Mapping[Tensor, Any]) -> Any:
 
             def replay(graph: Any, *tensors: Any) -> Any:
                 passed = dict(zip(argument.parameters.values(), tensors, strict=True))
-                return execute(argument.body, graph, {**made, **passed})[argument.result]
+                own = execute(argument.body, graph, {**made, **passed})
+                made.update((tensor, own[tensor]) for tensor in argument.saved)
+                return own[argument.result]
 
             return replay
     return argument

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from graphjson._backends.cudnn.frontend.calls import (
+    Callback,
     Enumerator,
     FrontendCall,
     GraphCall,
@@ -22,9 +23,12 @@ from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._ir import Graph, Node, Role, Tensor, has, tensors_of
 from graphjson._ir.coverage import first_unhandled
 from graphjson._ir.scalars import Constant
+from graphjson._ops.attention.ports import CAPTURES
+from graphjson._ops.attention.score_mod import inline, score_mod_of
+from graphjson._ops.attention.steps import ARGUMENTS
 from graphjson._ops.common import X
 from graphjson._ops.matmul import OVERRIDES, TOKEN, TOP_K_SCORES
-from graphjson._ops.pointwise import Pointwise
+from graphjson._ops.pointwise import OUT_0, Pointwise
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._serde.writer import serialize
 
@@ -163,10 +167,26 @@ def _call_of(node: Node, left_open: Container[str]) -> GraphCall:
         elif value is not None and value is not False:
             keywords[keyword] = list(value) if isinstance(value, tuple) else value
     keywords |= method.derive(op, node) | ({"name": node.name} if node.name else {})
+    keywords |= _callbacks(node) if op.has_score_mod else {}
     # The builder always makes the Amax outputs, and a virtual one is not computed.
     amaxes = (port for port in op.outputs if port.role is Role.SCALE)
     outputs = {port: Tensor((1, 1, 1, 1), (1, 1, 1, 1), "FLOAT", is_virtual=True) for port in amaxes} | node.outputs
     return GraphCall(name, operands, keywords, {port: outputs.get(port) for port in method.results})
+
+
+def _callbacks(node: Node) -> dict[str, Callback]:
+    """Returns the callbacks by the frontend's keywords. A score_mod with no steps stays, since it allows lengths."""
+    callbacks, read_later = {}, set[Tensor]()
+    for key, (argument, steps, result) in reversed(inline(node).items()):
+        body = list[FrontendCall]()
+        for step in steps:
+            body += [_call_of(step, ()), SetterCalls(step[OUT_0], {"set_data_type": _data_type(step[OUT_0].data_type)})]
+        saved = [tensor for tensor in (argument, *(step[OUT_0] for step in steps)) if tensor in read_later]
+        read_later.update(tensor for step in steps for tensor in step.inputs.values())
+        if steps or key == "score_mod":
+            keyword = "fn" if score_mod_of(node).is_fp8 else key
+            callbacks[keyword] = Callback({ARGUMENTS[key]: argument}, body, result, saved)
+    return dict(reversed(callbacks.items()))
 
 
 def _declaration(tensor: Tensor, port: str) -> list[FrontendCall]:
@@ -210,6 +230,8 @@ def _dropped(graph: Graph, wanted: dict[str, Any], lowered: Any) -> Iterator[tup
         links = echo["inputs"] | echo["outputs"]
         colliding = next((pair for pair in _COLLIDING_PORTS if pair[0] in node), ())
         for port, tensor in (node.inputs | node.outputs).items():
+            if node.op.has_score_mod and port in CAPTURES:
+                continue
             is_linked = links.get(port) == tensor.uid or port in colliding
             if not is_linked or printed_tensors.get(tensor.uid) != wanted_tensors[tensor.uid]:
                 yield index, port

@@ -1,13 +1,16 @@
 """Gives, for each node kind, the method of cudnn-frontend's builder that makes it."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from graphjson import ops
 from graphjson._ir import Node, Op, present
 from graphjson._ir.coverage import handled
 from graphjson._ir.node import numbered
-from graphjson._ops.attention.ports import DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV, STATS
+from graphjson._ops.attention.ports import CAPTURES, DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV, STATS
+from graphjson._ops.attention.score_mod import LOST, WITH_SCORE_MOD, ScoreModAttention, score_mod_of
+from graphjson._ops.attention.steps import ARGUMENTS, op_of
 from graphjson._ops.batchnorm import MOMENTUM
 from graphjson._ops.layout import packed_view
 from graphjson._ops.norm import DBIAS
@@ -58,6 +61,11 @@ UNREACHABLE: dict[type[Op], str] = {
 def why_unreachable(node: Node) -> str | None:
     if packed_view(node):
         return "a RESHAPE with a ragged side is graphjson's extension, which cuDNN lacks"
+    if node.op.has_lost_score_mod():
+        return f"it had {LOST}"
+    for _, name, step in score_mod_of(node).named_steps() if node.op.has_score_mod else ():
+        if unknown := op_of(step).parameters().keys() - _POINTWISE_KEYWORDS.keys():
+            return f"cudnn-frontend's Python API cannot set the {min(unknown)} of {name}"
     return UNREACHABLE.get(type(node.op))
 
 
@@ -210,3 +218,14 @@ METHODS: dict[type[Op], Method] = {method.kind: method for method in (
         _AMAX_OF_GRADIENTS, _attention, f"{_DROPOUT} Dropout_scale_inv {_IMPLIED}",
     ),
 )}  # fmt: skip
+
+
+def _with_callbacks(kind: type[ScoreModAttention]) -> Method:
+    """Returns the method of the plain kind. The frontend prints neither the callbacks nor what they capture."""
+    method, callbacks = copy(METHODS[kind.plain]), [key for key in ARGUMENTS if key in kind.model_fields]
+    method.kind, method.free = kind, [*method.free, "tag", *callbacks]
+    method.handles |= {*callbacks, *CAPTURES}
+    return method
+
+
+METHODS |= {kind: _with_callbacks(kind) for kind in WITH_SCORE_MOD.values()}

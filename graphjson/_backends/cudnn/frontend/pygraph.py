@@ -5,6 +5,7 @@ from typing import Any
 
 from graphjson._analysis.differences import differences
 from graphjson._backends.cudnn.frontend import private
+from graphjson._backends.cudnn.frontend.callbacks import record_callbacks
 from graphjson._backends.cudnn.frontend.libraries import frontend
 from graphjson._backends.cudnn.frontend.lowering import Lowering, build_faithfully
 from graphjson._backends.cudnn.frontend.op_table import why_unreachable
@@ -13,6 +14,7 @@ from graphjson._diagnostics import Finding, GraphError, quote
 from graphjson._diagnostics.rules import legacy
 from graphjson._ir import graph as _graph
 from graphjson._ir import report
+from graphjson._ops.attention.score_mod import in_usual_order
 from graphjson._passes.normalize import normalize
 from graphjson._serde.document import read
 from graphjson._verify import check, require_runnable
@@ -21,7 +23,8 @@ from graphjson._verify import check, require_runnable
 def from_pygraph(pygraph: Any) -> Graph:
     """Returns the graph that a `cudnn.pygraph` holds, at any stage and whether or not cuDNN accepts it.
 
-    It warns (UserWarning) of each callback, such as `score_mod`, since the returned graph computes without it.
+    It calls each `score_mod` callback once, on a scratch graph, to record it. If that fails, it warns (UserWarning) and
+    marks the node, so that the graph never runs as plain attention.
 
     Args:
         pygraph: The frontend's graph, which is not changed.
@@ -38,10 +41,7 @@ def from_pygraph(pygraph: Any) -> Graph:
         raise GraphError([legacy.UNREADABLE_PLAN.at(None, (), message, "Load the blob itself.").diagnostic()])
     normalize(graph)
     findings = [finding for finding in document.findings if finding.rule.severity == "warning"]
-    for node in getattr(pygraph, "nodes", ()):
-        for parameter in (name for name, value in node.params.items() if callable(value)):
-            message = f"{parameter} of {quote(node.name)} is a callback, which graph JSON drops"
-            findings.append(legacy.BINDS_MORE.at(None, (), message))
+    findings += record_callbacks(pygraph, graph)
     for finding in findings:
         warnings.warn(str(finding.diagnostic()), UserWarning, stacklevel=2)
     return graph
@@ -91,6 +91,8 @@ def to_pygraph(graph: Graph, **options: Any) -> Any:
 
 def changes_in(pygraph: Any, wanted: _graph.Graph) -> list[str]:
     """Returns the ways in which a pygraph differs from the resolved graph that it was built from."""
+    # A recording has its steps in the order in which the result needs them, and a document may have them in another.
+    wanted = _graph.Graph([in_usual_order(n) if n.op.has_score_mod else n for n in wanted.nodes], wanted.context)
     return list(map(str, differences(wanted, check(from_pygraph(pygraph)).analysis.resolved)))
 
 
