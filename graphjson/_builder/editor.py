@@ -11,6 +11,7 @@ from graphjson._ir import Graph, Node, Rewriter, Tensor, Uses, label
 from graphjson._ir.arguments import graph_error, wrong_value
 from graphjson._ir.watched import WatchedList
 from graphjson._verify import check
+from graphjson._verify.blame import blame
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.ragged import check_ragged, check_shared_offsets
 from graphjson._verify.tensors import check_declared, check_filled
@@ -109,7 +110,7 @@ class Editor(Rewriter):
     def verify(self, node: Node) -> None:
         """Fills in the node's outputs, or raises the validator's errors."""
         verifier = Verifier(self.graph.context)
-        self._raise_errors(verifier.verify(node))
+        self._raise_errors(blame(verifier.verify(node), [node], self.graph.context))
         ragged = [tensor for tensor in node.outputs.values() if tensor.ragged_offset]
         if ragged:
             self._verify_sharing(ragged)

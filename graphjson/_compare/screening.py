@@ -11,7 +11,7 @@ from graphjson._arrays.tracking import tracked
 from graphjson._compare.criterion import SEGMENT, matters
 from graphjson._compare.output import Output, any_in_row, count
 from graphjson._ir import Graph, has, type_of
-from graphjson._ops.attention import Sdpa, attention_of
+from graphjson._ops.attention import attention_of
 from graphjson._ops.attention.ports import DROPOUT_MASK, K, O, Q, V
 from graphjson._reference.calls import host_form, operands
 from graphjson._reference.executor import evaluate, evaluate_rows
@@ -24,12 +24,12 @@ _FEWEST_SCORES = 2**20
 def can_screen(output: Output) -> bool:
     """Other types have steps so fine that float32 would leave the rounding of most rows in doubt."""
     node, port = output.root or (None, None)
-    if not (node and isinstance(node.op, Sdpa) and port == O and output.is_direct and not output.tokens):
+    if not (node and node.op.is_attention and port == O and output.is_direct and not output.tokens):
         return False
     return (
         all(type_of(node[each]) == "BFLOAT16" for each in (Q, K, V, O))
         and not (node.op.draws_random_numbers() or node.op.has_score_mod or has(node, DROPOUT_MASK))
-        and node[Q].dim[2] * node.op.sizes(node).key_length >= _FEWEST_SCORES
+        and node[Q].dim[2] * attention_of(node).sizes(node).key_length >= _FEWEST_SCORES
     )
 
 

@@ -163,8 +163,9 @@ def _check_pages(facts: AttentionFacts) -> Iterator[Finding]:
 
 
 def _check_types(node: Node) -> Iterator[Finding]:
-    for port, tensor in present(node, K, V, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS):
-        usual = node["Q"].data_type if port in (K, V) else "INT32"
+    majority = node[K if node[K].data_type == node[V].data_type else ports.Q].data_type
+    for port, tensor in present(node, ports.Q, K, V, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS):
+        usual = majority if port.role is Role.DATA else "INT32"
         if tensor.data_type != usual:
             yield report(
                 attention.ATTENTION_TYPES, node, port, f"{operand(node, port)} is {tensor.data_type}, not {usual}"

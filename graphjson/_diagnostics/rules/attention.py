@@ -48,7 +48,7 @@ NEEDS_NEWER_CUDNN = Rule(
     "needs-newer-cudnn",
     "warning",
     "The node uses something that the cuDNN named by `--cudnn`, or else by `cudnn_backend_version`, lacks or refuses. "
-    "Where neither names one, attention is held to 9.19.",
+    "Where neither names one, only what the newest cuDNN lacks is reported.",
     "Run it with the version named; `validate --target` asks the installed cuDNN.",
 )
 NEEDS_OTHER_GPU = Rule(

@@ -36,7 +36,6 @@ from graphjson._ir.relations import Blocks, Extent, Factor, Pages, Product, Rela
 from graphjson._ir.strides import as_column, broadcasts_to
 from graphjson._ops.attention import ports
 from graphjson._ops.attention.ports import BIAS, DBIAS, DK, DO, DQ, DV, KEYS, PAGE_TABLES, QUERIES, STATS, K, O, Q, V
-from graphjson._ops.attention.votes import outvoted
 from graphjson._ops.block_scale import block_counts, covers, scale_relations
 from graphjson._ops.rng import OFFSET, SEED
 from graphjson._ops.traits import AllOrNone, Needs, Rank
@@ -177,9 +176,9 @@ class Attention(Op):
         sizes = self.sizes(node)
         # One disagreement among Q, K and V would be repeated by every other port.
         if mismatch := _check_keys_or_values(node, K, sizes) or _check_keys_or_values(node, V, sizes):
-            yield outvoted(node) or mismatch
-        elif mismatches := list(self._check_other_ports(node, sizes)):
-            yield from [blamed] if (blamed := outvoted(node)) else mismatches
+            yield mismatch
+        else:
+            yield from self._check_other_ports(node, sizes)
 
     def _check_other_ports(self, node: Node, sizes: Sizes) -> Findings:
         for port, tensor in connected(node):

@@ -6,7 +6,7 @@ from typing import Any
 from graphjson._analysis.differences import differences
 from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.callbacks import record_callbacks
-from graphjson._backends.cudnn.frontend.libraries import frontend
+from graphjson._backends.cudnn.frontend.libraries import frontend, require_compiler
 from graphjson._backends.cudnn.frontend.lowering import Lowering, build_faithfully
 from graphjson._backends.cudnn.frontend.op_table import why_unreachable
 from graphjson._builder.graph import Graph
@@ -70,7 +70,7 @@ def to_pygraph(graph: Graph, **options: Any) -> Any:
     wanted = require_runnable(checked)
     if unreachable := {node: reason for node in wanted.nodes if (reason := why_unreachable(node))}:
         raise GraphError(checked.place(report(legacy.NO_COUNTERPART, n, "tag", why) for n, why in unreachable.items()))
-    frontend()  # loads the libraries, or says what is missing
+    require_compiler()  # loads the libraries, or says what is missing
     import cudnn
 
     def attempt(lowering: Lowering) -> tuple[Any, list[str]]:
