@@ -220,7 +220,7 @@ def test_the_version_that_lifts_a_refusal_is_named(name):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (None, "give t4, a100"),
+        (None, "give v100, t4, a100"),
         ("[]", "not a device profile"),
         ("{}", "it has no 'deviceName'"),
         ("{,}", "line 1 column 2"),
