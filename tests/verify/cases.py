@@ -253,6 +253,7 @@ CASES = {
     "lengths without the mask": (RAGGED, [node(padding_mask=False)], "GJ502 /nodes/0/padding_mask"),
     "ragged without the mask": (RAGGED, [node(padding_mask=False), disconnect("SEQ_LEN_Q SEQ_LEN_KV")], "GJ502 /nodes/0/padding_mask"),
     "head size 20": ("sdpa", [extent("Q K", 3, 20)], "GJ518 /nodes/0/inputs/Q"),
+    "a step with no operand": ("sdpa", [node(tag="SDPA_SCORE_MOD", score_mod=[{"mode": "NEG", "operands": [], "data_type": "FLOAT", "compute_data_type": "FLOAT"}])], "GJ520 /nodes/0/score_mod"),
     "ALiBi without causal": ("sdpa_alibi", [node(right_bound=None)], "GJ502 /nodes/0/alibi_mask"),
     "bias with bottom right": ("sdpa_bias", [node(right_bound=0, diagonal_alignment="BOTTOM_RIGHT")], "GJ518 /nodes/0/diagonal_alignment"),
     "window with more queries": ("sdpa_sliding_window", [extent("Q O", 2, 64)], "GJ518 /nodes/0/left_bound"),
