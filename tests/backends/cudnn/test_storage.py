@@ -311,3 +311,14 @@ def test_the_environment_sets_the_size_or_turns_the_cache_off(monkeypatch, tmp_p
     monkeypatch.setenv("GRAPHJSON_CACHE_MB", setting)
     cache = Cache.of_user()
     assert (cache and (cache.folder, cache.limit)) == (limit and (tmp_path / "graphjson" / "plans", limit))
+
+
+@pytest.mark.cudnn
+def test_a_plan_is_tied_to_its_cuda_and_one_that_names_none_is_for_13():
+    identity = identify(resolved("pointwise_neg"))
+    content = json.loads(gzip.decompress(encode(compile_program(identity, h100()), identity, h100())))
+    assert content.pop("CUDA") == "13"
+    old, other = (gzip.compress(json.dumps(content | more).encode()) for more in ({}, {"CUDA": "12"}))
+    assert PlanFile.parse("a.plan", old, identity).load(identity, h100()).steps
+    with pytest.raises(RunError, match="compiled for CUDA 12, but here it is 13"):
+        PlanFile.parse("a.plan", other, identity).load(identity, h100())

@@ -7,15 +7,11 @@ import os
 from pathlib import Path
 
 import graphjson
+from graphjson._backends.cudnn.frontend.wheels import cache_home
 from graphjson._os.files import write_atomically
 
 SIZE_VARIABLE = "GRAPHJSON_CACHE_MB"
 _DEFAULT_MEGABYTES = 512
-
-
-def cache_home() -> Path | None:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    return root / "graphjson" if root.is_absolute() else None
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from graphjson._backends.cudnn.compiler.program import (
     Step,
 )
 from graphjson._backends.cudnn.frontend.engines import Built, Refusal, restore
-from graphjson._backends.cudnn.frontend.libraries import versions
+from graphjson._backends.cudnn.frontend.libraries import load_cudnn, versions
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph
@@ -38,7 +38,7 @@ FORMAT_VERSION = 1
 
 def stamp(identity: Identity, target: Target) -> dict[str, str]:
     """Returns all that must be as it was when a program was compiled."""
-    return {"fingerprint": identity.fingerprint, "device": str(target), **versions()}
+    return {"fingerprint": identity.fingerprint, "device": str(target), **versions(), "CUDA": str(load_cudnn().cuda)}
 
 
 def encode(program: Program, identity: Identity, target: Target) -> bytes:
@@ -105,7 +105,7 @@ class PlanFile:
             if (kind := file_kind(data)) and kind is not PLAN_FILE:
                 raise _mismatch(f"{name} is not a plan file from `graphjson compile`: it is {kind.name}", kind.help)
             raise _mismatch(f"{name} is not a plan file from `graphjson compile`, or is damaged")
-        file = cls(name, content)
+        file = cls(name, {"CUDA": "13"} | content)  # files of 0.2.0 do not name it
         file._require({"format_version": FORMAT_VERSION})
         return file
 
