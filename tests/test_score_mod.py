@@ -239,6 +239,15 @@ def test_saved_inputs_are_held_to_the_forward_pass_with_its_callback():
     assert graphjson.compare(g, on_reference(g, inputs), inputs=inputs).status == "inconclusive"
 
 
+def test_the_scatter_of_dropout_passes_through_the_gradient_of_the_cap():
+    def dropping(seed):
+        return attention(softcap, backward=True, dropout_probability=0.25, seed=seed, offset=0)
+
+    inputs = graphjson.random_inputs(other := dropping(1))
+    result = graphjson.compare(dropping(2), on_reference(other, inputs), inputs=inputs, trust_inputs=True)
+    assert result.status != "mismatch", result
+
+
 @pytest.mark.cudnn
 class TestOnCudnn:
     @pytest.fixture

@@ -11,6 +11,7 @@ from graphjson._builder.editor import Editor, owned
 from graphjson._diagnostics.rules import attention
 from graphjson._ir import Dims, Node, Tensor, Uses
 from graphjson._ir.arguments import graph_error, wrong_value
+from graphjson._ir.node import set_attributes
 from graphjson._ir.strides import row_major
 from graphjson._ops.attention import attention_of
 from graphjson._ops.attention.score_mod import with_callbacks
@@ -57,7 +58,7 @@ def add_callbacks(graph: "Graph", node: Node, functions: Mapping[str, list[Score
         with graph._editing() as editor:
             added = [each for each in graph.nodes if each not in earlier]
             inside = _inside(editor, added, {ends.argument for ends in callbacks.values()})
-            node = with_callbacks(node, callbacks, Uses(_sharing_numbers(inside)).producer)
+            node = with_callbacks(node, callbacks, Uses(_tidied(inside)).producer)
             editor.verify(node)
             editor.commit(node)
     except BaseException as error:
@@ -99,12 +100,18 @@ def _inside(editor: Editor, added: list[Node], varying: set[Tensor]) -> list[Nod
     return inside
 
 
-def _sharing_numbers(nodes: list[Node]) -> list[Node]:
-    """Returns copies in which a number that was written several times is one tensor, and so takes one port."""
+def _tidied(nodes: list[Node]) -> list[Node]:
+    """Returns copies in which a number that was written several times is one tensor, and so takes one port.
+
+    Their logic is computed in FLOAT, which gives the same results, since cuDNN has no BOOLEAN arithmetic in a callback.
+    """
     first: dict[str, Tensor] = {}
 
     def shared(tensor: Tensor) -> Tensor:
         is_number = tensor.scalar and not tensor.name and tensor.uid is None
         return first.setdefault(repr(tensor.scalar), tensor) if is_number else tensor
 
-    return [replace(node, inputs={port: shared(tensor) for port, tensor in node.inputs.items()}) for node in nodes]
+    copies = [replace(node, inputs={port: shared(tensor) for port, tensor in node.inputs.items()}) for node in nodes]
+    for node in (node for node in copies if node.op.own_compute_type() == "BOOLEAN"):
+        set_attributes(node, compute_data_type="FLOAT")
+    return copies

@@ -12,7 +12,7 @@ from graphjson._diagnostics.rules import values
 from graphjson._inputs.undefined import defined
 from graphjson._ir import Graph, Node, Role, Tensor, Uses, connected, label, operand, title
 from graphjson._ops.attention import page_tables, token_axis
-from graphjson._ops.attention.ports import BIAS, SINK
+from graphjson._ops.attention.ports import BIAS, CAPTURES, SINK
 from graphjson._reference import execute, refusals, with_derived
 from graphjson._reference.tiles import is_logarithm
 
@@ -41,7 +41,7 @@ def _elements(places: Array) -> str:
 def _special(uses: Uses, tensor: Tensor, array: Array, mask: Array) -> dict[str, Array]:
     """Marks the NaNs and the infinities. Among scores, -inf is only a mask."""
     ports = [port for node in uses.nodes_on(tensor) for port, held in connected(node) if held is tensor]
-    is_score = bool(ports) and all(port in (BIAS, SINK) or is_logarithm(port) for port in ports)
+    is_score = bool(ports) and all(port in (BIAS, SINK, *CAPTURES) or is_logarithm(port) for port in ports)
     with np.errstate(invalid="ignore"):
         infinite = np.isinf(array) & ~np.signbit(array) if is_score else np.isinf(array)
         found = {_NAN: np.isnan(array) & mask, _INFINITY: infinite & mask}

@@ -88,10 +88,11 @@ def _factors(problem: Problem, tile: Tile, wanted: Mapping[Port, object]) -> Ite
         return
     p = exp_below(scores, problem.read(STATS, tile))
     ds = p * np.nan_to_num(problem.read(DO, tile) @ problem.read(V, tile).T)
+    of_scores = np.where(p > 0, problem.through_bprop(tile, ds), 0) if problem.callbacks else ds
     if tile.for_queries and DQ in wanted:
-        yield DQ, ds, problem.read(K, tile) * problem.scale
+        yield DQ, of_scores, problem.read(K, tile) * problem.scale
     if tile.for_keys and DK in wanted:
-        yield DK, ds.T, problem.read(Q, tile) * problem.scale
+        yield DK, of_scores.T, problem.read(Q, tile) * problem.scale
     if tile.for_keys and DV in wanted:
         yield DV, p.T, problem.read(DO, tile)
     if DBIAS in wanted:

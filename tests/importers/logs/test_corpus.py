@@ -9,6 +9,7 @@ import graphjson
 from graphjson._arrays.binding import bind
 from graphjson._arrays.tensor_files import read_tensors
 from graphjson._compare import check_outputs
+from graphjson._importers.opgraph.restoring import restore_callbacks
 from graphjson._ir.scalars import Embedded
 from graphjson._ops.attention import ports
 from graphjson._verify import resolve
@@ -95,3 +96,11 @@ def test_with_both_logs_each_graph_is_the_frontends_and_gets_back_its_callback(v
         read_tensors(FIXTURES / f"graphs/sdpa_score_mod.{side}puts.safetensors") for side in ("in", "out")
     )
     graphjson.compare(extracted.graph(), outputs, inputs=inputs).assert_matches()  # with the H100's recording
+
+
+@pytest.mark.parametrize("version, name", [case for case in LOGGED if case[1].startswith("sdpa")])
+def test_only_the_graph_with_a_callback_gets_one_back(version, name):
+    text = corpus(version)[name]
+    operations, _ = json.JSONDecoder().raw_decode(text.rpartition('"operationGraph":')[2])
+    restored = restore_callbacks(resolved(name).clone()[0], operations, has_same_uids=False)
+    assert (restored is not None) == (name == "sdpa_score_mod")
