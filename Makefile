@@ -2,24 +2,35 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := fixtures/graphs/sdpa_ragged_shared_offset
+# Python compiles only the modules that are used, and only once, although tests start many processes.
+INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+# Every core has a worker, so more threads would only wait for each other.
+ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 
 # What cuDNN needs to compile for a GPU that is not there: NVIDIA's user-mode driver library.
 COMPAT := $(CURDIR)/.cache/compat
 # The oldest supported cuDNN, beside the newest one in the environment.
 OLDEST := $(CURDIR)/.cache/cudnn-9.19
-WITH_CUDNN := GRAPHJSON_REQUIRE_CUDNN=1 LD_LIBRARY_PATH=$(COMPAT)/cuda-compat
+WITH_CUDNN := $(ONE_THREAD) GRAPHJSON_REQUIRE_CUDNN=1 LD_LIBRARY_PATH=$(COMPAT)/cuda-compat
+# Only what cuDNN accepts, and with which engine, depends on its version.
+BY_VERSION := tests/backends/cudnn tests/builder tests/importers tests/debug/test_support.py tests/debug/repro/test_engines.py
 # PyTorch pins a cuDNN of its own, so the tests that need it have environments of their own.
 SIMULATED := $(CURDIR)/.cache/simulated
 FRAMEWORKS := $(CURDIR)/.cache/frameworks
 WITH_PYTORCH := -e ".[gpu]" hypothesis matplotlib pytest pytest-xdist "torch~=2.14.0"
+# A user's environment: PyTorch for CUDA 12 comes first, and graphjson's wheel after it.
+CUDA12 := $(CURDIR)/.cache/cuda12
 # A worker ends when a kernel faults, and each fault takes a new one.
-GPU_TESTS := -m "gpu or torch" --max-worker-restart=500
+GPU_TESTS := -m "gpu or torch or jax" --max-worker-restart=500
 
 # The core dependencies at the lowest versions that pyproject.toml allows.
 LOWEST := $(CURDIR)/.cache/lowest
 USE_DEPENDENCIES := tests/serde tests/arrays tests/inputs tests/compare tests/reference tests/builder tests/verify tests/cli/test_validate.py
 
-.PHONY: demo test test-lowest lint generate test-cudnn test-simulated test-gpu benchmark
+CORE_TESTS := not cudnn and not gpu and not torch and not jax and not cuda12
+
+.PHONY: demo test test-lowest lint generate test-cudnn test-simulated test-cuda12 test-gpu benchmark environments
 
 demo: $(VENV)/.core
 	$(BIN)/graphjson validate $(DEMO).json --inputs $(DEMO).inputs.safetensors
@@ -28,10 +39,10 @@ demo: $(VENV)/.core
 	$(BIN)/graphjson run $(DEMO).json --inputs $(DEMO).inputs.safetensors
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto -m "not cudnn and not gpu and not torch"
+	$(ONE_THREAD) $(BIN)/pytest -n auto --dist worksteal -m "$(CORE_TESTS)"
 
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -n auto -m "not cudnn and not gpu and not torch and not install" $(USE_DEPENDENCIES)
+	$(ONE_THREAD) $(LOWEST)/bin/pytest -n auto --dist worksteal -m "$(CORE_TESTS) and not install" $(USE_DEPENDENCIES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -46,11 +57,18 @@ generate: $(VENV)/.dev
 	$(BIN)/python -m tools.known_bugs_page
 
 test-cudnn: $(VENV)/.gpu $(COMPAT)/cuda-compat $(OLDEST)/nvidia
-	$(WITH_CUDNN) $(BIN)/pytest -n auto -m "cudnn and not gpu and not torch"
-	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n auto -m "cudnn and not gpu and not torch and not fetches"
+	$(WITH_CUDNN) $(BIN)/pytest -n auto --dist worksteal -m "cudnn and not gpu and not torch"
+	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n auto --dist worksteal -m "cudnn and not gpu and not torch" $(BY_VERSION)
 
 test-simulated: $(SIMULATED)/.installed $(COMPAT)/cuda-compat
 	GRAPHJSON_REQUIRE_GPU=1 $(WITH_CUDNN) $(SIMULATED)/bin/pytest -p tests.simulated.plugin -n auto $(GPU_TESTS)
+
+test-cuda12: $(CUDA12)/before-graphjson.txt $(COMPAT)/cuda-compat
+	rm -rf $(CUDA12)/wheel
+	$(CUDA12)/bin/pip wheel --quiet --no-deps --wheel-dir $(CUDA12)/wheel .
+	$(CUDA12)/bin/pip uninstall --quiet --yes graphjson
+	$(CUDA12)/bin/python $(INSTALL) "$$(echo $(CUDA12)/wheel/*.whl)[gpu]" hypothesis pytest pytest-xdist
+	$(WITH_CUDNN) $(CUDA12)/bin/pytest -n auto -m cuda12 tests/test_cuda12.py
 
 test-gpu: $(VENV)/.core
 	@$(BIN)/python -c 'from graphjson._backends.cudnn.frontend.libraries import missing_device; raise SystemExit(missing_device())'
@@ -60,39 +78,46 @@ test-gpu: $(VENV)/.core
 benchmark: $(VENV)/.gpu
 	$(BIN)/python -m benchmarks
 
+environments: $(LOWEST)/.installed $(COMPAT)/cuda-compat $(OLDEST)/nvidia $(SIMULATED)/.installed $(CUDA12)/before-graphjson.txt
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.core: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e .
+	$(BIN)/python $(INSTALL) -e .
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	$(BIN)/python $(INSTALL) -e ".[dev]"
 	touch $@
 
 $(VENV)/.gpu: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet -e ".[gpu]"
+	$(BIN)/python $(INSTALL) -e ".[cu13]"
 	touch $@
 
 $(SIMULATED)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(SIMULATED)
-	$(SIMULATED)/bin/python -m pip install --quiet $(WITH_PYTORCH)
+	$(SIMULATED)/bin/python $(INSTALL) $(WITH_PYTORCH) "jax==0.10.2"
 	touch $@
+
+$(CUDA12)/before-graphjson.txt:
+	$(PYTHON) -m venv --clear $(CUDA12)
+	$(CUDA12)/bin/python $(INSTALL) "torch==2.8.0"
+	$(CUDA12)/bin/pip freeze > $@
 
 $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
-	$(LOWEST)/bin/python -m pip install --quiet -e . hypothesis pytest pytest-xdist \
+	$(LOWEST)/bin/python $(INSTALL) -e . hypothesis pytest pytest-xdist \
 		$$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 	touch $@
 
 $(FRAMEWORKS)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(FRAMEWORKS)
-	$(FRAMEWORKS)/bin/python -m pip install --quiet $(WITH_PYTORCH) cupy-cuda13x "jax[cuda13]"
+	$(FRAMEWORKS)/bin/python $(INSTALL) $(WITH_PYTORCH) cupy-cuda13x "jax[cuda13]"
 	touch $@
 
 $(COMPAT)/cuda-compat:
 	micromamba create --quiet --yes --prefix $(COMPAT) --channel conda-forge cuda-compat
 
-$(OLDEST)/nvidia: | $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet --no-deps --target $(OLDEST) "nvidia-cudnn-cu13==9.19.0.*"
+$(OLDEST)/nvidia: | $(BIN)/python
+	$(BIN)/python $(INSTALL) --no-deps --target $(OLDEST) "nvidia-cudnn-cu13==9.19.0.*"

@@ -146,10 +146,10 @@ def test_no_worker_outlives_the_command(number, tmp_path):
 
 
 @pytest.mark.cudnn
-@pytest.mark.parametrize(("branches", "cause"), [(20, "seconds of processor time"), (40, "memory")])
+@pytest.mark.parametrize(("branches", "cause"), [(20, "10 seconds of processor time"), (40, "memory")])
 def test_a_document_that_exhausts_cudnn_is_one_finding_and_the_batch_goes_on(branches, cause, tmp_path):
     heavy, refused = parallel_branches(branches, tmp_path / "heavy.json"), path_of("rope_sdpa")
-    shorter = "from graphjson._debug.support import ask; ask.PLAN_CPU_SECONDS = 10"
+    shorter = "from graphjson._debug import ask; ask.PLAN_CPU_SECONDS = 10"
     environment = with_start_up_code(tmp_path, shorter)
 
     status, out, _ = command("validate", "--format", "json", "--target", "h100", heavy, SDPA, refused, env=environment)

@@ -16,6 +16,8 @@ NEEDS = {
     "check-a-gpu": [pytest.mark.cudnn, pytest.mark.fetches],
     **dict.fromkeys(("check-a-result", "get-graphs", "reducing", "run-a-graph"), (pytest.mark.gpu,)),
 }
+#: `make test-cudnn` has installed it, which saves a download.
+OLDEST_CUDNN = FIXTURES.parent / ".cache/cudnn-9.19"
 #: It needs a planted bug, so it has a test of its own.
 ELSEWHERE = "file-a-bug"
 #: Stands in for the reader's program, by leaving recorded logs where the variables say.
@@ -38,6 +40,10 @@ def readers_folder(tmp_path, monkeypatch, request):
         (tmp_path / "bin/graphjson").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m tests.simulated "$@"\n')
         (tmp_path / "bin/graphjson").chmod(0o755)
         monkeypatch.setenv("PYTHONPATH", str(FIXTURES.parent), prepend=os.pathsep)
+    if request.node.get_closest_marker("fetches") and OLDEST_CUDNN.exists():
+        (tmp_path / "cache/graphjson/cudnn").mkdir(parents=True)
+        (tmp_path / "cache/graphjson/cudnn/9.19").symlink_to(OLDEST_CUDNN)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{COMMAND.parent}", prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)
     return tmp_path
