@@ -44,8 +44,8 @@ def pytest_runtest_setup(item):
 
 
 def _has_faulted():
-    from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError
     from graphjson._backends.cudnn.launch.device import open_device
+    from graphjson._backends.errors import CudaError, InstallationError
 
     try:
         with open_device() as device:

@@ -12,15 +12,12 @@ from graphjson._arrays.binding import bind, bind_output, inputs_of, keys_naming,
 from graphjson._arrays.rounding import Arrays
 from graphjson._arrays.tensor_files import read_tensors
 from graphjson._cli import UsageError, remark
+from graphjson._cli.execution import fill_inputs
 from graphjson._cli.output_folder import OutputFolder, read_note
 from graphjson._cli.paths import check_output
-from graphjson._compare.dumps import named
 from graphjson._debug.reduce.sources import Sources
 from graphjson._diagnostics import abridged, listing, quote
-from graphjson._inputs.random_inputs import random_inputs
-from graphjson._inputs.random_inputs.consistency import make_consistent
 from graphjson._ir import Graph
-from graphjson._reference import with_derived
 
 _MOST_NAMED = 12
 
@@ -59,20 +56,14 @@ class SavedCall(NamedTuple):
 def read_dump(graph: Graph, arguments: argparse.Namespace) -> SavedCall:
     """Reads --inputs, and makes up the inputs that it lacks."""
     given, outputs = ({}, {}) if arguments.inputs is None else _sorted_out(graph, arguments.inputs)
-    remarks: list[str] = []
-    known = with_derived(graph, random_inputs(graph, given, arguments.seed, agreeing=False, remark=remarks.append))
-    missing = [tensor for tensor in inputs_of(graph) if tensor not in given]
-    make_consistent(graph, known, left := set(missing))
-    if random := [tensor for tensor in missing if tensor in left]:
-        remark(f"random inputs with seed {arguments.seed}: {named(random)}", *remarks)
+    inputs, random = fill_inputs(graph, given, arguments.seed)
+    if random:
         outputs = {}  # they were made from other inputs
-    if computed := [tensor for tensor in missing if tensor not in left]:
-        remark(f"computed by the forward pass: {named(computed)}")
     sources = Sources(given=[tensor.uid for tensor in given], random=[tensor.uid for tensor in random])
-    if given and not missing:
+    if given and inputs.keys() <= given.keys():
         with suppress(ValidationError):
             sources = Sources.model_validate_json(read_note(Path(arguments.inputs)))
-    return SavedCall({tensor: known[tensor] for tensor in inputs_of(graph)}, outputs, sources)
+    return SavedCall(inputs, outputs, sources)
 
 
 def _sorted_out(graph: Graph, path: str) -> tuple[Arrays, Arrays]:

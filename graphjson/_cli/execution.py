@@ -1,18 +1,25 @@
-"""The arguments and error handling that `run`, `compare`, `compile` and `bench` share."""
+"""The arguments, inputs and error handling that the commands which run a graph share."""
 
 import argparse
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 
+from graphjson._arrays.binding import inputs_of
+from graphjson._arrays.rounding import Arrays
+from graphjson._backends.errors import CudaError, InstallationError
 from graphjson._backends.plan import locating_errors
-from graphjson._cli import UsageError
+from graphjson._cli import UsageError, remark
 from graphjson._cli.paths import open_document
 from graphjson._cli.report import write_text
+from graphjson._compare.dumps import named
 from graphjson._diagnostics import GraphError
 from graphjson._diagnostics.rules import backends
 from graphjson._diagnostics.rules.ragged import OFFSETS_MAY_WRAP
-from graphjson._ir import Graph
+from graphjson._inputs.random_inputs import random_inputs
+from graphjson._inputs.random_inputs.consistency import make_consistent
+from graphjson._ir import Graph, Tensor
+from graphjson._reference import with_derived
 from graphjson._show.listing import table
 from graphjson._verify import Checked, check, require_runnable
 
@@ -75,15 +82,27 @@ def runnable(path: str, *, has_values: bool = False) -> Iterator[tuple[Graph, Ch
             yield graph, checked
     except GraphError:
         raise
-    except (RuntimeError, ValueError) as error:
-        from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError  # only cuDNN raises these
-        from graphjson._backends.cudnn.frontend.targets import ProfileError
+    except CudaError as error:
+        raise GraphError(checked.place([backends.LAUNCH_FAILED.at(None, (), str(error))])) from None
+    except (InstallationError, ValueError) as error:
+        from graphjson._backends.cudnn.frontend.targets import ProfileError  # only cuDNN raises it
 
-        if isinstance(error, CudaError):
-            raise GraphError(checked.place([backends.LAUNCH_FAILED.at(None, (), str(error))])) from None
         if isinstance(error, InstallationError | ProfileError):
             raise UsageError(str(error)) from None
         raise
+
+
+def fill_inputs(graph: Graph, given: Arrays, seed: int) -> tuple[Arrays, list[Tensor]]:
+    """Makes up the inputs that are not given, and says how. Returns all inputs, and which of them are random."""
+    remarks: list[str] = []
+    known = with_derived(graph, random_inputs(graph, given, seed, agreeing=False, remark=remarks.append))
+    missing = [tensor for tensor in inputs_of(graph) if tensor not in given]
+    make_consistent(graph, known, left := set(missing))
+    if random := [tensor for tensor in missing if tensor in left]:
+        remark(f"random inputs with seed {seed}: {named(random)}", *remarks)
+    if computed := [tensor for tensor in missing if tensor not in left]:
+        remark(f"computed by the forward pass: {named(computed)}")
+    return {tensor: known[tensor] for tensor in inputs_of(graph)}, random
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from graphjson._api import loads
-from graphjson._backends.cudnn.frontend.errors import UnfitForGpu
 from graphjson._backends.cudnn.frontend.libraries import ASKING
 from graphjson._backends.cudnn.frontend.targets import Target, load_target
 from graphjson._backends.cudnn.frontend.wheels import NotFetched
+from graphjson._backends.errors import UnfitForGpu
 from graphjson._diagnostics import Finding, JsonPath
 from graphjson._diagnostics.rules import backends, catalogue
 from graphjson._ir import Graph

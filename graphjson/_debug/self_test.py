@@ -6,8 +6,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from graphjson._arrays.rounding import Arrays
-from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError
 from graphjson._backends.cudnn.launch.session import CudnnSession
+from graphjson._backends.errors import CudaError, InstallationError
 from graphjson._backends.interface import Options
 from graphjson._builder.graph import Graph
 from graphjson._debug.trial import Judging, Trial, run_trial

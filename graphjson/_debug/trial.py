@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphjson._arrays.errors import RunError
 from graphjson._arrays.rounding import Arrays
-from graphjson._backends.cudnn.frontend.libraries import CudaError
+from graphjson._backends.errors import CudaError
 from graphjson._backends.interface import Options, Session
 from graphjson._backends.plan import select_provider
 from graphjson._backends.reference import ReferenceProvider

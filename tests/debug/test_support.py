@@ -7,7 +7,8 @@ from dataclasses import asdict
 import pytest
 
 import graphjson
-from graphjson._backends.cudnn.frontend.libraries import InstallationError, cudnn_folders, versions
+from graphjson._backends.cudnn.frontend.libraries import cudnn_folders, versions
+from graphjson._backends.errors import InstallationError
 from graphjson._debug.support import Verdict, releases, support
 from graphjson._debug.support.baseline import changes
 from graphjson._debug.support.matrix import as_markdown, as_text

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from graphjson._backends.cudnn.frontend.libraries import InstallationError, missing_gpu
+from graphjson._backends.cudnn.frontend.libraries import missing_gpu
+from graphjson._backends.errors import InstallationError
 from graphjson._backends.interface import Options, Provider
 from graphjson._ir import Graph
 

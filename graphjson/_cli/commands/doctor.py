@@ -7,10 +7,10 @@ from importlib import metadata
 from typing import TypeVar
 
 from graphjson._backends.cudnn.frontend import libraries
-from graphjson._backends.cudnn.frontend.errors import InstallationError
 from graphjson._backends.cudnn.frontend.targets import ProfileError, load_target
 from graphjson._backends.cudnn.frontend.wheels import NotFetched
 from graphjson._backends.cudnn.storage.cache import SIZE_VARIABLE, Cache
+from graphjson._backends.errors import InstallationError
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 from graphjson._cli.paths import check_output
 from graphjson._diagnostics import listing, printable

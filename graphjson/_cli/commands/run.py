@@ -11,7 +11,7 @@ from typing import get_args
 
 import numpy as np
 
-from graphjson._arrays.binding import bind, inputs_of, keys_of, without_outputs
+from graphjson._arrays.binding import bind, keys_of, without_outputs
 from graphjson._arrays.capacity import host_bytes
 from graphjson._arrays.errors import refuse
 from graphjson._arrays.rounding import Array, Arrays, widen
@@ -25,6 +25,7 @@ from graphjson._cli.execution import (
     add_judging,
     add_no_split,
     add_tune,
+    fill_inputs,
     print_table,
     runnable,
 )
@@ -36,7 +37,6 @@ from graphjson._debug.trial import Judging, engine_trial, offered_engines, requi
 from graphjson._diagnostics import printable
 from graphjson._inputs.index_checks import review_inputs
 from graphjson._inputs.non_finite import Tracer, trace
-from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Graph, Tensor
 from graphjson._reference import with_derived
 from graphjson._serde.provenance import recorded_engine
@@ -82,10 +82,7 @@ def main(arguments: argparse.Namespace) -> int:
         options = _options(graph, arguments)._replace(watch=tracer, log=remark)
         is_reference = require_backend(graph, backend, is_judged=arguments.check) == "reference"
 
-        remarks: list[str] = []
-        inputs = random_inputs(graph, given, arguments.seed, remark=remarks.append)
-        if generated := [tensor for tensor in inputs_of(graph) if tensor not in given]:
-            remark(f"random inputs with seed {arguments.seed}: {named(generated)}", *remarks)
+        inputs, _ = fill_inputs(graph, given, arguments.seed)
         refuse(findings := review_inputs(graph, inputs, arrays, is_launched=not is_reference))
         write_text(checked.place(findings), sys.stderr, checked.document.text)
         if arguments.save_inputs is not None:  # first, so that they survive a kernel that fails

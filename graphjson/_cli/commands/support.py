@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from graphjson._backends.cudnn.frontend.libraries import InstallationError
 from graphjson._backends.cudnn.frontend.targets import ProfileError
+from graphjson._backends.errors import InstallationError
 from graphjson._cli import UsageError, counted, remark
 from graphjson._cli.paths import Batch, add_paths
 from graphjson._cli.project import Projects, add_cuda

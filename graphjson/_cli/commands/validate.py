@@ -124,8 +124,8 @@ def _held_to_projects(
         if not (arguments.target or project.targets) and (version or cudnn is None):
             yield from (_held_to(checked, version) for checked in documents)
             continue
-        from graphjson._backends.cudnn.frontend.errors import InstallationError
         from graphjson._backends.cudnn.frontend.targets import ProfileError, read_profile
+        from graphjson._backends.errors import InstallationError
 
         try:
             if arguments.target:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from graphjson._api import document_of
 from graphjson._backends.cudnn.compiler.engine_choice import bugs_with
-from graphjson._backends.cudnn.frontend.libraries import OLDEST_CUDNN, InstallationError
+from graphjson._backends.cudnn.frontend.libraries import OLDEST_CUDNN
 from graphjson._backends.cudnn.frontend.targets import read_profile
+from graphjson._backends.errors import InstallationError
 from graphjson._builder.graph import Graph
 from graphjson._debug.ask import Answer, Status
 from graphjson._debug.support.probe import Answers, TooOld, ask_cudnn, ask_oldest

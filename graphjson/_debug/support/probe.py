@@ -10,9 +10,10 @@ from dataclasses import asdict, replace
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from graphjson._backends.cudnn.frontend.libraries import OLDEST_CUDNN, InstallationError, likely_cause, require_driver
+from graphjson._backends.cudnn.frontend.libraries import OLDEST_CUDNN, likely_cause, require_driver
 from graphjson._backends.cudnn.frontend.targets import read_profile
 from graphjson._backends.cudnn.storage.cache import Cache, own_source
+from graphjson._backends.errors import InstallationError
 from graphjson._debug.ask import WORKER_BYTES, Answer, ask, call_fetching, new_worker
 from graphjson._debug.support import worker as calls
 from graphjson._debug.support.releases import Release, find_release

@@ -9,9 +9,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from graphjson._backends.cudnn.frontend.errors import InstallationError
 from graphjson._backends.cudnn.frontend.libraries import CUDNN, OLDEST_CUDNN, usual_cuda
 from graphjson._backends.cudnn.frontend.wheels import Wheel, library_in
+from graphjson._backends.errors import InstallationError
 from graphjson._verify.known_bugs import Version, dotted, parse_version
 from graphjson._verify.known_bugs.record import spelled_out
 

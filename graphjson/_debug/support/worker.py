@@ -1,9 +1,9 @@
 """Holds what `support` asks in a worker process besides the verdict itself. Each call takes a resolved document."""
 
 from graphjson._api import loads
-from graphjson._backends.cudnn.frontend.errors import UnfitForGpu
 from graphjson._backends.cudnn.frontend.installation import installation
 from graphjson._backends.cudnn.frontend.libraries import cudnn_folders, load_cudnn
+from graphjson._backends.errors import UnfitForGpu
 from graphjson._debug.ask import Answer, cached_target
 from graphjson._verify.known_bugs import Version
 

@@ -223,7 +223,7 @@ OTHERS = (
     KnownBug(
         (Sdpa, SdpaBackward), "the dropout probability is no multiple of 1/16",
         lambda f: (f.op.dropout_probability or 0) * 16 % 1, f"{PYTORCH}/pull/174245",
-        "rounds it to sixteenths in some kernels", "dropout_probability", way_round="Use a multiple of 1/16.",
+        "rounds the rate to sixteenths in some kernels", "dropout_probability", way_round="Use a multiple of 1/16.",
         is_confirmed=False, detail=lambda f: f"{f.op.dropout_probability:.6g}",
     ),
     KnownBug(

@@ -282,3 +282,9 @@ def test_reasons_are_condensed_to_the_telling_ones():
     assert lifting_version("Transpose requires cuDNN v9.22.0") == "9.22"
     assert lifting_version("group_offset is not supported in cudnn version < 9.24.0") == "9.24"
     assert lifting_version("no engine takes it") is None
+
+
+def test_what_the_forward_pass_computed_is_not_called_random():
+    lines = cli("run", path_of("sdpa_backward"), "--backend", "reference").err.lower().splitlines()
+    (random,), (computed,) = ([line for line in lines if line.startswith(start)] for start in ("random in", "computed"))
+    assert ('"stats"' in random, '"stats"' in computed) == (False, True)

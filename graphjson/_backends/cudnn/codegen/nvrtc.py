@@ -2,8 +2,8 @@
 
 import ctypes
 
-from graphjson._backends.cudnn.frontend.errors import InstallationError, UnfitForGpu
 from graphjson._backends.cudnn.frontend.libraries import nvrtc, nvrtc_version
+from graphjson._backends.errors import InstallationError, UnfitForGpu
 from graphjson._verify.known_bugs.toolchain import why_nvrtc_unfit
 
 #: Contraction would skip the rounding between two nodes.

@@ -8,12 +8,12 @@ from typing import Any
 
 from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
-from graphjson._backends.cudnn.frontend.errors import InstallationError, UnfitForGpu
 from graphjson._backends.cudnn.frontend.libraries import frontend, likely_cause, load_cudnn, nvrtc_version
 from graphjson._backends.cudnn.frontend.lowering import lower
 from graphjson._backends.cudnn.frontend.reasons import Refusal as Refusal
 from graphjson._backends.cudnn.frontend.reasons import condense
 from graphjson._backends.cudnn.frontend.targets import Target, load_target
+from graphjson._backends.errors import InstallationError, UnfitForGpu
 from graphjson._ir import Graph, Node, Tensor
 from graphjson._ops.matmul import Matmul
 from graphjson._verify.known_bugs import dotted

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphjson._backends.cudnn.frontend import private
-from graphjson._backends.cudnn.frontend.errors import CudaError as CudaError
-from graphjson._backends.cudnn.frontend.errors import InstallationError as InstallationError
 from graphjson._backends.cudnn.frontend.wheels import NotFetched, Wheel, library_in
+from graphjson._backends.errors import CudaError, InstallationError
 from graphjson._verify.known_bugs import Version, dotted
 from graphjson._verify.known_bugs.record import NEWEST_CUDNN, parse_number
 

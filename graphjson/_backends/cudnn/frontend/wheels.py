@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from graphjson._backends.cudnn.frontend.errors import InstallationError
+from graphjson._backends.errors import InstallationError
 from graphjson._diagnostics import printable
 from graphjson._verify.known_bugs import parse_version
 

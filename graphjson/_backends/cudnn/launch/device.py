@@ -14,9 +14,10 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from graphjson._backends.cudnn.frontend import libraries, private
-from graphjson._backends.cudnn.frontend.libraries import CudaError, InstallationError, frontend, likely_cause
+from graphjson._backends.cudnn.frontend.libraries import frontend, likely_cause
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._backends.cudnn.launch.streams import LEGACY, current_streams
+from graphjson._backends.errors import CudaError, InstallationError
 
 _ROUNDS, _SECONDS_PER_ROUND, _MOST_CALLS_PER_ROUND = 5, 0.02, 1000
 #: The first drivers that have cuCtxRecordEvent, and the cuEventElapsedTime that cuda-bindings 13 calls.

@@ -11,11 +11,11 @@ from cuda.bindings import driver
 
 from graphjson._backends.cudnn.compiler.program import CudnnStep, KernelStep, Program
 from graphjson._backends.cudnn.frontend import private
-from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.cudnn.launch.allocators import allocator_of
 from graphjson._backends.cudnn.launch.device import Device, Event, checked, is_capturing
 from graphjson._backends.cudnn.launch.memory import Memory, reclaim, reclaim_from_any_stream
 from graphjson._backends.cudnn.launch.operands import Arguments, Operands
+from graphjson._backends.errors import CudaError
 
 #: How many distinct calls of a program are remembered for replay.
 REPLAY_CAPACITY = 32

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from cuda.bindings import driver
 
 from graphjson._arrays.errors import RunError
-from graphjson._backends.cudnn.frontend.libraries import CudaError
 from graphjson._backends.cudnn.launch.allocators import allocator_of
 from graphjson._backends.cudnn.launch.device import Device, Event, checked, is_capturing
 from graphjson._backends.cudnn.launch.streams import LEGACY, PER_THREAD, Stream
+from graphjson._backends.errors import CudaError
 from graphjson._diagnostics.rules import backends
 
 
