@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
 
-from graphjson._diagnostics import listing
+from graphjson._diagnostics import GraphError, listing
+from graphjson._diagnostics.rules import legacy
 from graphjson._importers.logs.writers import Writers
-from graphjson._importers.opgraph import Translation, translate
+from graphjson._importers.opgraph import Translation
+from graphjson._importers.torch.graphs import Convolution, Direction, Operand
+from graphjson._ir import Dims
 from graphjson._ir.strides import channels_last, row_major
 
 KEYWORD = "ConvolutionParams"
@@ -22,12 +24,8 @@ _REQUIRED = (
     "data_type", "padding", "stride", "dilation", "groups", "input type", "input dimA", "input strideA",
     "output type", "output dimA", "output strideA", "weight type", "weight dimA",
 )  # fmt: skip
-#: cuDNN's operation for each direction, and its keys for PyTorch's input, weight and output.
-_FORWARD = ("FORWARD", "X", "W", "Y")
-_OF_INPUT, _OF_WEIGHT = ("BACKWARD_DATA", "dX", "W", "dY"), ("BACKWARD_FILTER", "X", "dW", "dY")
-_OPERATIONS = {
-    "Forward": _FORWARD, "Backward data": _OF_INPUT, "grad_input": _OF_INPUT,
-    "Backward filter": _OF_WEIGHT, "grad_weight": _OF_WEIGHT,
+_DIRECTIONS: dict[str, Direction] = {
+    "Backward data": "dgrad", "grad_input": "dgrad", "Backward filter": "wgrad", "grad_weight": "wgrad",
 }  # fmt: skip
 
 
@@ -55,42 +53,35 @@ class ConvolutionText:
         return ""
 
     def translation(self) -> Translation:
-        """Restates the values as cuDNN's own log would, and translates that."""
         values, notes = self.values, []
-        operation, *keys = _OPERATIONS.get(self.direction, _FORWARD)
         if not self.direction:
             notes.append("The text does not say which pass failed; the forward convolution is written.")
         layout = values.get("weight tensor_format") or values.get("memory_format", "")
         if not layout:
             notes.append("The text lacks the filter's layout; it is taken to be NCHW.")
-        weight = tuple(self._integers("weight dimA"))
+        weight = self._integers("weight dimA")
         filter_stride = (channels_last if "NHWC" in layout or "ChannelsLast" in layout else row_major)(weight)
-        tensors = [
-            {
-                "name": str(uid),
-                "dataType": values[f"{name} type"],
-                "dim": self._integers(f"{name} dimA"),
-                "stride": list(filter_stride) if name == "weight" else self._integers(f"{name} strideA"),
-                "isVirtual": False,
-            }
-            for uid, name in enumerate(("input", "weight", "output"), 1)
-        ]
-        node: dict[str, Any] = {
-            "operation": f"CONVOLUTION_{operation}",
-            "mode": "CUDNN_CROSS_CORRELATION",
-            "mathPrec": "CUDNN_DATA_DOUBLE" if "DOUBLE" in values["data_type"] else "CUDNN_DATA_FLOAT",
-            "groupCount": self._integers("groups")[0],
-            **dict(zip(keys, "123", strict=True)),
-        }
+        x, w, y = (
+            Operand(
+                values[f"{name} type"].removeprefix("CUDNN_DATA_"),
+                self._integers(f"{name} dimA"),
+                filter_stride if name == "weight" else self._integers(f"{name} strideA"),
+            )
+            for name in ("input", "weight", "output")
+        )
         # PyTorch prints three entries whatever the number of spatial axes.
-        for key, name in (("pad", "padding"), ("stride", "stride"), ("dilation", "dilation")):
-            node[key] = self._integers(name)[: len(weight) - 2]
-        translation = translate({"tensors": tensors, "nodes": [node]})
-        translation.notes += notes
-        return translation
+        padding, stride, dilation = (
+            self._integers(key)[: len(weight) - 2] for key in ("padding", "stride", "dilation")
+        )
+        direction = _DIRECTIONS.get(self.direction, "fprop")
+        try:
+            return Translation(Convolution(direction, x, w, y, padding, stride, dilation).graph(), notes=notes)
+        except (GraphError, ValueError) as error:
+            reason = error.diagnostics[0].message if isinstance(error, GraphError) else str(error)
+            return Translation(refusal=legacy.UNTRANSLATABLE.at(None, (), reason), outline=reason)
 
-    def _integers(self, key: str) -> list[int]:
-        return [int(digits) for digits in re.findall(r"\d{1,20}", self.values[key])]
+    def _integers(self, key: str) -> Dims:
+        return tuple(int(digits) for digits in re.findall(r"\d{1,20}", self.values[key]))
 
 
 class ConvolutionReader:

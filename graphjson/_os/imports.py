@@ -1,0 +1,47 @@
+"""Runs code as soon as a program has imported a module, without importing it for the program."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class _Finder:
+    def __init__(self, name: str, action: Callable[[], object]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)  # type: ignore[arg-type]
+        if spec and (loader := spec.loader) and spec.origin:
+            execute = loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    self.retire()
+                    self._action()
+
+            loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec
+
+    def retire(self) -> None:
+        # An import on another thread may be walking the list, and would skip a finder if this changed it in place.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+
+@contextlib.contextmanager
+def when_imported(name: str, action: Callable[[], object]) -> Iterator[None]:
+    """Calls `action` once: now if the module is loaded, or else right after an import of it inside the block."""
+    finder = _Finder(name, action)
+    if sys.modules.get(name):
+        action()
+    else:
+        sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        finder.retire()
