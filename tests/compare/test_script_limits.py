@@ -8,7 +8,7 @@ import pytest
 import graphjson
 from graphjson._arrays.binding import bind
 from graphjson._arrays.tensor_files import read_tensors, write_tensors
-from graphjson._debug.repro.data import lay_out
+from graphjson._debug.repro.data import script_data
 from graphjson._verify import resolve
 from tests.compare import workloads
 from tests.compare.test_passing import drawn, softcap
@@ -18,7 +18,7 @@ from tests.support import cli, path_of
 def test_the_data_say_why_an_output_cannot_pass():
     def reason(graph, given):
         resolved = resolve(graph)
-        return lay_out(resolved, bind(resolved, graphjson.random_inputs(graph, given))).outputs[0].skipped
+        return script_data(resolved, bind(resolved, graphjson.random_inputs(graph, given))).outputs[0].skipped
 
     plain, blind = workloads.attention((1, 2, 16, 16)), softcap(30, cap=60, intermediate="BFLOAT16")
 
@@ -51,7 +51,7 @@ def test_the_script_fails(name, factor, words, tmp_path, torch, capsys, monkeypa
 def test_the_limits_are_those_of_the_criterion():
     graph = workloads.matmul(4, 16, 128)
     resolved = resolve(graph)
-    arrays = lay_out(resolved, bind(resolved, graphjson.random_inputs(graph))).arrays
+    arrays = script_data(resolved, bind(resolved, graphjson.random_inputs(graph))).arrays
     rows = arrays["expected/c"].reshape(4, 128)
 
     wanted = 1e-2 * np.linalg.norm(rows, axis=1) + 2**-7 * np.abs(rows).max(1)

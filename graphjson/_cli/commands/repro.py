@@ -9,8 +9,8 @@ from graphjson._arrays.rounding import Arrays
 from graphjson._arrays.tensor_files import encode_tensors
 from graphjson._backends.cudnn.frontend.engine_names import EngineName, is_python_engine
 from graphjson._backends.cudnn.frontend.libraries import missing_gpu, missing_installation
-from graphjson._backends.cudnn.frontend.targets import ProfileError, load_target
-from graphjson._cli import CLEAN, UsageError, remark
+from graphjson._backends.cudnn.frontend.targets import load_target
+from graphjson._cli import CLEAN, remark
 from graphjson._cli.bug_reports import SavedCall, add_files, read_dump, require_folder, require_nodes
 from graphjson._cli.execution import add_document, add_engine, runnable
 from graphjson._debug.ask import Answer, ask, new_worker
@@ -19,9 +19,10 @@ from graphjson._debug.reduce.blanking import Blanker, Filling
 from graphjson._debug.reduce.case import Case
 from graphjson._debug.reduce.criteria import InWorker, Probe, encoded
 from graphjson._debug.reduce.sources import Sources
-from graphjson._debug.repro.data import Data, lay_out
-from graphjson._debug.repro.report import failing_cudnn, readme
+from graphjson._debug.repro.data import Data, script_data
+from graphjson._debug.repro.report import failing_cudnn, is_about_cudnn, readme
 from graphjson._debug.repro.script import build_lines, script
+from graphjson._debug.repro.torch_script import NoSuchCall, pytorch_run, torch_script
 from graphjson._debug.trial import Judging, judge
 from graphjson._diagnostics import printable
 from graphjson._diagnostics.rules import backends
@@ -34,7 +35,8 @@ from graphjson._serde.writer import serialize
 from graphjson._show.listing import as_text
 from graphjson._verify.known_bugs import Version, parse_version, stack_of
 
-_FILE_NAMES = "repro.py", "data.safetensors", "README.md", "device.json"
+_FILE_NAMES = "repro.py", "data.safetensors", "README.md"
+_PROFILE, _TORCH_SCRIPT = "device.json", "repro_torch.py"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,16 +47,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    folder = require_folder(arguments, _FILE_NAMES if arguments.target else _FILE_NAMES[:-1], _FILE_NAMES[-1:])
+    names = [*_FILE_NAMES, *[_PROFILE] * bool(arguments.target)]
+    folder = require_folder(arguments, names, (_PROFILE, _TORCH_SCRIPT))
     with runnable(arguments.document, has_values=arguments.inputs is not None) as (graph, checked):
         require_nodes(graph)
+        if run := pytorch_run(graph):
+            folder = require_folder(arguments, [*names, _TORCH_SCRIPT], (_PROFILE,))
         body = build_lines(graph)
         if missing := missing_installation():
             remark(f"the script's graph was not compared with the document, since {missing}")
-        try:
-            target = None if arguments.target is None else load_target(arguments.target)
-        except ProfileError as error:
-            raise UsageError(str(error)) from None
+        target = None if arguments.target is None else load_target(arguments.target)
         cudnn = failing_cudnn(graph, was_asked_here=target is not None or not missing_gpu())
         engine = arguments.engine or _recorded_engine(graph, cudnn)
         # graphjson cannot run a Python engine, and what cuDNN's own do would say nothing about it.
@@ -67,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
         try:
             call = read_dump(graph, arguments)
             inputs, sources = _blanked(Case(graph, call.inputs), call.sources, on_gpu)
-            data = lay_out(graph, inputs)
+            data = script_data(graph, inputs)
             observed += _observed(graph, call, inputs, on_gpu)
         except RunError:
             if not refusal or arguments.inputs is not None:
@@ -78,7 +80,13 @@ def main(arguments: argparse.Namespace) -> int:
         remark("the reference's outputs are not finite either, so the script expects that; the inputs may be at fault")
     about_data = [*sources.describe(graph), *sources.describe_unread(graph)] if inputs else []
     findings = checked.analysis.known_bugs(cudnn, target.stack.sm if target else recorded_gpu(graph))
+    findings = findings if is_about_cudnn(run) else []
     findings += review_inputs(graph, inputs, {}) if inputs else []
+    more = {_PROFILE: target.provenance.encode()} if target else {}
+    try:
+        more |= {_TORCH_SCRIPT: torch_script(graph, inputs, data.outputs, run).encode()} if run else {}
+    except NoSuchCall as reason:
+        remark(f"there is no {_TORCH_SCRIPT}, since {reason}")
     text = readme(
         graph,
         shown=as_text(graph, is_valid=True),
@@ -89,13 +97,15 @@ def main(arguments: argparse.Namespace) -> int:
         engine=engine,
         gpu=target.name if target else None,
         cudnn=cudnn,
+        run=run,
+        has_torch_script=_TORCH_SCRIPT in more,
     )
     contents = [
         script(graph, body, data.outputs, engine).encode(),
         encode_tensors(data.arrays),
         text.encode(),
     ]
-    files = dict(zip(_FILE_NAMES, contents + ([target.provenance.encode()] if target else []), strict=False))
+    files = dict(zip(_FILE_NAMES, contents, strict=True)) | more
     folder.write(files)
     skipped = [f"{each.key} is not compared: {each.skipped}" for each in data.outputs if each.skipped]
     for line in (*observed, *skipped, *(about_data if sources.given else ())):

@@ -49,7 +49,7 @@ class Data(NamedTuple):
     expected: Arrays
 
 
-def lay_out(graph: Graph, inputs: Arrays) -> Data:
+def script_data(graph: Graph, inputs: Arrays) -> Data:
     """Returns the data of a script. As in `run --check`, the gaps in the inputs' buffers hold NaN."""
     refuse(obstacles(graph))
     keys, known, arrays = keys_of(graph), with_derived(graph, inputs), {}

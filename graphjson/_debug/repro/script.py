@@ -92,23 +92,28 @@ def script(graph: Graph, body: list[str], outputs: list[Buffer], engine: str | N
         each.key: (each.uid, each.torch_type, each.size, *((each.shape, each.stride) if each.shape else (None, None)))
         for each in outputs
     }
-    return Template(files(__package__).joinpath("script.py.txt").read_text(encoding="utf-8")).substitute(
+    return template("script.py.txt").substitute(
+        verdict=template("verdict.py.txt").template,
         os="import os\n" * any(line.startswith("os.environ") for line in body),
-        inputs=_entries({keys[tensor]: tensor.uid for tensor in inputs}),
+        inputs=entries({keys[tensor]: tensor.uid for tensor in inputs}),
         on_host=literal([keys[tensor] for tensor in inputs if tensor.is_pass_by_value]),
-        outputs=_entries(views),
-        unjudged=_entries({each.key: each.skipped for each in outputs if each.skipped}),
-        body=_indented(body),
-        planning=_indented([f"    {line}" for line in planning]),
+        outputs=entries(views),
+        unjudged=entries({each.key: each.skipped for each in outputs if each.skipped}),
+        body=indented(body),
+        planning=indented([f"    {line}" for line in planning]),
         prefix=literal(prefix),
         no_plan=literal(no_plan),
     )
 
 
-def _indented(lines: list[str]) -> str:
+def template(name: str) -> Template:
+    return Template(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+
+
+def indented(lines: list[str]) -> str:
     return "\n".join(line and f"    {line}" for line in lines)
 
 
-def _entries(table: dict[str, Any]) -> str:
+def entries(table: dict[str, Any]) -> str:
     entries = [f"{literal(key)}: {literal(value)}" for key, value in table.items()]
-    return line if len(line := ", ".join(entries)) < 100 else f"\n{_indented([f'{entry},' for entry in entries])}\n"
+    return line if len(line := ", ".join(entries)) < 100 else f"\n{indented([f'{entry},' for entry in entries])}\n"

@@ -119,7 +119,7 @@ def test_the_scripts_criterion_passes_what_an_h100_computed(torch):
     from safetensors.torch import load
 
     from graphjson._arrays.tensor_files import encode_tensors
-    from graphjson._debug.repro.data import lay_out
+    from graphjson._debug.repro.data import script_data
 
     namespace, compared = {}, 0
     exec(script(resolve(graphjson.load(path_of("sdpa"))), [], [], None), namespace)
@@ -129,7 +129,7 @@ def test_the_scripts_criterion_passes_what_an_h100_computed(torch):
         graph, got = resolve(graphjson.load(path)), read_tensors(recording)
         inputs = read_tensors(path.with_suffix(".inputs.safetensors"))
         verdicts = graphjson.compare(graph, got, inputs=inputs).outputs
-        data = lay_out(graph, bind(graph, inputs))
+        data = script_data(graph, bind(graph, inputs))
         stored = load(encode_tensors(data.arrays))
         for tensor, each in zip(graph.outputs, data.outputs, strict=True):
             if not each.skipped:
