@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from graphjson._backends.cudnn.launch.dlpack import GpuArray
     from graphjson._backends.plan import Backend, Plan, compile, run
     from graphjson._builder.graph import Graph
-    from graphjson._capture.recorder import capture
+    from graphjson._capture.session import Captured, capture
     from graphjson._checking import check, compare, random_inputs
     from graphjson._compare import Comparison
     from graphjson._compare.result import CheckResult
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from graphjson._serde.document import OffsetType
 
 __all__ = [
-    "AttentionResult", "Backend", "CheckResult", "Comparison", "Constant", "Context", "DataType", "DataTypeLike",
-    "Diagnostic", "Embedded", "Float32", "GpuArray", "Graph", "GraphError", "Layout", "Node", "OffsetType", "Plan",
-    "Reordering", "Scalar", "Severity", "Tensor", "Verdict", "__version__", "capture", "check", "compare",
-    "compare_attention", "compile", "cut", "dump", "dumps", "from_pygraph", "load", "loads", "ops", "random_inputs",
-    "run", "support", "to_pygraph", "validate",
+    "AttentionResult", "Backend", "Captured", "CheckResult", "Comparison", "Constant", "Context", "DataType",
+    "DataTypeLike", "Diagnostic", "Embedded", "Float32", "GpuArray", "Graph", "GraphError", "Layout", "Node",
+    "OffsetType", "Plan", "Reordering", "Scalar", "Severity", "Tensor", "Verdict", "__version__", "capture", "check",
+    "compare", "compare_attention", "compile", "cut", "dump", "dumps", "from_pygraph", "load", "loads", "ops",
+    "random_inputs", "run", "support", "to_pygraph", "validate",
 ]  # fmt: skip
 
 #: Names are imported on first use: some need NumPy, and a command must be ready for Ctrl-C before any slow import.
@@ -52,7 +52,7 @@ _HOMES = {
     "_ir.layouts": "Layout",
     "_ir.scalars": "Constant Embedded Float32 Scalar",
     "_debug.reduce.api": "cut",
-    "_capture.recorder": "capture",
+    "_capture.session": "Captured capture",
     "_serde.document": "OffsetType",
     "_compare": "Comparison",
 }

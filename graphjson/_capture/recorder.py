@@ -1,223 +1,161 @@
-"""Saves the graphs that a program builds with `cudnn.pygraph`, and the tensors of their calls."""
+"""Keeps what one process sees of its graphs and their calls, within fixed limits."""
 
-import contextlib
+import math
 import os
 import threading
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import count
+import time
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any, Literal
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 from graphjson._api import dumps
-from graphjson._arrays.binding import inputs_of, keys_of
-from graphjson._arrays.rounding import Array, Arrays
-from graphjson._arrays.tensor_files import write_tensors
-from graphjson._backends.cudnn.compiler.identity import Identity, identify
-from graphjson._backends.cudnn.frontend import private
-from graphjson._backends.cudnn.frontend.interception import Execution, intercepting
-from graphjson._backends.cudnn.frontend.libraries import versions
-from graphjson._backends.cudnn.frontend.pygraph import from_pygraph
+from graphjson._arrays.rounding import Array
+from graphjson._arrays.tensor_files import encode_tensors
 from graphjson._builder.graph import Graph
-from graphjson._inputs.non_finite import nonfinite_places
-from graphjson._os.files import StrPath, write_atomically
-from graphjson._serde.provenance import provenance, set_provenance
-from graphjson._serde.writer import serialize
-from graphjson._verify import check
+from graphjson._capture.folder import add_document, add_tensors
+from graphjson._capture.journal import Journal, Settings
 
-Tensors = Literal["nonfinite", "last"] | None
-
-
-@contextlib.contextmanager
-def capture(folder: StrPath, *, tensors: Tensors = None) -> Iterator[list[Path]]:
-    """Saves each distinct graph that Python code builds or executes with `cudnn.pygraph` inside the block.
-
-    A graph is saved before cuDNN sees it, as NAME.json, and the plan that it runs with is added under `graphjson_log`.
-    Results do not change, and whatever cannot be saved gives a RuntimeWarning. Graphs that are built in C++, as
-    PyTorch's own are, are not seen: extract those from a log.
-
-    Args:
-        folder: The folder to write into. It is made if it is missing, and no file in it is replaced.
-        tensors: Also saves the inputs and outputs of one call of each graph as NAME.safetensors, which `compare`,
-            `reduce` and `repro` read. `"nonfinite"` takes the first call with NaN or +inf in an output, and `"last"`
-            the last call. Either waits for the GPU at every call, except for calls that go into a CUDA graph.
-
-    Returns:
-        A context manager. It yields the list of the documents' paths, which grows as they are saved.
-
-    Raises:
-        RuntimeError: cudnn-frontend is missing.
-        OSError: The folder cannot be made.
-        ValueError: `tensors` is none of the above.
-    """
-    if tensors not in (None, "nonfinite", "last"):
-        raise ValueError(f'tensors must be "nonfinite", "last" or None, not {tensors!r}')
-    recorder = _Recorder(Path(folder).absolute(), tensors)
-    with intercepting(recorder):
-        recorder.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            yield recorder.paths
-        finally:
-            recorder.finish()
+#: The limits of one process. docs/guides/get-graphs.md states them.
+MOST_GRAPHS, MOST_SAVED_CALLS, MOST_FAULTS, MOST_PLACES = 1000, 8, 16, 2**16
+MOST_KEPT_BYTES = 4 * 2**30
+#: All processes share this limit, for the calls that wait to be judged.
+MOST_WAITING_BYTES = 4 * 2**30
+#: Each call of a place that is judged comes this many times later than the one before.
+_RARER = 4
+#: Layers that are no modules share one place, so this many of its first calls are judged.
+_FIRST_WITHOUT_MODULE = 8
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
-@dataclass
-class _Saved:
-    """A document on disk, and the keys of its operands in canonical order."""
+class Dump(NamedTuple):
+    """One call: its graph, its tensors on the host, and where it came from."""
 
-    path: Path
     graph: Graph
-    keys: list[str]
-    #: The tensors of the latest call, until they are written.
-    pending: dict[str, Array] | None = None
-    has_tensors: bool = False
+    arrays: Mapping[str, Array]
+    origin: str
+    #: Which call of its graph this was, in its process.
+    number: int
+    #: The graph's file, if that is known.
+    document: Path | None = None
 
 
-class _Recorder:
-    def __init__(self, folder: Path, tensors: Tensors) -> None:
-        self.folder, self._tensors, self.paths = folder, tensors, list[Path]()
-        self._saved: dict[str, _Saved] = {}
-        #: Each pygraph that was seen, with its identity if it is valid.
-        self._seen: WeakKeyDictionary[Any, Identity | None] = WeakKeyDictionary()
-        self._lock = threading.RLock()
-        self._warned: set[str] = set()
+class Recorder:
+    """Its callers hold `lock`."""
 
-    def building(self, pygraph: Any) -> None:
-        with self._guarded("a graph"):
-            # A graph may still change until it has been validated.
-            if not _is_reading.active and (pygraph not in self._seen or not private.is_validated(pygraph)):
-                self._save(pygraph)
+    def __init__(self, settings: Settings, since: float, on_saved: Callable[[Path], None]) -> None:
+        self.tensors, self.check = settings.tensors, settings.check
+        self.scans = settings.check or settings.tensors == "nonfinite"
+        self.lock, self.journal = threading.RLock(), Journal(Path(settings.scratch))
+        self._folder, self._scratch = Path(settings.folder), Path(settings.scratch)
+        self._since, self._on_saved = since, on_saved
+        self._graphs, self._samples, self._kept_bytes = 0, 0, 0
+        self._missed: dict[str, int] = {}
+        #: What has been told or saved once, and need not be again.
+        self._faults, self._saved, self._inherited = set[str](), set[Hashable](), False
+        #: For each place, its calls so far and the next one to judge.
+        self._places: dict[Hashable, tuple[int, int]] = {}
+        self._sampled_rows: set[int] = set()
+        self._waiting_bytes, self._looked = 0, -math.inf
+        self._last: dict[int, tuple[Dump, int]] = {}
 
-    def executing(self, execution: Execution) -> Callable[[], None] | None:
-        self.building(execution.pygraph)
-        if not (identity := self._seen.get(execution.pygraph)) or identity.fingerprint not in self._saved:
-            return None
-        saved, save_tensors = self._saved[identity.fingerprint], None
-        self._note_plan(saved, execution, "built")  # this survives a launch that ends the process
-        if self._tensors:
-            with self._guarded("the tensors of a call"):
-                save_tensors = self._watch(identity, execution)
+    @property
+    def is_full(self) -> bool:
+        return self._graphs >= MOST_GRAPHS
 
-        def after() -> None:
-            self._note_plan(saved, execution, "ran")
-            if save_tensors:
-                save_tensors()
+    def add_graph(self, graph: Graph, backend: str, origin: str, obstacle: str | None) -> tuple[int, Path, bool]:
+        """Saves a graph. Returns its row of counts, its file, and whether this process wrote that."""
+        path, is_new = add_document(self._folder, graph, self._since)
+        self._graphs += 1
+        self._on_saved(path)
+        row = self.journal.add_row("graph", document=path.name, backend=backend, origin=origin, obstacle=obstacle)
+        return row, path, is_new
 
-        return after
+    def row_past_the_limit(self, origin: str) -> int:
+        return self.row_for_missed(f"graphs after the first {MOST_GRAPHS:,} of a process", origin)
 
-    def _note_plan(self, saved: _Saved, execution: Execution, outcome: str) -> None:
-        """Records the latest plan or, once a call's tensors are on disk, leaves the plan of that call."""
-        with self._guarded("the name of a plan"):
-            known, engine = provenance(saved.graph), None if saved.has_tensors else execution.plan_name()
-            if engine and (engine != known.get("engine") or (outcome == "ran" and known["outcome"] != outcome)):
-                set_provenance(
-                    saved.graph, {"cudnn_version": versions()["cuDNN"], "outcome": outcome, "engine": engine}
-                )
-                write_atomically(saved.path, dumps(saved.graph).encode())
+    def row_for_missed(self, what: str, origin: str) -> int:
+        if what not in self._missed and len(self._missed) >= MOST_GRAPHS:
+            what = "other calls"
+        if what not in self._missed:
+            self._missed[what] = self.journal.add_row("missed", what=what, origin=origin)
+        return self._missed[what]
+
+    def fault(self, message: str) -> None:
+        if message not in self._faults and len(self._faults) < MOST_FAULTS:
+            self._faults.add(message)
+            self.journal.tell("fault", message=message)
+
+    def note_inherited(self, row: int, name: str, origin: str, number: int) -> None:
+        """Tells of the first call whose input was bad already."""
+        if not self._inherited:
+            self._inherited = True
+            self.journal.tell("inherited", row=row, name=name, origin=origin, number=number)
+
+    def wants_nonfinite(self, key: Hashable) -> bool:
+        return key not in self._saved and len(self._saved) < MOST_SAVED_CALLS
+
+    def save_nonfinite(self, key: Hashable, row: int, dump: Dump, kind: str = "nonfinite") -> None:
+        self._saved.add(key)
+        self._save(kind, row, dump)
+
+    def _save(self, kind: str, row: int, dump: Dump) -> None:
+        document = dump.document or add_document(self._folder, dump.graph, self._since)[0]
+        tensors = add_tensors(document, encode_tensors(dump.arrays))
+        self._tell(kind, row, dump, document, tensors)
+
+    def _tell(self, kind: str, row: int, dump: Dump, document: Path, tensors: Path) -> None:
+        files = {"document": str(document), "tensors": str(tensors)}
+        self.journal.tell(kind, row=row, origin=dump.origin, number=dump.number, **files)
+
+    def is_due(self, row: int, place: Hashable, size: int, *, is_module: bool) -> bool:
+        """Counts a call, and returns whether to judge it. If there is no room, the next call gets its turn."""
+        key = (row, place) if (row, place) in self._places or len(self._places) < MOST_PLACES else row
+        calls, due = self._places.get(key, (0, 1))
+        calls += 1
+        # Half of the room is kept for the first call of each graph.
+        is_due = calls >= due and self._has_room(size, MOST_WAITING_BYTES // (2 if row in self._sampled_rows else 1))
+        if is_due:
+            # The added term keeps the turn from falling on the same one of several layers each time.
+            is_early = not is_module and calls < _FIRST_WITHOUT_MODULE
+            due = calls + 1 if is_early else calls * _RARER + calls.bit_length() - 1
+        self._places[key] = calls, due
+        return is_due
+
+    def _has_room(self, size: int, limit: int) -> bool:
+        if time.monotonic() > self._looked + _SECONDS_BETWEEN_LOOKS:
+            self._waiting_bytes, self._looked = 0, time.monotonic()
+            for entry in os.scandir(self._scratch):
+                try:
+                    self._waiting_bytes += entry.stat().st_size if entry.name.endswith(".safetensors") else 0
+                except FileNotFoundError:  # it has just been judged
+                    continue
+        return not self._waiting_bytes or self._waiting_bytes + size <= limit
+
+    def sample(self, row: int, dump: Dump) -> None:
+        """Leaves a call for another process to judge."""
+        self._samples += 1
+        tensors = self._scratch / f"{self.journal.name}-{self._samples}.safetensors"
+        document = dump.document or tensors.with_suffix(".json")
+        try:
+            if not dump.document:
+                document.write_text(dumps(dump.graph), encoding="utf-8")
+            self._waiting_bytes += tensors.write_bytes(encode_tensors(dump.arrays))
+        except OSError:
+            tensors.unlink(missing_ok=True)
+            raise
+        self._sampled_rows.add(row)
+        self._tell("sample", row, dump, document, tensors)
+
+    def keep_last(self, row: int, dump: Dump) -> None:
+        """Holds the latest call of a graph until the end. Past the limit, the stalest graphs lose theirs."""
+        size = sum(array.nbytes for array in dump.arrays.values())
+        self._kept_bytes += size - self._last.pop(row, (dump, 0))[1]
+        self._last[row] = dump, size
+        while self._kept_bytes > MOST_KEPT_BYTES and len(self._last) > 1:
+            self._kept_bytes -= self._last.pop(next(iter(self._last)))[1]
+            self.fault(f"the last calls of some graphs were dropped, to stay within {MOST_KEPT_BYTES >> 30} GiB")
 
     def finish(self) -> None:
-        for saved in self._saved.values():
-            with self._guarded("the tensors of a call"):
-                self._write(saved)
-
-    def _save(self, pygraph: Any) -> None:
-        self._seen[pygraph] = None
-        with _is_reading:
-            graph = from_pygraph(pygraph)
-        checked = check(graph)
-        identity = self._seen[pygraph] = identify(checked.require()) if checked.is_valid else None
-        key = identity.fingerprint if identity else repr(serialize(graph) | {"gid": None})
-        if key in self._saved or not graph.nodes:
-            return
-        root = next((node for node in graph.nodes if node.op.is_contraction), graph.nodes[0])
-        stem = f"{root.tag.lower()}-{key[:8] if identity else 'invalid'}"
-        paths = (self.folder / f"{stem}{f'-{n}' * (n > 1)}.json" for n in count(1))
-        data, path = dumps(graph).encode(), next(path for path in paths if _reserve(path))
-        try:
-            write_atomically(path, data)
-        except BaseException:
-            path.unlink()
-            raise
-        names = keys_of(identity.graph) if identity else {}
-        self._saved[key] = _Saved(path, graph, [names[tensor] for tensor in identity.operands] if identity else [])
-        self.paths.append(path)
-
-    def _watch(self, identity: Identity, execution: Execution) -> Callable[[], None] | None:
-        from graphjson._capture.variant_packs import PackReader
-
-        graph, saved = identity.graph, self._saved[identity.fingerprint]
-        if saved.has_tensors:
-            return None
-        if execution.overrides_shapes:
-            raise ValueError("it overrides the shapes that the document has")
-        if (reader := PackReader(graph, execution)).is_capturing():
-            return None
-
-        def keep(arrays: Arrays) -> None:
-            # A graph with the same meaning may have other names and uids than the one that was saved.
-            saved.pending = {
-                key: arrays[t] for key, t in zip(saved.keys, identity.operands, strict=True) if t in arrays
-            }
-
-        if self._tensors == "last":
-            keep(reader.read(inputs_of(graph)))  # these survive a launch that fails
-        else:
-            reader.read(reader.overwritten())
-
-        def after() -> None:
-            with self._guarded("the tensors of a call"):
-                outputs = reader.read(graph.outputs)
-                if self._tensors == "last":
-                    keep(reader.arrays)
-                elif not saved.has_tensors and "NaN or infinity" in nonfinite_places(graph, reader.arrays, outputs):
-                    keep(reader.read(identity.operands))
-                    self._write(saved)
-
-        return after
-
-    @staticmethod
-    def _write(saved: _Saved) -> None:
-        if (arrays := saved.pending) is not None:
-            saved.pending, saved.has_tensors = None, True
-            if os.path.lexists(path := saved.path.with_suffix(".safetensors")):
-                raise FileExistsError(f"{path} has appeared since, and is not replaced")
-            write_tensors(path, arrays)
-
-    @contextlib.contextmanager
-    def _guarded(self, what: str) -> Iterator[None]:
-        """Keeps other threads out, and turns a failure into a warning, so that the program goes on as it would have."""
-        with self._lock:
-            try:
-                yield
-            except Exception as error:
-                if (message := f"graphjson.capture did not save {what}: {error}") not in self._warned:
-                    self._warned.add(message)
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-class _Reading(threading.local):
-    """Marks the thread while it reads a pygraph, which validates a copy that no recorder should see."""
-
-    active = False
-
-    def __enter__(self) -> None:
-        self.active = True
-
-    def __exit__(self, *_: object) -> None:
-        self.active = False
-
-
-_is_reading = _Reading()
-
-
-def _reserve(path: Path) -> bool:
-    """Creates a file if its name is free. Several processes may be writing into one folder."""
-    if os.path.lexists(path.with_suffix(".safetensors")):
-        return False
-    try:
-        path.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
+        while self._last:
+            row, (dump, _) = self._last.popitem()
+            self._save("last", row, dump)

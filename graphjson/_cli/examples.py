@@ -1,6 +1,7 @@
 """The examples that end each command's --help. A test parses them all."""
 
 EXAMPLES = {
+    "capture": ["-o graphs/ -- python train.py", "-o graphs/ --check -- torchrun --nproc-per-node 8 train.py"],
     "validate": ["graphs/ --strict", "graph.json --inputs dump.safetensors --target b200"],
     "fmt": ["graphs/ --check"],
     "run": ["graph.json --check --no-split", "graph.json --inputs dump.safetensors --output out.safetensors"],

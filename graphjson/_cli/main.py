@@ -7,6 +7,7 @@ import signal
 import sys
 
 COMMANDS = {
+    "capture": "Run a PyTorch program unchanged, and save its graphs and its first wrong call.",
     "validate": "Report every error in documents; needs no GPU.",
     "fmt": "Lay documents out for review, keeping their JSON value.",
     "run": "Execute a document on cuDNN or on the NumPy reference.",

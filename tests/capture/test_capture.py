@@ -125,7 +125,8 @@ def test_a_cuda_graph_is_left_alone(tmp_path, torch):
     call()
     o = [*pack.values()][3]
     wanted, recorded = o[0].clone(), torch.cuda.CUDAGraph()
-    with graphjson.capture(tmp_path, tensors="last"), torch.cuda.graph(recorded):
+    unseen = pytest.warns(RuntimeWarning, match="values of no call")
+    with unseen, graphjson.capture(tmp_path, tensors="last"), torch.cuda.graph(recorded):
         call()
     o.zero_()
     recorded.replay()

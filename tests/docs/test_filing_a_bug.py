@@ -1,9 +1,12 @@
-"""Follows docs/guides/file-a-bug.md on the simulated device, with a NaN planted in its kernels."""
+"""Follows docs/guides/file-a-bug.md on two ranks, with a fault planted in one head of one layer's backward pass."""
 
+import glob
+import os
 import re
-import runpy
 import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,35 +14,60 @@ import pytest
 import graphjson
 from graphjson._debug.reduce.criteria import InWorker
 from graphjson._os.isolation import Worker
-from tests.support import FIXTURES, ROOT, cli
+from tests.docs.snippets import _console, blocks
+from tests.support import ROOT, cli
 
-PAGE = (ROOT / "docs/guides/file-a-bug.md").read_text(encoding="utf-8")
+PAGE = ROOT / "docs/guides/file-a-bug.md"
+TRAINING = ROOT / "tests/capture/training.py"
 
 
-def faulty(execute):
-    """Wraps the simulated kernels, so that causal attention gives NaN from query 32 on."""
+@pytest.mark.torch
+@pytest.mark.parametrize("factor", ["nan", "1.25"])
+def test_the_steps_lead_from_a_fault_to_the_folder(tmp_path, monkeypatch, factor):
+    torch = pytest.importorskip("torch")
+    faulty = f"{sys.executable} {TRAINING.with_name('faulty.py')} {factor}"
+    commands = {
+        "graphjson": f'{sys.executable} -m graphjson "$@"',
+        "torchrun": f'{sys.executable} -m torch.distributed.run "$1" "$2" "$3" --no-python {faulty} 2 "$4"',
+        "python": f'{faulty} 1 "$@"',
+    }
+    (tmp_path / "bin").mkdir()
+    for name, line in commands.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nexec {line}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    shutil.copy(TRAINING, tmp_path / "train.py")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
 
-    def wrapper(graph, arrays):
-        outputs, (node,) = execute(graph, arrays), graph.nodes
-        if node.op.right_bound == 0:
-            outputs[node["O"]][:, :, 32:] = np.nan
-        return outputs
+    for block in (block for block in blocks(PAGE) if block.language == "console"):
+        _console(block.text.replace("--check", "--tensors nonfinite") if factor == "nan" else block.text)
 
-    return wrapper
+    assert sorted(path.suffix for path in Path("graphs").iterdir()) == [".json", ".json", ".safetensors"]
+    report = Path("report/README.md").read_text()
+    assert "MISMATCH" in report and "cuDNN did not compute" in report
+    assert f"pip install torch=={torch.__version__.partition('+')[0]}\npython repro_torch.py" in report
 
 
 def plant():
+    """Has the simulated kernels give NaN in dQ from query 16 on."""
     from tests.simulated import plans
 
-    if not hasattr(plans.reference, "is_faulty"):
-        plans.reference.execute, plans.reference.is_faulty = faulty(plans.reference.execute), True
+    def faulty(graph, arrays, execute=plans.reference.execute):
+        outputs = execute(graph, arrays)
+        if "dQ" in (node := graph.nodes[0]):
+            outputs[node["dQ"]][:, :, 16:] = np.nan
+        return outputs
+
+    if plans.reference.execute.__name__ != "faulty":
+        plans.reference.execute = faulty
 
 
 @pytest.mark.gpu
-def test_the_steps_lead_from_a_nan_to_the_folder(tmp_path, monkeypatch, torch, request, capsys):
+def test_a_captured_call_is_reduced_and_keeps_its_script(tmp_path, monkeypatch, request):
     if not request.config.pluginmanager.has_plugin("tests.simulated.plugin"):
         pytest.skip("a bug can be planted only in the simulated device")
-    from tests.simulated import plans
+    import torch
 
     def run_planted(self, *paths, run=InWorker._run):
         self._probe = self._probe._replace(launches=False)  # one process for all tries is far quicker
@@ -49,34 +77,16 @@ def test_the_steps_lead_from_a_nan_to_the_folder(tmp_path, monkeypatch, torch, r
         call(self, plant)
         return call(self, function, *arguments)
 
-    def with_nan(*arguments, attend=torch.nn.functional.scaled_dot_product_attention, **options):
-        return attend(*arguments, **options).index_fill(2, torch.arange(32, 64), torch.nan)
-
+    monkeypatch.chdir(tmp_path)
+    with graphjson.capture("graphs", tensors="last"):
+        torch.manual_seed(0)
+        q, k, v, do = torch.randn(4, 1, 2, 18, 8, dtype=torch.bfloat16, requires_grad=True)
+        torch.nn.functional.scaled_dot_product_attention(q, k[:, :, :2], v[:, :, :2]).backward(do)
     monkeypatch.setattr(InWorker, "_run", run_planted)
     monkeypatch.setattr(Worker, "call", call_planted)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", with_nan)
-    shutil.copy(FIXTURES / "logs/pytorch-2.11.log", tmp_path / "train.log")
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], namespace := {})
-    torch.manual_seed(0)
-    with pytest.raises(RuntimeError, match=r"NaN for \[2, 4, 64, 64\]"):
-        namespace["attention"](*torch.randn(3, 2, 4, 64, 64, dtype=torch.bfloat16))
-
-    outcomes = {}
-    for command in re.findall(r"^graphjson (.*)", PAGE, re.MULTILINE):
-        words = shlex.split(command)
-        outcomes[words[0]] = cli(*words)
-    assert {name: each.status for name, each in outcomes.items()} == {
-        "extract": 0,
-        "compare": 1,
-        "reduce": 0,
-        "repro": 0,
-    }
-    assert re.search(r"`(needs: .*?)`", PAGE)[1] in outcomes["reduce"].out
-    assert graphjson.load("small/graph.json")["Q"].dim == (1, 1, 33, 8)
-    assert "MISMATCH" in (tmp_path / "report/README.md").read_text()
-
-    main = runpy.run_path("report/repro.py")["main"]
-    assert main() == 0
-    monkeypatch.setattr(plans.reference, "execute", faulty(plans.reference.execute))
-    assert main() == 1 and "it is nan" in capsys.readouterr().out
+    (command,) = (block.text for block in blocks(PAGE) if block.language == "sh")
+    reduced = cli(*((glob.glob(word) or [word])[0] for word in shlex.split(command)[1:]))  # noqa: PTH207
+    assert re.search(r"`(needs: .*?)`", PAGE.read_text())[1] in reduced.out, reduced
+    assert (
+        "repro_torch.py" in cli("repro", "small/graph.json", "--inputs", "small/inputs.safetensors", "-o", "report").out
+    )

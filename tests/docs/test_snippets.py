@@ -20,11 +20,17 @@ NEEDS = {
 OLDEST_CUDNN = FIXTURES.parent / ".cache/cudnn-9.19"
 #: It needs a planted bug, so it has a test of its own.
 ELSEWHERE = "file-a-bug"
-#: Stands in for the reader's program, by leaving recorded logs where the variables say.
+#: Stands in for the reader's program, which leaves recorded logs where the variables say, or else trains.
 TRAIN = """
 import gzip, os, pathlib, shutil
 
-assert os.environ["CUDNN_FRONTEND_LOG_INFO"] == "1"
+if "CUDNN_FRONTEND_LOG_INFO" not in os.environ:
+    import torch
+
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 64, 0.0, batch_first=True, dtype=torch.bfloat16)
+    for _ in range(3):
+        layer(torch.ones(2, 64, 64, dtype=torch.bfloat16)).sum().backward()
+    raise SystemExit
 shutil.copy("fixtures/logs/pytorch-2.11.log", os.environ["CUDNN_FRONTEND_LOG_FILE"])
 if os.environ.get("CUDNN_LOGLEVEL_DBG") == "3":
     pathlib.Path(os.environ["CUDNN_LOGDEST_DBG"]).write_bytes(gzip.open("fixtures/logs/backend/built.log.gz").read())

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from graphjson._backends.cudnn.frontend import private
-from graphjson._backends.cudnn.frontend.libraries import frontend
 
 #: Every way to a plan passes through one of these.
 _BUILDING = ("validate", "build_operation_graph")
@@ -53,7 +52,6 @@ class Observer(Protocol):
 @contextlib.contextmanager
 def intercepting(observer: Observer) -> Iterator[None]:
     """Wraps methods of the class, so that it does not matter how or when the program imported it."""
-    frontend()  # loads the libraries, or says what is missing
     import cudnn
 
     is_open = True
