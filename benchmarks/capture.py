@@ -2,8 +2,8 @@
 
     python -m benchmarks.capture [ROUNDS]
 
-It needs PyTorch, transformers and timm, and runs in FLOAT on one CPU thread. The time is this process's processor time, so
-it leaves out the judge's. With `check`, one of four timed steps writes out its calls to be judged.
+It needs PyTorch, transformers and timm, and runs in FLOAT on one CPU thread. The time is this process's processor
+time, which leaves out the judge's. With `check`, one of four timed steps writes out its calls to be judged.
 """
 
 import contextlib

@@ -15,6 +15,8 @@ from graphjson._os.isolation import Crash, Worker
 
 #: The wrong calls that are saved, in all.
 MOST_MISMATCHES = 8
+#: The status of a call that the reference could not run.
+NO_VERDICT = "not run"
 _POLL_SECONDS = 0.1
 _NICENESS = 10
 
@@ -46,7 +48,7 @@ def _judge(document: str, tensors: str) -> Verdict:
         only = [key for key in outputs if key in arrays]
         result = compare(graph, arrays, sample=True, only=only)
     except GraphError as error:
-        return Verdict("not compared", error.diagnostics[0].message)
+        return Verdict(NO_VERDICT, error.diagnostics[0].message)
     cudnn = parse_version(str(record.get("cudnn_version")))
     findings = checked.analysis.known_bugs(cudnn, recorded_gpu(graph)) if cudnn and not result else []
     bugs = tuple(f"{each.rule.code}: {each.message}. {each.help}" for each in findings if each.rule.severity != "note")
@@ -125,7 +127,7 @@ class Judge:
         except Exception as error:
             reason = f"the reference {error}" if isinstance(error, Crash) else repr(error)
             if not self._is_abandoned:
-                event.setdefault("verdict", Verdict("not compared", reason))
+                event.setdefault("verdict", Verdict(NO_VERDICT, reason))
         for path in (path for path in map(Path, files) if path.parent == Path(self._settings.scratch)):
             with contextlib.suppress(OSError):
                 path.unlink()

@@ -4,6 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphjson._arrays.host_arrays import as_numpy
@@ -56,6 +57,7 @@ class _Watcher:
         #: The row of each form of call, and whether that has a graph. Several forms may have one graph.
         self._rows: dict[Hashable, tuple[int, bool]] = {}
         self._by_fingerprint: dict[Hashable, int] = {}
+        self._paths: dict[str, Path] = {}
         self._pending: deque[tuple[_Seen, values.Snapshot, int]] = deque()
         self._pending_bytes = 0
 
@@ -102,7 +104,11 @@ class _Watcher:
             key = graph.fingerprint(), call.backend
             if key not in self._by_fingerprint:
                 obstacle = None if call.backend == CUDNN else call.obstacle or _form(call).obstacle()
-                self._by_fingerprint[key] = recorder.add_graph(graph, call.backend, str(origin), obstacle)[0]
+                about = call.backend, str(origin), obstacle
+                if key[0] in self._paths:
+                    self._by_fingerprint[key] = recorder.add_backend(self._paths[key[0]], *about)
+                else:
+                    self._by_fingerprint[key], self._paths[key[0]], _ = recorder.add_graph(graph, *about)
             found = self._by_fingerprint[key], True
         except Exception as error:  # it would fail again at every call, so this is remembered too
             reason = error.diagnostics[0].message if isinstance(error, GraphError) else repr(error)

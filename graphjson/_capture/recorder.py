@@ -65,10 +65,13 @@ class Recorder:
     def add_graph(self, graph: Graph, backend: str, origin: str, obstacle: str | None) -> tuple[int, Path, bool]:
         """Saves a graph. Returns its row of counts, its file, and whether this process wrote that."""
         path, is_new = add_document(self._folder, graph, self._since)
-        self._graphs += 1
         self._on_saved(path)
-        row = self.journal.add_row("graph", document=path.name, backend=backend, origin=origin, obstacle=obstacle)
-        return row, path, is_new
+        return self.add_backend(path, backend, origin, obstacle), path, is_new
+
+    def add_backend(self, path: Path, backend: str, origin: str, obstacle: str | None) -> int:
+        """Returns a new row of counts for a graph that is saved."""
+        self._graphs += 1
+        return self.journal.add_row("graph", document=path.name, backend=backend, origin=origin, obstacle=obstacle)
 
     def row_past_the_limit(self, origin: str) -> int:
         return self.row_for_missed(f"graphs after the first {MOST_GRAPHS:,} of a process", origin)

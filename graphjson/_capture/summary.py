@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphjson._capture.journal import Count, Event, Reader, Settings
+from graphjson._capture.judge import NO_VERDICT
 from graphjson._diagnostics import abridged, listing, printable
 from graphjson._show.listing import table
 
@@ -147,7 +148,7 @@ def _gaps(events: list[Event], rows: list[_Row], graphs: list[_Row], settings: S
     yield from _grouped(graphs, unfinished)
     unwatched = [row.counts[Count.RETURNED] - row.counts[Count.WATCHED] for row in graphs]
     if settings.tensors or settings.check:
-        text = "the values of some calls were not seen, as on meta tensors, in a CUDA graph or in traced math attention"
+        text = "the values of some calls were not seen, as on meta tensors, in a CUDA graph, when traced or in flex"
         yield from _grouped(graphs, [text if number else None for number in unwatched])
     yield from _grouped(graphs, [row.unjudged and f"not judged: {row.unjudged}" for row in graphs])
     if left := sum(event["kind"] == "sample" and "verdict" not in event for event in events):
@@ -164,7 +165,7 @@ def _finding(event: Event, events: list[Event], shown: str) -> Iterator[str]:
     backend = _row_of(event, events).get("backend")
     yield f"  saved as {Path(shown, Path(event['tensors']).name)}" + (f"; the backend was {backend}" if backend else "")
     if verdict := event.get("verdict"):
-        if verdict.status in ("matches", "inconclusive"):
+        if verdict.status not in ("mismatch", NO_VERDICT):
             yield "  the reference is not finite there either, so these inputs are at fault and not the kernel"
         if verdict.status != "matches":
             yield from (f"  {line}" for line in verdict.report.split("\n"))

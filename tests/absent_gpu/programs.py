@@ -69,6 +69,20 @@ def others():
         F.scaled_dot_product_attention(_heads(), _heads(length=1), _heads(length=1))
 
 
+def other_backends():
+    """These differ from cuDNN's operators in their layouts and their diagonals."""
+    from torch.nn.attention.bias import causal_lower_right
+
+    tokens = torch.zeros(7, 2, 64, **HALF, requires_grad=True)
+    offsets = torch.tensor([0, 3, 7])
+    for backend in PREFERRED[1:3]:
+        with sdpa_kernel(backend):
+            keys = _heads(length=9)
+            _step(F.scaled_dot_product_attention(_heads(length=7), keys, keys, causal_lower_right(7, 9)))
+            x = torch.nested.nested_tensor_from_jagged(tokens, offsets, min_seqlen=3, max_seqlen=7).transpose(1, 2)
+            _step(F.scaled_dot_product_attention(x, x, x).values())
+
+
 def watching():
     """Makes calls while the device is busy, and overwrites their input. The third is made to look bad."""
     from graphjson._importers.torch import values

@@ -235,3 +235,58 @@ def test_later_calls_are_judged_ever_more_rarely_and_no_file_is_replaced(tmp_pat
     with graphjson.capture(tmp_path) as other:
         convolution(x)
     assert again == first and other[0].stem == f"{first[0].stem}-2" and first[0].read_text() == "mine"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="this PyTorch has another varlen_attn, or none")
+@pytest.mark.parametrize("window", [(-1, -1), (2, 0)])
+def test_packed_sequences_are_judged_in_flash_attentions_conventions(tmp_path, window, capsys):
+    """The CPU has no such kernel, so one is written here: a window counts from the last key, and lse is by head."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    def attend(q, k, v, cu_q, cu_k):
+        os, lses = [], []
+        for n in range(len(cu_q) - 1):
+            a, b, c = (t[cu[n] : cu[n + 1]].transpose(0, 1).float() for t, cu in ((q, cu_q), (k, cu_k), (v, cu_k)))
+            seen = torch.ones(a.size(1), b.size(1), dtype=torch.bool)
+            diagonal = b.size(1) - a.size(1)
+            seen = seen if window[0] < 0 else seen.tril(diagonal).triu(diagonal - window[0])
+            scores = (a @ b.mT / 4).masked_fill(~seen, -torch.inf)
+            os.append((scores.softmax(-1) @ c).transpose(0, 1))
+            lses.append(scores.logsumexp(-1))
+        return torch.cat(os), torch.cat(lses, 1)
+
+    def forward(q, k, v, cu_q, cu_k, *_, **__):
+        o, lse = attend(q, k, v, cu_q, cu_k)
+        return o.to(q.dtype), lse, *torch.empty(3, 0)
+
+    def backward(do, q, k, v, o, lse, cu_q, cu_k, *_, **__):
+        return tuple(each.clone() for each in gradients)
+
+    q, (k, v) = torch.randn(9, 2, 16).bfloat16().requires_grad_(), torch.randn(2, 14, 2, 16).bfloat16().requires_grad_()
+    cu_q, cu_k = torch.tensor([[0, 3, 9], [0, 6, 14]], dtype=torch.int32)
+    do = torch.randn_like(q)
+    gradients = torch.autograd.grad(attend(q, k, v, cu_q, cu_k)[0], (q, k, v), do.float())
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        with graphjson.capture(tmp_path / "graphs", tensors="last", check=True) as paths:
+            varlen_attn(q, k, v, cu_q, cu_k, 6, 8, window_size=window).backward(do)
+        assert paths.is_clean and kinds(paths) == ["sdpa", "sdpa_bwd"], paths.summary
+        for path in paths:
+            assert cli("repro", path, "--inputs", path.with_suffix(".safetensors"), "-o", tmp_path).status == 0
+            assert runpy.run_path(tmp_path / "repro_torch.py")["main"]() == 0, capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_gives_its_graph_or_is_named(tmp_path):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    x, slopes = torch.randn(1, 2, 16, 16), torch.rand(2)
+    with graphjson.capture(tmp_path) as paths:
+        o = flex_attention(x, x, x, lambda score, b, h, q, k: score.tanh() + slopes[h] * (k - q))
+        flex_attention(x, x, x, lambda score, b, h, q, k: score.atan())
+    (path,) = paths
+    graph = graphjson.load(path)
+    (table,) = (tensor.name for tensor in graph.inputs if tensor.name not in "QKV")
+    assert graphjson.compare(graph, {"O": o}, inputs={**dict.fromkeys("QKV", x), table: slopes}, only=["O"])
+    assert "atan" in paths.summary

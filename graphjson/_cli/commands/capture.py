@@ -53,6 +53,8 @@ def main(arguments: argparse.Namespace) -> int:
                 remark("graphjson: judging the calls that are left; Ctrl-C skips them")
             summary = run.finish()
     with contextlib.suppress(OSError):  # the program's status counts for more
+        if status < 0:
+            remark(f"graphjson: the program died ({signal.strsignal(-status)})")
         remark(*summary.text.split("\n"))
     return 128 - status if status < 0 else status or (FINDINGS if summary.has_failed else CLEAN)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphjson._importers.torch.flex_calls import Flex
 from graphjson._importers.torch.graphs import MOST_ALIGNMENT, Attention, Convolution, Direction, Operand, Packing
 from graphjson._importers.torch.origins import is_compiled_for_training
 
@@ -34,7 +35,7 @@ class Inexpressible(Exception):
 
 class Call(NamedTuple):
     #: All that decides the graph.
-    form: Attention | Convolution
+    form: Attention | Convolution | Flex
     backend: str
     device: torch.device
     inputs: Values

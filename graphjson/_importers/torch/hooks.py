@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from graphjson._importers.torch import calls, math_backward
+from graphjson._importers.torch import calls, flex_calls, math_backward
 from graphjson._importers.torch.calls import Arguments, Call, Inexpressible, Reader, Values
 from graphjson._importers.torch.origins import Origin, locate
 from graphjson._importers.torch.values import unnoticed
@@ -196,6 +196,18 @@ def _miss(what: str, origin: Origin) -> None:
             observer.missing(what, origin)
 
 
+def _see_flex_attention(arguments: tuple[Any, ...]) -> None:
+    origin, query = locate(is_backward=False), arguments[0]
+    backend = "flex, traced" if type(query).__name__ == "FakeTensor" else "flex"
+    try:
+        found = [Call(form, backend, query.device, {}, dict, has_values=False) for form in flex_calls.forms(arguments)]
+    except ValueError as error:
+        _miss(str(error), origin)
+    else:
+        for _, after in _start(found, origin):
+            after({})
+
+
 @_guarded()
 def _watch_flex_attention() -> None:
     from torch._higher_order_ops.flex_attention import FlexAttentionHOP as Operator
@@ -205,8 +217,10 @@ def _watch_flex_attention() -> None:
     def call(operator: Any, *arguments: Any, **keywords: Any) -> Any:
         if _thread.is_inside:  # each layer of the dispatcher calls it again
             return original(operator, *arguments, **keywords)
-        with _guarded():
-            _miss("flex_attention", locate(is_backward=False))
+        is_training = torch.is_grad_enabled()
+        if type(arguments[0]).__name__ != "FunctionalTensor":  # that is the compiler's second look at one call
+            with _guarded(), torch.set_grad_enabled(is_training):
+                _see_flex_attention(arguments)
         _thread.is_inside = True
         try:
             return original(operator, *arguments, **keywords)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from graphjson._importers.torch.calls import CUDNN, Call, Values
-from graphjson._importers.torch.graphs import Attention, Convolution, is_keyed
+from graphjson._importers.torch.graphs import Attention, is_keyed
 
 
 @contextlib.contextmanager
@@ -100,10 +100,10 @@ def _total(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
 
 
-def for_the_graph(form: Attention | Convolution, backend: str, values: Values) -> Values:
+def for_the_graph(form: object, backend: str, values: Values) -> Values:
     """Returns tensors on the CPU, with the inputs that PyTorch derives for cuDNN, and in cuDNN's conventions."""
     found = {name: each.cpu() for name, each in values.items() if isinstance(each, torch.Tensor)}
-    if isinstance(form, Convolution):
+    if not isinstance(form, Attention):
         return found
     found["Attn_scale"] = torch.tensor([values["Attn_scale"]], dtype=torch.float32, device="cpu")
     for name in ("Seed", "Offset") if form.has_seed() else ():
