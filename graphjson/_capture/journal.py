@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,14 +44,19 @@ class Journal:
     def __init__(self, scratch: Path) -> None:
         self.name, self._rows = os.urandom(8).hex(), 0
         self._events = scratch / f"{self.name}.events"
+
+    @cached_property
+    def _counts(self) -> "memoryview[int]":
+        """The file is made late, since a data loader's many workers count nothing."""
         with self._events.with_suffix(".counts").open("xb+") as file:
             file.write(bytes(8 * len(Count) * MOST_ROWS))  # a sparse file would give SIGBUS on a full disk
             file.flush()
-            self._counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+            return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
     def add_row(self, kind: str, **fields: object) -> int:
         """Starts counting something. Past the limit, all further rows count as the last one."""
         if self._rows < MOST_ROWS:
+            self._counts[self._rows * len(Count)] = 0  # the file is there before a reader hears of it
             self.tell(kind, row=self._rows, **fields)
             self._rows += 1
         return self._rows - 1

@@ -9,10 +9,10 @@ from types import ModuleType
 
 class _Finder:
     def __init__(self, name: str, action: Callable[[], object]) -> None:
-        self._name, self._action = name, action
+        self._name, self._action, self.is_waiting = name, action, True
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._name:
+        if name != self._name or not self.is_waiting:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)  # type: ignore[arg-type]
@@ -21,16 +21,12 @@ class _Finder:
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name and self in sys.meta_path:
-                    self.retire()
+                if module.__name__ == name and self.is_waiting:
+                    self.is_waiting = False
                     self._action()
 
             loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
-
-    def retire(self) -> None:
-        # An import on another thread may be walking the list, and would skip a finder if this changed it in place.
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
 
 @contextlib.contextmanager
@@ -44,4 +40,6 @@ def when_imported(name: str, action: Callable[[], object]) -> Iterator[None]:
     try:
         yield
     finally:
-        finder.retire()
+        finder.is_waiting = False
+        if finder in sys.meta_path:
+            sys.meta_path.remove(finder)

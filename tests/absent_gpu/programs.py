@@ -71,7 +71,8 @@ def others():
 
 def other_backends():
     """These differ from cuDNN's operators in their layouts and their diagonals."""
-    from torch.nn.attention.bias import causal_lower_right
+    with torch.device("cpu"):  # in PyTorch 2.8, this import runs operators that need the driver
+        from torch.nn.attention.bias import causal_lower_right
 
     tokens = torch.zeros(7, 2, 64, **HALF, requires_grad=True)
     offsets = torch.tensor([0, 3, 7])

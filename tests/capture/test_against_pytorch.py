@@ -22,7 +22,8 @@ def on_cuda(tmp_path_factory):
     """Runs all the programs once under `capture`. Returns the folder and the finished command."""
     folder = tmp_path_factory.mktemp("absent_gpu")
     variables = absent_gpu.environment(folder) | absent_gpu.logging_to(folder)
-    program = sys.executable, "-m", "tests.absent_gpu.programs", *NAMES, *["packed"] * HAS_VARLEN, "watching"
+    program = sys.executable, "-m", "tests.absent_gpu.programs", *NAMES, *["packed"] * HAS_VARLEN
+    program += "other_backends", "watching"
     command = "env", *(f"{name}={value}" for name, value in variables.items()), *program
     line = [
         sys.executable,
@@ -83,3 +84,10 @@ def test_watching_does_not_wait_for_the_device_and_keeps_what_is_overwritten(on_
     from graphjson._arrays.tensor_files import read_tensors
 
     assert read_tensors(tensors)["X"].ravel().tolist() == [3.0] * 14
+
+
+def test_flash_and_efficient_attention_give_the_same_graphs(on_cuda):
+    rows = [line.split() for line in on_cuda[1].stderr.splitlines() if line[:1].isdigit() and "x7x64" in line]
+    flash, efficient = ([row[1] for row in rows if row[3] == backend] for backend in ("flash", "efficient"))
+    assert flash == efficient and len(flash) == 4
+    assert graphjson.load(on_cuda[0] / "cuda" / flash[0]).nodes[0].op.diagonal_alignment == "BOTTOM_RIGHT"

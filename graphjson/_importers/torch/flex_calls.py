@@ -39,7 +39,8 @@ class Flex(NamedTuple):
 
 def forms(arguments: Sequence[Any]) -> list[Flex]:
     """Returns the forward call and, if there will be one, the backward call. Raises ValueError."""
-    *operands, score_mod, block_mask, scale, _, of_score, of_mask = (*arguments, (), ())[:9]
+    padded: list[Any] = [*arguments, (), ()]  # the last two may be left out
+    *operands, score_mod, block_mask, scale, _, of_score, of_mask = padded[:9]
     described = [tuple(map(_stand_in, values)) for values in (operands, of_score, of_mask)]
     passes = (False, True) if torch.is_grad_enabled() and any(each.requires_grad for each in operands) else (False,)
     functions = (score_mod, described[1]), (block_mask[-1], described[2])
