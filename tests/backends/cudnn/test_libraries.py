@@ -108,3 +108,12 @@ def test_parts_of_two_cudnns_in_one_process_are_named(other_cudnn):
     cause = doctor_after_loading(other_cudnn, "libcudnn_graph.so.9")["compile --target"]
     assert "parts of cuDNN come from both" in cause
     assert str(other_cudnn) in cause
+
+
+@pytest.mark.cudnn
+@pytest.mark.torch
+def test_pytorchs_nvrtc_compiles_in_a_process_that_has_not_imported_pytorch(tmp_path):
+    """Importing PyTorch loads NVRTC's builtins, which NVRTC 13.0 does not find by itself."""
+    for name in ("layout_slice", "matmul_bias_gelu"):
+        done = python("-m", "graphjson", "compile", path_of(name), "--target", "h100", "-o", tmp_path / f"{name}.plan")
+        assert done.returncode == 0, done.stderr

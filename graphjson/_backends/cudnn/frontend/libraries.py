@@ -178,10 +178,16 @@ def _load_for_cudnn(library: str) -> ctypes.CDLL:
 @functools.cache
 def nvrtc() -> ctypes.CDLL:
     """Returns the NVRTC that cuDNN compiles its kernels with."""
-    if "." not in (chosen := os.environ.get(ASKING, "")):
-        return _load_for_cudnn("nvrtc")
     cuda = load_cudnn().cuda
-    return ctypes.CDLL(str(library_in(_obtain(Wheel.of("nvrtc", cuda, chosen)), f"libnvrtc.so.{cuda}")))
+    if "." in (chosen := os.environ.get(ASKING, "")):
+        library = ctypes.CDLL(str(library_in(_obtain(Wheel.of("nvrtc", cuda, chosen)), f"libnvrtc.so.{cuda}")))
+    else:
+        library = _load_for_cudnn("nvrtc")
+    # NVRTC opens this one by name when it compiles, and some releases do not look in their own folder.
+    for folder in _mapped_folders("libnvrtc.so"):
+        for builtins in folder.glob(f"libnvrtc-builtins.so.{cuda}.*"):
+            ctypes.CDLL(str(builtins))
+    return library
 
 
 def nvrtc_version() -> Version:
