@@ -40,8 +40,15 @@ def test_the_steps_lead_from_a_fault_to_the_folder(tmp_path, monkeypatch, factor
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)
 
-    for block in (block for block in blocks(PAGE) if block.language == "console"):
-        _console(block.text.replace("--check", "--tensors nonfinite") if factor == "nan" else block.text)
+    catching, *others = (block.text for block in blocks(PAGE) if block.language == "console")
+    if factor == "nan":
+        catching = catching.replace("--check", "--tensors nonfinite")
+    else:  # the README shows more of this run
+        (longer,) = (block.text for block in blocks(ROOT / "README.md") if block.run_by.endswith(Path(__file__).name))
+        assert longer.splitlines()[0] == catching.splitlines()[0]
+        catching = longer
+    for transcript in (catching, *others):
+        _console(transcript)
 
     assert sorted(path.suffix for path in Path("graphs").iterdir()) == [".json", ".json", ".safetensors"]
     report = Path("report/README.md").read_text()
