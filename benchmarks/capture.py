@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 import warnings
 
 import torch
@@ -39,6 +40,15 @@ def _ratios(step: models.Step, context: contextlib.AbstractContextManager[object
     return [min(watched) / min(plain), statistics.mean(watched) / statistics.mean(plain), min(plain)]
 
 
+def _microseconds(context: contextlib.AbstractContextManager[object]) -> str:
+    """Times tiny calls. A step on a GPU that waits for the host pays this for each call."""
+    convolution, x = torch.nn.Conv2d(2, 2, 1), torch.randn(1, 2, 8, 8)
+    calls = lambda: convolution(x), lambda: torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    with context:
+        best = [min(timeit.repeat(call, timer=time.process_time, number=1000, repeat=3)) for call in calls]
+    return f"convolution {best[0] * 1000:.0f} µs, attention {best[1] * 1000:.0f} µs"
+
+
 def main(rounds: int = 4) -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Anomaly Detection")
@@ -52,6 +62,10 @@ def main(rounds: int = 4) -> None:
             verdict = f"{target}, {'met' if fastest <= target else 'missed'}" if target else ""
             rows.append([name, mode, f"{plain:.2f}", f"{fastest:.3f}", f"{mean:.3f}", verdict])
     print(*table(rows), sep="\n")
+    print(f"one call, plain: {_microseconds(contextlib.nullcontext())}")
+    for mode in ("graphs", "nonfinite"):
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"one call, {mode}: {_microseconds(graphjson.capture(folder, **MODES[mode][0]))}")
 
 
 if __name__ == "__main__":

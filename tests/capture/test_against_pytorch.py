@@ -91,3 +91,16 @@ def test_flash_and_efficient_attention_give_the_same_graphs(on_cuda):
     flash, efficient = ([row[1] for row in rows if row[3] == backend] for backend in ("flash", "efficient"))
     assert flash == efficient and len(flash) == 4
     assert graphjson.load(on_cuda[0] / "cuda" / flash[0]).nodes[0].op.diagonal_alignment == "BOTTOM_RIGHT"
+
+
+def test_a_finding_names_the_known_bug_of_the_cudnn_that_ran(on_cuda, tmp_path, monkeypatch):
+    from graphjson._arrays.tensor_files import write_tensors
+    from graphjson._capture import judge
+
+    monkeypatch.setattr(judge, "_NICENESS", 0)
+    path = next(path for path in (on_cuda[0] / "cuda").glob("sdpa_bwd*") if "bias" in graphjson.load(path))
+    inputs = graphjson.random_inputs(graphjson.load(path))
+    write_tensors(tmp_path / "call.safetensors", inputs | {f"d{name}": inputs[name] for name in "QKV"})
+    verdict = judge._judge(path, tmp_path / "call.safetensors")
+    assert verdict.status == "mismatch" and verdict.is_cudnn
+    assert any("a key length" in bug for bug in verdict.known_bugs)

@@ -27,13 +27,13 @@ def test_the_steps_lead_from_a_fault_to_the_folder(tmp_path, monkeypatch, factor
     torch = pytest.importorskip("torch")
     faulty = f"{sys.executable} {TRAINING.with_name('faulty.py')} {factor}"
     commands = {
-        "graphjson": f'{sys.executable} -m graphjson "$@"',
+        "graphjson": f'{sys.executable} -m graphjson "$@"; status=$?; echo $status >> statuses; exit $status',
         "torchrun": f'{sys.executable} -m torch.distributed.run "$1" "$2" "$3" --no-python {faulty} 2 "$4"',
         "python": f'{faulty} 1 "$@"',
     }
     (tmp_path / "bin").mkdir()
     for name, line in commands.items():
-        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nexec {line}\n")
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{line}\n")
         (tmp_path / "bin" / name).chmod(0o755)
     shutil.copy(TRAINING, tmp_path / "train.py")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
@@ -51,6 +51,7 @@ def test_the_steps_lead_from_a_fault_to_the_folder(tmp_path, monkeypatch, factor
         _console(transcript)
 
     assert sorted(path.suffix for path in Path("graphs").iterdir()) == [".json", ".json", ".safetensors"]
+    assert Path("statuses").read_text().split() == ["1", "0"]
     report = Path("report/README.md").read_text()
     assert "MISMATCH" in report and "cuDNN did not compute" in report
     assert f"pip install torch=={torch.__version__.partition('+')[0]}\npython repro_torch.py" in report

@@ -140,11 +140,13 @@ def _watch(name: str, reader: Reader | None, arguments: Arguments, run: Callable
                 unread = str(error)
         started = _start(found, origin)
 
+    wants_values = any(observer.wants_values for observer in _observers)
+
     def end(result: Any) -> None:
         _thread.end = None
-        with _guarded():
+        with _guarded() if wants_values else contextlib.nullcontext():  # only counting is left otherwise
             for call, after in started:
-                after(call.outputs(result))
+                after(call.outputs(result) if wants_values else {})
 
     first_node = torch.autograd._get_sequence_nr()
     _thread.is_inside, _thread.end = bool(found), end
@@ -158,9 +160,8 @@ def _watch(name: str, reader: Reader | None, arguments: Arguments, run: Callable
         _miss(unread, origin)
     if found and name == calls.MATH and result[0].requires_grad:
         with _guarded():
-            keeps = any(observer.wants_values for observer in _observers)
             begin = functools.partial(_start, origin=origin)
-            math_backward.watch(found[0], arguments, result[0], first_node, keeps, begin, _guarded)
+            math_backward.watch(found[0], arguments, result[0], first_node, wants_values, begin, _guarded)
     return result
 
 
