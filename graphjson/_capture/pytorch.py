@@ -68,8 +68,7 @@ class _Watcher:
             number = recorder.journal.count(row, Count.STARTED)
             is_watched = self.wants_values and has_graph and call.has_values and not values.is_being_recorded(call)
             if is_watched:
-                has_bias = isinstance(call.form, Convolution) and "bias" in call.inputs
-                seen = _Seen(call._replace(inputs={}, outputs=dict), origin, row, number, has_bias)
+                seen = _Seen(call._replace(inputs={}, outputs=dict), origin, row, number, call.adds_bias())
             if is_watched and recorder.tensors == "last":
                 self._keep(seen, call.inputs)  # these survive a kernel that fails
 

@@ -46,6 +46,10 @@ class Call(NamedTuple):
     #: Whether the tensors hold what the kernel reads and writes.
     has_values: bool = True
 
+    def adds_bias(self) -> bool:
+        """Returns whether this is a convolution whose result is seen only with its bias added."""
+        return isinstance(self.form, Convolution) and "bias" in self.inputs
+
 
 def usual_name(argument: str) -> str:
     return _SYNONYMS.get(argument, argument)
