@@ -68,7 +68,7 @@ test-cuda12: $(CUDA12)/before-graphjson.txt $(COMPAT)/cuda-compat
 	$(CUDA12)/bin/pip wheel --quiet --no-deps --wheel-dir $(CUDA12)/wheel .
 	$(CUDA12)/bin/pip uninstall --quiet --yes graphjson
 	$(CUDA12)/bin/python $(INSTALL) "$$(echo $(CUDA12)/wheel/*.whl)[gpu]" hypothesis pytest pytest-xdist
-	$(WITH_CUDNN) $(CUDA12)/bin/pytest -n auto -m cuda12 tests/test_cuda12.py
+	$(WITH_CUDNN) $(CUDA12)/bin/pytest -n auto --dist worksteal -m "cuda12 or torch and not gpu" tests/test_cuda12.py tests/capture
 
 test-gpu: $(VENV)/.core
 	@$(BIN)/python -c 'from graphjson._backends.cudnn.frontend.libraries import missing_device; raise SystemExit(missing_device())'
