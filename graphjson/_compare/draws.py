@@ -1,4 +1,8 @@
-"""The outputs that a random stream decides, and the checks on those that hold the random numbers themselves."""
+"""The outputs that a random stream decides, and the checks on those that hold the random numbers themselves.
+
+A mask must keep a share of 1 - p of the visible scores in each head. An RNG node's draws must have the right share of
+ones, or the right quartiles.
+"""
 
 from collections.abc import Collection, Iterator
 from math import ceil, floor, log

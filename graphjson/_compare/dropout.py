@@ -1,7 +1,16 @@
 """Judges attention with dropout when the mask is unknown, by the mean and the scatter that its outputs must have.
 
 Every test rests on Bennett's inequality, which holds for any number of terms of any size, so a row that attends to one
-key needs no special care. docs/reference/criterion.md describes the tests.
+key needs no special care. The chance of a false mismatch is summed over these tests:
+
+- Each row's distance from the mean finds wild values.
+- The error along the mean, in groups of rows, finds zeroed or stale rows and a missing 1/(1-p).
+- The scatter about the mean, in the same groups, finds a wrong rate, no dropout and stale rows.
+
+Repeated draws can make the scatter of dK and dV from a quarter to four times the expected one, so a smaller error of
+the rate shows only in O and dQ. A pass is inconclusive if a zeroed tile would pass in a tenth of the rows that matter,
+if O or dV is too small to show a missing 1/(1-p), if the output would fail as a whole with independent draws, or if its
+scatter fits a rate of k/16 and is five standard errors from the right one.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,9 @@
-"""Whether a comparison that found nothing wrong could have found anything."""
+"""Whether a comparison that found nothing wrong could have found anything.
+
+A row is blind if its limit and its bounds are so wide that zeros would pass. Rows within the tolerance need no bound,
+and pass whatever their bounds are. Only if a blind row that matters passes with a larger error are the bounds of more
+rows worked out, to learn what share of them is blind.
+"""
 
 from collections.abc import Callable
 from math import sqrt

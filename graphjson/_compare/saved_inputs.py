@@ -1,4 +1,7 @@
-"""Checks the inputs that a forward pass saved for a backward node, since wrong ones give wrong gradients that match."""
+"""Checks the inputs that a forward pass saved for a backward node, since wrong ones give wrong gradients that match.
+
+Attention's are judged as outputs of the forward pass. A norm's are held to X, within two roundings of its type or 1e-3.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace

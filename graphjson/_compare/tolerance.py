@@ -1,4 +1,7 @@
-"""Each tensor's tolerance, which follows from the roundings that lead to it. Inputs are exact."""
+"""Each tensor's tolerance, which follows from the roundings that lead to it. Inputs are exact.
+
+A matmul rounds to its operands' type only if one of them is computed. In FP8, its accumulator counts as BFLOAT16.
+"""
 
 from collections.abc import Iterator
 

@@ -2,6 +2,13 @@
 
 One rounding counts as one unit in the last place, which is about four standard deviations of the difference between
 two kernels that round independently. Errors add up in quadrature.
+
+Bounds are worked out only for the rows that fail without them. Apart from attention's, they allow for this:
+- Matmuls and convolutions: TF32 operands, and an accumulator that truncates to FLOAT, or to 14 bits in FP8.
+- Pointwise nodes: each operand lying anywhere within its own bound.
+- Other kinds: the largest change in four trials, with operands moved by their bounds and by FLOAT's rounding.
+- A result that another node reads: rounding to its own type. A FLOAT one is allowed 16 bits only as a factor of a
+  matmul or convolution whose other factor has them.
 """
 
 from collections.abc import Callable

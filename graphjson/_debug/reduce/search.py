@@ -1,4 +1,7 @@
-"""Searches for a small case that still fails. Each round tries every kind of cut, until one changes nothing."""
+"""Searches for a small case that still fails. Each round tries every kind of cut, until one changes nothing.
+
+A graph that newly meets a limit of every cuDNN, such as a head size that is not a multiple of 8, is never tried.
+"""
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence

@@ -1,4 +1,12 @@
-"""Looks for the smallest change to a refused graph that cuDNN builds, since its own reasons seldom name the cause."""
+"""Looks for the smallest change to a refused graph that cuDNN builds, since its own reasons seldom name the cause.
+
+The changes are tried in this order:
+- Round one extent up to a multiple of 8, or of 16 bytes. For attention, also try a head size of 128.
+- Turn off the deterministic algorithm, compute in FLOAT, or align to 16 bytes.
+- Give one broadcast operand its full size, or one tensor another layout or type.
+- Give every tensor another layout, or change all the data of one type to another.
+- Round up all extents together, or combine a new layout with that or with a new type.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice

@@ -1,4 +1,8 @@
-"""Works out which graph each step in cudnn-frontend's log is about, since those lines do not name one."""
+"""Works out which graph each step in cudnn-frontend's log is about, since those lines do not name one.
+
+If a plan or an error is logged while several graphs of a process wait for one, their outcomes stay unknown, unless all
+of them are built or a later call names one.
+"""
 
 from dataclasses import dataclass, field
 

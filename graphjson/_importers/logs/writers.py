@@ -3,6 +3,10 @@
 Nothing in a prefix's spelling says which of its words name the writer and which are a clock: `10.0.0.1` and `10:00:01`
 look alike. The messages do. A process cannot finish what it never began, so when a new prefix continues the work of
 one that is not seen again, the words in which they differ name nobody. Every other word counts as part of the name.
+
+Three rare logs read exactly like other ones, and can mislead this: a word cycles through a few values and by chance
+fits as a name; a process whose start was cut off appears just as another falls silent for good; or processes with no
+prefix share their ids.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Writes a loop as a CUDA kernel. Only numbers come from the graph; every name is made here."""
+"""Writes a loop as a CUDA kernel. Only numbers come from the graph; every name is made here.
+
+The source includes no header. Offsets are 64-bit, and contiguous, aligned tensors move 16 bytes at a time. A ragged
+kernel visits only the rows that the offsets give, whatever the declared length.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Turns SLICE, TRANSPOSE and RESHAPE into views of their input's memory, with a copy where a view will not do."""
+"""Turns SLICE, TRANSPOSE and RESHAPE into views of their input's memory, with a copy where a view will not do.
+
+A view will not do for an output, for a change of type, where strides cannot express it, or where it goes to cuDNN
+without a unit stride and rows of a multiple of 16 bytes.
+"""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace

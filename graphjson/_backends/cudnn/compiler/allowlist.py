@@ -45,6 +45,7 @@ _ROW_MAJOR_SPANS: frozenset[Dims] = frozenset({(1, 2), (0, 2), (0, 1)})
 _CHANNELS_LAST_SPANS: frozenset[Dims] = frozenset({(1,), (0, 2, 3)})
 
 #: cuDNN's graph builder takes about three times as long for each parallel branch: a second at 9, and a minute at 15.
+#: At 32 it runs out of memory.
 MOST_BRANCHES = 8
 _ANY_STACK = Stack()
 

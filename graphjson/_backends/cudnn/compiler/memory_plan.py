@@ -1,4 +1,8 @@
-"""Lays the tensors between steps out in one workspace, reusing the memory of those no longer needed."""
+"""Lays the tensors between steps out in one workspace, reusing the memory of those no longer needed.
+
+The size of a ragged tensor depends on the batch. At each call it is taken from an input or output that has the same
+offsets, or else from the values of the offsets. The ragged side of a packed view needs no memory of its own.
+"""
 
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar

@@ -1,4 +1,8 @@
-"""Extracts nodes from a graph, as a graph of their own for cuDNN."""
+"""Extracts nodes from a graph, as a graph of their own for cuDNN.
+
+cuDNN 9.19 and 9.29 crash on COMPOSITE or backward attention whose K is the same tensor as its Q, V or dO, and on
+backward attention whose V is the same as its Q or dO. So such a tensor reaches cuDNN as several at one address.
+"""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace

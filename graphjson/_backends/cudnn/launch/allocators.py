@@ -1,4 +1,8 @@
-"""Two ways to allocate and free in stream order: CUDA's memory pool, and a cache for GPUs that have no pools."""
+"""Two ways to allocate and free in stream order: CUDA's memory pool, and a cache for GPUs that have no pools.
+
+Some virtual GPUs have no pools. There, freed blocks are given back at the next `compile` or `close`, and the oldest
+ones before that if a call needs a new size.
+"""
 
 import functools
 from typing import Any, NamedTuple
