@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import graphjson
-from graphjson._debug.self_test import NAMES
 from tests.support import ROOT, path_of
 
 #: What `pip freeze` printed before graphjson was installed.
@@ -72,6 +71,8 @@ def test_a_programs_graph_is_captured_and_pytorchs_cudnn_builds_it(python, tmp_p
 
 
 def test_the_self_test_passes_on_the_simulated_device(python, tmp_path):
+    from graphjson._debug.self_test import NAMES  # it needs cuda-bindings
+
     for name in ("tests", "fixtures"):
         (tmp_path / name).symlink_to(ROOT / name)
     table = python("-m", "tests.simulated", "doctor", "--self-test")

@@ -14,7 +14,7 @@ from graphjson._capture.recorder import MOST_GRAPHS, Dump, Recorder
 from graphjson._diagnostics import GraphError
 from graphjson._importers.torch import values
 from graphjson._importers.torch.calls import CUDNN, Call, Values, describe_run
-from graphjson._importers.torch.graphs import Convolution
+from graphjson._importers.torch.graphs import ConvolutionForm
 from graphjson._importers.torch.hooks import After, observing
 from graphjson._importers.torch.origins import Origin
 from graphjson._serde.provenance import set_provenance
@@ -40,7 +40,7 @@ class _Seen(NamedTuple):
 
 
 def _form(call: Call) -> Any:
-    return call.form.for_cudnn() if isinstance(call.form, Convolution) else call.form
+    return call.form.for_cudnn() if isinstance(call.form, ConvolutionForm) else call.form
 
 
 def _graph(call: Call, origin: Origin, *, has_bias: bool = False) -> Graph:

@@ -1,7 +1,7 @@
 """The table of PyTorch's graphs against a log of PyTorch 2.11 on a real GPU. This needs no PyTorch."""
 
 import graphjson
-from graphjson._importers.torch.graphs import Attention, Operand, Packing
+from graphjson._importers.torch.graphs import AttentionForm, Operand, Packing
 from graphjson._ir.strides import row_major
 from tests.support import FIXTURES, cli
 
@@ -16,7 +16,7 @@ def test_the_table_gives_the_logged_graphs(tmp_path):
         if node["Q"].ragged_offset:
             packing, dim = Packing(*node["Q"].dim[::2], node["K"].dim[2]), (99, *node["Q"].dim[1::2])
             given = dict.fromkeys("QKV", Operand(data_type, dim, row_major(dim)))
-        form = Attention(
+        form = AttentionForm(
             (2, 11),
             *map(given.get, ("Q", "K", "V", "Bias", "dO")),
             dropout=node.op.dropout_probability or 0,

@@ -7,7 +7,7 @@ from graphjson._diagnostics import GraphError, listing
 from graphjson._diagnostics.rules import legacy
 from graphjson._importers.logs.writers import Writers
 from graphjson._importers.opgraph import Translation
-from graphjson._importers.torch.graphs import Convolution, Direction, Operand
+from graphjson._importers.torch.graphs import ConvolutionForm, Direction, Operand
 from graphjson._ir import Dims
 from graphjson._ir.strides import channels_last, row_major
 
@@ -75,7 +75,7 @@ class ConvolutionText:
         )
         direction = _DIRECTIONS.get(self.direction, "fprop")
         try:
-            return Translation(Convolution(direction, x, w, y, padding, stride, dilation).graph(), notes=notes)
+            return Translation(ConvolutionForm(direction, x, w, y, padding, stride, dilation).graph(), notes=notes)
         except (GraphError, ValueError) as error:
             reason = error.diagnostics[0].message if isinstance(error, GraphError) else str(error)
             return Translation(refusal=legacy.UNTRANSLATABLE.at(None, (), reason), outline=reason)

@@ -7,8 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphjson._importers.torch.flex_calls import Flex
-from graphjson._importers.torch.graphs import MOST_ALIGNMENT, Attention, Convolution, Direction, Operand, Packing
+from graphjson._importers.torch.flex_calls import FlexForm
+from graphjson._importers.torch.graphs import (
+    MOST_ALIGNMENT,
+    AttentionForm,
+    ConvolutionForm,
+    Direction,
+    Operand,
+    Packing,
+)
 from graphjson._importers.torch.origins import is_compiled_for_training
 
 #: Tensors and numbers by their names in the graph. Packed attention has "cu_q" and "cu_k" in place of its offsets.
@@ -35,7 +42,7 @@ class Inexpressible(Exception):
 
 class Call(NamedTuple):
     #: All that decides the graph.
-    form: Attention | Convolution | Flex
+    form: AttentionForm | ConvolutionForm | FlexForm
     backend: str
     device: torch.device
     inputs: Values
@@ -48,7 +55,7 @@ class Call(NamedTuple):
 
     def adds_bias(self) -> bool:
         """Returns whether this is a convolution whose result is seen only with its bias added."""
-        return isinstance(self.form, Convolution) and "bias" in self.inputs
+        return isinstance(self.form, ConvolutionForm) and "bias" in self.inputs
 
 
 def usual_name(argument: str) -> str:
@@ -104,7 +111,7 @@ def _attention(backend: str, a: Arguments, *, is_token_major: bool = False) -> l
     if is_bottom_right and not is_packed and inputs["Q"].size(2) == inputs["K"].size(2):
         is_bottom_right = False
     is_backward = "DO" in inputs
-    form = Attention(
+    form = AttentionForm(
         RELEASE,
         operand(inputs["Q"]),
         operand(inputs["K"]),
@@ -176,7 +183,7 @@ def _convolution(a: Arguments) -> list[Call]:
         operands[made] = operands[made]._replace(alignment=MOST_ALIGNMENT)
         roles = "ywx" if is_transposed else "xwy"
         first, second, third = (operands[role] for role in roles)
-        form = Convolution(direction, first, second, third, padding, stride, dilation)
+        form = ConvolutionForm(direction, first, second, third, padding, stride, dilation)
         name_of = {roles["XWY".index(name[-1])]: name for name in form.names()}
         inputs = {name_of[role]: tensor for role, tensor in given.items()}
         backend = _convolution_backend(form, a)
@@ -205,7 +212,7 @@ def _aligned(tensor: torch.Tensor) -> Operand:
 _backends: dict[object, str] = {}
 
 
-def _convolution_backend(form: Convolution, a: Arguments) -> str:
+def _convolution_backend(form: ConvolutionForm, a: Arguments) -> str:
     x = a["input"]
     if not x.is_cuda:
         return str(x.device.type)

@@ -12,7 +12,7 @@ from graphjson._builder.graph import Graph
 _StandIn = Any
 
 
-class Flex(NamedTuple):
+class FlexForm(NamedTuple):
     """All that decides the graph of a call. Each function takes the tensors that it captured as its last arguments."""
 
     operands: tuple[_StandIn, ...]
@@ -37,14 +37,14 @@ class Flex(NamedTuple):
         return "FlexAttention has kernels of its own"
 
 
-def forms(arguments: Sequence[Any]) -> list[Flex]:
+def forms(arguments: Sequence[Any]) -> list[FlexForm]:
     """Returns the forward call and, if there will be one, the backward call. Raises ValueError."""
     padded: list[Any] = [*arguments, (), ()]  # the last two may be left out
     *operands, score_mod, block_mask, scale, _, of_score, of_mask = padded[:9]
     described = [tuple(map(_stand_in, values)) for values in (operands, of_score, of_mask)]
     passes = (False, True) if torch.is_grad_enabled() and any(each.requires_grad for each in operands) else (False,)
     functions = (score_mod, described[1]), (block_mask[-1], described[2])
-    return [Flex(described[0], *functions, _stand_in(scale), is_backward) for is_backward in passes]
+    return [FlexForm(described[0], *functions, _stand_in(scale), is_backward) for is_backward in passes]
 
 
 def _stand_in(value: Any) -> _StandIn:

@@ -50,7 +50,7 @@ class Packing(NamedTuple):
     max_k: int
 
 
-class Attention(NamedTuple):
+class AttentionForm(NamedTuple):
     """A call of attention, which is the backward one if it has `do`."""
 
     release: Release
@@ -154,7 +154,7 @@ def is_keyed(name: str) -> bool:
     return name in ("K", "V", "dK", "dV")
 
 
-class Convolution(NamedTuple):
+class ConvolutionForm(NamedTuple):
     """One pass of a convolution from `x` to `y`. The forward pass of a transposed one is a "dgrad"."""
 
     direction: Direction
@@ -193,7 +193,7 @@ class Convolution(NamedTuple):
         g.output(result, names[2], stride=output.stride).alignment = output.alignment
         return g
 
-    def for_cudnn(self) -> "Convolution":
+    def for_cudnn(self) -> "ConvolutionForm":
         """Lays the tensors out as PyTorch does before it calls cuDNN. A 1-D convolution gets a height of 1."""
         x, w, y, geometry = self.x, self.w, self.y, (self.padding, self.stride, self.dilation)
         if len(w.dim) == 3:
@@ -206,7 +206,7 @@ class Convolution(NamedTuple):
             is_kept = all(n == 1 or a == b for n, a, b in zip(each.dim, stride, each.stride or stride, strict=True))
             laid_out.append(Operand(each.data_type, each.dim, stride, each.alignment if is_kept else MOST_ALIGNMENT))
         x, w, y = laid_out
-        return Convolution(self.direction, x, w, y, *geometry, self.has_bias)
+        return ConvolutionForm(self.direction, x, w, y, *geometry, self.has_bias)
 
     def obstacle(self) -> str | None:
         """Says why PyTorch would give the convolution to cuDNN on no GPU, if its usual rule forbids that."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graphjson._importers.torch.calls import Arguments, Call, Values, as_batch, operand
-from graphjson._importers.torch.graphs import Attention
+from graphjson._importers.torch.graphs import AttentionForm
 
 #: The backend of attention that torch.compile breaks up. It is seen once, while it is traced.
 TRACED = "math, traced"
@@ -26,7 +26,7 @@ def watch(
 ) -> None:
     """Reports the call when the gradient of `o` arrives. It adds hooks to autograd's nodes, and no node."""
     form, backend, device, obstacle = forward.form, forward.backend, forward.device, forward.obstacle
-    assert isinstance(form, Attention) and o.grad_fn
+    assert isinstance(form, AttentionForm) and o.grad_fn
     form, lead = form._replace(has_stats=True), tuple(o.shape[:-3])
     if backend == TRACED:
         for _, after in start([forward._replace(form=form._replace(do=form.operands()[1]["O"]))]):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from graphjson._importers.torch.calls import CUDNN, Call, Values
-from graphjson._importers.torch.graphs import Attention, is_keyed
+from graphjson._importers.torch.graphs import AttentionForm, is_keyed
 
 
 @contextlib.contextmanager
@@ -85,7 +85,7 @@ class Snapshot:
                 continue
             if "cu_q" in self._values and tensor.dim() == 3:  # the rows past the last sequence may hold anything
                 tensor = tensor[: int(self._values["cu_k" if is_keyed(name) else "cu_q"][-1])]
-            is_mask = name == "bias" and isinstance(self._form, Attention)
+            is_mask = name == "bias" and isinstance(self._form, AttentionForm)
             if (tensor.isnan() if name == "Stats" else ~(tensor < torch.inf) if is_mask else ~tensor.isfinite()).any():
                 return name
         return None
@@ -103,7 +103,7 @@ def _total(name: str, tensor: torch.Tensor) -> torch.Tensor:
 def for_the_graph(form: object, backend: str, values: Values) -> Values:
     """Returns tensors on the CPU, with the inputs that PyTorch derives for cuDNN, and in cuDNN's conventions."""
     found = {name: each.cpu() for name, each in values.items() if isinstance(each, torch.Tensor)}
-    if not isinstance(form, Attention):
+    if not isinstance(form, AttentionForm):
         return found
     found["Attn_scale"] = torch.tensor([values["Attn_scale"]], dtype=torch.float32, device="cpu")
     for name in ("Seed", "Offset") if form.has_seed() else ():
