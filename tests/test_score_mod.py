@@ -291,7 +291,7 @@ class TestOnCudnn:
             o.set_output(True).set_dim(dim).set_stride(stride)
             g.validate()
 
-        with pytest.warns(UserWarning, match="MATMUL.* is not pointwise"), graphjson.capture(tmp_path) as paths:
+        with pytest.warns(RuntimeWarning, match="MATMUL.* is not pointwise"), graphjson.capture(tmp_path) as paths:
             build(score_mod=lambda graph, scores: graph.tanh(input=scores))
             build(score_mod=lambda graph, scores: graph.matmul(scores, scores))
             build()

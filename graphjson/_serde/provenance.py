@@ -30,3 +30,8 @@ def recorded_engine(graph: Graph) -> str | None:
 def recorded_gpu(graph: Graph) -> int | None:
     sm_version = provenance(graph).get("sm_version")
     return sm_version if isinstance(sm_version, int) else None
+
+
+def recorded_frontend(graph: Graph) -> int | None:
+    """Returns the cudnn-frontend that built the graph. PyTorch has one of its own, and does not say which."""
+    return None if "pytorch" in provenance(graph) else graph._envelope.cudnn_frontend_version

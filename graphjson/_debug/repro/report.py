@@ -10,6 +10,7 @@ from graphjson._debug.repro.data import Buffer
 from graphjson._diagnostics import Finding, abridged, listing, printable
 from graphjson._ir import Graph
 from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND
+from graphjson._serde.provenance import recorded_frontend
 from graphjson._verify.known_bugs import Version, dotted, parse_version, stack_of
 from graphjson._version import __version__
 
@@ -109,8 +110,8 @@ def _frontend(number: int) -> str:
 
 def _versions(graph: Graph, gpu: str | None) -> Iterable[str]:
     if (recorded := graph._envelope.cudnn_backend_version) != NO_BACKEND:
-        frontend = _frontend(graph._envelope.cudnn_frontend_version)
-        yield f"The graph was recorded with cuDNN {recorded} and cudnn-frontend {frontend}."
+        frontend = f" and cudnn-frontend {_frontend(number)}" if (number := recorded_frontend(graph)) else ""
+        yield f"The graph was recorded with cuDNN {recorded}{frontend}."
     libraries = [] if missing_installation() else [f"{name} {version}" for name, version in versions().items()]
     yield f"This folder was written with {listing([f'graphjson {__version__}', *libraries])}."
     if gpu:

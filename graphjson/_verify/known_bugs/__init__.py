@@ -10,6 +10,7 @@ from typing import NamedTuple
 from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import attention
 from graphjson._ir import Graph, Node, Op, report
+from graphjson._serde.provenance import recorded_frontend
 from graphjson._verify.facts import AttentionFacts, Facts, GraphFacts
 from graphjson._verify.known_bugs import (
     attention_limits,
@@ -64,8 +65,8 @@ class Match(NamedTuple):
 
 
 def stack_of(graph: Graph) -> Stack:
-    """Returns the versions that the graph's document names."""
-    return Stack(parse_version(graph._envelope.cudnn_backend_version), None, graph._envelope.cudnn_frontend_version)
+    """Returns the versions that the graph's document names. An unknown frontend is taken to cure nothing."""
+    return Stack(parse_version(graph._envelope.cudnn_backend_version), None, recorded_frontend(graph) or 0)
 
 
 @lru_cache(maxsize=1024)
