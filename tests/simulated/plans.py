@@ -135,11 +135,17 @@ def _follow_pygraphs(profile):
 
     def noting_execute(self, pack, workspace=None, *arguments, **options):
         plan = vars(self).setdefault("_simulated", _OwnPlan(self._lowered_graph, self.get_workspace_size()))
-        _graphs[id(plan.lowered)] = resolve(from_pygraph(self))
+        _graphs[id(plan.lowered)] = vars(self).get("_restored") or resolve(from_pygraph(self))
         _launching.plan, _launching.workspace = lambda: plan, self._workspace_extent(workspace)[0]
         with open_device():
             return execute(self, pack, workspace, *arguments, **options | {"_context_bound": True})
 
+    def noting_deserialize(self, *arguments, deserialize=cudnn.pygraph.deserialize, **options):
+        deserialize(self, *arguments, **options)
+        if isinstance(blob := arguments[-1], bytes) and (path := store.path_for(blob, ".graph")).exists():
+            vars(self)["_restored"] = pickle.loads(path.read_bytes())
+
+    cudnn.pygraph.deserialize = noting_deserialize
     cudnn.pygraph.__init__, cudnn.pygraph._execute = for_the_profile, noting_execute
     cudnn.pygraph._backend_handle_for_lowering = lambda self, options: None
 
