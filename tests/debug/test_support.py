@@ -271,3 +271,20 @@ def test_a_plan_settles_a_limit_unless_only_the_table_can_speak_for_the_version(
 
     assert validated(tmp_path, name, "9.0.0", "--target", "h100")[1].keys() == {"GJ506", "GJ711"}
     assert validated(tmp_path, name, answering, "--target", "h100") == (0, {})
+
+
+@pytest.mark.cudnn
+def test_an_answer_from_a_newer_cudnn_does_not_hide_a_bug_of_the_documents_own(tmp_path):
+    if cudnn_is_before(26):
+        pytest.skip("this cuDNN may have the bug itself")
+    g = graphjson.Graph(io_data_type="BFLOAT16")
+    q, k, v = (g.tensor([2, 4, length, 64], name) for name, length in zip("qkv", (1, 256, 256), strict=True))
+    g.output(g.sdpa(q, k, v, attn_scale=0.125)[0], "o")
+    (path := tmp_path / "g.json").write_text(
+        json.dumps(json.loads(graphjson.dumps(g)) | {"cudnn_backend_version": "9.20.0"})
+    )
+
+    (by_default,), (chosen,) = (support(path, targets="b200", cudnn=name) for name in ((), versions()["cuDNN"]))
+
+    assert any(bug.startswith("the document's cuDNN 9.20.0 on SM10x") for bug in by_default.known_bugs)
+    assert (by_default.verdict, chosen.known_bugs) == ("builds", ())

@@ -16,7 +16,7 @@ from graphjson._debug.support.releases import CudnnName, Release, find_release
 from graphjson._ir import graph as _graph
 from graphjson._os.files import StrPath
 from graphjson._verify import Checked, check, unknown_parts
-from graphjson._verify.known_bugs import Stack, Version, dotted, explain_refusal, parse_version, stack_of
+from graphjson._verify.known_bugs import Stack, Version, dotted, explain_refusal, matches, parse_version, stack_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Verdict:
         workspace: The bytes of workspace.
         reason: Why the graph does not build as it is written, or why graphjson would not run one that does.
         needs_cudnn: The first version that lifts the limit, where that is known.
-        known_bugs: The known bugs that the graph meets there. A plan that builds may still compute wrongly.
+        known_bugs: The known bugs that the graph meets there, and, if no version was chosen, with the cuDNN that its
+            document names. A plan that builds may still compute wrongly.
         python_engine: Where cuDNN's own engines refuse the graph, one of cudnn-frontend's Python engines that claims
             it. A program that uses `cudnn.pygraph` then runs the graph all the same.
         cuda: The major version of the CUDA that this cuDNN was built for, or None if it was not asked.
@@ -107,10 +108,20 @@ def verdicts(
             stack = stack_of(graph)._replace(cudnn=parse_version(column[0]), sm=sms[target])
             engine = answer.engine if answer.status == "builds" else None
             bugs = list(map(str, bugs_with(engine, graph.nodes, stack)))
+            bugs += [] if cudnn else _bugs_where_written(graph, stack)
         facts = answer.status, answer.engine, answer.workspace, answer.reason, answer.needs
         return Verdict(name, target, column[0], *facts, tuple(dict.fromkeys(bugs)), answer.python_engine, *column[1:])
 
     return [verdict(name, *target, column) for name in documents for target in enumerate(sms) for column in columns]
+
+
+def _bugs_where_written(graph: _graph.Graph, asked: Stack) -> list[str]:
+    """Returns the bugs that only the document's own cuDNN has, which an answer from another must not seem to clear."""
+    if not (written := stack_of(graph).cudnn):
+        return []
+    shared = {match.entry for match in matches(graph.nodes, asked)}
+    bugs = (match for match in bugs_with(None, graph.nodes, asked._replace(cudnn=written)) if match.entry not in shared)
+    return [str(match).replace("cuDNN", f"the document's cuDNN {dotted(written)}", 1) for match in bugs]
 
 
 def _ask(graphs: Sequence[_graph.Graph], sms: Mapping[str, int], release: Release) -> Answers:
