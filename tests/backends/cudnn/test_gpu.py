@@ -147,7 +147,7 @@ def test_doctor_finds_the_gpu():
 def test_check_from_python_and_from_the_command(sample):
     path = path_of("sdpa_padding")
 
-    result = graphjson.check(graphjson.load(path), {"seq_len_q": [24, 3, 24]}, sample=sample)
+    result = graphjson.check(graphjson.load(path), {"seq_len_q": [24, 3, 24]}, sample=sample, split=True)
     outcome = cli("run", path, "--check", *["--sample"] * sample)
 
     result.assert_matches()

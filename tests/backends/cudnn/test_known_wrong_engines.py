@@ -191,4 +191,4 @@ def test_support_names_a_python_engine_that_would_take_what_cudnn_refuses(tmp_pa
 @pytest.mark.parametrize("name", [name for name, (_, options) in AT_RISK.items() if "fp8" not in options.values()])
 def test_a_graph_at_risk_runs_rightly(name, tmp_path):
     (path := tmp_path / "doc.json").write_text(json.dumps(serialize(attention(**AT_RISK[name][1]))))
-    graphjson.check(graphjson.load(path)).assert_matches()
+    graphjson.check(graphjson.load(path), split=True).assert_matches()
