@@ -2,13 +2,11 @@
 
 import inspect
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
 import graphjson
 from graphjson._builder.node_methods import NodeMethods
-from graphjson._builder.pointwise_methods import PointwiseMethods
 
 _NOTICE = "<!-- Generated from the docstrings by `make generate`. -->"
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?:    .*\n?)+)", re.MULTILINE)
@@ -17,7 +15,7 @@ _ALIASES = {
     "Layout": "One of these names, or a list of the axes from the outermost to the innermost:",
     "Scalar": "A `Constant` or an `Embedded`.",
 }
-_NODE_METHODS = {name for base in (NodeMethods, PointwiseMethods) for name in vars(base) if not name.startswith("_")}
+_NODE_METHODS = sorted(name for name in vars(NodeMethods) if not name.startswith("_"))
 
 
 def api_page() -> str:
@@ -42,26 +40,30 @@ def api_page() -> str:
 
 
 def node_methods_page() -> str:
-    entries = [_entry("##", name, getattr(graphjson.Graph, name)) for name in sorted(_NODE_METHODS)]
-    counts = Counter(line for entry in entries for line in entry.splitlines() if line.startswith("- `"))
-    # A name that some method takes without describing it, as `add` takes `a`, has no one meaning.
-    signatures = (inspect.signature(getattr(graphjson.Graph, name)).parameters for name in sorted(_NODE_METHODS))
-    bare = {key for keys, entry in zip(signatures, entries, strict=True) for key in keys if f"- `{key}`" not in entry}
-    usual: dict[str, str] = {}
-    for line, count in counts.most_common():
-        if count > 1 and line.split("`")[1] not in bare:
-            usual.setdefault(line.split(":")[0], line)
-    shared = sorted(usual.values())
-    own = ("\n".join(line for line in entry.splitlines() if line not in shared) for entry in entries)
+    methods = {name: getattr(graphjson.Graph, name) for name in _NODE_METHODS}
+    modes = {name: method for name, method in methods.items() if method.__doc__.startswith("POINTWISE")}
+    entries = (_entry("###", name, method) for name, method in methods.items() if name not in modes)
+    rows = (_mode_row(name, method) for name, method in modes.items())
     return _page(
         "# Node methods",
         "Each of these methods of [`Graph`](api.md#graph) adds a node, and returns its result or a tuple of results. "
-        "[The builder](builder.md) gives the rules that they share.",
-        "## Shared parameters",
-        "These have the same meaning in every method that does not describe them itself.",
-        "\n".join(shared),
-        *(re.sub(r"\n\n\*\*Arguments:\*\*\n(?!\n- )", "", entry) for entry in own),
+        "That page describes `name`, `data_type` and `compute_data_type`, and [The builder](builder.md) gives the "
+        "rules that the methods share.",
+        "## Node kinds",
+        *(re.sub(r"(?<=as\sfor\s)`(\w+)`", r"[`\1`](#\1)", entry) for entry in entries),
+        "## Pointwise modes",
+        "Each of these adds a POINTWISE node, and also takes `compute_data_type`, `data_type` and `name`. An operand "
+        "is a tensor or a number.",
+        "\n".join(["| Method | Mode | Returns |", "|---|---|---|", *rows]),
     )
+
+
+def _mode_row(name: str, method: Any) -> str:
+    summary, _, arguments = _markdown(method).partition("**Arguments:**")
+    mode, _, result = " ".join(summary.split()).removeprefix("POINTWISE ").partition(": Returns ")
+    call = re.sub(r"(, \*)?, compute_data_type.*", ")", _signature(name, method))
+    cell = "<br>".join([result, *re.findall(r"^- (.*)", arguments, re.MULTILINE)])
+    return f"| `{call}` | {mode} | {cell} |"
 
 
 def _page(title: str, *parts: str) -> str:
@@ -82,9 +84,13 @@ def _class(name: str, value: type) -> Iterator[str]:
 def _entry(level: str, name: str, value: Any) -> str:
     parts = [f"{level} `{name}`"]
     if inspect.isroutine(value) or value is graphjson.Graph:
-        kept = (each for each in inspect.signature(value).parameters.values() if each.name != "self")
-        parts.append(f"`{name}{inspect.Signature([each.replace(annotation=each.empty) for each in kept])}`")
+        parts.append(f"`{_signature(name, value)}`")
     return "\n\n".join([*parts, _markdown(value)])
+
+
+def _signature(name: str, value: Any) -> str:
+    kept = (each for each in inspect.signature(value).parameters.values() if each.name != "self")
+    return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in kept])}"
 
 
 def _markdown(value: object) -> str:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from graphjson import _builder
 from graphjson._builder.node_methods import NodeMethods
-from graphjson._builder.pointwise_methods import PointwiseMethods
 from graphjson._ir import DataType, Node, Tensor, Uses, label
 from graphjson._ir import graph as _graph
 from graphjson._ir.arguments import checked_dim, checked_name, checked_type, integer, wrong_value
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 Reference = Tensor | str | int
 
 
-class Graph(NodeMethods, PointwiseMethods, _graph.Graph):
+class Graph(NodeMethods, _graph.Graph):
     """Nodes linked by the tensors that they share.
 
     Each node kind and pointwise mode is a method that adds a node and returns its outputs, which are virtual until

@@ -1,4 +1,5 @@
 import inspect
+import re
 from typing import get_type_hints
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 
 import graphjson
 from graphjson import Graph, Tensor
+from graphjson._builder.conventions import parameter
 from graphjson._ops import KINDS
 from graphjson._ops.pointwise import ARITY
 from tests.builder.support import evaluate, load, refused, reloaded, tags
@@ -18,8 +20,18 @@ def g():
 
 
 def test_generated_methods_are_current():
-    for path, source in generate_builder.sources().items():
-        assert path.read_text(encoding="utf-8") == source, f"{path.name} is stale: run {generate_builder.COMMAND}"
+    written = generate_builder.PATH.read_text(encoding="utf-8")
+    assert written == generate_builder.source(), f"run {generate_builder.COMMAND}"
+
+
+@pytest.mark.parametrize("tag", [t for t in KINDS if t not in ("POINTWISE", "SLICE") and not KINDS[t].has_score_mod])
+def test_each_port_is_described_by_its_method_or_by_the_one_that_this_names(tag):
+    kind = KINDS[tag]
+    text = " ".join(getattr(Graph, generate_builder.method_name(kind)).__doc__.split())
+    if model := re.search(r"as for `(\w+)`", text):
+        text += " ".join(getattr(Graph, model[1]).__doc__.split())
+    for port in kind.inputs:
+        assert re.search(rf" {parameter(port)}: (.*)", text)[1].startswith(port.doc)
 
 
 def test_every_kind_and_mode_has_a_method_with_a_real_signature():
