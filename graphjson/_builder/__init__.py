@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphjson._builder import callbacks, calls, composites, editor, indexing, lookup, packed, scalars, storage
+    from graphjson._builder import callbacks, calls, composites, editor, scalars, storage, views
 
-__all__ = ["callbacks", "calls", "composites", "editor", "indexing", "lookup", "packed", "scalars", "storage"]
+__all__ = ["callbacks", "calls", "composites", "editor", "scalars", "storage", "views"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,33 +1,24 @@
-"""The public Graph: one class that builds a new graph and edits a loaded one."""
+"""The public Graph, and its methods that add tensors and nodes. Its base classes have the others."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 from graphjson import _builder
+from graphjson._builder.editable import EditableGraph, Reference
 from graphjson._builder.node_methods import NodeMethods
-from graphjson._ir import DataType, Node, Tensor, Uses, label
-from graphjson._ir import graph as _graph
-from graphjson._ir.arguments import checked_dim, checked_name, checked_type, integer, wrong_value
+from graphjson._ir import Context, Tensor
+from graphjson._ir.arguments import checked_dim, checked_name, checked_type, integer
 from graphjson._ir.dtypes import DataTypeLike, Reordering
+from graphjson._ir.graph import uids
 from graphjson._ir.layouts import Layout, strides
 from graphjson._ir.operators import Key
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
-from graphjson._ir.watched import watch_tensors
 from graphjson._ops import KINDS
 from graphjson._verify import check, resolve
 
-if TYPE_CHECKING:
-    from graphjson._builder.editor import Editor
 
-#: A tensor, its name or its uid.
-Reference = Tensor | str | int
-
-
-class Graph(NodeMethods, _graph.Graph):
+class Graph(NodeMethods, EditableGraph):
     """Nodes linked by the tensors that they share.
 
     Each node kind and pointwise mode is a method that adds a node and returns its outputs, which are virtual until
@@ -52,7 +43,6 @@ class Graph(NodeMethods, _graph.Graph):
 
     __module__ = "graphjson"
     __iter__ = None
-    _has_changed_tensors = True
 
     def __init__(
         self,
@@ -63,10 +53,7 @@ class Graph(NodeMethods, _graph.Graph):
         name: str = "",
     ) -> None:
         io, intermediate, compute = map(checked_type, (io_data_type, intermediate_data_type, compute_data_type))
-        super().__init__(context=_graph.Context(io, intermediate, compute, checked_name(name)))
-        self._editor: Editor | None = None
-        #: Results that have the intermediate type only for want of another.
-        self._untyped: set[Tensor] = set()
+        super().__init__(Context(io, intermediate, compute, checked_name(name)))
 
     # Building
 
@@ -124,9 +111,8 @@ class Graph(NodeMethods, _graph.Graph):
             GraphError: The type cannot hold the value.
         """
         with self._editing() as editor:
-            stored: Any = checked_type(data_type) or _builder.scalars.natural_type(
-                value, self.context.compute_data_type
-            )
+            natural = _builder.scalars.natural_type(value, self.context.compute_data_type)
+            stored: Any = checked_type(data_type) or natural
             tensor = _builder.scalars.scalar_tensor("value", value, stored, is_constant=is_constant)
             tensor.name = checked_name(name)
             return editor.add_input(tensor)
@@ -181,17 +167,17 @@ class Graph(NodeMethods, _graph.Graph):
             GraphError: The key is out of range, selects nothing, or steps backward.
         """
         with self._editing() as editor:
-            return _builder.indexing.index(editor, editor.own("X", x), key, checked_name(name))
+            return _builder.views.index(editor, editor.own("X", x), key, checked_name(name))
 
     def squeeze(self, x: Tensor, axes: int | Sequence[int], *, name: str = "") -> Tensor:
         """Returns `x` without these axes. Raises GraphError unless each has extent 1."""
         with self._editing() as editor:
-            return self.slice(x, _builder.indexing.squeezing(editor.own("X", x), axes), name=name)
+            return self.slice(x, _builder.views.squeezing(editor.own("X", x), axes), name=name)
 
     def unsqueeze(self, x: Tensor, axes: int | Sequence[int], *, name: str = "") -> Tensor:
         """Returns `x` with new axes at these positions of the result. Raises GraphError for a bad position."""
         with self._editing() as editor:
-            return self.slice(x, _builder.indexing.unsqueezing(editor.own("X", x), axes), name=name)
+            return self.slice(x, _builder.views.unsqueezing(editor.own("X", x), axes), name=name)
 
     def split(self, x: Tensor, sizes: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
         """Returns consecutive slices of `x` along an axis, as `torch.split` does.
@@ -230,7 +216,7 @@ class Graph(NodeMethods, _graph.Graph):
         """
         with self._editing() as editor:
             operands = editor.own("X", x), editor.own("cu_seqlens", cu_seqlens)
-            return _builder.packed.as_ragged(editor, *operands, max_length, checked_name(name))
+            return _builder.views.as_ragged(editor, *operands, max_length, checked_name(name))
 
     def as_packed(self, x: Tensor, tokens: int, *, name: str = "") -> Tensor:
         """Views a ragged batch as packed tokens, for norms and matmuls. No data moves if a node computes `x`.
@@ -246,7 +232,7 @@ class Graph(NodeMethods, _graph.Graph):
             GraphError: `x` is not ragged.
         """
         with self._editing() as editor:
-            return _builder.packed.as_packed(editor, editor.own("X", x), tokens, checked_name(name))
+            return _builder.views.as_packed(editor, editor.own("X", x), tokens, checked_name(name))
 
     def _apply(self, tag: str, arguments: dict[str, Any]) -> Any:
         functions = _builder.callbacks.given(arguments) if "score_mod" in arguments else {}
@@ -263,54 +249,7 @@ class Graph(NodeMethods, _graph.Graph):
     def _pointwise(self, mode: str, arguments: dict[str, Any], *operands: Tensor | float) -> Any:
         return self._apply("POINTWISE", arguments | _builder.calls.pointwise_arguments(mode, operands))
 
-    # Looking up and copying
-
-    def __getitem__(self, key: str | int) -> Tensor:
-        """Returns the tensor with this name or this uid. Raises KeyError unless there is exactly one."""
-        return _builder.lookup.find(self, key)
-
-    def __contains__(self, key: Reference) -> bool:
-        return key in _graph.reachable(self) if isinstance(key, Tensor) else bool(_builder.lookup.matches(self, key))
-
-    def producer(self, tensor: Reference) -> Node | None:
-        """Returns the node that writes a tensor, or None for an input. Raises KeyError if it is not in this graph."""
-        return self._uses().producer(self._find(tensor))
-
-    def consumers(self, tensor: Reference) -> list[Node]:
-        """Returns the nodes that use a tensor, each once. Raises KeyError if it is not in this graph.
-
-        A node uses the tensors on its input ports, and the ragged offsets of all its tensors, to any depth.
-        """
-        self._notice_changed_tensors()
-        return self._uses().consumers(self._find(tensor))
-
-    def _notice_changed_tensors(self) -> None:
-        if self._has_changed_tensors:
-            watch_tensors()
-            self._index, self._editor, self._has_changed_tensors = None, None, False
-
-    def _find(self, reference: Reference) -> Tensor:
-        if not isinstance(reference, Tensor):
-            return self[reference]
-        if reference._owner is not self and reference not in self:
-            raise KeyError(f"{label(reference)} is not a tensor of this graph")
-        return reference
-
-    def clone(self) -> tuple[Self, dict[Tensor, Tensor]]:
-        """Returns an independent copy, and the map from each tensor to its copy. The nodes keep their order."""
-        twin, copies = super().clone()
-        twin._untyped = {copies[tensor] for tensor in self._untyped if tensor in copies}
-        return twin, copies
-
-    def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
-        state = {key: value for key, value in vars(self).items() if key not in ("_index", "_has_changed_tensors")}
-        state |= {"nodes": list(self.nodes), "_envelope": _graph.plain_fields(self._envelope), "_editor": None}
-        return _builder.lookup.offsets_first(self), state
-
-    def __setstate__(self, state: tuple[list[Tensor], dict[str, Any]]) -> None:
-        vars(self).update(state[1])
-        if isinstance(envelope := state[1]["_envelope"], tuple):
-            self._envelope = _graph.Envelope(*envelope)
+    # The graph as a whole
 
     def _repr_svg_(self) -> str | None:
         """Draws the graph in a notebook. One that is empty, or too large to lay out, is shown as text."""
@@ -332,83 +271,6 @@ class Graph(NodeMethods, _graph.Graph):
 
         return canonical(resolve(self)).fingerprint
 
-    # Editing
-
-    def infer(self) -> None:
-        """Fills in every shape, stride and type, sorts the nodes, and undoes what a build did to the document.
-
-        Raises:
-            GraphError: The graph is invalid. It is left as it was.
-        """
-        _builder.editor.infer_in_place(self)
-        self._editor = None
-
-    def set_attributes(self, node: Node, **attributes: object) -> None:
-        """Changes attributes of a node, as in `g.set_attributes(node, right_bound=0)`, and verifies the result.
-
-        Args:
-            node: A node of this graph.
-            **attributes: The new values, under their names in the document. Shapes do not follow them.
-
-        Raises:
-            GraphError: The kind has no such attribute, the value does not fit it, or the graph would be invalid.
-                Nothing is changed.
-        """
-        if node not in self.nodes:
-            raise wrong_value("node", node, "a node of this graph")
-        with self._restored_on_error():
-            node.op = node.op.with_attributes(**attributes)
-            self.infer()
-
-    def resize(self, dims: Mapping[Any, Sequence[int | None]]) -> None:
-        """Gives tensors new extents, and every other tensor those that follow from them.
-
-        Args:
-            dims: The new extents, by tensor, name or uid. None leaves an axis as it is, unless another one decides it.
-
-        Raises:
-            GraphError: The extents conflict, or leave the meaning of a node open. Nothing is changed.
-        """
-        if not isinstance(dims, Mapping):
-            raise wrong_value("dims", dims, "a mapping from tensors to their extents")
-        from graphjson._passes.resize import Resizer
-
-        with self._rewriting():
-            resizer = Resizer(self)
-            for tensor, dim in zip(self._tensors(dims), dims.values(), strict=True):
-                resizer.give(tensor, dim)
-            resizer.finish()
-
-    def shrink(self, *, batch: int | None = None, length: int | None = None) -> None:
-        """Resizes the graph to make it small, and raises as `resize` does.
-
-        Args:
-            batch: The largest batch.
-            length: The longest sequence of attention, and the longest side of an image.
-        """
-        from graphjson._passes.resize import Resizer
-
-        with self._rewriting():
-            resizer = Resizer(self)
-            resizer.cap(batch, length)
-            resizer.finish()
-
-    def retype(self, data_type: DataTypeLike, *tensors: Reference) -> None:
-        """Gives tensors another type. Their views follow, as does the other data of an attention node.
-
-        Args:
-            *tensors: Tensors, names or uids. With none, all data that has `io_data_type` changes, and that does too.
-
-        Raises:
-            GraphError: The graph would be invalid. Nothing is changed.
-        """
-        from graphjson._passes.retype import retype
-
-        with self._rewriting():
-            named = self._tensors(tensors)
-            retype(self, cast("DataType", checked_type(data_type)), named)
-        self._untyped.difference_update(named)
-
     def subgraph(
         self, *, outputs: Reference | Iterable[Reference], inputs: Reference | Iterable[Reference] = ()
     ) -> Self:
@@ -420,7 +282,7 @@ class Graph(NodeMethods, _graph.Graph):
         from graphjson._passes.subgraph import extract
 
         part, copies = self.clone()
-        for tensor, uid in _graph.uids(copies.values()).items():
+        for tensor, uid in uids(copies.values()).items():
             tensor.uid = uid
         part._untyped.clear()
         with part._editing() as editor:
@@ -430,36 +292,6 @@ class Graph(NodeMethods, _graph.Graph):
         for tensor in ends:
             part.output(tensor)
         return part
-
-    def _tensors(self, references: Iterable[Reference]) -> list[Tensor]:
-        found, uses = (key if isinstance(key, Tensor) else self[key] for key in references), Uses(self.nodes)
-        return [_builder.editor.owned(self, "the tensor", tensor, uses.producer) for tensor in found]
-
-    @contextmanager
-    def _editing(self) -> Iterator[Editor]:
-        """Wraps a change that verifies itself. Only the first such change takes more than constant time."""
-        self._notice_changed_tensors()
-        try:
-            if self._editor and self._editor.is_current:
-                yield self._editor
-                return
-            with self._restored_on_error():
-                self.infer()
-                self._editor, self._has_changed_tensors = _builder.editor.Editor(self), False
-                yield self._editor
-        finally:
-            self._has_changed_tensors = False  # the editor knows of its own changes
-
-    @contextmanager
-    def _rewriting(self) -> Iterator[None]:
-        """Wraps a change to the whole graph, and verifies the whole graph afterwards."""
-        with self._restored_on_error():
-            self.infer()
-            yield
-            self.infer()
-
-    def _restored_on_error(self) -> AbstractContextManager[None]:
-        return _builder.editor.restored_on_error([self, *self.nodes, *_graph.reachable(self, peer_stats=True)])
 
 
 def _each(references: Reference | Iterable[Reference]) -> Iterable[Any]:

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from graphjson._builder.editor import Editor, restored_on_error
 from graphjson._ir import DataType, Node, Tensor
-from graphjson._ir.arguments import checked_type, integer, require_known, wrong_value
+from graphjson._ir.arguments import integer, require_known, wrong_value
 from graphjson._ir.dtypes import INDEX_TYPES, Reordering
 from graphjson._ir.layouts import nesting
 from graphjson._ir.strides import overlaps, packed
@@ -25,7 +25,7 @@ def set_storage(
     reordering: Reordering | None,
 ) -> None:
     """Checks and sets what is given. Offsets of False make the tensor dense."""
-    tensor.data_type = checked_type(data_type) or tensor.data_type
+    tensor.data_type = data_type or tensor.data_type
     if offsets is not None and offsets is not tensor.ragged_offset:
         tensor.ragged_offset = None if offsets is False else editor.own("ragged_offset", offsets)
         tensor.ragged_offset_multiplier = 1

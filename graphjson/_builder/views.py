@@ -1,4 +1,4 @@
-"""Expresses NumPy's basic indexing as at most two nodes: a SLICE, and a RESHAPE for axes of extent 1."""
+"""Adds views: NumPy's basic indexing, and those between packed tokens and a ragged batch."""
 
 from collections.abc import Sequence, Sized
 from numbers import Integral
@@ -11,6 +11,7 @@ from graphjson._ir import Dims, Node, Op, Tensor, label
 from graphjson._ir.arguments import axes_of, graph_error, integer, wrong_value
 from graphjson._ir.op import make_op
 from graphjson._ir.operators import AxisKey, Key
+from graphjson._ir.strides import packed, row_major
 from graphjson._ops.layout import Reshape, Slice
 
 
@@ -28,6 +29,7 @@ def unsqueezing(tensor: Tensor, axes: int | Sequence[int]) -> Key:
 
 
 def index(editor: Editor, tensor: Tensor, key: Key, name: str) -> Tensor:
+    """Adds at most two nodes: a SLICE, and a RESHAPE for axes of extent 1."""
     taken, dim, stride = _select(tensor, key)
     if dim == tensor.dim:
         return tensor
@@ -40,10 +42,10 @@ def index(editor: Editor, tensor: Tensor, key: Key, name: str) -> Tensor:
     if tuple(map(len, taken)) != tensor.dim:
         slices = [(part.start, min(part.stop, extent)) for part, extent in zip(taken, tensor.dim, strict=True)]
         steps = [part.step for part in taken]
-        nodes.append(verified_view(editor, Slice, tensor, Tensor(), name, slices=slices, slice_strides=steps))
+        nodes.append(_verified(editor, Slice, tensor, Tensor(), name, slices=slices, slice_strides=steps))
         tensor = nodes[-1]["Y"]
     if tensor.dim != dim:
-        nodes.append(verified_view(editor, Reshape, tensor, Tensor(dim, stride), name, reshape_mode="LOGICAL"))
+        nodes.append(_verified(editor, Reshape, tensor, Tensor(dim, stride), name, reshape_mode="LOGICAL"))
         tensor = nodes[-1]["Y"]
     if nodes and name:
         tensor.name = f"{name}::Y"
@@ -105,7 +107,31 @@ def _misfit(tensor: Tensor, problem: str) -> GraphError:
     )
 
 
-def verified_view(editor: Editor, kind: type[Op], source: Tensor, result: Tensor, name: str, **attributes: Any) -> Node:
+def as_ragged(editor: Editor, x: Tensor, offsets: Tensor, max_length: int, name: str) -> Tensor:
+    if len(x.dim) != 3:
+        message = f"{label(x)} has dim {list(x.dim)}, but as_ragged takes [tokens, heads, width]"
+        raise graph_error(shapes.OPERAND_RANK, message, "Reshape it first.")
+    _, heads, width = x.dim
+    dim = (offsets.dim[0] - 1, heads, integer("max_length", max_length), width)
+    # These strides only describe the values. The compiler reads them where they lie in x.
+    result = Tensor(dim, packed(dim, (0, 2, 1, 3)), ragged_offset=offsets, ragged_offset_multiplier=heads * width)
+    return _repacked(editor, x, result, name)
+
+
+def as_packed(editor: Editor, x: Tensor, tokens: int, name: str) -> Tensor:
+    if x.ragged_offset is None:
+        raise graph_error(shapes.OPERAND_SHAPES, f"{label(x)} is not ragged", "Use transpose and reshape instead.")
+    dim = (integer("tokens", tokens), x.dim[1], x.dim[3])
+    return _repacked(editor, x, Tensor(dim, row_major(dim)), name)
+
+
+def _repacked(editor: Editor, source: Tensor, result: Tensor, name: str) -> Tensor:
+    result.name = name and f"{name}::Y"
+    editor.commit(_verified(editor, Reshape, source, result, name, reshape_mode="LOGICAL"))
+    return result
+
+
+def _verified(editor: Editor, kind: type[Op], source: Tensor, result: Tensor, name: str, **attributes: Any) -> Node:
     """Returns a node, not yet committed, that makes `result` a virtual view of `source`."""
     result.data_type, result.is_virtual = source.data_type, True
     op = make_op(kind, attributes | {"compute_data_type": editor.graph.context.compute_data_type})
