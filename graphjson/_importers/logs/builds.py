@@ -99,6 +99,9 @@ class Builds:
                 build.has_unnamed_node = True
                 build.entry.builds_with_unnamed_nodes += 1
 
+    def awaits_plan(self) -> bool:
+        return bool(self._at(HAS_ENGINES))
+
     def is_ambiguous(self, *stages: int) -> bool:
         return len({build.outcome for build in self._at(*stages)}) > 1
 

@@ -10,7 +10,7 @@ from graphjson._importers.logs.census import Census
 from graphjson._importers.logs.outcome import ENGINE, REASON, Outcome
 from graphjson._importers.logs.writers import Writers
 
-KEYWORDS = ("CUDNN_FE fail", "No valid engine", " error:", " Error:")
+KEYWORDS = ("CUDNN_FE fail", "No valid engine", "rror:")
 #: The error of a graph that is printed only when it fails, until its message is found.
 UNSTATED = "PyTorch reported an error of cuDNN"
 

@@ -14,8 +14,10 @@ from graphjson._importers.logs.writers import Writers
 CALL = "Executing "
 #: The frontend names each node that it expands attention into, and numbers those that a callback leaves unnamed.
 _UNNAMED = "pointwise node 0"
+#: A plan that is loaded is logged just like one that is built, but after this banner.
+_LOADING = "DESERIALIZE PLAN WITH"
 #: A line matters only if it has one of these.
-KEYWORDS = ("VALIDAT", CALL, "Tensor Dump", "] ERROR: ", "PLAN_DESCRIPTOR : ", "QUERY ALL OK", _UNNAMED)
+KEYWORDS = ("VALIDAT", CALL, "Tensor Dump", "] ERROR: ", "PLAN_DESCRIPTOR : ", "QUERY ALL OK", _UNNAMED, _LOADING)
 
 _MOST_SOURCES = 1024
 _MOST_CALLS = 8
@@ -50,6 +52,9 @@ class _Writer:
     running: Outcome | None = None
     #: Whether two calls named their graphs before either named its plan.
     is_launch_unclear: bool = False
+    #: How many plans are about to be loaded, and whether the last one may have changed places with a built one.
+    loading: int = 0
+    is_plan_unclear: bool = False
     #: Takes the reasons that follow the last error.
     failing: Outcome | None = None
     #: Whether only the line that passes that error on can tell at which stage it arose.
@@ -101,6 +106,8 @@ class FrontendLog:
             self._writer(self._source_of(line)).builds.advance(HAS_ENGINES)
         elif _UNNAMED in line:
             self._writer(self._source_of(line)).builds.note_unnamed_node()
+        elif _LOADING in line and "ALL OK" not in line:
+            self._writer(self._source_of(line)).loading += 1
         elif "Tensor Dump" in line and (dump := _DUMP.search(line)):
             self._take_dump(self._source_of(line), number, dump)
         elif executing := _EXECUTING.search(line):
@@ -126,11 +133,16 @@ class FrontendLog:
         return outcome
 
     def _take_plan(self, source: int, name: str) -> None:
-        builds = self._writer(source).builds
-        is_ambiguous = builds.is_ambiguous(HAS_ENGINES)
-        outcome = builds.advance(HAS_PLAN, _engine(name))
-        if (outcome or is_ambiguous) and outcome not in (others := self._by_plan.get((source, name), [])):
-            self._by_plan[source, name] = [*others[-1:], outcome]
+        writer = self._writer(source)
+        is_awaited = writer.builds.awaits_plan()
+        if writer.loading:
+            writer.loading, writer.is_plan_unclear = writer.loading - 1, is_awaited
+            owner = None
+        else:
+            owner = writer.builds.advance(HAS_PLAN, "" if writer.is_plan_unclear else _engine(name))
+            owner, writer.is_plan_unclear = None if writer.is_plan_unclear else owner, False
+        if is_awaited and owner not in (others := self._by_plan.get((source, name), [])):
+            self._by_plan[source, name] = [*others[-1:], owner]
             forget_oldest(self._by_plan, MOST_REMEMBERED)
 
     def _take_error(self, writer: _Writer, number: int, error: str) -> None:

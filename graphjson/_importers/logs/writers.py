@@ -5,8 +5,8 @@ look alike. The messages do. A process cannot finish what it never began, so whe
 one that is not seen again, the words in which they differ name nobody. Every other word counts as part of the name.
 
 Three rare logs read exactly like other ones, and can mislead this: a word cycles through a few values and by chance
-fits as a name; a process whose start was cut off appears just as another falls silent for good; or processes with no
-prefix share their ids.
+fits as a name at every step of every build; a process whose start was cut off appears just as another falls silent for
+good; or processes with no prefix share their ids.
 """
 
 import math
@@ -51,6 +51,11 @@ _STEPS = (
     _Step(r"VALIDATING GRAPH", begins="validation"),
     _Step(r'\{\\?"context\\?":', begins="document", needs="validation"),
     _Step(r"VALIDATED ALL OK", begins="heuristics", needs="validation"),
+    _Step(r"1/4 INFER", begins="inference", needs="document"),
+    _Step(r"2/4 CREATE", begins="tensors", needs="inference"),
+    _Step(r"3/4 CREATE", begins="operations", needs="tensors"),
+    _Step(r"4/4 LOWERING", begins="lowering", needs="operations"),
+    _Step(r"BUILD OP GRAPH ALL OK", needs="lowering"),
     _Step(r"QUERY ALL OK", needs="heuristics document"),
     _Step(r"\] ERROR: No valid", begins="refusal", needs="document"),
     _Step(r"PLAN_DESCRIPTOR : |INFO: Executing |Tensor Dump|\] ERROR: (?!Unified|\S+ at /)", needs="document"),

@@ -14,7 +14,7 @@ from tests.importers.logs.support import extract, whole
 from tests.support import FIXTURES, document
 
 #: The last ones found faults in longer runs.
-SEEDS = [*range(20), 581, 632, 1084, 1531, 2216, 2981, 6148]
+SEEDS = [*range(20), 159, 581, 632, 1084, 1531, 2216, 2981, 4117, 4216, 6085, 6148]
 #: How launchers and clusters name the process of a rank.
 NAMES = [
     "[rank{0}]:", "{0}:", "10.0.0.{0}:", "gpu-1-{0}:", "[0:{0}]", "[{0}/3]", "[pod/job-0-{0}/main]", "[1,{0}]<stderr>:",
@@ -171,12 +171,27 @@ def test_a_log_that_ends_between_two_engines_says_so(tmp_path):
 STEPS = {
     "engines": "||| ===   HEURISTICS QUERY ALL OK   == |||",
     "plan": "CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR : eng1, numeric_notes:[]",
+    "loading": "||| ===  DESERIALIZE PLAN WITH HANDLE   == |||",
+    "other plan": "CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR : eng2, numeric_notes:[]",
+    "call": "INFO: Executing gid 7",
+    "other launch": "INFO: Executing eng2...",
     "no engines": "ERROR: No valid engine configs returned from heuristics.",
     "passed on": "ERROR: heuristics_status at /graph_interface.h:1",
     "bad plan": "ERROR: CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR: cudnnFinalize Descriptor Failed. ",
     "no plans": 'ERROR: No valid execution plans built. ["FAILED"] because (candidate == -1) at /plans.h:1',
     "probe": 'ERROR: Unified SDPA node requires cuDNN 9.13.1. ["GRAPH_NOT_SUPPORTED"] because (old) at /sdpa.h:1',
 }
+
+
+def outcomes_of(steps):
+    lines = []
+    for step in steps.split(", "):
+        if step in STEPS:
+            lines.append(f"[cudnn_frontend] {STEPS[step]}")
+        else:
+            lines += ["[cudnn_frontend] VALIDATING GRAPH", json.dumps(document(step) | {"gid": 7 + len(lines)})]
+            lines.append("[cudnn_frontend] VALIDATED ALL OK")
+    return list(outcomes(lines).values())
 
 
 @pytest.mark.parametrize(
@@ -194,14 +209,20 @@ STEPS = {
     ],
 )
 def test_a_step_counts_only_if_its_graph_is_certain_and_an_error_only_if_it_is_the_last_word(steps, expected):
-    lines = []
-    for step in steps.split(", "):
-        if step in STEPS:
-            lines.append(f"[cudnn_frontend] {STEPS[step]}")
-        else:
-            lines += ["[cudnn_frontend] VALIDATING GRAPH", json.dumps(document(step))]
-            lines.append("[cudnn_frontend] VALIDATED ALL OK")
-    assert [outcome[:8] for outcome, _ in outcomes(lines).values()] == expected
+    assert [outcome[:8] for outcome, _ in outcomes_of(steps)] == expected
+
+
+@pytest.mark.parametrize(
+    "steps, expected",
+    [
+        ("loading, other plan, sdpa, engines, plan", [("built", "eng1")]),
+        ("sdpa, engines, loading, other plan", [("", "")]),
+        ("sdpa, engines, loading, other plan, plan", [("built", "")]),
+        ("sdpa, conv_fprop, engines, engines, plan, other plan, call, other launch", [("ran", ""), ("built", "")]),
+    ],
+)
+def test_a_plan_that_may_be_another_graphs_names_no_engine(steps, expected):
+    assert outcomes_of(steps) == expected
 
 
 def test_a_frameworks_error_goes_to_the_graph_of_its_own_rank():
