@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from graphjson._cli import FINDINGS, UNUSABLE, UsageError, describe, remark
 from graphjson._cli.examples import epilog
@@ -14,6 +15,8 @@ from graphjson._diagnostics import GraphError
 from graphjson._version import __version__
 
 _PIPE_CLOSED = 141
+#: argparse makes a formatter to check each argument. One with no width would import shutil and three compressors.
+_CHECKING_FORMATTER = partial(argparse.HelpFormatter, width=80)
 
 
 def _parse(summaries: Mapping[str, str], argv: Sequence[str]) -> argparse.Namespace:
@@ -22,18 +25,27 @@ def _parse(summaries: Mapping[str, str], argv: Sequence[str]) -> argparse.Namesp
         description="Round-trip, validate and execute the graph JSON that cudnn-frontend writes.",
         epilog="Exit status: 0 clean; 1 findings, differences or a graph that cannot run; "
         "2 wrong usage, an unreadable path or a missing installation.",
+        formatter_class=_CHECKING_FORMATTER,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"graphjson {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     chosen = [name for name in argv[:1] if name in summaries]  # only that command pays for its parser and imports
     for name in chosen or summaries:
-        command = commands.add_parser(name, help=summaries[name], description=summaries[name], allow_abbrev=False)
+        command = commands.add_parser(
+            name,
+            help=summaries[name],
+            description=summaries[name],
+            formatter_class=_CHECKING_FORMATTER,
+            allow_abbrev=False,
+        )
         if chosen:
             module = importlib.import_module(f"graphjson._cli.commands.{name}")
             module.add_arguments(command)
-            command.epilog, command.formatter_class = epilog(name), argparse.RawDescriptionHelpFormatter
+            command.epilog = epilog(name)
             command.set_defaults(main=module.main)
+        command.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.formatter_class = argparse.HelpFormatter
     return parser.parse_args(argv)
 
 

@@ -26,7 +26,7 @@ KINDS: dict[str, type[Op]] = {
     value.tag: value
     for family in _FAMILIES
     for value in vars(family).values()
-    if isinstance(value, type) and issubclass(value, Op) and "tag" in vars(value)
+    if isinstance(value, type) and "tag" in vars(value) and issubclass(value, Op)
 }
 
 

@@ -25,7 +25,7 @@ _UNKNOWN_RULES = (structure.UNKNOWN_KEY, structure.UNKNOWN_PORT, structure.UNKNO
 #: These replace a tensor's values that only a newer frontend knows.
 _PLACEHOLDERS = {"data_type": None, "reordering_type": "NONE"}
 _SCALAR_KEYS = {"pass_by_value": ("index", "value"), "compile_time_constant_value": ("type", "raw")}
-_HEX_FLOATS = re.compile(r"relu_.*|.*_(beta|alpha)|attn_scale_value|dropout_probability|output_scale|rescale_threshold")
+_HEX_FLOATS = r"relu_.*|.*_(beta|alpha)|attn_scale_value|dropout_probability|output_scale|rescale_threshold"
 _EXPECTED = {
     "int_type": "an integer", "float_type": "a number", "bool_type": "true or false",
     "string_type": "a string", "list_type": "an array", "tuple_type": "an array", "dict_type": "an object",
@@ -192,7 +192,7 @@ def _wrong_value(details: ErrorDetails, path: JsonPath, owner: str) -> Finding:
     if details["type"] == "literal_error" and isinstance(value, str):
         return _unknown_name(path, value, re.findall("'([^']+)'", context["expected"]))
     expected, help = _EXPECTED.get(details["type"], "a pair").format_map(context), None
-    if details["type"].startswith("string") and (key == "value" or _HEX_FLOATS.fullmatch(key)):
+    if details["type"].startswith("string") and (key == "value" or re.fullmatch(_HEX_FLOATS, key)):
         expected, help = "the eight hex digits of a binary32", _hex_advice(value)
     if details["type"] == "literal_error" and context["expected"].count(",") > _MOST_LISTED:
         expected = "a name"

@@ -23,7 +23,6 @@ TOO_LARGE = "the number is too large for a double"
 IF_LOG = "If this is a log, `graphjson extract` takes the graphs from it."
 
 _CHUNK = 2**24
-_PARSER_MESSAGE = re.compile(r"(.*) at line (\d+) column (\d+)", re.DOTALL)
 #: Common mistakes, by the text at which the parser stops.
 _NOT_JSON = (
     (("<<<<<<<", "=======", ">>>>>>>"), "a merge conflict marker", "Resolve the conflict."),
@@ -32,8 +31,8 @@ _NOT_JSON = (
     (("NaN", "Infinity"), "a number that is not finite", "Write a finite number."),
     (("'", "True", "False", "None"), "a Python literal", "Write the document with json.dump, not print."),
 )
-_NUMBER_ON_ITS_LINE = re.compile(r"\n +(?=[-\d])")
-_BRACKET_AFTER_NUMBER = re.compile(r"\n(?<=\d\n) *\]")
+_NUMBER_ON_ITS_LINE = r"\n +(?=[-\d])"
+_BRACKET_AFTER_NUMBER = r"\n(?<=\d\n) *\]"
 
 
 class UnreadableText(Exception):
@@ -95,7 +94,7 @@ def _find_losses(value: object, path: JsonPath) -> Iterator[Finding]:
 
 
 def _syntax_error(text: str, report: str) -> UnreadableText:
-    match = _PARSER_MESSAGE.fullmatch(report)
+    match = re.fullmatch(r"(.*) at line (\d+) column (\d+)", report, re.DOTALL)
     if match is None:
         return UnreadableText(structure.SYNTAX, "the text is not valid Unicode")
     cause, line_number, byte_column = match[1], int(match[2]), int(match[3])
@@ -128,4 +127,4 @@ def with_sorted_keys(value: Any) -> Any:
 def render(value: object) -> str:
     """Lays JSON out as cudnn-frontend prints it: indented by four, with arrays of numbers on one line."""
     indented = to_json(value, indent=4, fallback=operator.index).decode()  # a caller may put NumPy's integers in `dim`
-    return _BRACKET_AFTER_NUMBER.sub("]", _NUMBER_ON_ITS_LINE.sub("", indented)) + "\n"
+    return re.sub(_BRACKET_AFTER_NUMBER, "]", re.sub(_NUMBER_ON_ITS_LINE, "", indented)) + "\n"

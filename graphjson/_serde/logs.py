@@ -3,7 +3,7 @@
 import json
 import re
 
-_GRAPH = re.compile(r'\{\s*\\?"(?:context\\?":\s*\{\s*\\?"compute_data_type|cudnnVersion)')
+_GRAPH = r'\{\s*\\?"(?:context\\?":\s*\{\s*\\?"compute_data_type|cudnnVersion)'
 
 
 def encoding_of(head: bytes) -> str:
@@ -13,5 +13,5 @@ def encoding_of(head: bytes) -> str:
 def first_graph_line(data: bytes) -> int | None:
     """Returns the line of the first graph that follows other text."""
     text = data.decode(encoding_of(data), "replace")
-    match = _GRAPH.search(text, len(text) - len(text.lstrip()) + 1)
+    match = re.compile(_GRAPH).search(text, len(text) - len(text.lstrip()) + 1)
     return match and text.count("\n", 0, match.start()) + 1

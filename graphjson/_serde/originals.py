@@ -1,7 +1,6 @@
 """Recognises the files that no output may replace, even by name: logs and plan blobs."""
 
 import errno
-import gzip
 import io
 import json
 import os
@@ -13,9 +12,10 @@ from pathlib import Path
 from graphjson._serde.document import BLOB, GRAPH_KEYS
 from graphjson._serde.file_kinds import GZIP, HEAD_BYTES, file_kind
 from graphjson._serde.json_text import MAX_BYTES
+from graphjson._serde.logs import encoding_of
 
 _BLOB, _LOG = "a plan blob", "a log"
-_LOG_NAME = re.compile(r"\.log(?:[.-]\d[\d-]*)?(?:\.\w{2,3})?$", re.IGNORECASE)
+_LOG_NAME = r"(?i)\.log(?:[.-]\d[\d-]*)?(?:\.\w{2,3})?$"
 #: These mark the frontend's log and cuDNN's own.
 _SIGNS = ("[cudnn_frontend]", "! CuDNN (v", "! cuDNN (v", '"cudnnVersion"')
 _PRINTED_GRAPH = '"compute_data_type'
@@ -32,8 +32,6 @@ def require_replaceable(path: str | os.PathLike[str]) -> None:
 
 
 def _original_kind(path: Path) -> str | None:
-    from graphjson._serde.logs import encoding_of
-
     with path.open("rb") as stream:
         head = stream.read(HEAD_BYTES)
     if BLOB.match(head):
@@ -49,11 +47,11 @@ def _original_kind(path: Path) -> str | None:
             if isinstance(value, list) and BLOB.match(bytes(value[:HEAD_BYTES])):
                 return _BLOB
     signs = _SIGNS if opening == "{" else (*_SIGNS, _PRINTED_GRAPH)  # a damaged document may be replaced
-    return _LOG if _LOG_NAME.search(path.resolve().name) or _holds_any(path, signs, kind is GZIP) else None
+    return _LOG if re.search(_LOG_NAME, path.resolve().name) or _holds_any(path, signs, kind is GZIP) else None
 
 
 def _holds_any(path: Path, signs: tuple[str, ...], is_compressed: bool) -> bool:
-    from graphjson._serde.logs import encoding_of
+    import gzip
 
     opened = gzip.open(path) if is_compressed else path.open("rb")  # noqa: SIM115
     with opened as stream, suppress(EOFError, zlib.error, gzip.BadGzipFile):
