@@ -31,7 +31,7 @@ def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:
         OSError: The file cannot be read.
     """
     graph = Graph()
-    with collector_paused():
+    with collector_paused():  # until the parsed JSON is freed, so that it is never scanned
         read_file(path, graph, offset_type=offset_type).require()
     return graph
 
@@ -39,8 +39,7 @@ def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:
 def loads(text: str | bytes, *, offset_type: OffsetType | None = None) -> Graph:
     """Does what `load` does, with a document's text or bytes in place of a path."""
     graph = Graph()
-    with collector_paused():  # until the parsed JSON is freed, so that it is never scanned
-        read(text, graph, offset_type=offset_type).require()
+    read(text, graph, offset_type=offset_type).require()
     return graph
 
 
@@ -78,8 +77,7 @@ def validate(graph: Graph | StrPath | Mapping[str, object]) -> list[Diagnostic]:
     Raises:
         OSError: The path cannot be read.
     """
-    with collector_paused():
-        return check(document_of(graph)).diagnostics()
+    return check(document_of(graph)).diagnostics()
 
 
 def document_of(source: Graph | StrPath | Mapping[str, object]) -> Document:

@@ -75,7 +75,7 @@ def axes_of(rank: int, axes: SupportsIndex | Sequence[int]) -> set[int]:
 
 
 def checked_name(name: object) -> str:
-    if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
+    if not isinstance(name, str) or not (name.isascii() or name.encode(errors="replace").decode() == name):
         raise wrong_value("name", name, "text that UTF-8 can hold")
     return name
 
@@ -88,8 +88,8 @@ def require_known(what: str, value: object, known: Collection[str]) -> None:
 
 def checked_type(data_type: DataTypeLike | None) -> DataType | None:
     """Returns the name of a type. The libraries that type objects come from are never imported."""
-    if data_type is None:
-        return None
+    if data_type is None or (type(data_type) is str and data_type in BITS):
+        return data_type
     name: object = data_type
     if not isinstance(data_type, str):
         name = getattr(data_type, "__name__", None) or getattr(data_type, "name", None) or str(data_type)

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, Self
 
 from graphjson._ir.dtypes import DataType
-from graphjson._ir.node import Node, connected, tensors_of
+from graphjson._ir.node import Node, connected, node_over, tensors_of
 from graphjson._ir.ports import INDEX_ROLES
 from graphjson._ir.tensor import ExtraFields, Tensor, ownerless_copy, pack_extra, unpack_extra
 from graphjson._ir.uses import Uses
@@ -131,15 +131,9 @@ def copy_into(twin: Graph, graph: Graph, tensors: Iterable[Tensor]) -> dict[Tens
     for tensor in copies.values():
         if tensor.ragged_offset is not None:
             tensor.ragged_offset = copies[tensor.ragged_offset]
-    nodes = []
-    for node in graph.nodes:
-        inputs = {port: copies[tensor] for port, tensor in node.inputs.items()}
-        outputs = {port: copies[tensor] for port, tensor in node.outputs.items()}
-        peers = node.peer_stats and tuple(copies[tensor] for tensor in node.peer_stats)
-        nodes.append(Node(node.op, inputs, outputs, node.name, peers, node._extra))
-    twin.nodes = WatchedList(nodes)
+    twin.nodes = WatchedList([node_over(node, copies) for node in graph.nodes])
     twin.context, twin._envelope = graph.context, graph._envelope
-    twin._declared = [copies[tensor] for tensor in graph._declared]
+    twin._declared = list(map(copies.__getitem__, graph._declared))
     return copies
 
 

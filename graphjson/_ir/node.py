@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphjson._diagnostics import Finding, Rule, quote
 from graphjson._diagnostics.rules import structure
-from graphjson._ir.ports import Port, Role
+from graphjson._ir.ports import Port, Role, declared_ports
 from graphjson._ir.tensor import ExtraFields, Tensor, label, pickled_state, restore_state
 from graphjson._ir.watched import WatchedDict, notify
 
@@ -76,6 +76,17 @@ class Node:
         return f"<Node {title(self)}>"
 
 
+def node_over(node: Node, copies: Mapping[Tensor, Tensor]) -> Node:
+    """Returns a copy of the node that has the copies of its tensors."""
+    inputs, outputs = {}, {}
+    for port, tensor in node.inputs.items():
+        inputs[port] = copies[tensor]
+    for port, tensor in node.outputs.items():
+        outputs[port] = copies[tensor]
+    peers = node.peer_stats and tuple(map(copies.__getitem__, node.peer_stats))
+    return Node(node.op, inputs, outputs, node.name, peers, node._extra)
+
+
 def tensors_of(node: Node) -> list[Tensor]:
     """Returns the tensors on the node's inputs and then on its outputs."""
     return [*node.inputs.values(), *node.outputs.values()]
@@ -88,14 +99,22 @@ def has(node: Node, *ports: Port) -> bool:
 
 def present(node: Node, *ports: Port) -> list[tuple[Port, Tensor]]:
     """Returns those of the ports that the node has, with their tensors."""
-    inputs, outputs = node.inputs, node.outputs
-    return [(port, tensor) for port in ports if (tensor := inputs.get(port) or outputs.get(port))]
+    inputs, outputs, found = node.inputs, node.outputs, []
+    for port in ports:
+        if port in inputs:
+            found.append((port, inputs[port]))
+        elif port in outputs:
+            found.append((port, outputs[port]))
+    return found
 
 
 def connected(node: Node, *roles: Role) -> list[tuple[Port, Tensor]]:
     """Returns the node's declared ports with their tensors: those that have one of the roles, or else all."""
-    declared, sides = node.op.port, (*node.inputs.items(), *node.outputs.items())
-    return [(port, tensor) for name, tensor in sides if (port := declared(name)) and (not roles or port.role in roles)]
+    declared, found = declared_ports(type(node.op)), []
+    for name, tensor in (*node.inputs.items(), *node.outputs.items()):
+        if (port := declared.get(name) or node.op.port(name)) and (not roles or port.role in roles):
+            found.append((port, tensor))
+    return found
 
 
 def set_attributes(node: Node, **attributes: object) -> None:

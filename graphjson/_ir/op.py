@@ -12,7 +12,7 @@ from graphjson._ir.arguments import graph_error
 from graphjson._ir.attributes import attribute, from_python
 from graphjson._ir.dtypes import DataType
 from graphjson._ir.node import Findings, Node
-from graphjson._ir.ports import Axes, Axis, Port, Ports, broadcasting
+from graphjson._ir.ports import Axes, Axis, Port, Ports, broadcasting, declared_ports
 from graphjson._ir.relations import Extent, Relation
 from graphjson._ir.strides import MAX_RANK, Dims, axis_order, packed, row_major
 from graphjson._ir.tensor import Tensor
@@ -137,7 +137,7 @@ class Op(Trait, BaseModel):
 
     def port(self, name: str) -> Port | None:
         """Returns the declaration of a port, or None if the kind has no such port."""
-        return _declared_ports(type(self)).get(name) or (self.inputs.numbered if name.isdigit() else None)
+        return declared_ports(type(self)).get(name) or (self.inputs.numbered if name.isdigit() else None)
 
     def own_compute_type(self) -> DataType | None:
         """Returns the compute type that the op names, if its kind has one."""
@@ -251,15 +251,14 @@ class Op(Trait, BaseModel):
         return False
 
 
+# Pydantic would evaluate these again for every kind. It has already noted which names are class variables.
+Op.__annotations__ = {}
+
+
 class Computing(Op):
     """A node kind that has a compute type of its own."""
 
     compute_data_type: DataType | None = attribute("The type to compute in; null takes the context's.", None)
-
-
-@cache
-def _declared_ports(kind: type[Op]) -> dict[str, Port]:
-    return {port.name: port for port in (*kind.inputs, *kind.outputs)}
 
 
 @cache
@@ -286,9 +285,27 @@ def make_op(kind: type[O], attributes: Mapping[str, object], spelling: Callable[
         raise graph_error(rule, message, f"{error['msg']}.") from None
 
 
+#: A stage's method, and the trait that it is called on. None stands for the node's op.
+StageMethod = tuple[Callable[[Any, Node], Any], Trait | None]
+
+
+def methods_of(stage: str, traits: Iterable[Trait], kind: type[Op]) -> list[StageMethod]:
+    """Lists the methods that do something in a stage: those of the traits, and then the kind's own."""
+    methods: list[StageMethod] = [
+        *((getattr(type(trait), stage), trait) for trait in traits),
+        (getattr(kind, stage), None),
+    ]
+    return [(method, trait) for method, trait in methods if method is not getattr(Trait, stage)]
+
+
+@cache
+def _inference(kind: type[Op]) -> list[StageMethod]:
+    return methods_of("infer", kind.traits, kind)
+
+
 def infer_outputs(node: Node) -> dict[str, Inferred]:
     """Infers the outputs of a node whose inputs have passed its checks, from its traits and then from its op."""
     inferred: dict[str, Inferred] = {}
-    for trait in (*node.op.traits, node.op):
-        inferred.update(trait.infer(node))
+    for infer, trait in _inference(type(node.op)):
+        inferred |= infer(trait or node.op, node)
     return inferred

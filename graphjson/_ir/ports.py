@@ -7,9 +7,13 @@ backends read it from there.
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, Self, cast
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from graphjson._ir.dtypes import DataType
+
+if TYPE_CHECKING:
+    from graphjson._ir.op import Op
 
 
 class Role(Enum):
@@ -88,10 +92,7 @@ class Port(str):
         self.name, self.doc, self.axes, self.role, self.types, self.like = name, doc, axes, role, types, like
         self.ragged, self.scalar, self.on_request, self.parameter = ragged, scalar, on_request, parameter
         self.bounds = bounds
-
-    @property
-    def broadcasts(self) -> bool:
-        return any(isinstance(axis, Axis) and axis.broadcasts for axis in self.axes)
+        self.broadcasts = any(isinstance(axis, Axis) and axis.broadcasts for axis in axes)
 
     @property
     def only_type(self) -> DataType | None:
@@ -100,7 +101,8 @@ class Port(str):
 
     def but(self, **changes: Any) -> "Port":
         """Returns the port with some facts changed, for a kind in which they differ."""
-        return Port(**vars(self) | changes)
+        facts = {key: value for key, value in vars(self).items() if key != "broadcasts"}
+        return Port(**facts | changes)
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (self.name,)
@@ -122,6 +124,11 @@ class Ports:
         if self.numbered:
             return all(str(n) in ports for n in range(len(ports) or 1))
         return self._least <= {*ports} <= self._most
+
+
+@cache
+def declared_ports(kind: "type[Op]") -> dict[str, Port]:
+    return {port.name: port for port in (*kind.inputs, *kind.outputs)}
 
 
 def typed(types: Collection[str], *ports: Port) -> tuple[Port, ...]:

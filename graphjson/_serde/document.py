@@ -12,11 +12,12 @@ from typing import Any, Literal, get_args
 
 from graphjson._diagnostics import Diagnostic, Finding, GraphError, JsonPath, any_error
 from graphjson._diagnostics.rules import legacy, structure
-from graphjson._ir import Graph
+from graphjson._ir import Graph, Tensor
 from graphjson._os.gc import collector_paused
 from graphjson._serde import json_text, writer
 from graphjson._serde.entries import existing_steps, shown
 from graphjson._serde.file_kinds import HEAD_BYTES, file_kind
+from graphjson._serde.logs import first_graph_line
 from graphjson._serde.models import VERSION, Entry
 from graphjson._serde.reader import Reader
 
@@ -85,19 +86,24 @@ class Document:
         return [finding.diagnostic(path, self.file, *next(places)) for _, (finding, path) in in_order]
 
     @cached_property
-    def _entry_paths(self) -> dict[object, JsonPath]:
+    def _node_paths(self) -> dict[object, JsonPath]:
+        paths: dict[object, JsonPath] = {None: ()}
+        for index, node in enumerate(self._reader.nodes if self._reader else self.graph.nodes):
+            if node:
+                paths[node] = ("nodes", index)
+                for position, peer in enumerate(node.peer_stats):
+                    paths[peer] = ("nodes", index, "peer_stats", position)
+        return paths
+
+    @cached_property
+    def _tensor_paths(self) -> dict[object, JsonPath]:
         tensors = self._reader.tensors if self._reader else writer.table(self.graph)[0]
-        nodes = self._reader.nodes if self._reader else self.graph.nodes
-        paths: dict[object, JsonPath] = {}
-        for index, node in enumerate(nodes):
-            paths[node] = ("nodes", index)
-            for position, peer in enumerate(node.peer_stats if node else ()):
-                paths[peer] = ("nodes", index, "peer_stats", position)
-        return paths | {tensor: ("tensors", index) for index, tensor in enumerate(tensors)} | {None: ()}
+        return self._node_paths | {tensor: ("tensors", index) for index, tensor in enumerate(tensors) if tensor}
 
     def _path(self, finding: Finding) -> JsonPath:
         """Returns as much of the finding's path as the document holds: an inferred stride has no place in it."""
-        path = finding.path if finding.subject is None else (*self._entry_paths[finding.subject], *finding.path)
+        paths = self._tensor_paths if isinstance(finding.subject, Tensor) else self._node_paths
+        path = (*paths[finding.subject], *finding.path)
         if not self.is_json:
             return path
         if path[:1] == ("tensors",) and len(path) > 1 and isinstance(path[1], int):
@@ -168,7 +174,7 @@ def _parse(document: Document, data: bytes | str) -> None:
         if isinstance(document.value, list):  # people save the list of bytes that `serialize()` gives as JSON
             with suppress(TypeError, ValueError):
                 data = bytes(document.value)
-    if BLOB.match(data):
+    if data and BLOB.match(data):
         from graphjson._serde.legacy import blobs
 
         document.text, document.is_blob = None, True
@@ -180,8 +186,6 @@ def _explain_unreadable(document: Document, data: bytes, error: json_text.Unread
     if other := _other_file(data):
         document.findings, document.text = [other], ""
         return
-    from graphjson._serde.logs import first_graph_line
-
     finding = error.finding
     if finding.rule is structure.SYNTAX and (line := first_graph_line(data)):
         advice = f"`graphjson extract` takes graphs out of a log or other text, and finds one on line {line}."

@@ -17,6 +17,7 @@ from graphjson._serde.entries import EntryValidator, owner_of
 from graphjson._serde.models import ENVELOPE_KEYS, TENSOR_DEFAULTS, ContextEntry, DocumentEntry, Entry, TensorEntry
 
 _CONTEXT_KEYS = frozenset(ContextEntry.keys) - {"name"}
+_REQUIRED_TENSOR_KEYS = sum(key["required"] for key in TensorEntry.keys.values())
 
 
 class Reader:
@@ -142,23 +143,31 @@ class _TensorTable:
 
     def _tensor(self, entry: Entry, unknown: Entry, path: JsonPath) -> Tensor | None:
         tensor: Tensor = TensorDraft(
-            entry["dim"], entry["stride"], entry["data_type"], "", entry["uid"], entry["is_virtual"],
-            entry["is_pass_by_value"], entry["reordering_type"],
+            entry["dim"], entry["stride"], entry["data_type"], entry.get("name", ""), entry["uid"],
+            entry["is_virtual"], entry["is_pass_by_value"], entry["reordering_type"],
         )  # fmt: skip
         tensor._owner = self._owner
+        if embedded := entry["pass_by_value"]:
+            tensor.scalar = Embedded(SCALAR_TYPES[embedded["index"]], embedded["value"])
+        has_optional_keys = unknown or len(entry) > _REQUIRED_TENSOR_KEYS + bool(tensor.name)
+        if has_optional_keys and not self._read_optional_keys(tensor, entry, unknown, path):
+            return None
+        tensor.__class__ = Tensor
+        return tensor
+
+    def _read_optional_keys(self, tensor: Tensor, entry: Entry, unknown: Entry, path: JsonPath) -> bool:
+        """Reads the keys that most tensors lack, except their offsets. Returns False if they contradict each other."""
         redundant = {"uid_assigned": entry["uid_assigned"]} if "uid_assigned" in entry else {}
         for key, default in TENSOR_DEFAULTS.items():
             if key in entry:
                 setattr(tensor, key, entry[key])
                 if entry[key] == default:
                     redundant[key] = default
-        embedded, constant = entry["pass_by_value"], entry.get("compile_time_constant_value")
-        if entry.get("has_compile_time_constant", False) != bool(constant) or (constant and embedded):
+        constant = entry.get("compile_time_constant_value")
+        if entry.get("has_compile_time_constant", False) != bool(constant) or (constant and tensor.scalar):
             message = "a constant has has_compile_time_constant true, its value, and a null pass_by_value"
             self._findings.append(structure.WRONG_VALUE.at(None, path, f"{label(tensor)}: {message}"))
-            return None
-        if embedded:
-            tensor.scalar = Embedded(SCALAR_TYPES[embedded["index"]], embedded["value"])
+            return False
         if constant:
             tensor.scalar = Constant(constant["type"], constant["raw"])
         elif "has_compile_time_constant" in entry:
@@ -169,8 +178,7 @@ class _TensorTable:
             self._findings.append(ragged.OFFSETS_NAME.at(None, (*path, "ragged_offset_name"), message))
         if redundant or unknown:
             tensor._extra = ExtraFields(redundant, unknown)
-        tensor.__class__ = Tensor
-        return tensor
+        return True
 
     def _link_offsets(self, entries: list[tuple[Tensor, Entry]]) -> None:
         for tensor, entry in entries:

@@ -9,9 +9,9 @@ from graphjson._diagnostics import Diagnostic, Finding, GraphError, any_error, l
 from graphjson._diagnostics.rules import structure as rules
 from graphjson._ir import Graph, Node, Tensor, report
 from graphjson._ir.tensor import ExtraFields
+from graphjson._os.gc import collector_paused
 from graphjson._serde.document import Document
 from graphjson._verify.analysis import Analysis, analyse
-from graphjson._verify.blame import blame
 
 
 @dataclass
@@ -48,13 +48,17 @@ class Checked:
 
     def diagnostics(self, more: Iterable[Finding] = ()) -> list[Diagnostic]:
         """Locates every finding in the document, along with `more` findings about the resolved graph."""
+        if not (self.document.findings or self.analysis.findings or more):
+            return []
         findings = self.document.findings + self._at_origin([*self._blamed(), *more])
-        return self.document.diagnostics(findings) if findings else []
+        return self.document.diagnostics(findings)
 
     def _blamed(self) -> list[Finding]:
         findings, graph = self.analysis.findings, self.analysis.resolved
         if not any_error(findings) or any(f.is_error and f.rule.code.startswith("GJ1") for f in self.findings):
             return findings  # a repair cannot be tried on a graph whose structure is broken
+        from graphjson._verify.blame import blame  # a valid document does not pay for it
+
         return blame(findings, graph.nodes, graph.context, self.analysis.origins())
 
     def place(self, findings: Iterable[Finding]) -> list[Diagnostic]:
@@ -83,9 +87,9 @@ class Checked:
 
 def check(source: Graph | Document) -> Checked:
     document = source if isinstance(source, Document) else Document(source)
-    if not document.is_checkable:
-        return Checked(document, analyse(Graph()))
-    return Checked(document, analyse(document.graph, is_complete=not any_error(document.findings)))
+    graph = document.graph if document.is_checkable else Graph()
+    with collector_paused():
+        return Checked(document, analyse(graph, is_complete=not any_error(document.findings)))
 
 
 def unknown_parts(graph: Graph) -> list[Finding]:

@@ -23,11 +23,13 @@ def check_mask(facts: AttentionFacts) -> Findings:
 def scale_mistake(node: Node, scale: float) -> tuple[str, str] | None:
     """Says what is wrong with an attention node's scale, and what to give instead."""
     width = node["Q"].dim[3]
-    help = f"The scale multiplies the scores. The usual one is 1 / sqrt({width}), or {1 / sqrt(width):.6g}."
     if scale == 0:
-        return "is 0, so every key gets the same weight", help
-    is_inverted = width >= 16 and isclose(scale, sqrt(width), rel_tol=1e-3)
-    return (f"is {scale:g}, the square root of the head size", help) if is_inverted else None
+        problem = "is 0, so every key gets the same weight"
+    elif width >= 16 and isclose(scale, sqrt(width), rel_tol=1e-3):
+        problem = f"is {scale:g}, the square root of the head size"
+    else:
+        return None
+    return problem, f"The scale multiplies the scores. The usual one is 1 / sqrt({width}), or {1 / sqrt(width):.6g}."
 
 
 def check_scale(node: Node, scale: float | None) -> Findings:
@@ -80,14 +82,12 @@ class InferredLayouts:
 
 def _layout(node: Node, tensor: Tensor) -> str:
     spatial = "DHW"[5 - len(tensor.dim) :] if 2 < len(tensor.dim) < 6 else None
+    is_row_major = same_layout(tensor.dim, tensor.stride, row_major(tensor.dim))
     if node.op.data_axes == "heads":
-        return (
-            "BHSD"
-            if same_layout(tensor.dim, tensor.stride, row_major(tensor.dim))
-            else f"strided {list(tensor.stride)}"
-        )
-    if spatial and same_layout(tensor.dim, tensor.stride, row_major(tensor.dim)):
+        if is_row_major:
+            return "BHSD"
+    elif spatial and is_row_major:
         return f"NC{spatial}"
-    if spatial and same_layout(tensor.dim, tensor.stride, channels_last(tensor.dim)):
+    elif spatial and same_layout(tensor.dim, tensor.stride, channels_last(tensor.dim)):
         return f"N{spatial}C"
     return f"strided {list(tensor.stride)}"

@@ -13,7 +13,7 @@ from graphjson._ir.dtypes import BITS, BOOLEANS
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 from graphjson._ops.attention import page_tables, ports, token_axis
 from graphjson._ops.attention.ports import BIAS, DROPOUT_MASK, STATS, K, V
-from graphjson._verify.advice import check_mask
+from graphjson._verify.advice import check_mask, check_scale
 from graphjson._verify.facts import AttentionFacts
 from graphjson._verify.ragged import check_wrap
 
@@ -23,28 +23,25 @@ _CALLBACK = (
 )
 
 
-def check_attention(facts: AttentionFacts, context: Context) -> Iterator[Finding]:
+def check_attention(facts: AttentionFacts, context: Context) -> list[Finding]:
+    """The frontend checks 16-bit and FP8 nodes apart, and forward and backward ones, so few rules hold for all."""
     node = facts.node
-    if context.intermediate_data_type is None:
-        yield report(tensors.MISSING_TYPE, node, "tag", "attention needs the context's intermediate_data_type")
-    found = [*_check_options(facts), *_check_rows(facts), *_check_offset_range(facts)]
-    yield from found
+    found = [*_check_padding(facts), *_check_band(facts), *_check_key_length(facts), *_check_precision(facts)]
+    found += (*_check_rows(facts), *_check_offset_range(facts))
     if not any_error(found):
-        yield from _check_implementation(facts, context)
-        yield from _check_pages(facts)
-        yield from _check_types(node)
-        yield from check_mask(facts)
+        found += (*_check_implementation(facts, context), *_check_pages(facts), *_check_types(node), *check_mask(facts))
+    if context.intermediate_data_type is None:
+        found.insert(
+            0, report(tensors.MISSING_TYPE, node, "tag", "attention needs the context's intermediate_data_type")
+        )
+    return [*found, *check_scale(node, facts.op.attn_scale_value)]
 
 
 def _conflict(facts: AttentionFacts, where: str, message: str, help: str) -> Finding:
     return report(attention.ATTENTION_OPTIONS, facts.node, where, message, help)
 
 
-def _check_options(facts: AttentionFacts) -> Iterator[Finding]:
-    """The frontend checks 16-bit and FP8 nodes apart, and forward and backward ones, so few rules hold for all."""
-    yield from _check_padding(facts)
-    yield from _check_band(facts)
-    yield from _check_key_length(facts)
+def _check_precision(facts: AttentionFacts) -> Iterator[Finding]:
     node = facts.node
     if BIAS in node and node["Bias"].data_type in BOOLEANS:
         help = (
@@ -126,8 +123,9 @@ def _check_rows(facts: AttentionFacts) -> Iterator[Finding]:
 def _check_offset_range(facts: AttentionFacts) -> Iterable[Finding]:
     found: dict[object, Finding] = {}
     for port, tensor in facts.ragged.items():
-        totals = {ports.QUERIES: facts.op.max_total_seq_len_q, ports.KEYS: facts.op.max_total_seq_len_kv, None: None}
-        finding = check_wrap(tensor, totals[token_axis(port)], token_axis(port) is ports.QUERIES)
+        axis = token_axis(port)
+        total = facts.op.max_total_seq_len_q if axis is ports.QUERIES else facts.op.max_total_seq_len_kv
+        finding = check_wrap(tensor, total if axis else None, axis is ports.QUERIES)
         if finding and (finding.is_error or tensor.ragged_offset not in found):
             found[tensor.ragged_offset] = finding
     return found.values()
@@ -148,7 +146,7 @@ def _check_implementation(facts: AttentionFacts, context: Context) -> Iterator[F
 
 def _check_pages(facts: AttentionFacts) -> Iterator[Finding]:
     node, keys = facts.node, facts.sizes.key_length
-    tables = page_tables(node)
+    tables = page_tables(node) if facts.is_paged else {}
     for pool, port in tables.items():
         table = node[port]
         size = node[pool].dim[2]

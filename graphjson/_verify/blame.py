@@ -12,6 +12,7 @@ from graphjson._diagnostics import Finding, abridged, listing
 from graphjson._diagnostics.rules import attention, ragged, shapes, tensors
 from graphjson._ir import Context, Node, Tensor, label, operand, report, tensors_of, title
 from graphjson._ir.graph import with_offsets
+from graphjson._ir.node import node_over, set_attributes
 from graphjson._ir.ports import Axis
 from graphjson._ir.strides import axis_order, packed
 from graphjson._ir.tensor import ownerless_copy
@@ -134,9 +135,9 @@ class _Inquiry:
             copy.ragged_offset = copy.ragged_offset and copies[copy.ragged_offset]
         verifier, nodes, errors = Verifier(self._context), [], set()
         for node in self._nodes:
-            inputs, outputs = ({port: copies[t] for port, t in side.items()} for side in (node.inputs, node.outputs))
-            op = node.op.model_copy(update=repair[node]) if node in repair else node.op
-            nodes.append(Node(op, inputs, outputs, node.name, tuple(map(copies.__getitem__, node.peer_stats))))
+            nodes.append(node_over(node, copies))
+            if node in repair:
+                set_attributes(nodes[-1], **repair[node])
             errors |= {finding.message for finding in verifier.verify(nodes[-1]) if finding.is_error}
             if errors - tolerated:
                 return None

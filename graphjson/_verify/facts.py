@@ -46,16 +46,20 @@ class AttentionFacts(Facts):
         self.widths = sizes.key_width, sizes.value_width
         self.attribute: Any = vars(op).get
         self.ports = dict(connected(node))
-        self.ragged = {port: tensor for port, tensor in self.ports.items() if tensor.ragged_offset is not None}
+        self.ragged: dict[Port, Tensor] = {}
+        self.is_ragged = self.has_multiplier = False
+        for port, tensor in self.ports.items():
+            if tensor.ragged_offset is not None:
+                self.ragged[port] = tensor
+                self.is_ragged |= port.role is Role.DATA if op.is_fp8 else port in (Q, K, V, O)
+                self.has_multiplier |= tensor.ragged_offset_multiplier != 1
         self.is_backward, self.is_fp8, self.is_mx = op.is_backward, op.is_fp8, op.is_mx
         self.is_wide_forward = not (op.is_fp8 or op.is_backward)
         self.is_wide_backward = op.is_backward and not op.is_fp8
-        self.is_16_bit = node[Q].data_type in ("HALF", "BFLOAT16")
-        self.is_ragged = any(port.role is Role.DATA if op.is_fp8 else port in (Q, K, V, O) for port in self.ragged)
+        self.is_16_bit = self.ports[Q].data_type in ("HALF", "BFLOAT16")
         self.is_paged = has(node, *ports.PAGE_TABLES)
-        self.is_grouped = node[K].dim[1] != sizes.heads or node[V].dim[1] != sizes.heads
+        self.is_grouped = self.ports[K].dim[1] != sizes.heads or self.ports[V].dim[1] != sizes.heads
         self.is_unified = self.attribute("implementation") == "UNIFIED"
-        self.has_multiplier = any(tensor.ragged_offset_multiplier != 1 for tensor in self.ragged.values())
         self.has_lengths = has(node, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV)
         self.has_totals = has(node, *ports.CUMULATIVE_LENGTHS)
         #: Beside a callback, which excludes padding_mask, the lengths alone say so.
@@ -86,7 +90,7 @@ class AttentionFacts(Facts):
     def odd_head(self) -> Port | None:
         """Q or V, if its head size is no multiple of what cuDNN's kernels read at once."""
         multiple = 16 if self.is_fp8 else 8
-        return next((port for port, width in zip((Q, V), self.widths, strict=True) if width % multiple), None)
+        return Q if self.sizes.key_width % multiple else V if self.sizes.value_width % multiple else None
 
     @property
     def has_permuted_stats(self) -> bool:

@@ -1,34 +1,26 @@
 """Verifies nodes one at a time, in dependency order, and fills in their tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
 from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import shapes, tensors
-from graphjson._ir import Context, Findings, Node, Op, Tensor, label, report, shaped
-from graphjson._ir.op import Trait, infer_outputs
+from graphjson._ir import Context, Node, Op, Tensor, label, report, shaped
+from graphjson._ir.node import set_attributes
+from graphjson._ir.op import StageMethod, infer_outputs, methods_of
 from graphjson._ops.rope import Rotation
-from graphjson._verify.advice import InferredLayouts, check_frequencies, check_scale
+from graphjson._verify.advice import InferredLayouts, check_frequencies
 from graphjson._verify.attention import check_attention
 from graphjson._verify.facts import AttentionFacts
 from graphjson._verify.ports import traits_of
 from graphjson._verify.ragged import check_ragged
 from graphjson._verify.tensors import check_declared, check_filled
 
-_Check = Callable[[Node], Findings]
-
-
-def _checks(kind: type[Op], stage: str) -> list[_Check]:
-    """Lists the checks of one stage: those that the ports imply, those of the kind's traits, and its own."""
-    inherited, own = getattr(Trait, stage), getattr(kind, stage)
-    checks = [getattr(trait, stage) for trait in traits_of(kind) if getattr(type(trait), stage) is not inherited]
-    return checks if own is inherited else [*checks, lambda node: own(node.op, node)]
-
 
 @cache
-def _stages(kind: type[Op]) -> list[list[_Check]]:
-    return [_checks(kind, stage) for stage in ("check_ports", "check", "check_outputs")]
+def _stages(kind: type[Op]) -> list[list[StageMethod]]:
+    return [methods_of(stage, traits_of(kind), kind) for stage in ("check_ports", "check", "check_outputs")]
 
 
 class Verifier:
@@ -77,14 +69,15 @@ class Verifier:
             and self._verify_inputs(node)
             and self._passes(node, of_inputs)
             and self._infer_outputs(node)
-            and self._passes(node, [*of_outputs, self._check_in_context])
+            and self._passes(node, of_outputs)
+            and self._passes_in_context(node)
         )
 
-    def _passes(self, node: Node, checks: list[_Check]) -> bool:
+    def _passes(self, node: Node, checks: list[StageMethod]) -> bool:
         """Runs the checks until one finds an error."""
         passed = True
-        for check in checks:
-            for finding in check(node):
+        for check, trait in checks:
+            for finding in check(trait or node.op, node):
                 passed &= self._accepts(finding)
             if not passed:
                 break
@@ -127,6 +120,9 @@ class Verifier:
                 tensor.ragged_offset = shape.ragged_offset
                 tensor.ragged_offset_multiplier = shape.ragged_offset_multiplier
                 tensor.stride = ()
+            if tensor.dim and tensor.stride and tensor.data_type:
+                passed &= self._verify_tensor(tensor, is_output=True, has_passed_as_declared=True)
+                continue
             tensor.dim, had_strides = shape.dim, bool(tensor.stride)
             tensor.stride = tensor.stride or shape.stride(shape.dim)
             tensor.data_type = tensor.data_type or shape.data_type
@@ -137,19 +133,34 @@ class Verifier:
                 self._found += self._layouts.check(node, port)
         return passed
 
-    def _verify_tensor(self, tensor: Tensor, *, is_output: bool = False) -> bool:
+    def _verify_tensor(self, tensor: Tensor, *, is_output: bool = False, has_passed_as_declared: bool = False) -> bool:
         """Gives the tensor its type and checks it, once, after the chain of its offsets."""
         verified, offsets = self._verified, tensor.ragged_offset
         if tensor in verified:
             return verified[tensor]
-        chain = []
-        while offsets is not None and offsets not in verified:
-            chain.append(offsets)
-            offsets = offsets.ragged_offset
-        while chain:
-            self._verify_tensor(chain.pop())
-        passed = verified[tensor] = self._fill_type(tensor) and self._check_tensor(tensor, is_output)
+        passed = offsets is None or self._verify_offsets(offsets)
+        if tensor.data_type is None or tensor._extra:
+            passed &= self._fill_type(tensor)
+        if passed and (
+            found := (None if has_passed_as_declared else check_declared(tensor))
+            or (None if tensor.dim and tensor.stride else _missing_shape(tensor))
+            or (offsets and check_ragged(tensor, offsets))
+            or check_filled(tensor, is_output=is_output)
+        ):
+            passed = self._accepts(found)
+        verified[tensor] = passed
         return passed
+
+    def _verify_offsets(self, offsets: Tensor) -> bool:
+        """Starts at the far end of the chain, which may be too long for recursion."""
+        chain: list[Tensor] = []
+        link: Tensor | None = offsets
+        while link is not None and link not in self._verified:
+            chain.append(link)
+            link = link.ragged_offset
+        for link in reversed(chain):
+            self._verify_tensor(link)
+        return self._verified[offsets]
 
     def _fill_type(self, tensor: Tensor) -> bool:
         if tensor._extra and tensor._extra.unknown.keys() & {"data_type", "reordering_type"}:
@@ -163,33 +174,22 @@ class Verifier:
                 self._accepts(tensors.MISSING_TYPE.at(tensor, ("data_type",), message))
         return tensor.data_type is not None
 
-    def _check_tensor(self, tensor: Tensor, is_output: bool) -> bool:
-        offsets = tensor.ragged_offset
-        if offsets is not None and not self._verified[offsets]:
-            return False
-        found = (
-            check_declared(tensor)
-            or (None if tensor.dim and tensor.stride else _missing_shape(tensor))
-            or (offsets and check_ragged(tensor, offsets))
-            or check_filled(tensor, is_output=is_output)
-        )
-        return found is None or self._accepts(found)
-
-    def _check_in_context(self, node: Node) -> Findings:
+    def _passes_in_context(self, node: Node) -> bool:
         op, default = node.op, self._context.compute_data_type
         if op.lacks_compute_type():
             if default is not None:
-                node.op = op.model_copy(update={"compute_data_type": default})
+                set_attributes(node, compute_data_type=default)
             elif op.needs_compute_type and "compute" not in self._missing_defaults:
                 self._missing_defaults.add("compute")
                 message = "it has no compute_data_type, and the context has none"
-                return [report(tensors.MISSING_TYPE, node, "compute_data_type", message)]
+                return self._accepts(report(tensors.MISSING_TYPE, node, "compute_data_type", message))
+        if op.is_attention:
+            facts = self.facts[node] = AttentionFacts(node)
+            verdicts = [self._accepts(finding) for finding in check_attention(facts, self._context)]
+            return all(verdicts)
         if isinstance(op, Rotation):
-            return check_frequencies(op, node)
-        if not op.is_attention:
-            return ()
-        facts = self.facts[node] = AttentionFacts(node)
-        return [*check_attention(facts, self._context), *check_scale(node, facts.op.attn_scale_value)]
+            self._found += check_frequencies(op, node)
+        return True
 
 
 def _default_key(tensor: Tensor) -> str:

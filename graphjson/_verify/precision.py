@@ -12,7 +12,7 @@ _MOST_NAMED = 8
 def check_widened_weights(graph: Graph) -> Iterator[Finding]:
     """Gives one finding for all the 16-bit weights that meet an operand which is FLOAT only by default."""
     products = [node for node in graph.nodes if node.op.is_contraction and not node.op.is_attention]
-    if not products or len(graph.nodes) == 1 or graph.context.intermediate_data_type != "FLOAT":
+    if not products or graph.context.intermediate_data_type != "FLOAT":
         return
     weights: dict[Tensor, Node] = {}
     uses = Uses(graph.nodes)

@@ -8,6 +8,8 @@ from graphjson._ir import Tensor, element_count, label, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS, INT32_MAX, INT64_MAX, INTEGERS, byte_size
 from graphjson._ir.strides import MAX_RANK, axis_order, nested_span, overlaps, packed, span
 
+_SPAN_THAT_ANY_TYPE_FITS = INT64_MAX * 8 // max(BITS.values())
+
 
 def check_declared(tensor: Tensor) -> Finding | None:
     """Checks what the document declares. `dim`, `stride` and the type may still be empty."""
@@ -79,7 +81,8 @@ def _check_addressing(tensor: Tensor, is_output: bool) -> Finding | None:
     if tensor.ragged_offset is not None:
         dim, stride = dim[1:], stride[1:]  # the offsets take the place of the batch stride
     nested = nested_span(dim, stride)
-    if byte_size(type_of(tensor), nested or span(dim, stride)) > INT64_MAX or prod(dim) > INT64_MAX:
+    may_overflow = nested is None or nested > _SPAN_THAT_ANY_TYPE_FITS
+    if may_overflow and max(byte_size(type_of(tensor), span(dim, stride)), prod(dim)) > INT64_MAX:
         return tensors.SIZE_OVERFLOW.at(
             tensor, ("dim",), f"{_layout(tensor)}, which is more than 2^63 bytes or elements"
         )

@@ -47,4 +47,4 @@ def test_validating_imports_nothing_that_only_writing_or_running_needs():
     loaded = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split()
 
     assert "graphjson._verify" in loaded
-    assert not {"graphjson._os.files", "graphjson._serde.logs", "graphjson._tensor", "numpy"} & {*loaded}
+    assert not {"graphjson._os.files", "graphjson._verify.blame", "graphjson._tensor", "numpy", "shutil"} & {*loaded}

@@ -87,7 +87,7 @@ class Attention(Op):
         return Sizes(batch, heads, query_length, self._key_length(node), key_width, node.inputs["V"].dim[3])
 
     def _key_length(self, node: Node) -> int:
-        return node["K"].dim[2]
+        return node.inputs["K"].dim[2]
 
     def needs_unified(self, node: Node) -> bool:
         """Returns whether the node uses something that cuDNN's COMPOSITE implementation lacks."""

@@ -80,7 +80,15 @@ def _entries(kind: type[Op], stack: Stack, only_reported: bool) -> list[tuple[Ca
 
 
 def _is_reported(entry: KnownBug, stack: Stack) -> bool:
-    return not (entry.is_quiet and (entry.effect or not stack.sm))
+    """Where the GPU is not known, a limit that only concerns old or rare GPUs is left out."""
+    if entry.effect:
+        return not entry.is_quiet
+    if stack.sm or entry.is_quiet:
+        return bool(stack.sm)
+    if not entry.fixed:
+        return entry.gpus.sms[-1] >= 90
+    # The limit on all attention goes unsaid, since no older cuDNN is found on a newer GPU.
+    return 90 in entry.gpus.sms or bool(stack.cudnn and entry.condition != "attention")
 
 
 def matches(
@@ -151,15 +159,14 @@ def check_known_bugs(nodes: Sequence[Node], stack: Stack, known: Mapping[Node, F
 
 
 def _check_limits(node: Node, found: Iterable[Match], stack: Stack) -> Iterator[Finding]:
-    """Where the GPU is not known, a limit that spares recent GPUs is only a note, or is left out."""
+    """Where the GPU is not known, a limit that a version lifts and that spares SM90 is only a note."""
     everywhere, somewhere, gpus = [], [], []
     for match in found:
-        sms = match.entry.gpus.sms
         if not match.entry.fixed:
-            gpus += [match] if stack.sm or sms[-1] >= 90 else []
-        elif stack.sm or 90 in sms:
+            gpus.append(match)
+        elif stack.sm or 90 in match.entry.gpus.sms:
             everywhere.append(match)
-        elif stack.cudnn and match.entry.condition != "attention":  # no older cuDNN is found on a newer GPU
+        else:
             somewhere.append(match)
     somewhere = [] if gpus else somewhere  # the warning already names the GPUs to avoid
     for rule, lacking in ((attention.NEEDS_NEWER_CUDNN, everywhere), (attention.LIMITED_ON_SOME_GPUS, somewhere)):

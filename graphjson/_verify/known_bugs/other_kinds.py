@@ -50,8 +50,8 @@ def _leaky_and_clipped(facts: Facts) -> bool:
 
 def _dequantized_types(facts: Facts) -> list[str | None]:
     """Returns the stored type of each operand that is block-scaled."""
-    producers = filter(None, map(facts.graph.uses.producer, facts.node.inputs.values()))
-    return [node["X"].data_type for node in producers if node.op.has_virtual_result]
+    producers = [facts.graph.uses.producer(tensor) for tensor in facts.node.inputs.values() if tensor.is_virtual]
+    return [node["X"].data_type for node in producers if node and node.op.has_virtual_result]
 
 
 def _has_mx_scales(facts: Facts) -> bool:
