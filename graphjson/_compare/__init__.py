@@ -12,9 +12,10 @@ import numpy as np
 
 from graphjson._arrays.binding import inputs_of, keys_of
 from graphjson._arrays.errors import refuse
+from graphjson._arrays.loops import blocks
 from graphjson._arrays.rounding import Array, Arrays, all_finite, widen
 from graphjson._compare.confusions import hint_for
-from graphjson._compare.criterion import ANY_NUMBER, blocks
+from graphjson._compare.criterion import ANY_NUMBER
 from graphjson._compare.draws import judge_draws, random_numbers, random_tensors
 from graphjson._compare.dropout import is_linear, judge_dropout
 from graphjson._compare.output import SAMPLE_STRIDE, Output, any_in_row, count

@@ -134,7 +134,8 @@ class _Changed(Problem):
         super().__init__(original.op.model_copy(update=attributes), original.node, x)
         self._skips = {key for change in changes for key in change.skips}
         self.callbacks = None if "score_mod" in self._skips else self.callbacks
-        self._latest, self._redo = original._latest, redo
+        self._heads, self._redo = original._heads, redo
+        self._own.latest = original._own.latest
         self._interleaves = any(change.interleaves_heads for change in changes)
 
     def head_of(self, port: Port, head: int) -> int:
@@ -145,8 +146,8 @@ class _Changed(Problem):
 
     def read(self, port: Port, tile: Tile) -> Array:
         if self._redo and port in (O, STATS):
-            scratch, self._scratch = self._scratch, {}  # the backward pass still needs its scores
-            result, self._scratch = forward_tile(self, tile)[port], scratch
+            scratch, self._own.scratch = self._own.scratch, {}  # the backward pass still needs its scores
+            result, self._own.scratch = forward_tile(self, tile)[port], scratch
             return np.asarray(result)
         return super().read(port, tile)
 

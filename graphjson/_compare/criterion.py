@@ -4,16 +4,14 @@ docs/reference/criterion.md gives the formula. The work is done a block at a tim
 segment.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphjson._arrays.loops import Index, blocks, in_threads
 from graphjson._arrays.rounding import Array, all_finite, epsilon, is_floating, is_whole, smallest, widen
-from graphjson._arrays.tracking import tracked
-from graphjson._ir import DataType, Dims
+from graphjson._ir import DataType
 from graphjson._ir.dtypes import BITS
 
 SEGMENT = 128
@@ -24,11 +22,10 @@ UNVERIFIED = np.float32(1e38)
 BOUND_FACTOR = 1.5
 #: A bound that excuses every finite value.
 ANY_NUMBER = 1e300
-_BLOCK = 2**16
+#: The elements that are compared at once. It is a multiple of SEGMENT, so that no segment is cut.
+_BLOCK = 2**18
 #: A row matters unless its norm is below this share of the root mean square of the rows of its matrix.
 _TINY = 0.1
-
-Index = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -45,18 +42,6 @@ class Limit:
     def share(self) -> float:
         """The error that a row may have, in the unit of `Scores.error`."""
         return self.tolerance / 8 if self.is_logarithm else self.tolerance
-
-
-def blocks(shape: Dims, size: int = _BLOCK) -> Iterator[Index]:
-    """Cuts an array into blocks of about `size` elements. The last axis is cut only between segments."""
-    if 0 in shape:
-        return
-    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= size)
-    step = size // prod(shape[axis + 1 :])
-    for outer in np.ndindex(shape[:axis]):
-        for start in range(0, shape[axis], step):
-            inner = (slice(0, extent) for extent in shape[axis + 1 :])
-            yield *(slice(n, n + 1) for n in outer), slice(start, start + step), *inner
 
 
 class Scores:
@@ -90,14 +75,15 @@ class Scores:
         """
         shape, is_first = self.got.shape, bool(np.isnan(self.ratio).all())
         chosen = None if chosen is None else np.broadcast_to(chosen, shape)
-        for index in tracked(list(blocks(shape, _BLOCK if chosen is None else 4 * _BLOCK)), "comparing", "block"):
+
+        def measure_block(index: Index) -> int:
             place = (*index[:-1], slice(index[-1].start // SEGMENT, -(-index[-1].stop // SEGMENT)))
             wanted = None if chosen is None else chosen[index]
             rows: Any = ... if wanted is None else wanted.any(-1) if wanted.strides[-1] else wanted[..., 0]
             if is_first and wanted is not None and not all_finite(self.got[index]):
                 self._flag_non_finite(index, place, wanted)
             if wanted is not None and not np.any(rows):
-                continue
+                return 0
             if values is not None:
                 self.expected[index][rows] = values[index][rows]
             got, expected = widen(self.got[index][rows]), widen(self.expected[index][rows])
@@ -106,7 +92,8 @@ class Scores:
                 if mask is not None and not (counts := mask[index][rows]).all():
                     got, expected = np.where(counts, got, 0), np.where(counts, expected, 0)
                     is_finite = None if is_finite is None else is_finite & counts
-            self.has_finite = is_finite is None or bool(is_finite.any())
+            if is_finite is not None and is_finite.any():
+                self.has_finite = True
             excused = bound if isinstance(bound, float) else widen(bound[index][rows])
             with np.errstate(all="ignore"):
                 found = judge(got, expected, excused, self.limit, spread)
@@ -114,7 +101,9 @@ class Scores:
                 self.bias[place][rows], self.is_blind[place][rows] = found.bias, found.is_blind
             self.ratio[place][rows] = np.fmax(found.ratio, self.ratio[place][rows]) if is_first else found.ratio
             self.columns[place][rows] = found.columns
-            self.nan_in_both += found.nans if is_first else 0
+            return found.nans if is_first else 0
+
+        self.nan_in_both += sum(in_threads(measure_block, list(blocks(shape, _BLOCK)), _BLOCK, "comparing", "block"))
 
     def matters(self) -> Array:
         return matters(self.size)
@@ -149,10 +138,6 @@ def judge(got: Array, expected: Array, bound: Array | float, limit: Limit, sprea
     width, nans = got.shape[-1], 0
     starts = np.arange(0, width, SEGMENT)
     counts = np.diff(starts, append=width)
-
-    def norm(values: Array) -> Array:
-        return np.asarray(np.sqrt(np.add.reduceat(values * values, starts, -1)))
-
     error = np.subtract(got, expected, dtype=float)
     if is_whole(got) and is_whole(expected):  # two large integers that differ may be one float
         error = np.where(got == expected, 0, np.maximum(np.abs(error), 1))
@@ -166,31 +151,43 @@ def judge(got: Array, expected: Array, bound: Array | float, limit: Limit, sprea
     if (unit != 1).any():
         error, expected, bound = (each / np.repeat(unit, counts, -1) for each in (error, expected, bound))
         magnitude, largest = np.abs(expected), largest / unit
-    excess, size = np.abs(error), norm(magnitude)
+    excess, size = error, segment_norms(magnitude)
     weight = np.broadcast_to(np.sqrt(counts), size.shape) if limit.is_logarithm else size
-    distance, visible = norm(excess), weight
+    distance, visible = segment_norms(error), weight
     real_error = np.where(distance == 0, 0, distance / weight)
     if np.any(bound):
         bound = BOUND_FACTOR * np.where(np.isfinite(bound), bound, 0)
-        excess = np.maximum(excess - bound, 0)
+        excess = np.maximum(np.abs(error) - bound, 0)
         # In a logarithm, an error of 1 is as gross as a zeroed row is elsewhere.
         gross = np.ones(error.shape) if limit.is_logarithm else magnitude
-        distance, visible = norm(excess), norm(np.maximum(gross - bound, 0))
+        distance, visible = segment_norms(excess), segment_norms(np.maximum(gross - bound, 0))
     if not is_floating(limit.data_type):
-        ratio, columns = np.where(distance > 0, np.inf, 0), _wrong_columns(excess > 0, starts)
+        ratio, columns = np.where(distance > 0, np.inf, 0), _wrong_columns(np.abs(excess) > 0, starts)
         return Measures(ratio, size, real_error, np.nan, visible == 0, columns, nans)
 
     allowed = _allowed(limit, size, largest, counts, spread, unit)
     ratio = np.where(distance == 0, 0, np.minimum(distance / allowed, np.where(distance < np.inf, 1e30, np.inf)))
     # The bounds have no say here: only rows with a large error have any, and those would then hide a large factor.
-    bias = np.where(size > 4 * allowed, np.add.reduceat(error * expected, starts, -1) / size**2, np.nan)
+    bias = np.where(size > 4 * allowed, _segment_products(error, expected) / size**2, np.nan)
     found = Measures(ratio, weight * unit, real_error, bias, visible <= allowed, 0, nans)
     if not (ratio > 1).any():
         return found
-    share = limit.tolerance * (1 + spread) + _step(limit)
+    excess, share = np.abs(excess), limit.tolerance * (1 + spread) + _step(limit)
     floor = np.maximum(np.repeat(allowed / np.sqrt(counts), counts, -1), share * magnitude)
     wrong = excess >= np.minimum(floor, np.repeat(np.maximum.reduceat(excess, starts, -1), counts, -1))
     return found._replace(columns=_wrong_columns(wrong, starts))
+
+
+def segment_norms(values: Array) -> Array:
+    return np.asarray(np.sqrt(_segment_products(values, values)))
+
+
+def _segment_products(first: Array, second: Array) -> Array:
+    *rows, width = first.shape
+    if width % (length := min(width, SEGMENT) or 1):
+        return np.asarray(np.add.reduceat(first * second, range(0, width, SEGMENT), -1))
+    shape = *rows, width // length, length  # segments of one length need no array of the products
+    return np.asarray(np.vecdot(first.reshape(shape), second.reshape(shape)))
 
 
 def _step(limit: Limit) -> float:
@@ -213,7 +210,7 @@ def segment_limits(expected: Array, bound: Array, limit: Limit) -> tuple[Array, 
     """Returns the criterion as numbers for another program: each element's slack, and each segment's limit."""
     slack, magnitude = (np.where(np.isfinite(a), np.abs(a, dtype=float), 0) for a in (BOUND_FACTOR * bound, expected))
     starts = np.arange(0, expected.shape[-1], SEGMENT)
-    size, largest = np.sqrt(np.add.reduceat(magnitude**2, starts, -1)), np.maximum.reduceat(magnitude, starts, -1)
+    size, largest = segment_norms(magnitude), np.maximum.reduceat(magnitude, starts, -1)
     if not is_floating(limit.data_type):
         return slack, np.zeros(size.shape)
     return slack, _allowed(limit, size, largest, np.diff(starts, append=expected.shape[-1]))

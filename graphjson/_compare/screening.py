@@ -4,11 +4,12 @@ float32 leaves each element in a range, and so each row's error too. A row is cl
 both the tolerance and the worst row's error.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from graphjson._arrays.rounding import Array, numpy_type
-from graphjson._arrays.tracking import tracked
-from graphjson._compare.criterion import SEGMENT, matters
+from graphjson._compare.criterion import SEGMENT, matters, segment_norms
 from graphjson._compare.output import Output, any_in_row, count
 from graphjson._ir import Graph, has, type_of
 from graphjson._ops.attention import attention_of
@@ -41,17 +42,20 @@ def screened(graph: Graph, output: Output, got: Array) -> Array:
     problem = Problem(attention_of(node), node, operands(node, known), np.float32)
     expected = host_form(tensor, problem.allocate(O, type_of(tensor)), known)
     theirs, ours = output.pieces(got), output.pieces(expected)
-    starts = range(0, tensor.dim[3], SEGMENT)
     # For each segment: the expected norm, and the least and the greatest distance from the given values.
-    norms = [np.full((3, *piece.shape[:-1], len(starts)), np.nan) for piece in ours]
+    norms = [np.full((3, *piece.shape[:-1], -(-tensor.dim[3] // SEGMENT)), np.nan) for piece in ours]
+
+    def screen(tile: Tile) -> None:
+        piece, sequence = (tile.sequence, 0) if output.lengths else (0, tile.sequence)
+        place = sequence, tile.head, tile.rows
+        values, radius = _estimate(problem, tile)
+        ours[piece][place], given = values, theirs[piece][place].astype(np.float32)
+        low, high = ((values + end).astype(numpy_type("BFLOAT16")).astype(np.float32) for end in (-radius, radius))
+        sides = values, np.clip(given, low, high) - given, np.maximum(given - low, high - given)
+        norms[piece][:, *place] = segment_norms(np.array(sides, float))
+
     with np.errstate(all="ignore"):
-        for sequence, head in tracked(list(np.ndindex(tensor.dim[:2])), node.tag, "head"):
-            piece, place = (sequence, (0, head)) if output.lengths else (0, (sequence, head))
-            values, radius = _estimate(problem, sequence, head)
-            ours[piece][place], given = values, theirs[piece][place].astype(np.float32)
-            low, high = ((values + end).astype(numpy_type("BFLOAT16")).astype(np.float32) for end in (-radius, radius))
-            sides = values, np.clip(given, low, high) - given, np.maximum(given - low, high - given)
-            norms[piece][:, *place] = [np.sqrt(np.add.reduceat(np.square(s, dtype=float), starts, -1)) for s in sides]
+        list(problem.map_tiles(screen, node.tag))
         worst = max(np.fmax.reduce(least / size, None, where=matters(size), initial=0) for size, least, _ in norms)
         ceiling = 0.98 * min(worst, output.limit.share)  # the margin is for the rounding of the norm
         doubtful = [any_in_row(~(greatest < ceiling * size)) for size, _, greatest in norms]
@@ -63,20 +67,26 @@ def screened(graph: Graph, output: Output, got: Array) -> Array:
     return expected
 
 
-def _estimate(problem: Problem, sequence: int, head: int) -> tuple[Array, Array]:
-    """Returns a head of O, and how far float32 may have moved each row's elements. That is NaN if out of range."""
-    whole = Tile(sequence, head, slice(None), slice(None))
-    query, key, value = (problem.read(port, whole) for port in (Q, K, V))
-    # Two more columns give the sum of the weights, and the size of the terms before they cancel.
-    columns = np.column_stack([value, np.ones(len(value), np.float32), np.abs(value).max(1)])
-    sums = np.empty((len(query), columns.shape[1]), np.float32)
-    for tile in problem.tiles(sequence, head):
-        scores = problem.scores(tile)
-        sums[tile.rows] = np.exp(scores, out=scores) @ columns[tile.keys]
-    total = sums[:, -2:-1] + np.exp(np.float32(problem.sink(whole)))
+def _estimate(problem: Problem, tile: Tile) -> tuple[Array, Array]:
+    """Returns a tile of O, and how far float32 may have moved each row's elements. That is NaN if out of range."""
+    whole = replace(tile, keys=slice(None))
+
+    def columns() -> Array:
+        """Two more columns give the sum of the weights, and the size of the terms before they cancel."""
+        value = problem.read(V, whole)
+        return np.column_stack([value, np.ones(len(value), np.float32), np.abs(value).max(1)])
+
+    scores = problem.scores(tile)
+    sums = np.exp(scores, out=scores) @ problem.shared("columns", tile.sequence, tile.head, columns)[tile.keys]
+    total = sums[:, -2:-1] + np.exp(np.float32(problem.sink(tile)))
     total[(total < 1e-10) | (total > 1e30)] = np.nan
-    query_norms, key_norms = (np.sqrt(np.square(each, dtype=float).sum(1, keepdims=True)) for each in (query, key))
+    key_norms = problem.shared("norms", tile.sequence, tile.head, lambda: _norms(problem.read(K, whole)))
     # A score's absolute error is the relative error of its weight.
-    roundings = 16 + abs(problem.scale) * query_norms * key_norms.max(initial=0) + np.abs(np.log(total))
+    largest_score = abs(problem.scale) * _norms(problem.read(Q, tile)) * key_norms.max(initial=0)
+    roundings = 16 + largest_score + np.abs(np.log(total))
     radius = 2.0**-24 * roundings * sums[:, -1:] / total + 1e-25  # the last term is for products that underflow
     return sums[:, :-2] / total, radius.astype(np.float32)
+
+
+def _norms(rows: Array) -> Array:
+    return np.asarray(np.sqrt(np.vecdot(rows, rows, dtype=float))[:, None])

@@ -7,8 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from graphjson._arrays.loops import blocks
 from graphjson._arrays.rounding import Array, epsilon, limits, smallest, widen
-from graphjson._compare.criterion import SEGMENT, UNVERIFIED, blocks
+from graphjson._compare.criterion import SEGMENT, UNVERIFIED
 from graphjson._compare.output import Output, count
 from graphjson._compare.patterns import axis_names, describe, shown
 from graphjson._compare.power import underflow

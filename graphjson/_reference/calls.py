@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from graphjson._arrays.loops import in_threads
 from graphjson._arrays.packed import to_packed, to_ragged
 from graphjson._arrays.ragged import packing
 from graphjson._arrays.rounding import Array, Arrays, numpy_type, store, unsupported_type, widen
-from graphjson._arrays.tracking import tracked
-from graphjson._ir import DataType, Graph, Node, Tensor, type_of
+from graphjson._ir import DataType, Graph, Node, Tensor, element_count, type_of
 from graphjson._ir.dtypes import INTEGERS
 from graphjson._ops.layout import packed_view
+from graphjson._ops.matmul import C
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._reference.bounds import Setting, bound, with_rounding
 from graphjson._reference.kernels import KERNELS, ROWS, Values
-from graphjson._reference.rows import Selection, block_of, blocks, is_sampled, row_ports
+from graphjson._reference.rows import Selection, block_of, is_sampled, row_blocks, row_ports
 
 _COMPUTE_TYPES = INTEGERS | {"HALF", "BFLOAT16", "DOUBLE"}
 
@@ -32,7 +33,8 @@ def run_node(
     compute, compute_type = KERNELS[type(node.op)].compute, _compute_type(setting.graph, node)
     assert compute is not None
 
-    def call(x: Values, errors: Values) -> tuple[Values, Values]:
+    def call(x: Values, errors: Values, rows: Selection | None) -> tuple[Values, Values]:
+        x = {**x, ROWS: rows} if rows is not None and is_sampled(node) else x
         results = {port: _narrowed(result, compute_type) for port, result in compute(node.op, node, x).items()}
         return results, {} if bounds is None else bound(setting, node, x, errors)
 
@@ -42,7 +44,7 @@ def run_node(
         results, found = _in_blocks(node, live, errors, selection, compute_type, call)
     else:
         x = operands(node, live, compute_type) | {p: widen(random[t]) for p, t in node.outputs.items() if t in random}
-        results, found = call(x | {ROWS: selection} if selection is not None and is_sampled(node) else x, errors)
+        results, found = call(x, errors, selection)
     for port, tensor in node.outputs.items():
         if port in results:
             live[tensor] = host_form(tensor, results[port], live)
@@ -58,9 +60,9 @@ def _in_blocks(
     errors: Values,
     selection: Selection | None,
     compute_type: DataType | None,
-    call: Callable[[Values, Values], tuple[Values, Values]],
+    call: Callable[[Values, Values, Selection | None], tuple[Values, Values]],
 ) -> tuple[Values, Values]:
-    cut, (axis, runs) = row_ports(node), blocks(node, selection)
+    cut, (axis, runs) = row_ports(node), row_blocks(node, selection)
     whole = {
         port: _converted(live[tensor], compute_type)
         for port, tensor in node.inputs.items()
@@ -68,14 +70,22 @@ def _in_blocks(
     }
     results = {port: np.zeros(tensor.dim, numpy_type(type_of(tensor))) for port, tensor in node.outputs.items()}
     bounds: dict[str, Array] = {}
-    for rows in tracked(runs, node.tag, "block"):
+
+    def compute(rows: slice | Array) -> tuple[Values, Values, Values]:
         index = {port: block_of(node[port].dim, axis, rows) if port in cut else ... for port in node.inputs | results}
         x = {p: whole[p] if p in whole else _converted(live[t][index[p]], compute_type) for p, t in node.inputs.items()}
-        values, found = call(x, {port: error[index[port]] for port, error in errors.items()})
+        masks = selection and {port: mask[block_of(mask.shape, axis, rows)] for port, mask in selection.items()}
+        values, found = call(x, {port: error[index[port]] for port, error in errors.items()}, masks)
+        for port in results.keys() & cut:
+            results[port][index[port]] = store(values[port], type_of(node[port]))
+        return index, values, found
+
+    # The blocks of a sample are small, and BLAS divides those of a matmul among the cores itself.
+    size = 0 if selection is not None or C in node else element_count(node[cut[-1]]) // len(runs)
+    for index, values, found in in_threads(compute, runs, size, node.tag, "block"):
         for port, tensor in node.outputs.items():
-            # The one output that has no rows is an amax.
-            value = values[port] if port in cut else np.fmax(values[port], widen(results[port]))
-            results[port][index[port]] = store(value, type_of(tensor))
+            if port not in cut:  # an amax
+                results[port] = store(np.fmax(values[port], widen(results[port])), type_of(tensor))
             if port in found:
                 if port not in bounds:
                     bounds[port] = np.zeros(tensor.dim, numpy_type(_bound_type(tensor)))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphjson._arrays.loops import tracked
 from graphjson._arrays.rounding import Array, widen
-from graphjson._arrays.tracking import tracked
 from graphjson._ir import Port
 from graphjson._ops.attention import token_axis
 from graphjson._ops.attention.ports import DBIAS, DK, DO, DQ, DV, KEYS, STATS, K, O, Q, V

@@ -7,8 +7,8 @@ import numpy as np
 
 from graphjson._arrays.capacity import elements, host_bytes, require_memory, working_bytes
 from graphjson._arrays.errors import RunError, refuse
+from graphjson._arrays.loops import tracked
 from graphjson._arrays.rounding import Arrays, embedded, unsupported_type
-from graphjson._arrays.tracking import tracked
 from graphjson._diagnostics import Finding
 from graphjson._ir import Graph, Node, Tensor, Uses, connected, operand, tensors_of, type_of
 from graphjson._ir.graph import index_tensors, with_offsets
@@ -151,7 +151,7 @@ def _require_memory(nodes: list[Node], live: Arrays, freed_after: dict[Tensor, N
 
 
 def _working_bytes(node: Node, live: Arrays) -> int:
-    """Estimates what a kernel takes beside its operands and results. Most work on a head or a block at a time."""
+    """Estimates what a kernel takes beside its operands and results. Most work on a head, an image or a block."""
     cut = row_ports(node)
     total = 0
     for port, tensor in connected(node):
@@ -159,4 +159,6 @@ def _working_bytes(node: Node, live: Arrays) -> int:
             total += working_bytes(tensor, live) // tensor.dim[1] + host_bytes(tensor, live) * (port in node.outputs)
         elif port not in cut:
             total += working_bytes(tensor, live)
+        elif node.op.is_convolution:
+            total += working_bytes(tensor, live) // tensor.dim[0]
     return total

@@ -10,7 +10,7 @@ from graphjson._arrays.rounding import Array
 from graphjson._ir import Dims, Node, Port, Role, Tensor, connected, has, tensors_of
 from graphjson._ops.attention import token_axis
 from graphjson._ops.convolution import W
-from graphjson._ops.matmul import OVERRIDES, A, C
+from graphjson._ops.matmul import OVERRIDES, C
 
 #: Marks rows. It broadcasts to a dense tensor; for a ragged one, it is a [heads, rows, 1] array for each sequence.
 Mask = Any
@@ -31,6 +31,8 @@ def independent_axes(node: Node) -> Dims:
         return tuple(range(-rank, 0))
     if op.is_normalization and op.spanned_axes(node):
         return tuple(axis - rank for axis in range(rank) if axis not in op.normalized_axes(node))
+    if op.is_convolution:
+        return (-rank,) if W in node else ()
     return (-2,) if C in node and not has(node, *OVERRIDES) else ()
 
 
@@ -38,19 +40,15 @@ def row_ports(node: Node) -> list[Port]:
     """Returns the ports that are cut into blocks along an independent axis. The result comes last."""
     if not independent_axes(node):
         return []
-    if C in node:
-        return [A, C]
     result = node.op.outputs.required[0]
+    if node.op.is_contraction:
+        return [node.op.inputs.required[0], result]
     return [*(port for port, _ in connected(node) if port != result), result]
 
 
 def is_sampled(node: Node) -> bool:
     """Returns whether the node sums products, and can do so for chosen rows alone."""
-    return node.op.is_attention or (node.op.is_convolution and W in node) or _is_cut_product(node)
-
-
-def _is_cut_product(node: Node) -> bool:
-    return node.op.is_contraction and bool(independent_axes(node))
+    return node.op.is_attention or (node.op.is_contraction and bool(independent_axes(node)))
 
 
 def has_rows(node: Node, port: Port) -> bool:
@@ -98,7 +96,7 @@ def _needed_rows(node: Node, port: Port, tensor: Tensor, selection: Selection) -
     if node.op.is_elementwise and tensor.ragged_offset:
         ((result, mask),) = selection.items()
         return mask if tensor.dim[:3] == node[result].dim[:3] else None
-    if port not in (cut := row_ports(node)) or len(tensor.dim) != len(node[cut[-1]].dim):
+    if node.op.is_convolution or port not in (cut := row_ports(node)) or len(tensor.dim) != len(node[cut[-1]].dim):
         return None
     rank = len(tensor.dim)
     independent = range(-rank, -1) if C in node else independent_axes(node)
@@ -109,7 +107,7 @@ def _needed_rows(node: Node, port: Port, tensor: Tensor, selection: Selection) -
     return needed
 
 
-def blocks(node: Node, selection: Selection | None) -> tuple[int, list[slice | Array]]:
+def row_blocks(node: Node, selection: Selection | None) -> tuple[int, list[slice | Array]]:
     """Returns the axis to cut a node with independent rows along, and the rows of each block."""
     axes, dim = independent_axes(node), node[row_ports(node)[-1]].dim
 
@@ -122,7 +120,8 @@ def blocks(node: Node, selection: Selection | None) -> tuple[int, list[slice | A
         axis = max(axes, key=lambda axis: min(dim[axis], prod(dim) // _BLOCK))
     else:
         axis = min(axes, key=lambda axis: (len(needed(axis)) / dim[axis], -dim[axis]))
-    step = max(_BLOCK * dim[axis] // prod(dim), _PRODUCT_ROWS if node.op.is_contraction else 1)
+    pixels = prod(dim[2:]) if node.op.is_convolution else 1
+    step = max(_BLOCK * dim[axis] // prod(dim), -(-_PRODUCT_ROWS // pixels) if node.op.is_contraction else 1)
     if selection is None or len(rows := needed(axis)) == dim[axis]:
         return axis, [slice(start, start + step) for start in range(0, dim[axis], step)]
     return axis, [rows[start : start + step] for start in range(0, len(rows), step)]

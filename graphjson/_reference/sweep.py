@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from graphjson._arrays.rounding import Array, store
-from graphjson._arrays.tracking import tracked
 from graphjson._ir import Port, Role, type_of
 from graphjson._ops.attention import token_axis
-from graphjson._ops.attention.ports import KEYS, QUERIES
+from graphjson._ops.attention.ports import DBIAS, KEYS, QUERIES
 from graphjson._reference.kernels import ROWS, Values, amax, sum_to
 from graphjson._reference.tiles import Problem, Tile, Tokens, is_logarithm
 
@@ -23,13 +22,18 @@ def sweep(
 
     With `squared`, the shares are squares of error bounds, and the bounds are returned.
     """
-    assembly = _Assembly(problem, [port for port in outputs if port in problem.node], squared)
-    data = [port for port in assembly.ports if port.role is Role.DATA]
-    tiles = [tile for place in np.ndindex(problem.sizes[:2]) for tile in problem.tiles(*place)]
-    for tile in tracked(tiles, problem.node.tag, "tile"):
+    ports = [port for port in outputs if port in problem.node]
+    assembly = _Assembly(problem, ports, squared)
+    data = [port for port in ports if port.role is Role.DATA]
+
+    def shares_of(tile: Tile) -> Values:
         shares = compute(problem, tile)
         if not all(np.isfinite(shares[port].sum()) for port in data if port in shares):
             shares = compute(problem, replace(tile, is_careful=True))
+        # The share of dBias is dS, in scratch memory.
+        return {port: shares[port].copy() if port == DBIAS else shares[port] for port in ports if port in shares}
+
+    for tile, shares in problem.map_tiles(shares_of, problem.node.tag):
         assembly.add(tile, shares)
     return assembly.finish()
 

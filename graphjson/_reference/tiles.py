@@ -1,15 +1,18 @@
 """Cuts attention into tiles of scores.
 
-Only one head is held in float64 at a time. A tile leaves out the keys that the band masks for all of its queries.
+Only the heads in use are held in float64. A tile leaves out the keys that the band masks for all of its queries.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from threading import RLock, local
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from graphjson._arrays.loops import in_threads
 from graphjson._arrays.rounding import Array, generator, numpy_type, store, widen
 from graphjson._arrays.sides import sides_of
 from graphjson._ir import DataType, Dims, Node, Port, Role, connected, type_of
@@ -18,6 +21,8 @@ from graphjson._ops.attention.ports import KEYS, MASK_TILE, QUERIES, RNG_DUMP, K
 from graphjson._reference.block_scale import per_element
 from graphjson._reference.kernels import ROWS, Values, scalar
 from graphjson._reference.score_mod import Callbacks, Place
+
+R = TypeVar("R")
 
 _SCORES_AT_ONCE = 2**21
 _FEWEST_ROWS, _MOST_ROWS, _MOST_CHOSEN = 128, 512, 64
@@ -53,8 +58,18 @@ def _indices(tokens: Tokens) -> Array:
     return np.arange(tokens.start, tokens.stop) if isinstance(tokens, slice) else tokens
 
 
+def _count(tokens: Tokens) -> int:
+    return int(tokens.stop - tokens.start) if isinstance(tokens, slice) else len(tokens)
+
+
+class _OwnToThread(local):
+    def __init__(self) -> None:
+        self.scratch: dict[str, Array] = {}
+        self.latest: dict[str, Array] = {}
+
+
 class Problem:
-    """An attention node and its operands, as they are stored."""
+    """An attention node and its operands, as they are stored. Several threads may work on its tiles."""
 
     def __init__(self, op: Attention, node: Node, x: Values, dtype: type = np.float64) -> None:
         self.op, self.node, self.x, self.sizes, self._dtype = op, node, x, op.sizes(node), dtype
@@ -63,8 +78,8 @@ class Problem:
         self.scale = scalar(x, ports.ATTN_SCALE) if op.attn_scale_value is None else float(op.attn_scale_value)
         #: Whether each tensor has one scale factor. The ports of those factors are then required ones.
         self.is_scaled = op.is_fp8 and not op.is_mx
-        self._latest: dict[Port, tuple[tuple[int, int], Array]] = {}
-        self._scratch: dict[str, Array] = {}
+        self._heads, self._lock = WeakValueDictionary[tuple[str, int, int], Array](), RLock()
+        self._own = _OwnToThread()
         self.callbacks = Callbacks(node, x) if op.has_score_mod else None
 
     def length(self, port: Port, sequence: int) -> int:
@@ -82,20 +97,29 @@ class Problem:
                 return per_element(widen(self.x[scales][sequence][head]), mx_block(self.node, scales)[2:], shape)
         return self.x[f"Descale_{port}"].item() if self.is_scaled and port.role is Role.DATA else 1.0
 
+    def shared(self, name: str, sequence: int, head: int, make: Callable[[], Array]) -> Array:
+        """Makes an array for a head once, and keeps it while it is any thread's latest of that name."""
+        with self._lock:
+            if (array := self._heads.get((name, sequence, head))) is None:
+                array = self._heads[name, sequence, head] = make()
+        self._own.latest[name] = array
+        return array
+
     def head(self, port: Port, sequence: int, head: int) -> Array:
         """Returns the true values of one of the port's heads as [length, width], however they are stored."""
-        if port not in self._latest or self._latest[port][0] != (sequence, head):
+
+        def gather() -> Array:
             stored, length = self.x[port], self.length(port, sequence)
             if table := page_tables(self.node).get(port):
                 page, place = np.divmod(np.arange(length), stored.shape[2])
-                held = widen(stored[self.x[table][sequence][0, page, 0], head, place])
+                held = stored[self.x[table][sequence][0, page, 0], head, place]
             else:
-                held = widen(stored[sequence][head, :length])
-            held = (
-                held * self.descale(port, sequence, head) if self.op.is_fp8 else np.ascontiguousarray(held, self._dtype)
-            )
-            self._latest[port] = (sequence, head), held
-        return self._latest[port][1]
+                held = stored[sequence][head, :length]
+            if self.op.is_fp8:
+                return widen(held) * self.descale(port, sequence, head)
+            return np.ascontiguousarray(held, self._dtype)
+
+        return self.shared(port, sequence, head, gather)
 
     def read(self, port: Port, tile: Tile) -> Array:
         """Returns the tile's rows of an operand. Only MXFP8 has copies of operands; the other kinds have the one."""
@@ -114,9 +138,10 @@ class Problem:
 
     def scratch(self, name: str, shape: Dims) -> Array:
         """Returns memory that every tile uses again, since fresh pages would cost as much as the softmax."""
-        if name not in self._scratch or self._scratch[name].size < math.prod(shape):
-            self._scratch[name] = np.empty(2 * math.prod(shape), self._dtype)
-        return self._scratch[name][: math.prod(shape)].reshape(shape)
+        arrays, size = self._own.scratch, math.prod(shape)
+        if name not in arrays or arrays[name].size < size:
+            arrays[name] = np.empty(2 * size, self._dtype)
+        return arrays[name][:size].reshape(shape)
 
     def band(self, sequence: int) -> tuple[int, int]:
         """Returns the first and the last key that query 0 sees, were there keys without end. Query n sees n further."""
@@ -125,6 +150,12 @@ class Problem:
         first = -far if op.left_bound is None else diagonal - op.left_bound + 1
         last = far if op.right_bound is None else diagonal + op.right_bound
         return max(-far, min(first, far)), max(-far, min(last, far))
+
+    def map_tiles(self, work: Callable[[Tile], R], label: str) -> Iterator[tuple[Tile, R]]:
+        """Yields every tile in order, with the result for it, which must not lie in scratch memory."""
+        tiles = [tile for place in np.ndindex(self.sizes[:2]) for tile in self.tiles(*place)]
+        elements = sum((_count(tile.rows) + self.sizes.key_width) * _count(tile.keys) for tile in tiles)
+        return in_threads(lambda tile: (tile, work(tile)), tiles, elements // max(len(tiles), 1), label, "tile")
 
     def tiles(self, sequence: int, head: int) -> Iterator[Tile]:
         queries, keys = self.lengths[QUERIES][sequence], self.lengths[KEYS][sequence]
@@ -213,7 +244,7 @@ class Problem:
             return tile.within(x[RNG_DUMP]) > 0, 1 / (1 - probability)
         rows = _indices(tile.rows)
         stream = generator(x["Seed"].item(), x["Offset"].item(), tile.sequence, tile.head, *rows[:1])
-        return stream.random((len(rows), len(_indices(tile.keys)))) >= probability, 1 / (1 - probability)
+        return stream.random((len(rows), _count(tile.keys))) >= probability, 1 / (1 - probability)
 
     def requantized(self, values: Array, name: str, like: Port) -> Array:
         """Scales an FP8 intermediate, rounds it to the type of the port `like`, and descales it."""

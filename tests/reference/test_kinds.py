@@ -199,6 +199,24 @@ def test_a_grouped_strided_dilated_convolution_and_its_gradients(math_mode):
     assert_gradient(lambda w: (convolve(x, w) * dy).sum(), w, dw)
 
 
+@pytest.mark.parametrize("image", [(3, 4, 40, 50), (70, 4, 5, 6), (2, 4, 1100), (2, 4, 6, 20, 18)])
+def test_an_infinite_weight_spoils_only_the_pixels_where_it_meets_the_image(image):
+    """The images take several blocks, and finite weights take a faster way."""
+    ones = (1,) * len(image[2:])
+    op = ConvFprop(pre_padding=ones, post_padding=ones, stride=ones, dilation=ones)
+    x, w = normal(*image), normal(6, 2, *[3] * len(ones))
+    w.flat[0] = 0
+    finite = run(op, {"X": x, "W": w})["Y"]
+    w.flat[0] = np.inf
+
+    spoilt = run(op, {"X": x, "W": w})["Y"]
+
+    met = np.zeros(finite.shape, bool)
+    met[:, 0, *[slice(1, None)] * len(ones)] = True
+    assert np.array_equal(np.isinf(spoilt), met)
+    close(spoilt[~met], finite[~met], atol=1e-12)
+
+
 def pooling(mode, padding_mode=None, **attributes):
     shape = {"window": (2,), "stride": (2,), "pre_padding": (1,), "post_padding": (1,)}
     return Resample(resample_mode=mode, padding_mode=padding_mode, **shape, **attributes)

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphjson._arrays.groups import groups_of, index_limits, override_limits
+from graphjson._arrays.loops import tracked
 from graphjson._arrays.ragged import packing
 from graphjson._arrays.rounding import Array, Arrays, generator, limits, store
 from graphjson._arrays.storage import as_held
-from graphjson._arrays.tracking import tracked
 from graphjson._ir import Dims, Graph, Node, Port, Role, Tensor, Uses, connected, type_of
 from graphjson._ir.dtypes import BITS, BOOLEANS, INTEGERS
 from graphjson._ops import batchnorm, norm
