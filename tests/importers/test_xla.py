@@ -69,6 +69,12 @@ def test_a_fused_convolution_computes_its_epilogue(config, tmp_path):
     np.testing.assert_allclose(reference(extracted.graph(0), inputs)["Y"], expected, rtol=4e-3, atol=1e-2)
 
 
+def test_a_factor_of_a_double_convolution_keeps_its_digits(tmp_path):
+    fused = call("convBiasActivationForward", Y, X, W, "f16[16]{0}", config='{"conv_result_scale":0.1}')
+    graph = extract(tmp_path, fused.replace("f16", "f64")).graph()
+    assert [tensor.scalar.value for tensor in graph.tensors if tensor.scalar] == [0.1]
+
+
 @pytest.mark.parametrize(
     "text, cause",
     [

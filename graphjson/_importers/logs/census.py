@@ -12,9 +12,8 @@ from graphjson._diagnostics.rules import structure
 from graphjson._importers.logs.dumps import DumpIndex, Inputs, Ports, Slot, dumpable_inputs
 from graphjson._importers.logs.finder import MAX_DOCUMENT, Logged
 from graphjson._importers.logs.outcome import Outcome, version_text
-from graphjson._importers.logs.pairing import summary_of
 from graphjson._importers.opgraph import Translation, translate
-from graphjson._importers.opgraph.scores import Summary
+from graphjson._importers.opgraph.summary import AttentionSummary, summary_of_document
 from graphjson._ir import Graph
 from graphjson._serde.document import OffsetType, read
 from graphjson._serde.upgraded import upgraded
@@ -42,7 +41,7 @@ class Entry:
     #: Describes a graph that has no document.
     outline: str = ""
     notes: list[str] = field(default_factory=list)
-    attention: Summary | None = None
+    attention: AttentionSummary | None = None
     #: How often each kind of log holds it, by whether that is a frontend's.
     counts: dict[bool, int] = field(default_factory=lambda: {True: 0, False: 0})
     #: In attention with no pointwise node of its own, these builds had a callback.
@@ -70,6 +69,11 @@ class Entry:
         self.pending = [replace(found, file=self.log, line=self.line) for found in findings]
         self.add_findings(findings)
         return form.fingerprint
+
+    def refuse(self, finding: Finding, outline: str) -> None:
+        """Leaves the entry with no document, for this reason."""
+        self.document, self.outline, self.errors = None, outline, [finding.rule.code]
+        self.pending = [finding.diagnostic(file=self.log, line=self.line)]
 
     def add_findings(self, diagnostics: list[Diagnostic]) -> None:
         self.errors = sorted({*self.errors, *(found.code for found in diagnostics if found.severity == "error")})
@@ -148,7 +152,7 @@ class Census:
             entry.add_findings(diagnostics)
             if form:
                 entry.document, entry.stem = upgraded(checked.document.graph), _stem(resolved, form)
-                entry.attention = summary_of(resolved)
+                entry.attention = summary_of_document(resolved)
         ports: Ports = ()
         if form:
             slots, ports = dumpable_inputs(form, resolved, value)
@@ -180,12 +184,11 @@ class Census:
     def add_translation(self, translation: Translation, log: str, line: int, key: str) -> Entry:
         """Adds a graph that graphjson made from a log. `key` identifies it if there is no graph."""
         entry = Entry(log, line, False, outline=translation.outline, notes=translation.notes)
+        entry.attention = translation.attention
         if translation.graph:
             key = entry.set_graph(translation.graph)
         elif translation.refusal:
-            entry.pending = [translation.refusal.diagnostic(file=log, line=line)]
-            entry.add_findings(entry.pending)
-        entry.attention = translation.attention
+            entry.refuse(translation.refusal, translation.outline)
         return self.entries.setdefault(key, entry)
 
 

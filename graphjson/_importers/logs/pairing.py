@@ -1,56 +1,26 @@
 """Finds the frontend's document for each graph of cuDNN's own log, and restores the callbacks that documents lack."""
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from graphjson._analysis.canonical import canonical
 from graphjson._diagnostics import listing
 from graphjson._diagnostics.rules import legacy
+from graphjson._importers.logs.census import Entry
 from graphjson._importers.logs.outcome import Outcome
 from graphjson._importers.opgraph import scores
 from graphjson._importers.opgraph.restoring import restore_callbacks
-from graphjson._importers.opgraph.scores import Summary, buffers_of, layout_of
-from graphjson._ir import Graph, Role, connected, has, present, tensors_of
+from graphjson._importers.opgraph.summary import AttentionSummary
+from graphjson._ir import Graph, present
+from graphjson._ir.node import set_attributes
 from graphjson._ir.scalars import Embedded
-from graphjson._ops.attention import attention_of, ports
+from graphjson._ops.attention import ports
 from graphjson._serde.document import read
 from graphjson._verify import check
 
-if TYPE_CHECKING:
-    from graphjson._importers.logs.census import Entry
 
-#: For these versions of cuDNN, the frontend adds a padding mask to some backward passes.
-_PADS_BACKWARD = re.compile(r"9\.(?:(?:[0-9]|1[0-4])\.\d+|15\.0)")
-
-
-def summary_of(resolved: Graph) -> Summary | None:
-    """Summarizes a document's attention for comparison with the graphs in cuDNN's own log."""
-    for node in resolved.nodes:
-        if node.op.is_attention and has(node, ports.Q) and has(node, ports.K):
-            op, query, key = attention_of(node), node[ports.Q], node[ports.K]
-            # The frontend leaves out a bottom-right bound of a single query, since it masks nothing.
-            masks_nothing = query.dim[2:3] == (1,) and op.diagonal_alignment == "BOTTOM_RIGHT" and op.left_bound is None
-            features = {
-                scores.SCALE: op.attn_scale_value is not None or ports.ATTN_SCALE in node,
-                scores.BIAS: ports.BIAS in node,
-                scores.ALIBI: getattr(op, "alibi_mask", False),
-                scores.PADDING: op.padding_mask,
-                scores.RIGHT_BOUND: op.right_bound is not None,
-                scores.LEFT_BOUND: op.left_bound is not None,
-            }
-            scales = {tensor for _, tensor in connected(node, Role.BLOCK_SCALE)}  # a build changes their strides
-            buffers = buffers_of(t for other in resolved.nodes for t in tensors_of(other) if t not in scales)
-            summary = Summary((op.is_backward, layout_of(query), layout_of(key)), +Counter(features), buffers)
-            gets_padding = op.is_backward and bool(_PADS_BACKWARD.fullmatch(resolved._envelope.cudnn_backend_version))
-            optional = [scores.RIGHT_BOUND] * masks_nothing + [scores.PADDING] * (gets_padding and not op.padding_mask)
-            return replace(summary, optional=frozenset(optional))
-    return None
-
-
-def pair(entries: list["Entry"]) -> list["Entry"]:
+def pair(entries: list[Entry]) -> list[Entry]:
     """Merges each graph of cuDNN's own log into its frontend document, and returns the entries that remain."""
     documents = [entry for entry in entries if entry.is_from_frontend and entry.document]
     translated = [entry for entry in entries if not entry.is_from_frontend]
@@ -65,18 +35,16 @@ def pair(entries: list["Entry"]) -> list["Entry"]:
     return [entry for entry in entries if entry not in merged]
 
 
-def _refuse_if_expanded(entry: "Entry") -> None:
+def _refuse_if_expanded(entry: Entry) -> None:
     """Refuses attention that the frontend's log shows to have been built with more nodes than it has."""
     if not entry.document or entry.builds_with_unnamed_nodes < entry.counts[True] or b'"POINTWISE"' in entry.document:
         return
     message = "the frontend built this attention, or one logged beside it, with a callback that its document lacks"
     help = "Add cuDNN's own log, which holds the callback's operations: set CUDNN_LOGLEVEL_DBG=3 and CUDNN_LOGDEST_DBG."
-    entry.document, entry.outline = None, "attention with a score callback"
-    entry.pending = [legacy.CALLBACK_LOST.at(None, (), message, help).diagnostic(file=entry.log, line=entry.line)]
-    entry.errors = [legacy.CALLBACK_LOST.code]
+    entry.refuse(legacy.CALLBACK_LOST.at(None, (), message, help), "attention with a score callback")
 
 
-def _merge(entry: "Entry", documents: list["Entry"]) -> None:
+def _merge(entry: Entry, documents: list[Entry]) -> None:
     """With several documents, which differ in values that cuDNN does not log, the outcome is of an unknown one."""
     for document in documents:
         for process, outcome in entry.outcomes.items():
@@ -84,7 +52,7 @@ def _merge(entry: "Entry", documents: list["Entry"]) -> None:
             document.outcomes.setdefault(process, known)
 
 
-def _pair_others(documents: list["Entry"], translated: list["Entry"]) -> set["Entry"]:
+def _pair_others(documents: list[Entry], translated: list[Entry]) -> set[Entry]:
     translated = [entry for entry in translated if entry.document and not entry.attention]
     by_shape: defaultdict[str, list[Entry]] = defaultdict(list)
     for document in documents if translated else ():
@@ -96,7 +64,7 @@ def _pair_others(documents: list["Entry"], translated: list["Entry"]) -> set["En
     return set(merged)
 
 
-def _without_values(entry: "Entry") -> str:
+def _without_values(entry: Entry) -> str:
     """Returns a fingerprint that ignores what cuDNN's own log lacks."""
     graph = check(read(entry.document or b"", Graph())).analysis.resolved
     graph.context = replace(graph.context, sm_count=-1)
@@ -106,15 +74,15 @@ def _without_values(entry: "Entry") -> str:
     for node in graph.nodes:
         if node.op.is_elementwise:
             zeros = [name for name in ("relu_lower_clip", "relu_lower_clip_slope") if getattr(node.op, name) == 0]
-            node.op = node.op.model_copy(update=dict.fromkeys(zeros))
+            set_attributes(node, **dict.fromkeys(zeros))
     return canonical(graph).fingerprint
 
 
-def _lost(logged: Summary, document: Summary) -> list[str]:
+def _lost(logged: AttentionSummary, document: AttentionSummary) -> list[str]:
     return [name for name in logged.features - document.features if name not in document.optional]
 
 
-def _nearest(logged: Summary, documents: Iterable["Entry"]) -> list["Entry"]:
+def _nearest(logged: AttentionSummary, documents: Iterable[Entry]) -> list[Entry]:
     """Returns the documents that cuDNN's graph may have been built from. A callback only ever adds to a graph."""
     by_distance: defaultdict[tuple[int, ...], list[Entry]] = defaultdict(list)
     for entry in documents:
@@ -127,7 +95,7 @@ def _nearest(logged: Summary, documents: Iterable["Entry"]) -> list["Entry"]:
     return by_distance[min(by_distance)] if by_distance else []
 
 
-def _pair_attention(documents: list["Entry"], translated: list["Entry"]) -> set["Entry"]:
+def _pair_attention(documents: list[Entry], translated: list[Entry]) -> set[Entry]:
     by_key: defaultdict[object, list[Entry]] = defaultdict(list)
     for entry in documents:
         if entry.attention:
@@ -166,7 +134,7 @@ def _pair_attention(documents: list["Entry"], translated: list["Entry"]) -> set[
     return merged
 
 
-def _restore(logged: "Entry", frontends: "Entry") -> bool:
+def _restore(logged: Entry, frontends: Entry) -> bool:
     """Gives a graph of cuDNN's log the frontend's document, with its names and values, and the logged callback."""
     if not (frontends.document and logged.attention):
         return False
@@ -180,11 +148,10 @@ def _restore(logged: "Entry", frontends: "Entry") -> bool:
     return True
 
 
-def _refuse(entry: "Entry", logged: "Entry", lost: list[str]) -> None:
+def _refuse(entry: Entry, logged: Entry, lost: list[str]) -> None:
     message = (
         f"{logged.outline}: cuDNN's log ({logged.log}:{logged.line}) shows a score callback that the frontend's "
         f"document lacks: {listing(lost)}"
     )
-    entry.document, entry.outline = None, f"{logged.outline}, with a score callback: {listing(lost)}"
-    entry.pending = [legacy.CALLBACK_LOST.at(None, (), message).diagnostic(file=entry.log, line=entry.line)]
-    entry.errors = [legacy.CALLBACK_LOST.code]
+    outline = f"{logged.outline}, with a score callback: {listing(lost)}"
+    entry.refuse(legacy.CALLBACK_LOST.at(None, (), message), outline)

@@ -78,7 +78,7 @@ class ConvolutionText:
             return Translation(ConvolutionForm(direction, x, w, y, padding, stride, dilation).graph(), notes=notes)
         except (GraphError, ValueError) as error:
             reason = error.diagnostics[0].message if isinstance(error, GraphError) else str(error)
-            return Translation(refusal=legacy.UNTRANSLATABLE.at(None, (), reason), outline=reason)
+            return Translation.refused(legacy.UNTRANSLATABLE, reason)
 
     def _integers(self, key: str) -> Dims:
         return tuple(int(digits) for digits in re.findall(r"\d{1,20}", self.values[key]))

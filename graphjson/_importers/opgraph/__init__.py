@@ -6,12 +6,13 @@ Whatever is not understood stops the translation, since a graph without it could
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from graphjson._diagnostics import Finding
+from graphjson._diagnostics import Finding, Rule
 from graphjson._diagnostics.rules import legacy
 from graphjson._importers.opgraph.attention import find_attention
-from graphjson._importers.opgraph.fields import Fields, Untranslatable
+from graphjson._importers.opgraph.candidate import Undetermined
+from graphjson._importers.opgraph.fields import Untranslatable
 from graphjson._importers.opgraph.operations import Translator
-from graphjson._importers.opgraph.scores import Summary
+from graphjson._importers.opgraph.summary import AttentionSummary
 from graphjson._ir import Context, Graph, Node, Uses
 from graphjson._ops import KINDS
 
@@ -26,7 +27,7 @@ class Translation:
     refusal: Finding | None = None
     #: Describes a graph that could not be translated.
     outline: str = ""
-    attention: Summary | None = None
+    attention: AttentionSummary | None = None
     #: Whether this is only the `subgraph` of an attention operation, which cuDNN also logs alone.
     is_subgraph: bool = False
     #: Sentences about what the log left open, and how it was settled.
@@ -34,41 +35,42 @@ class Translation:
     #: The names of its operations and the shapes of its buffers, as the dump of a plan spells them.
     traits: frozenset[str] = frozenset()
 
+    @classmethod
+    def refused(cls, rule: Rule, problem: str) -> "Translation":
+        return cls(refusal=rule.at(None, (), problem), outline=problem)
+
 
 def translate(operation_graph: Any) -> Translation:
     """Translates the value of a log entry's `operationGraph`."""
-    translator, result = Translator(), Translation()
+    result, score_type = Translation(), None
     try:
-        fields = Fields(operation_graph, "the graph")
-        is_dynamic, is_overridable = (
-            fields.take(f"is{kind}ShapeEnabled", bool, False) for kind in ("Dynamic", "Override")
-        )
-        translator.add_graph(fields)
+        translator = Translator(operation_graph)
         nodes = translator.nodes
         if _is_subgraph(nodes):
             return Translation(is_subgraph=True)
         shapes = (str(t["dim"]).replace(" ", "") for t in operation_graph["tensors"] if not t["isVirtual"])
         result.traits = frozenset([*shapes, *(node["operation"] for node in operation_graph["nodes"])])
         while attention := find_attention(nodes):
-            summary = replace(attention.summary, operation_graph=operation_graph)
-            result.attention, result.outline = result.attention or summary, summary.outline
-            if attention.obstacle:
-                result.refusal = legacy.ATTENTION_UNDETERMINED.at(None, (), f"{result.outline}: {attention.obstacle}")
-                return result
-            nodes = attention.replaced_in(nodes)
+            result.outline = attention.outline()
+            if not result.attention:
+                result.attention = replace(attention.summary(), operation_graph=operation_graph)
+                score_type = attention.score_type
+            nodes = attention.rewritten()
             result.notes += attention.notes
         if foreign := [node.tag for node in nodes if node.tag not in KINDS]:
             raise Untranslatable(f"graph JSON has no node for {', '.join(dict.fromkeys(foreign))} outside attention")
+    except Undetermined as error:
+        result.refusal = legacy.ATTENTION_UNDETERMINED.at(None, (), f"{result.outline}: {error}")
+        return result
     except (Untranslatable, RecursionError) as error:
         result.outline = "the graph is nested too deeply" if isinstance(error, RecursionError) else str(error)
         result.refusal = legacy.UNTRANSLATABLE.at(None, (), result.outline)
         return result
-    intermediate = result.attention.score_type if result.attention else "FLOAT"
     context = Context(
-        intermediate_data_type=intermediate,
+        intermediate_data_type=score_type or "FLOAT",
         compute_data_type=translator.default_compute_type,
-        is_dynamic_shape_enabled=is_dynamic,
-        is_override_shape_enabled=is_overridable,
+        is_dynamic_shape_enabled=translator.is_dynamic,
+        is_override_shape_enabled=translator.is_overridable,
     )
     result.graph = Graph(nodes, context)
     _name_after_ports(result.graph)

@@ -1,16 +1,16 @@
 """Finds attention among the operations of a graph, as one SDPA_FWD or as cudnn-frontend decomposes it."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
 from graphjson._importers.opgraph import attention_ops
 from graphjson._importers.opgraph import scores as features
-from graphjson._importers.opgraph.candidate import Candidate, Undetermined, summarize
-from graphjson._importers.opgraph.patterns import Bindings, Matcher, Pattern, Scalar, call, operation_of, swap_last
+from graphjson._importers.opgraph.candidate import Candidate, Undetermined
+from graphjson._importers.opgraph.patterns import Bindings, Matcher, Pattern, Single, call, operation_of, swap_last
 from graphjson._importers.opgraph.scores import ScorePath, find_product, read_scores
-from graphjson._ir import Node, Op, Tensor, has, present
+from graphjson._ir import Node, Op, Tensor, present
 from graphjson._ir.dtypes import FP8
+from graphjson._ir.node import set_attributes
 from graphjson._ops.attention import Sdpa, SdpaBackward, SdpaFp8, SdpaMxfp8, attention_of, page_tables, ports
 from graphjson._ops.block_scale import BlockScaleDequantize
 from graphjson._ops.common import X, Y
@@ -37,80 +37,63 @@ _ROW_SUM: Pattern = [
 _SOFTMAX: Pattern = [call("SOFTMAX", "scores", "SINK_TOKEN"), call("DIV", _EXPONENTIALS, _ROW_SUM)]
 
 
-def find_attention(nodes: list[Node], *, complete: bool = True) -> Candidate | None:
-    """Returns the first attention in the graph that is not an SDPA node yet. `complete` makes that node."""
+def find_attention(nodes: list[Node]) -> Candidate | None:
+    """Returns the first attention in the graph that is not an SDPA node yet."""
     matcher = Matcher(nodes)
     for node in nodes:
         if found := _unified(matcher, node) or _forward(matcher, node) or _backward(matcher, node):
-            candidate, finish = found
-            try:
-                if complete:
-                    finish(candidate)
-            except Undetermined as error:
-                candidate.obstacle = str(error)
-            return candidate
+            return found
     return None
 
 
-_Found = tuple[Candidate, Callable[[Candidate], None]] | None
-
-
-def _unified(matcher: Matcher, node: Node) -> _Found:
+def _unified(matcher: Matcher, node: Node) -> Candidate | None:
     if not isinstance(node.op, attention_ops.UnifiedAttention):
         return None
     scores, score_type = ScorePath(), None
     if attention_ops.RAW_SCORES in node:
         raw = node[attention_ops.RAW_SCORES]
         scores, score_type = read_scores(matcher, raw, node[attention_ops.FINAL_SCORES]), raw.data_type
-    is_padded = has(node, _QUERIES, _KEYS, *ports.CUMULATIVE_LENGTHS)
-    found = scores.features() + Counter(
-        {features.SCALE: int(ports.ATTN_SCALE in node), features.PADDING: int(is_padded)}
-    )
-    summary = summarize(matcher, node[ports.Q], node[ports.K], found, score_type, is_backward=False)
-    lengths = {port.name: tensor for port, tensor in present(node, _QUERIES, _KEYS, *ports.CUMULATIVE_LENGTHS)}
-    return Candidate(matcher, summary, scores, is_unified=True, lengths=lengths), partial(
-        _complete_unified, node, is_padded
-    )
+    lengths = {port.name: tensor for port, tensor in present(node, *attention_ops.LENGTHS)}
+    found = scores.features()
+    found.update({features.SCALE: int(ports.ATTN_SCALE in node), features.PADDING: int(bool(lengths))})
+    query, key, complete = node[ports.Q], node[ports.K], partial(_complete_unified, node)
+    return Candidate(matcher, scores, query, key, found, score_type, complete, lengths, is_unified=True)
 
 
-def _complete_unified(node: Node, is_padded: bool, found: Candidate) -> None:
+def _complete_unified(node: Node, found: Candidate) -> Node:
     found.tensors |= node.inputs | node.outputs
     found.replaced.add(node)
     found.attributes |= {name: value for name, value in node.op if value is not None}
-    found.attributes |= {"implementation": "UNIFIED"} | ({"padding_mask": True} if is_padded else {})
+    found.attributes |= {"implementation": "UNIFIED"} | ({"padding_mask": True} if found.lengths else {})
     found.add_scores([] if ports.ATTN_SCALE in node else [ports.ATTN_SCALE])
     kind: type[Op] = Sdpa
     if node[ports.Q].data_type in FP8:
         kind = SdpaMxfp8 if any(t.data_type == "FP8_E8M0" for t in node.inputs.values()) else SdpaFp8
     if foreign := node.inputs.keys() - {*kind.inputs.names, attention_ops.FINAL_SCORES}:
         raise Undetermined(f"{kind.tag} has no port for its {min(foreign)}")
-    found.complete(kind)
-    _set_key_length(found, node.outputs.get(attention_ops.RAW_SCORES) or node.outputs.get(attention_ops.WEIGHTS))
+    scores = node.outputs.get(attention_ops.RAW_SCORES) or node.outputs.get(attention_ops.WEIGHTS)
+    return _with_key_length(found.as_node(kind), scores)
 
 
-def _set_key_length(found: Candidate, scores: Tensor | None) -> None:
+def _with_key_length(node: Node, scores: Tensor | None) -> Node:
     """A paged cache may hold more keys than the graph attends to."""
-    node = found.node
-    assert node
     tables = [node[table] for table in page_tables(node).values()]
     is_paged = tables and all(len(table.dim) == 4 for table in tables)
     if scores and is_paged and attention_of(node).sizes(node).key_length != scores.dim[-1]:
-        node.op = node.op.model_copy(update={"max_seq_len_kv": scores.dim[-1]})
+        set_attributes(node, max_seq_len_kv=scores.dim[-1])
+    return node
 
 
-def _decomposed(
-    matcher: Matcher, product: Node, scores: ScorePath, *, is_backward: bool, more: list[Node]
-) -> Candidate:
+def _decomposed(matcher: Matcher, product: Node, scores: ScorePath, complete: Callable[[Candidate], Node]) -> Candidate:
     query, key = (_stored(matcher, product[port]) for port in (A, B))
     loader = matcher.uses.producer(product[B])
     if not (loader and isinstance(loader.op, attention_ops.PagedLoad)):
         key = Tensor(swap_last(key.dim), swap_last(key.stride), key.data_type)
-    found = scores.features() + Counter(map(operation_of, more))
+    found = scores.features()
     if product[A].data_type in FP8 and query is product[A]:
         found[features.SCALE] -= 2  # Descale_Q and Descale_K
-    summary = summarize(matcher, query, key, found, product[C].data_type, is_backward=is_backward)
     lengths = {port.name: product[of] for port, of in zip((_QUERIES, _KEYS), OVERRIDES, strict=False) if of in product}
-    return Candidate(matcher, summary, scores, lengths=lengths)
+    return Candidate(matcher, scores, query, key, +found, product[C].data_type, complete, lengths)
 
 
 def _stored(matcher: Matcher, operand: Tensor) -> Tensor:
@@ -118,7 +101,7 @@ def _stored(matcher: Matcher, operand: Tensor) -> Tensor:
     return node[X] if node and isinstance(node.op, attention_ops.PagedLoad | BlockScaleDequantize) else operand
 
 
-def _forward(matcher: Matcher, node: Node) -> _Found:
+def _forward(matcher: Matcher, node: Node) -> Candidate | None:
     """Recognizes the last node of a softmax that lies between two matmuls."""
     weights = next(iter(node.outputs.values()))
     softmax = matcher.match(_SOFTMAX, weights)
@@ -130,16 +113,14 @@ def _forward(matcher: Matcher, node: Node) -> _Found:
     if not any(node in matcher.uses.backward_slice([other[A]])[0] for other in matmuls):
         return None
     scores = read_scores(matcher, product[C], softmax["scores"])
-    return _decomposed(matcher, product, scores, is_backward=False, more=[]), partial(
-        _complete_forward, product, node, softmax
-    )
+    return _decomposed(matcher, product, scores, partial(_complete_forward, product, node, softmax))
 
 
 def _loaded(port: str) -> Pattern:
     return [call("PAGED_CACHE_LOAD", port, _KEYS, f"Page_table_{port}"), port]
 
 
-def _complete_forward(product: Node, last: Node, softmax: Bindings, found: Candidate) -> None:
+def _complete_forward(product: Node, last: Node, softmax: Bindings, found: Candidate) -> Node:
     matcher, is_fp8 = found.matcher, product[A].data_type in FP8
     if _stored(matcher, product[A]) is not product[A]:
         raise Undetermined("graphjson does not recognize decomposed MXFP8 attention")
@@ -163,12 +144,11 @@ def _complete_forward(product: Node, last: Node, softmax: Bindings, found: Candi
     if ports.PAGE_TABLE_K not in found.tensors:
         found.transpose_back(ports.K)
     found.attributes |= {"implementation": "COMPOSITE", "compute_data_type": product.op.own_compute_type()}
-    found.complete(SdpaFp8 if is_fp8 else Sdpa)
-    _set_key_length(found, product[C])
+    return _with_key_length(found.as_node(SdpaFp8 if is_fp8 else Sdpa), product[C])
 
 
 def _output(is_fp8: bool) -> Pattern:
-    scale = Scalar("Dropout_scale")
+    scale = Single("Dropout_scale")
     weights: Pattern = [
         "weights",
         call("MUL", call("MUL", "weights", _RANDOM_MASK), scale, name="dropped"),
@@ -177,12 +157,12 @@ def _output(is_fp8: bool) -> Pattern:
     ]
     if not is_fp8:
         return call("MATMUL", weights, _loaded("V"), _QUERIES, None, _KEYS, name="O")
-    product = call("MATMUL", call("MUL", weights, Scalar("Scale_S")), _loaded("V"), _QUERIES, None, _KEYS)
-    unscaled = call("MUL", call("MUL", product, Scalar("Descale_S")), Scalar("Descale_V"), name="unscaled")
-    return call("MUL", unscaled, Scalar("Scale_O"), name="O")
+    product = call("MATMUL", call("MUL", weights, Single("Scale_S")), _loaded("V"), _QUERIES, None, _KEYS)
+    unscaled = call("MUL", call("MUL", product, Single("Descale_S")), Single("Descale_V"), name="unscaled")
+    return call("MUL", unscaled, Single("Scale_O"), name="O")
 
 
-def _backward(matcher: Matcher, node: Node) -> _Found:
+def _backward(matcher: Matcher, node: Node) -> Candidate | None:
     """Recognizes the EXP with which a backward pass recomputes the softmax from the scores and Stats."""
     if operation_of(node) != "EXP" or sum(C in n for n in matcher.nodes) < _LEAST_BACKWARD_MATMULS:
         return None
@@ -191,24 +171,25 @@ def _backward(matcher: Matcher, node: Node) -> _Found:
         return None
     known = Bindings({"weights": node[OUT_0], "Stats": scores.having(features.STATS)[0]["operand"]}, frozenset([node]))
     gradient = _score_gradient(matcher, product, known)
-    scaling = read_scores(matcher, gradient["gradient"], gradient["scaled"]) if gradient else ScorePath()
-    # These come from the callback of the backward pass, `score_mod_bprop`.
-    more = [*scaling.callback, *(other for _, match in scaling.modifiers for other in match.nodes)]
-    candidate = _decomposed(matcher, product, scores, is_backward=True, more=more)
-    if len(scaling.scales) > len(scores.scales):
-        candidate.summary.features[features.SCALE] += 1
-    candidate.gradient = scaling if gradient else None
-    return candidate, partial(_complete_backward, gradient)
+    found = _decomposed(matcher, product, scores, partial(_complete_backward, gradient))
+    found.is_backward = True
+    if gradient:
+        found.gradient = scaling = read_scores(matcher, gradient["gradient"], gradient["scaled"])
+        # These come from the callback of the backward pass, `score_mod_bprop`.
+        more = [*scaling.callback, *(other for _, match in scaling.modifiers for other in match.nodes)]
+        found.features.update(map(operation_of, more))
+        found.features[features.SCALE] += len(scaling.scales) > len(scores.scales)
+    return found
 
 
 def _score_gradient(matcher: Matcher, product: Node, known: Bindings) -> Bindings | None:
     """Matches the gradient of the scores, and dQ, which is computed from the scaled gradient."""
     row_sums = call("ROW_ADD", call("MUL", "dO", "O"), name="row sums")
-    factored = call("MUL", row_sums, Scalar("Dropout_scale_inv"), name="factored row sums")
+    factored = call("MUL", row_sums, Single("Dropout_scale_inv"), name="factored row sums")
     of_weights = call("MATMUL", "dO", "V", _QUERIES, _KEYS)
     dropped = call("MUL", of_weights, [_RANDOM_MASK, "Dropout_mask"])
     with_dropout = call(
-        "MUL", call("MUL", call("SUB", dropped, factored), "weights"), Scalar("Dropout_scale"), name="gradient"
+        "MUL", call("MUL", call("SUB", dropped, factored), "weights"), Single("Dropout_scale"), name="gradient"
     )
     plain = call("MUL", call("SUB", of_weights, factored), "weights", name="gradient")
     summed = partial(call, "MATMUL", "scaled", call("TRANSPOSED", "K"), _QUERIES, None, _KEYS)
@@ -224,9 +205,9 @@ def _gradient_of_keys(weights: Pattern, operand: str, port: str) -> Pattern:
     return [call("REDUCE_ADD", product(name=f"{port} of each head"), name=port), product(name=port)]
 
 
-def _complete_backward(gradient: Bindings | None, found: Candidate) -> None:
+def _complete_backward(gradient: Bindings | None, found: Candidate) -> Node:
     matcher = found.matcher
-    if found.summary.key[1][0] in FP8:
+    if found.query.data_type in FP8:
         raise Undetermined("graphjson does not recognize the operations of FP8 backward attention")
     if gradient:
         found.take(gradient, "dQ")
@@ -253,4 +234,4 @@ def _complete_backward(gradient: Bindings | None, found: Candidate) -> None:
     found.attributes["is_deterministic_algorithm"] = not known.get("accumulator") and ports.DBIAS not in found.tensors
     found.transpose_back(ports.K)
     found.transpose_back(ports.V)
-    found.complete(SdpaBackward)
+    return found.as_node(SdpaBackward)

@@ -5,6 +5,7 @@ from graphjson._ir.scalars import Float32
 from graphjson._ops.attention import SdpaFp8, ports
 from graphjson._ops.common import X, Y
 
+LENGTHS = (ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS)
 FILL = Port("fill", "The value of masked scores.")
 LEFT_BOUND = Port("left_bound", "The width of the window.")
 RIGHT_BOUND = Port("right_bound", "The shift of the diagonal.")
@@ -25,9 +26,7 @@ class Softmax(Op):
 
 class BandMask(Op):
     tag = "DIAGONAL_BAND_MASK"
-    inputs = Ports(
-        X, FILL, optional=(ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS, LEFT_BOUND, RIGHT_BOUND)
-    )
+    inputs = Ports(X, FILL, optional=(*LENGTHS, LEFT_BOUND, RIGHT_BOUND))
     outputs = Ports(Y)
 
     comparison: str

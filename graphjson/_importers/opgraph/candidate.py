@@ -1,12 +1,15 @@
 """Collects the ports and attributes of the SDPA node that may replace the operations of attention."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from graphjson._importers.opgraph import scores as features
+from graphjson._importers.opgraph.attention_ops import LENGTHS
 from graphjson._importers.opgraph.patterns import Bindings, Matcher, call, swap_last
-from graphjson._importers.opgraph.scores import ScorePath, Summary, buffers_of, layout_of
+from graphjson._importers.opgraph.scores import ScorePath
+from graphjson._importers.opgraph.summary import AttentionSummary, summary_of
 from graphjson._ir import DataType, Node, Op, Role, Tensor, Uses, label, tensors_of
 from graphjson._ir.dtypes import FP8
 from graphjson._ir.scalars import Float32
@@ -15,7 +18,6 @@ from graphjson._ops.attention.score_mod import WITH_SCORE_MOD, with_callbacks
 from graphjson._ops.attention.steps import Ends, NotSteps
 from graphjson._ops.rng import Rng
 
-_LENGTHS = (ports.SEQ_LEN_Q, ports.SEQ_LEN_KV, *ports.CUMULATIVE_LENGTHS)
 _MASKS_ARE_INFINITE = "The log lacks the value of masked scores; it is taken to be -inf, as cudnn-frontend sets it."
 _SCALE_FOLLOWS_DROPOUT = "The log lacks dropout's scale; it is taken to be 1 / (1 - p), as cudnn-frontend sets it."
 
@@ -26,13 +28,22 @@ class Undetermined(Exception):
 
 @dataclass
 class Candidate:
-    """Attention that was found in a graph. It has either a node or an obstacle, once it is complete."""
+    """Attention that was found in a graph."""
 
     matcher: Matcher
-    summary: Summary
     scores: ScorePath
-    node: Node | None = None
-    obstacle: str = ""
+    #: Q, and K in the order of an SDPA node's.
+    query: Tensor
+    key: Tensor
+    #: All that is done to the scores and to their gradient.
+    features: Counter[str]
+    score_type: DataType | None
+    #: Matches the rest of the operations and returns the SDPA node, or raises Undetermined.
+    complete: Callable[["Candidate"], Node]
+    #: The lengths that the product of Q and K has, by port.
+    lengths: dict[str, Tensor]
+    is_unified: bool = False
+    is_backward: bool = False
     notes: list[str] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -40,21 +51,26 @@ class Candidate:
     replaced: set[Node] = field(default_factory=set)
     #: The buffers that the frontend adds for intermediate results.
     workspace: list[Tensor] = field(default_factory=list)
-    is_unified: bool = False
-    #: The lengths that the product of Q and K has, by port.
-    lengths: dict[str, Tensor] = field(default_factory=dict)
     #: Backward, the way from the gradient of the softmax's input to the matmuls, if that was recognized.
     gradient: ScorePath | None = None
     callbacks: dict[str, Ends] = field(default_factory=dict)
 
+    def outline(self) -> str:
+        direction = "backward" if self.is_backward else "forward"
+        return f"{direction} attention, Q {self.query.data_type} {list(self.query.dim)}, K {list(self.key.dim)}"
+
+    def summary(self) -> AttentionSummary:
+        tensors = (tensor for node in self.matcher.nodes for tensor in tensors_of(node))
+        return summary_of(self.query, self.key, self.features, tensors, is_backward=self.is_backward)
+
     def callbacks_beyond(self, scales: int, own: Counter[str]) -> dict[str, Ends]:
         """Takes for callbacks all but so many scales and these features, and leaves only those in `scores`."""
-        scores, is_backward, kept = self.scores, self.summary.key[0], []
+        scores, kept = self.scores, []
         if not scores.stops:
             return {}
         if scales > len(scores.scales):
             raise Undetermined("graphjson does not recognize its scale")
-        own, result = own + Counter({features.STATS: is_backward}), scores.stops[-1]
+        own, result = own + Counter({features.STATS: self.is_backward}), scores.stops[-1]
         for feature, match in scores.modifiers:
             if not own[feature]:
                 break
@@ -62,7 +78,7 @@ class Candidate:
             result = match["scores"]
             kept.append((feature, match))
         callbacks = {"score_mod": Ends(scores.stops[scales], result)}
-        if is_backward:
+        if self.is_backward:
             if not self.gradient or not (last := self._unscaled_gradient() if scales else self.gradient.stops[-1]):
                 raise Undetermined("graphjson does not recognize how it computes dQ")
             callbacks["score_mod_bprop"] = Ends(self.gradient.stops[0], last)
@@ -82,7 +98,7 @@ class Candidate:
             scores.callback,
             len(scores.scales) > len(scale_ports),
             len(scores.having(features.BIAS)) > 1,
-            len(scores.having(features.STATS)) > self.summary.key[0],
+            len(scores.having(features.STATS)) > self.is_backward,
             scores.having(features.ALIBI) and not scores.having(features.RIGHT_BOUND),
             gradient and (gradient.callback or gradient.modifiers or gradient.scales != scores.scales),
         )
@@ -90,14 +106,13 @@ class Candidate:
             return
         scales = min(len(scores.scales), len(scale_ports))
         # Only FP8 attention takes masks beside a callback.
-        masks = [features.PADDING, features.RIGHT_BOUND, features.LEFT_BOUND] * (self.summary.key[1][0] in FP8)
+        masks = [features.PADDING, features.RIGHT_BOUND, features.LEFT_BOUND] * (self.query.data_type in FP8)
         self.callbacks = self.callbacks_beyond(
             0 if gradient and scales and not self._unscaled_gradient() else scales, Counter([features.BIAS, *masks])
         )
         arguments = {ends.argument for ends in self.callbacks.values()}
-        self.replaced |= self.matcher.uses.backward_slice([ends.result for ends in self.callbacks.values()], arguments)[
-            0
-        ]
+        steps, _ = self.matcher.uses.backward_slice([ends.result for ends in self.callbacks.values()], arguments)
+        self.replaced |= steps
         if not masks:
             self.attributes.pop("padding_mask", None)
 
@@ -122,10 +137,10 @@ class Candidate:
         if biases:
             self.tensors[ports.BIAS] = biases[0]["operand"]
         for match in scores.having(features.PADDING):
-            if any(self.tensors.setdefault(port, match[port]) is not match[port] for port in _LENGTHS[:2]):
+            if any(self.tensors.setdefault(port, match[port]) is not match[port] for port in LENGTHS[:2]):
                 raise Undetermined("its padding mask has lengths of its own")
             self.attributes["padding_mask"] = True
-        if any(port in self.tensors for port in _LENGTHS) and not ("padding_mask" in self.attributes or self.callbacks):
+        if any(port in self.tensors for port in LENGTHS) and not ("padding_mask" in self.attributes or self.callbacks):
             raise Undetermined("it has sequence lengths but no padding mask")
         if bounds := scores.having(features.RIGHT_BOUND):
             alignments = set(map(self._alignment, bounds))
@@ -138,9 +153,9 @@ class Candidate:
     def _alignment(self, bound: Bindings) -> str:
         if any(tensor for name, tensor in bound.tensors.items() if name.endswith("shift")):
             raise Undetermined("the log lacks the value of its right bound")
-        if not any(map(bound.get, _LENGTHS)):
+        if not any(map(bound.get, LENGTHS)):
             return "TOP_LEFT"
-        if any(bound.get(port) is not self.tensors.get(port) for port in _LENGTHS):
+        if any(bound.get(port) is not self.tensors.get(port) for port in LENGTHS):
             raise Undetermined("the log lacks the values that shift the diagonal of its causal mask")
         return "BOTTOM_RIGHT"
 
@@ -165,7 +180,7 @@ class Candidate:
             raise Undetermined(f"its transposed {port} is computed or used elsewhere")
         tensor.dim, tensor.stride = swap_last(tensor.dim), swap_last(tensor.stride)
 
-    def complete(self, kind: type[Op]) -> None:
+    def as_node(self, kind: type[Op]) -> Node:
         """Makes the node, unless a result of the replaced nodes would be lost."""
 
         def is_needed(tensor: Tensor) -> bool:
@@ -190,28 +205,19 @@ class Candidate:
             self.attributes["generate_stats"] = ports.STATS in outputs
         if not 0 <= self.attributes.get("dropout_probability", 0) < 1:
             raise Undetermined("its dropout probability is not from 0 to below 1")
-        self.node = Node(kind().with_attributes(**self.attributes), inputs, outputs)
-        if self.callbacks:
-            try:
-                if kind.tag not in WITH_SCORE_MOD:
-                    raise NotSteps(f"{kind.tag} takes none")
-                self.node = with_callbacks(self.node, self.callbacks, self.matcher.uses.producer)
-            except NotSteps as error:
-                raise Undetermined(f"what it does to its scores cannot be stored as a callback: {error}") from None
+        node = Node(kind().with_attributes(**self.attributes), inputs, outputs)
+        if not self.callbacks:
+            return node
+        try:
+            if kind.tag not in WITH_SCORE_MOD:
+                raise NotSteps(f"{kind.tag} takes none")
+            return with_callbacks(node, self.callbacks, self.matcher.uses.producer)
+        except NotSteps as error:
+            raise Undetermined(f"what it does to its scores cannot be stored as a callback: {error}") from None
 
-    def replaced_in(self, nodes: list[Node]) -> list[Node]:
-        """Returns the nodes with the SDPA node in place of those that it replaces."""
-        assert self.node
-        others = [node for node in nodes if node not in self.replaced]
-        before, _ = Uses(others).backward_slice(self.node.inputs.values())
-        return [*(n for n in others if n in before), self.node, *(n for n in others if n not in before)]
-
-
-def summarize(
-    matcher: Matcher, query: Tensor, key: Tensor, found: Counter[str], score_type: DataType | None, *, is_backward: bool
-) -> Summary:
-    """Summarizes attention whose `key` is in the order of an SDPA node's K."""
-    direction = "backward" if is_backward else "forward"
-    outline = f"{direction} attention, Q {query.data_type} {list(query.dim)}, K {list(key.dim)}"
-    buffers = buffers_of(tensor for node in matcher.nodes for tensor in tensors_of(node))
-    return Summary((is_backward, layout_of(query), layout_of(key)), +found, buffers, outline, score_type or "FLOAT")
+    def rewritten(self) -> list[Node]:
+        """Returns the graph's nodes with an SDPA node in place of those that it replaces, or raises Undetermined."""
+        node = self.complete(self)
+        others = [other for other in self.matcher.nodes if other not in self.replaced]
+        before, _ = Uses(others).backward_slice(node.inputs.values())
+        return [*(n for n in others if n in before), node, *(n for n in others if n not in before)]

@@ -8,13 +8,12 @@ from pydantic import ValidationError
 
 from graphjson._diagnostics import abridged, listing, quote
 from graphjson._importers.opgraph import attention_ops
-from graphjson._importers.opgraph.attributes import LARGEST_FLOAT, OPS, Tensors, pointwise_parameters
+from graphjson._importers.opgraph.attributes import OPS, Tensors, pointwise_parameters
 from graphjson._importers.opgraph.fields import Fields, Untranslatable
 from graphjson._importers.opgraph.keys import PORTS
+from graphjson._importers.opgraph.steps import Steps
 from graphjson._importers.opgraph.tensors import TensorTable
-from graphjson._ir import DataType, Node, Op, Tensor, label
-from graphjson._ir.scalars import Embedded, Float32
-from graphjson._ir.strides import axis_order, packed
+from graphjson._ir import DataType, Node, Op, Tensor
 from graphjson._ops import convolution, layout, matmul, pointwise
 from graphjson._ops.attention import ports as attention
 from graphjson._ops.common import X, Y
@@ -25,16 +24,20 @@ _SCALABLE_MODES = ("ADD", "MUL", "MIN", "MAX")
 
 
 class Translator:
-    """Collects the nodes of one operation graph."""
+    """Reads the value of a log entry's `operationGraph` into nodes, or raises Untranslatable."""
 
-    def __init__(self) -> None:
+    def __init__(self, operation_graph: Any) -> None:
         self.nodes: list[Node] = []
         self.notes: list[str] = []
         #: The compute type of the nodes that cannot state their own.
         self.default_compute_type: DataType = "FLOAT"
         self._tensors = TensorTable()
+        graph = Fields(operation_graph, "the graph")
+        self.is_dynamic = graph.take("isDynamicShapeEnabled", bool, False)
+        self.is_overridable = graph.take("isOverrideShapeEnabled", bool, False)
+        self._add_graph(graph)
 
-    def add_graph(self, graph: Fields) -> None:
+    def _add_graph(self, graph: Fields) -> None:
         """Adds the nodes of a graph or a subgraph, or raises Untranslatable with the problem of each operation."""
         graph.ignore("finalizeMode")  # the pattern that cuDNN matched, which follows from the operations
         for entry in graph.take("tensors", list):
@@ -94,38 +97,16 @@ class Translator:
         if (alpha, beta) == (1, 0):
             return [node]
         ((port, output),) = node.outputs.items()
-        nodes = [node]
-        node.outputs[port] = result = self._virtual(output, compute_type)
-        result = self._scaled(result, alpha, compute_type, nodes)
+        steps = Steps(compute_type, self._tensors.new)
+        node.outputs[port] = result = steps.virtual(output, compute_type)
+        result = steps.scaled(result, alpha)
         if beta:
             if output.is_virtual:
                 raise fields.refuse(f"beta is {beta}, but the output is virtual and so has no earlier contents")
             earlier = Tensor(output.dim, output.stride, output.data_type, f"{port}_before", alignment=output.alignment)
-            addend = self._scaled(self._tensors.new(earlier), beta, compute_type, nodes)
-            self._append("ADD", result, addend, compute_type, nodes)
+            steps.apply("ADD", result, steps.scaled(self._tensors.new(earlier), beta))
             self.notes.append(f"beta is not 0, so the earlier contents of {port} are the input {port}_before.")
-        nodes[-1].outputs[pointwise.OUT_0] = output
-        return nodes
-
-    def _virtual(self, like: Tensor, compute_type: DataType) -> Tensor:
-        stride = packed(like.dim, axis_order(like.stride))
-        return self._tensors.new(Tensor(like.dim, stride, compute_type, is_virtual=True))
-
-    def _append(self, mode: Any, first: Tensor, second: Tensor, compute_type: DataType, nodes: list[Node]) -> Tensor:
-        op = pointwise.Pointwise(mode=mode, compute_data_type="DOUBLE" if compute_type == "DOUBLE" else "FLOAT")
-        result = self._virtual(first, op.compute_data_type or compute_type)
-        nodes.append(_node(op, {pointwise.IN_0: first, pointwise.IN_1: second, pointwise.OUT_0: result}))
-        return result
-
-    def _scaled(self, tensor: Tensor, factor: float, compute_type: DataType, nodes: list[Node]) -> Tensor:
-        if factor == 1:
-            return tensor
-        if not abs(factor) <= LARGEST_FLOAT:
-            raise Untranslatable(f"the factor {factor} of {label(tensor)} does not fit in single precision")
-        value = Embedded("DOUBLE", factor) if compute_type == "DOUBLE" else Embedded("FLOAT", Float32.of(factor))
-        ones = (1,) * len(tensor.dim)
-        scalar = self._tensors.new(Tensor(ones, ones, value.data_type, is_pass_by_value=True, scalar=value))
-        return self._append("MUL", tensor, scalar, compute_type, nodes)
+        return [node, *steps.ending_in(output)]
 
     def _pointwise(self, fields: Fields, tensors: Tensors) -> list[Node]:
         mode = fields.choice("pointwiseMode", "CUDNN_POINTWISE_", get_args(pointwise.PointwiseMode))
@@ -137,13 +118,13 @@ class Translator:
             if tensors.keys() != {pointwise.IN_0}:
                 raise fields.refuse("it has other operands than X, dY and dX")
             tensors = {pointwise.IN_0: gradient, pointwise.IN_1: tensors[pointwise.IN_0], pointwise.OUT_0: result}
-        nodes: list[Node] = []
+        steps = Steps(compute_type, self._tensors.new)
         for key, port in (("alpha1", pointwise.IN_0), ("alpha2", pointwise.IN_1)):
             if (factor := fields.take(key, float, 1.0)) != 1 and port in tensors:
                 if mode not in _SCALABLE_MODES:
                     raise fields.refuse(f"graphjson does not know what {key} = {factor} does in this mode")
-                tensors[port] = self._scaled(tensors[port], factor, compute_type, nodes)
-        return [*nodes, _node(op, tensors)]
+                tensors[port] = steps.scaled(tensors[port], factor)
+        return [*steps.nodes, _node(op, tensors)]
 
     def _concatenate(self, fields: Fields, tensors: Tensors) -> list[Node]:
         inputs = {str(index): self._tensors[name] for index, name in enumerate(fields.take("inputDescs", list))}
@@ -162,7 +143,7 @@ class Translator:
         """Returns the attention operation, with its softmax's ports. The nodes of its subgraph join the graph."""
         stats_use_log2 = False
         if "subgraph" in fields:
-            self.add_graph(Fields(fields.take("subgraph", dict), "the subgraph of SDPA_FWD"))
+            self._add_graph(Fields(fields.take("subgraph", dict), "the subgraph of SDPA_FWD"))
             tensors[attention_ops.RAW_SCORES] = self._tensors[fields.take("subgraphInputUid", int)]
             tensors[attention_ops.FINAL_SCORES] = self._tensors[fields.take("subgraphOutputUid", int)]
         if "softmax" in fields:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from graphjson._importers.opgraph.attention_ops import BandMask
 from graphjson._ir import Dims, Node, Tensor, Uses, element_count
+from graphjson._ir.strides import same_layout
 from graphjson._ops.common import X, Y
 from graphjson._ops.layout import Reshape
 from graphjson._ops.matmul import Matmul
@@ -15,7 +16,7 @@ _COMMUTATIVE = ("ADD", "MUL", "MAX", "LOGICAL_AND")
 
 
 @dataclass(frozen=True)
-class Scalar:
+class Single:
     """Matches a tensor of one element, and binds it to the name."""
 
     name: str
@@ -32,7 +33,7 @@ class NodePattern:
 
 #: A string binds a name to any tensor, or to None on an empty port; a name that is bound already must agree. None
 #: matches only an empty port. A list holds alternatives, the preferred one first.
-Pattern = str | Scalar | NodePattern | None | list["Pattern"]
+Pattern = str | Single | NodePattern | None | list["Pattern"]
 
 
 def call(operation: str, *operands: Pattern, name: str = "") -> NodePattern:
@@ -78,8 +79,7 @@ def swap_last(values: Dims) -> Dims:
 
 
 def _is_transposed(source: Tensor, view: Tensor) -> bool:
-    strides = zip(view.dim, view.stride, swap_last(source.stride), strict=False)
-    return view.dim == swap_last(source.dim) and all(extent == 1 or a == b for extent, a, b in strides)
+    return view.dim == swap_last(source.dim) and same_layout(view.dim, view.stride, swap_last(source.stride))
 
 
 class Matcher:
@@ -108,7 +108,7 @@ class Matcher:
         elif pattern is None or tensor is None:
             if pattern is None and tensor is None:
                 yield known
-        elif isinstance(pattern, Scalar):
+        elif isinstance(pattern, Single):
             if element_count(tensor) == 1:
                 yield from self._matches(pattern.name, tensor, known)
         elif (node := self.uses.producer(tensor)) and self._operations[node] == pattern.operation:

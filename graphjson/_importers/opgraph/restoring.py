@@ -1,13 +1,13 @@
 """Gives a frontend's document back the callbacks that cuDNN's own JSON of the same graph shows."""
 
-from collections import Counter
 from typing import Any
 
 from graphjson._importers.opgraph import scores as features
 from graphjson._importers.opgraph.attention import find_attention
 from graphjson._importers.opgraph.candidate import Undetermined
-from graphjson._importers.opgraph.fields import Fields, Untranslatable
+from graphjson._importers.opgraph.fields import Untranslatable
 from graphjson._importers.opgraph.operations import Translator
+from graphjson._importers.opgraph.summary import features_of
 from graphjson._ir import Graph, Node, has
 from graphjson._ops.attention import attention_of, ports
 from graphjson._ops.attention.score_mod import may_hide_callback, with_callbacks, with_lost_callback
@@ -19,30 +19,21 @@ def restore_callbacks(graph: Graph, operation_graph: Any, *, has_same_uids: bool
 
     Returns the new node, or None if `operation_graph` shows no callback or is not understood.
     """
-    nodes, translator = [node for node in graph.nodes if node.op.is_attention], Translator()
+    nodes = [node for node in graph.nodes if node.op.is_attention]
     if len(nodes) != 1 or not may_hide_callback(node := nodes[0]):
         return None
     try:
-        fields = Fields(operation_graph, "the graph")
-        fields.ignore("isDynamicShapeEnabled", "isOverrideShapeEnabled")
-        translator.add_graph(fields)
-        found = find_attention(translator.nodes, complete=False)
+        found = find_attention(Translator(operation_graph).nodes)
     except (Untranslatable, RecursionError):
         return None
-    if not found or found.summary.key[0] != node.op.is_backward:
+    if not found or found.is_backward != node.op.is_backward:
         return None
-    op = attention_of(node)
-    scales = (op.attn_scale_value is not None or ports.ATTN_SCALE in node) + 2 * op.is_fp8
+    op, own = attention_of(node), features_of(node)
+    scales = own[features.SCALE] + 2 * op.is_fp8
     is_padded = op.padding_mask or bool(found.lengths and not has(node, ports.SEQ_LEN_Q, *ports.CUMULATIVE_LENGTHS))
-    own = {
-        features.BIAS: ports.BIAS in node,
-        features.ALIBI: op.has_alibi(),
-        features.PADDING: 2 * is_padded,  # cuDNN 9.0 to 9.9 get it twice in a backward pass
-        features.RIGHT_BOUND: op.right_bound is not None,
-        features.LEFT_BOUND: op.left_bound is not None,
-    }
+    own[features.PADDING] = 2 * is_padded  # cuDNN 9.0 to 9.9 get it twice in a backward pass
     try:
-        callbacks = found.callbacks_beyond(0 if found.is_unified else scales, Counter(own))
+        callbacks = found.callbacks_beyond(0 if found.is_unified else scales, own)
         if all(ends.result is ends.argument for ends in callbacks.values()) and (is_padded or not found.lengths):
             return None
         restored = with_callbacks(node, callbacks, found.matcher.uses.producer)

@@ -1,11 +1,11 @@
 """Recognizes what attention does to its scores: the scale, the bias, the masks, and the operations of a callback."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from graphjson._importers.opgraph.patterns import Bindings, Matcher, Pattern, Scalar, call, operation_of
-from graphjson._ir import DataType, Node, Tensor
+from graphjson._importers.opgraph.attention_ops import LENGTHS
+from graphjson._importers.opgraph.patterns import Bindings, Matcher, Pattern, Single, call, operation_of
+from graphjson._ir import Node, Tensor
 from graphjson._ops.matmul import C
 
 #: The features of attention, as messages name them.
@@ -28,12 +28,11 @@ def _shifted(index: Pattern) -> Pattern:
 
 
 def _masked(keep: Pattern) -> Pattern:
-    return call("BINARY_SELECT", "scores", Scalar("fill"), keep)
+    return call("BINARY_SELECT", "scores", Single("fill"), keep)
 
 
 def _band(comparison: str, left: Pattern, right: Pattern) -> Pattern:
-    lengths = ("SEQ_LEN_Q", "SEQ_LEN_KV", "CU_SEQ_LEN_Q", "CU_SEQ_LEN_KV")
-    return call(f"BAND {comparison}", "scores", Scalar("fill"), *lengths, left, right)
+    return call(f"BAND {comparison}", "scores", Single("fill"), *LENGTHS, left, right)
 
 
 _BOTTOM_RIGHT_ROW = call("SUB", call("ADD", _ROW, "SEQ_LEN_KV"), "SEQ_LEN_Q")
@@ -74,36 +73,6 @@ class ScorePath:
         return features + Counter(map(operation_of, self.callback))
 
 
-#: A tensor's type, extents and strides, in a form that swapping its axes does not change.
-Layout = tuple[DataType | None, tuple[tuple[int, int], ...]]
-
-
-def layout_of(tensor: Tensor) -> Layout:
-    axes = zip(tensor.dim, tensor.stride, strict=False)
-    return tensor.data_type, tuple(sorted(axis for axis in axes if axis[0] > 1))
-
-
-def buffers_of(tensors: Iterable[Tensor]) -> Counter[Layout]:
-    """Counts the layouts of the tensors that are in device memory."""
-    return Counter(layout_of(tensor) for tensor in set(tensors) if not (tensor.is_virtual or tensor.is_pass_by_value))
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Holds enough of an attention graph to find the same graph in the other log, and to see what one of them lacks."""
-
-    #: Whether it is a backward pass, and the layouts of Q and K.
-    key: tuple[bool, Layout, Layout]
-    features: Counter[str]
-    buffers: Counter[Layout]
-    outline: str = ""
-    score_type: DataType = "FLOAT"
-    #: The features of a document that the frontend may add or leave out when it builds the graph.
-    optional: frozenset[str] = frozenset()
-    #: cuDNN's JSON of the graph, from which a document can get back its callbacks.
-    operation_graph: object = field(default=None, compare=False, repr=False)
-
-
 def find_product(matcher: Matcher, scores: Tensor) -> Node | None:
     """Returns the matmul that the scores come from, if there is exactly one."""
     products, pending, seen = set(), [scores], {scores}
@@ -129,7 +98,7 @@ def read_scores(matcher: Matcher, start: Tensor, end: Tensor) -> ScorePath:
     between, _ = matcher.uses.backward_slice([end], {start})
     while len(readers := [node for node in matcher.uses.readers(start) if node in between]) == 1:
         (result, *_) = readers[0].outputs.values()
-        if not (scaled := matcher.match(call("MUL", "scores", Scalar("scale")), result, Bindings({"scores": start}))):
+        if not (scaled := matcher.match(call("MUL", "scores", Single("scale")), result, Bindings({"scores": start}))):
             break
         found.scales.append(scaled["scale"])
         found.nodes |= scaled.nodes

@@ -26,8 +26,7 @@ def translate(instruction: Instruction) -> Translation:
         return Translation(Graph(nodes, Context(io_type, "FLOAT", "FLOAT")), notes=[_BEFORE_COMPILING] * is_plain)
     name = instruction.target if is_plain else f"__cudnn${instruction.target}"
     result = "".join(f" of {shape.element_type}{list(shape.dim)}" for shape in instruction.results[:1])
-    outline = f"{name}{result}: {problem}"
-    return Translation(refusal=legacy.CALL_UNDETERMINED.at(None, (), outline), outline=outline)
+    return Translation.refused(legacy.CALL_UNDETERMINED, f"{name}{result}: {problem}")
 
 
 def _nodes(instruction: Instruction) -> list[Node]:

@@ -25,14 +25,8 @@ def attention(instruction: Instruction) -> list[Node]:
     is_paged = bool(config.get("is_paged_attention"))
     has_lengths = "PADDING" in mask or segments > 1 or is_paged
 
-    ports = [
-        "Q",
-        "K",
-        "V",
-        *["Stats", "dO"] * is_backward,
-        *["Bias"] * ("Bias" in instruction.target),
-        *["O"] * is_backward,
-    ]
+    ports = ["Q", "K", "V"] + ["Stats", "dO"] * is_backward
+    ports += ["Bias"] * ("Bias" in instruction.target) + ["O"] * is_backward
     ports += ["SEQ_LEN_Q", "SEQ_LEN_KV"] * has_lengths + ["offset_q", "offset_kv"] * (segments > 1)
     ports += ["Page_table_K", "Page_table_V"] * is_paged
     if len(ports) != len(instruction.operands):

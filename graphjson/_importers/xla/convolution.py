@@ -1,15 +1,15 @@
 """Translates XLA's convolutions: cuDNN's custom calls, and the instructions that XLA would turn into them."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphjson._importers.opgraph.fields import Untranslatable
+from graphjson._importers.opgraph.steps import Steps
 from graphjson._importers.xla.hlo import Instruction, Shape
 from graphjson._ir import DataType, Dims, Node, Tensor
-from graphjson._ir.scalars import Embedded, Float32
+from graphjson._ir.scalars import Float32
 from graphjson._ir.strides import channels_last
 from graphjson._ops.convolution import ConvDgrad, ConvFprop, Convolution, ConvWgrad
-from graphjson._ops.pointwise import Pointwise
+from graphjson._ops.traits import per_channel
 
 _FUSED = "convBiasActivationForward"
 #: For each call, the kind and the ports of its two operands and its result.
@@ -51,17 +51,14 @@ def plain(instruction: Instruction) -> list[Node]:
     lhs, rhs, result = (shape.tensor("", axes).dim for shape, axes in zip(shapes, _axes(instruction), strict=True))
     window = _window(instruction, len(lhs) - 2)
     is_dilated, is_strided = (bool(set(steps) - {1}) for steps in (window.lhs_dilate, window.stride))
-    has_batch_groups, groups = (
-        int(instruction.attribute("batch_group_count") or 1) > 1,
-        int(instruction.attribute("feature_group_count") or 1),
-    )
+    has_batch_groups = int(instruction.attribute("batch_group_count") or 1) > 1
+    groups = int(instruction.attribute("feature_group_count") or 1)
     # A gradient of the filter contracts the axis that the image has outermost.
     contracts_batch = instruction.attribute("dim_labels").startswith("f") and groups == 1
     if is_dilated and (is_strided or has_batch_groups):
         raise Untranslatable("no convolution of cuDNN has both this dilation of the image and these strides or groups")
     if not is_dilated and (has_batch_groups or contracts_batch):
-        target, dims = "convBackwardFilter", [(dim[1], dim[0], *dim[2:]) for dim in (lhs, rhs)]
-        dims.append((result[1], result[0], *result[2:]))
+        target, dims = "convBackwardFilter", [(dim[1], dim[0], *dim[2:]) for dim in (lhs, rhs, result)]
         window = window._replace(stride=window.rhs_dilate, rhs_dilate=window.stride)
     elif is_dilated or (instruction.is_filter_reversed and not is_strided):
         target, dims = "convBackwardInput", [lhs, (lhs[1], rhs[0] // groups, *rhs[2:]), result]
@@ -136,41 +133,26 @@ def _extend(tensor: Tensor, axes: int) -> Tensor:
 def _epilogue(convolution: Node, instruction: Instruction, axes: list[int]) -> list[Node]:
     """Makes the result activation(scale * convolution + side scale * side input + bias)."""
     config = instruction.config("cudnn_conv_backend_config")
-    output, nodes = convolution.outputs["Y"], list[Node]()
-    wide: DataType = "DOUBLE" if output.data_type == "DOUBLE" else "FLOAT"
-    ones = (1,) * len(output.dim)
-
-    def virtual() -> Tensor:
-        return replace(output, data_type=wide, name="", is_virtual=True)
-
-    def apply(mode: Any, *operands: Tensor, **attributes: Any) -> Tensor:
-        inputs = {f"IN_{index}": operand for index, operand in enumerate(operands)}
-        nodes.append(Node(Pointwise(mode=mode, compute_data_type=wide, **attributes), inputs, {"OUT_0": virtual()}))
-        return nodes[-1].outputs["OUT_0"]
-
-    def scaled(tensor: Tensor, factor: float) -> Tensor:
-        scalar = Tensor(ones, ones, "FLOAT", is_pass_by_value=True, scalar=Embedded("FLOAT", Float32.of(factor)))
-        return tensor if factor == 1 else apply("MUL", tensor, scalar)
-
-    convolution.outputs["Y"] = virtual()
-    result = scaled(convolution.outputs["Y"], config.get("conv_result_scale", 1))
+    output = convolution.outputs["Y"]
+    steps = Steps(output.data_type)
+    convolution.outputs["Y"] = result = steps.virtual(output)
+    result = steps.scaled(result, float(config.get("conv_result_scale", 1)))
     if factor := config.get("side_input_scale"):
-        side = _extend(instruction.operands[3].tensor("side_input", axes), len(ones) - len(axes))
-        result = apply("ADD", result, scaled(side, factor))
-    dim = (1, output.dim[1], *ones[2:])
+        side = _extend(instruction.operands[3].tensor("side_input", axes), len(output.dim) - len(axes))
+        result = steps.apply("ADD", result, steps.scaled(side, float(factor)))
+    dim = per_channel(output.dim)
     bias = Shape(instruction.operands[2].element_type, dim, (0, *range(2, len(dim)), 1)).tensor("bias")
-    result = apply("ADD", result, bias)
+    result = steps.apply("ADD", result, bias)
     mode = str(config.get("activation_mode", "kNone"))
     match _ACTIVATIONS.get(mode, mode):
         case "kRelu":
-            apply("RELU_FWD", result)
+            steps.apply("RELU_FWD", result)
         case "kRelu6":
-            apply("RELU_FWD", result, relu_upper_clip=Float32.of(6))
+            steps.apply("RELU_FWD", result, relu_upper_clip=Float32.of(6))
         case "kLeakyRelu":
-            apply("RELU_FWD", result, relu_lower_clip_slope=Float32.of(config["leakyrelu_alpha"]))
+            steps.apply("RELU_FWD", result, relu_lower_clip_slope=Float32.of(config["leakyrelu_alpha"]))
         case "kElu":
-            apply("ELU_FWD", result)
+            steps.apply("ELU_FWD", result)
         case other if other != "kNone":
             raise Untranslatable(f"graphjson does not know the activation {mode}")
-    nodes[-1].outputs["OUT_0"] = output
-    return nodes
+    return steps.ending_in(output)
