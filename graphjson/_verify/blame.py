@@ -50,7 +50,7 @@ def blame(
 
     The nodes have been through the verifier. `originals` gives each tensor as it was before that filled it in.
     """
-    if errors := [finding for finding in findings if finding.rule in _DISAGREEMENTS and finding.is_error]:
+    if nodes and (errors := [finding for finding in findings if finding.rule in _DISAGREEMENTS and finding.is_error]):
         inquiry = _Inquiry(nodes, context, originals or {})
         for error in errors:
             if inquiry.spend() and error in findings:
@@ -104,7 +104,8 @@ class _Inquiry:
                 return findings  # a repair that was not tried may be the better one
             if (outcome := self._try(repair, others)) and (len(repair) == 1 or len(repair) <= len(outcome.witnesses)):
                 outcomes.append(outcome)
-        if not outcomes:
+        # An error that is gone with no repair comes from a tensor that no node has, and so no trial sees it.
+        if not outcomes or self._try({}, others):
             return findings
         best = _best(outcomes, accused)
         verdict = _verdict(
@@ -144,7 +145,7 @@ class _Inquiry:
         errors |= {finding.message for finding in check_shared_offsets(filter(verifier.is_verified, copies.values()))}
         if errors - tolerated:
             return None
-        first, witnesses = next(iter(repair)), []
+        first, witnesses = next(iter(repair), None), []
         if isinstance(first, Tensor) and len(axes := _changed_axes(first, repair)) == 1:
             sources = {copies[tensor]: tensor for tensor in self._declared}
             agreeing = Agreement(nodes, sources).moved((copies[first], axes[0]), 0)

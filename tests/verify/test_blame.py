@@ -8,6 +8,7 @@ from random import Random
 import pytest
 
 import graphjson
+from graphjson._diagnostics.rules.ragged import OFFSETS_CYCLE, OFFSETS_SHARED_WRONGLY, RAGGED_LAYOUT
 from graphjson._ir.strides import axis_order, packed
 from tests.support import by_uid, fixture_id, fixtures, on_port
 from tests.verify.cases import RAGGED, extent
@@ -166,3 +167,18 @@ def test_a_slip_is_traced_back_through_inferred_tensors():
 def test_unrelated_slips_are_all_reported():
     errors = errors_of(edited("sdpa_backward", [extent("dO", 2, 48), extent("Stats", 1, 5)]))
     assert sorted(error.help.split()[1] for error in errors) == ["Stats", "dO"]
+
+
+def test_no_repair_is_offered_for_an_error_of_a_tensor_that_no_node_has():
+    doc = edited(RAGGED, [])
+    query = on_port(doc, "Q")
+    doc["tensors"].append(query | {"uid": 1000, "name": "spare", "stride": [2 * step for step in query["stride"]]})
+    (error,) = errors_of(doc)
+    assert error.message.startswith('"spare"') and error.help == OFFSETS_SHARED_WRONGLY.help
+
+
+def test_a_tensor_is_checked_where_no_node_could_be_read():
+    doc = edited("matmul_int8", [])
+    weights, data, product = doc["tensors"]
+    weights["ragged_offset_uid"], product["ragged_offset_uid"] = data["uid"], product["uid"]
+    assert {error.code for error in errors_of(doc)} == {OFFSETS_CYCLE.code, RAGGED_LAYOUT.code}
