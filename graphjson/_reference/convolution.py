@@ -61,7 +61,7 @@ def forward(op: ConvFprop, node: Node, x: Values) -> Values:
     if ROWS in x or padded_size > 4 * image.size or not all_finite(weight):
         return by_taps(op, node, x)
     spans = tuple(gap * (taps - 1) + 1 for gap, taps in zip(op.dilation, weight.shape[2:], strict=True))
-    gaps = (slice(None, None, -gap if op.math_mode == "CONVOLUTION" else gap) for gap in op.dilation)
+    gaps: Any = (slice(None, None, -gap if op.math_mode == "CONVOLUTION" else gap) for gap in op.dilation)
     windows: Any = _windows(np.pad(np.ascontiguousarray(image), padding), spans, op.stride)[..., *gaps]
     windows = np.moveaxis(windows, (0, *spatial), range(1 - image.ndim, 0))  # [C, taps..., N, positions...]
     filters = weight.reshape(_groups(op, node), -1, weight[0].size)
