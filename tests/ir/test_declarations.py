@@ -25,6 +25,15 @@ for name, new in {"plain": {}, "Soft_cap": {"soft_cap": 30.0}, "logit_softcap": 
     graphjson.dump(build(**new), f"{name}.json")
 print(graphjson.Graph.sdpa.__doc__)
 """
+RUN_EACH = """
+import contextlib, io, json, shutil, sys
+from graphjson._cli.main import main
+for name in ("plain", "Soft_cap", "logit_softcap"):
+    shutil.copy(f"{name}.json", "new.json")  # so that no message gets the name from the path
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as said:
+        status = main([*sys.argv[1:], "new.json"])
+    print(json.dumps([status, said.getvalue()]))
+"""
 
 
 def python(folder, *arguments):
@@ -74,12 +83,11 @@ def test_a_new_port_and_attribute_reach_the_schema_and_the_builder(extended):
     ids=["reference", "cudnn"],
 )
 def test_each_backend_refuses_them_by_name(extended, command):
-    assert python(extended, "-m", "graphjson", *command, "plain.json").returncode == 0
-    for name in ("Soft_cap", "logit_softcap"):
-        shutil.copy(extended / f"{name}.json", extended / "new.json")
-        refused = python(extended, "-m", "graphjson", *command, "new.json")
-        (error,) = [line for line in refused.stderr.splitlines() if "error[" in line]
-        assert refused.returncode == 1 and name in error
+    (status, said), *refusals = map(json.loads, python(extended, "-c", RUN_EACH, *command).stdout.splitlines())
+    assert status == 0, said
+    for name, (status, said) in zip(("Soft_cap", "logit_softcap"), refusals, strict=True):
+        (error,) = [line for line in said.splitlines() if "error[" in line]
+        assert status == 1 and name in error
 
 
 def test_a_trait_takes_declared_ports_only():
