@@ -5,16 +5,15 @@ To look for changes at each call instead would make building a graph, or walking
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from graphjson._ir.tensor import Tensor
 
+if TYPE_CHECKING:
+    from graphjson._ir.uses import Uses
+
 K = TypeVar("K")
 V = TypeVar("V")
-
-
-class Watcher(Protocol):
-    is_stale: bool
 
 
 def notify(container: object) -> None:
@@ -24,7 +23,7 @@ def notify(container: object) -> None:
 
 class WatchedDict(dict[K, V]):
     __slots__ = ("watcher",)
-    watcher: Watcher
+    watcher: "Uses"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
@@ -32,7 +31,7 @@ class WatchedDict(dict[K, V]):
 
 class WatchedList(list[V]):
     __slots__ = ("watcher",)
-    watcher: Watcher
+    watcher: "Uses"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (), None, iter(self)

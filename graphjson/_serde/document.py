@@ -15,11 +15,11 @@ from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ir import Graph, Tensor
 from graphjson._os.gc import collector_paused
 from graphjson._serde import json_text, writer
-from graphjson._serde.entries import existing_steps, shown
+from graphjson._serde.entries import existing_steps, quote_value
 from graphjson._serde.file_kinds import HEAD_BYTES, file_kind
 from graphjson._serde.logs import first_graph_line
 from graphjson._serde.models import VERSION, Entry
-from graphjson._serde.reader import Reader
+from graphjson._serde.reader import GraphReader
 
 OffsetType = Literal["int32", "int64"]
 _OFFSET_TYPES = (None, *get_args(OffsetType))
@@ -52,7 +52,7 @@ class Document:
     is_blob: bool = False
     #: The bytes that were read, since a pipe gives them only once.
     data: bytes = field(default=b"", repr=False)
-    _reader: Reader | None = None
+    _reader: GraphReader | None = None
     _syntax_offset: int = 0
     #: Where the entries of the table that was read lie in `value`, if it had to be upgraded.
     _origins: dict[int, JsonPath] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Document:
 
     @cached_property
     def _tensor_paths(self) -> dict[object, JsonPath]:
-        tensors = self._reader.tensors if self._reader else writer.table(self.graph)[0]
+        tensors = self._reader.tensors if self._reader else writer.tensor_table(self.graph)[0]
         return self._node_paths | {tensor: ("tensors", index) for index, tensor in enumerate(tensors) if tensor}
 
     def _path(self, finding: Finding) -> JsonPath:
@@ -158,7 +158,7 @@ def read(
         elif wrong_format := _check_format(value):
             document.findings.append(wrong_format)
         elif not document.findings and (value := _upgraded_value(document, offset_type)):
-            document._reader = Reader(value, graph)
+            document._reader = GraphReader(value, graph)
             document.findings += document._reader.findings
             if document._origins:  # an upgraded table has no order of its own to keep
                 graph._envelope = replace(graph._envelope, table_order=())
@@ -178,7 +178,7 @@ def _parse(document: Document, data: bytes | str) -> None:
         from graphjson._serde.legacy import blobs
 
         document.text, document.is_blob = None, True
-        document.value = blobs.decode(data)
+        document.value = blobs.read_blob(data)
 
 
 def _explain_unreadable(document: Document, data: bytes, error: json_text.UnreadableText) -> None:
@@ -235,7 +235,7 @@ def _check_format(value: Entry) -> Finding | None:
     if is_known:
         message = f'json_version is "{version}", but the tensor table has the layout of {layout}'
         return structure.WRONG_VERSION.at(None, ("json_version",), message, f'Set json_version to "{layout}".')
-    message = f'json_version is {shown(version)}, but graphjson reads "{VERSION}" and "{_LEGACY_VERSION}"'
+    message = f'json_version is {quote_value(version)}, but graphjson reads "{VERSION}" and "{_LEGACY_VERSION}"'
     return structure.WRONG_VERSION.at(None, ("json_version",), message)
 
 

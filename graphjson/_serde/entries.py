@@ -18,9 +18,8 @@ from graphjson._ir.scalars import Float32
 from graphjson._ops import KINDS
 from graphjson._ops.attention.steps import ARGUMENTS, STEP_KEYS
 from graphjson._serde.json_text import TOO_LARGE
-from graphjson._serde.models import Entry, Model, OpaqueEntry, TensorEntry, node_model
+from graphjson._serde.models import SIDES, Entry, Model, OpaqueEntry, TensorEntry, node_model
 
-_SIDES = ("inputs", "outputs")
 _UNKNOWN_RULES = (structure.UNKNOWN_KEY, structure.UNKNOWN_PORT, structure.UNKNOWN_NAME)
 #: These replace a tensor's values that only a newer frontend knows.
 _PLACEHOLDERS = {"data_type": None, "reordering_type": "NONE"}
@@ -102,7 +101,7 @@ def owner_of(entry: Any, table: object) -> str:
     return f"{tag if tag in KINDS else quote(tag)} {quote(name) if name else ''}".rstrip()
 
 
-def shown(value: object) -> str:
+def quote_value(value: object) -> str:
     """Quotes a JSON value in a message, cutting a long one short."""
     if isinstance(value, str):
         return quote(value)
@@ -155,7 +154,7 @@ def _explain(error: ValidationError, model: Model, entry: object, root: JsonPath
 
 
 def _side(path: JsonPath) -> str:
-    return str(path[-1]) if path and path[-1] in _SIDES else ""
+    return str(path[-1]) if path and path[-1] in SIDES else ""
 
 
 def existing_steps(value: Any, path: JsonPath, *, skip: bool = False) -> JsonPath:
@@ -178,7 +177,7 @@ def _key_of(path: JsonPath) -> str:
 def _known_keys(model: Model, container: JsonPath) -> tuple[str, ...]:
     if not container:
         return tuple(model.keys)
-    if container[0] in _SIDES:
+    if container[0] in SIDES:
         return tuple(model.keys[str(container[0])]["schema"].get("fields", ()))
     if container[0] in ARGUMENTS:
         return STEP_KEYS
@@ -198,7 +197,7 @@ def _wrong_value(details: ErrorDetails, path: JsonPath, owner: str) -> Finding:
         expected = "a name"
     subject = f"an entry of {key}" if isinstance(path[-1], int) else key
     where = f"{owner}: " if len(path) > 2 or path[0] == "context" else ""
-    return structure.WRONG_VALUE.at(None, path, f"{where}{subject} must be {expected}, not {shown(value)}", help)
+    return structure.WRONG_VALUE.at(None, path, f"{where}{subject} must be {expected}, not {quote_value(value)}", help)
 
 
 def _hex_advice(value: Any) -> str | None:

@@ -23,6 +23,7 @@ from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 Entry = dict[str, Any]
 
 VERSION = "2.0"
+SIDES = ("inputs", "outputs")
 #: The keys that every frontend writes.
 ENVELOPE_KEYS = frozenset(
     {"json_version", "gid", "cudnn_frontend_version", "cudnn_backend_version", "context", "nodes", "tensors"}

@@ -20,7 +20,7 @@ _CONTEXT_KEYS = frozenset(ContextEntry.keys) - {"name"}
 _REQUIRED_TENSOR_KEYS = sum(key["required"] for key in TensorEntry.keys.values())
 
 
-class Reader:
+class GraphReader:
     """Reads one document into `graph`. It leaves out each invalid entry, and the nodes that refer to one."""
 
     def __init__(self, document: Entry, graph: Graph) -> None:

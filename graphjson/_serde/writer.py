@@ -15,7 +15,7 @@ _CONTEXT_DEFAULTS = {field.name: field.default for field in fields(Context) if f
 _ENVELOPE_DEFAULTS = {"context": {}, "cudnn_backend_version": NO_BACKEND, "cudnn_frontend_version": NEWEST_FRONTEND}
 
 
-def table(graph: Graph) -> tuple[list[Tensor], dict[Tensor, int]]:
+def tensor_table(graph: Graph) -> tuple[list[Tensor], dict[Tensor, int]]:
     """Returns the tensor table in its written order, and the uid of every tensor, `peer_stats` included."""
     uid_of = uids(reachable(graph, peer_stats=True))
     positions = {uid: position for position, uid in enumerate(graph._envelope.table_order)}
@@ -24,7 +24,7 @@ def table(graph: Graph) -> tuple[list[Tensor], dict[Tensor, int]]:
 
 def serialize(graph: Graph) -> Entry:
     """Returns the graph's document as a JSON value with sorted keys. The graph's uids must be distinct."""
-    (tensors, uid_of), envelope = table(graph), graph._envelope
+    (tensors, uid_of), envelope = tensor_table(graph), graph._envelope
     context = {key: getattr(graph.context, key) for key in _CONTEXT_DEFAULTS if key != "name" or graph.context.name}
     entry = {
         "context": _with_extra(context, graph.context._extra, _CONTEXT_DEFAULTS),

@@ -21,11 +21,11 @@ from graphjson._verify.ragged import check_shared_offsets
 from graphjson._verify.repairs import (
     Agreement,
     Repair,
-    is_packed,
     named_axes,
     offset_repairs,
     shape_repairs,
     type_repairs,
+    would_be_packed,
 )
 from graphjson._verify.tensors import check_declared
 
@@ -183,7 +183,7 @@ def _suits_strides(repair: Repair) -> bool:
     """Returns whether the strides were made for the new extents, and so bear witness against the old ones."""
     return all(
         isinstance(tensor, Tensor) and changes.get("stride") == tensor.stride
-        and is_packed(tensor, changes["dim"]) and not is_packed(tensor, tensor.dim)
+        and would_be_packed(tensor, changes["dim"]) and not would_be_packed(tensor, tensor.dim)
         for tensor, changes in repair.items()
     )  # fmt: skip
 

@@ -183,7 +183,7 @@ def _span(tensor: Tensor, dim: Dims) -> int | None:
     return nested_span(dim[first:], tensor.stride[first:])
 
 
-def is_packed(tensor: Tensor, dim: Dims) -> bool:
+def would_be_packed(tensor: Tensor, dim: Dims) -> bool:
     """Returns whether the tensor's strides would leave no gap and no overlap with these extents."""
     return len(dim) == len(tensor.stride) and _span(tensor, dim) == prod(dim[bool(tensor.ragged_offset) :])
 
@@ -192,7 +192,7 @@ def _resized(extents: _Extents) -> Repair:
     repair: Repair = {}
     for tensor in dict.fromkeys(tensor for tensor, _ in extents):
         dim = tuple(extents.get(own, extent_of(own)) for own in all_axes(tensor))
-        keeps_strides = not tensor.stride or (_span(tensor, dim) and not is_packed(tensor, tensor.dim))
+        keeps_strides = not tensor.stride or (_span(tensor, dim) and not would_be_packed(tensor, tensor.dim))
         repair[tensor] = {"dim": dim, "stride": tensor.stride if keeps_strides else restrided(tensor, dim)}
     return repair
 

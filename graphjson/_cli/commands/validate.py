@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -57,26 +57,24 @@ def main(arguments: argparse.Namespace) -> int:
     projects, used = Projects(), set[str]()
 
     reported: list[Diagnostic] = []
+
+    def report(diagnostics: Iterable[Diagnostic], source: str | None = None) -> None:
+        reported.extend(kept := [found for found in diagnostics if found.code not in ignored])
+        if arguments.format == "text":
+            write_text(kept, sys.stdout, source)
+
     attention: dict[str, Graph] = {}
     for checked, version in _held_to_projects(batch, projects, arguments, used):
         more = _check_values(checked, version, check_values) if check_values and checked.is_valid else []
         if schema and checked.document.is_json and not checked.document.is_foreign:
             more += schema.check(checked.document.value)
-        diagnostics = [found for found in checked.diagnostics(more) if found.code not in ignored]
-        if arguments.format == "text":
-            write_text(diagnostics, sys.stdout, checked.document.text)
-        reported += diagnostics
+        report(checked.diagnostics(more), checked.document.text)
         if checked.is_valid and any(node.op.is_attention for node in checked.analysis.resolved.nodes):
             attention[checked.document.file or ""] = checked.analysis.resolved
     if len(attention) > 1:
         from graphjson._analysis.backward import disagreements
 
-        between = [
-            found.diagnostic(file=path) for path, found in disagreements(attention) if found.rule.code not in ignored
-        ]
-        if arguments.format == "text":
-            write_text(between, sys.stdout)
-        reported += between
+        report(found.diagnostic(file=path) for path, found in disagreements(attention))
     if arguments.format != "text":
         sys.stdout.write(FORMATS[arguments.format](reported))
 
@@ -150,8 +148,7 @@ def _version_in(place: str) -> Version:
 
 def _held_to(checked: Checked, version: Version | None, sms: Sequence[int] = ()) -> tuple[Checked, Version | None]:
     if version or sms:
+        analysis = checked.analysis
         gpus: Sequence[int | None] = sms or [None]
-        checked.analysis.replace_known_bugs(
-            [found for sm in gpus for found in checked.analysis.known_bugs(version, sm)]
-        )
+        analysis.replace_known_bugs([found for sm in gpus for found in analysis.known_bugs(version, sm)])
     return checked, version

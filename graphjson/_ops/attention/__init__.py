@@ -29,7 +29,7 @@ from graphjson._ir import (
 )
 from graphjson._ir.attributes import HexFloat, Int, attribute
 from graphjson._ir.dtypes import FP8
-from graphjson._ir.node import exclude, require
+from graphjson._ir.node import exclude, require, set_attributes
 from graphjson._ir.op import Option, Trait, Traits
 from graphjson._ir.ports import Axes, Axis, typed
 from graphjson._ir.relations import Blocks, Extent, Factor, Pages, Product, Relation
@@ -241,7 +241,7 @@ def token_axis(port: Port) -> Axis | None:
 
 def _check_keys_or_values(node: Node, port: Port, sizes: Sizes) -> Finding | None:
     batch, heads, length, width = node.inputs[port].dim
-    table = node.inputs.get(page_tables(node).get(port, ""))
+    table = node.inputs.get(ports.PAGE_TABLE_K if port is K else ports.PAGE_TABLE_V)
     if port is K and width != sizes.key_width:
         problem = f"its head size is not Q's, {sizes.key_width}"
     elif sizes.heads % heads:
@@ -300,10 +300,11 @@ class ForwardAttention(Attention):
         return vars(self) | {"generate_stats": bool(self.generate_stats), "implementation": None}
 
     def _key_length(self, node: Node) -> int:
-        if not (tables := page_tables(node)):
+        if node.inputs.keys().isdisjoint(PAGE_TABLES):
             return super()._key_length(node)
         if self.max_seq_len_kv is not None:
             return self.max_seq_len_kv
+        tables = page_tables(node)
         unpaged = [node[port].dim[2] for port in (K, V) if port not in tables]
         scores = [tensor.dim[-1] for _, tensor in present(node, BIAS, ports.RNG_DUMP) if tensor.dim]
         if stated := unpaged or scores:
@@ -325,7 +326,7 @@ class ForwardAttention(Attention):
 def choose_implementation(node: Node) -> None:
     """Gives a forward node COMPOSITE, which every cuDNN builds, unless it uses something that only UNIFIED has."""
     if isinstance(op := node.op, ForwardAttention):
-        node.op = op.model_copy(update={"implementation": "UNIFIED" if op.needs_unified(node) else "COMPOSITE"})
+        set_attributes(node, implementation="UNIFIED" if op.needs_unified(node) else "COMPOSITE")
 
 
 class Sdpa(ForwardAttention):

@@ -7,7 +7,7 @@ from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ir.dtypes import INT32_MAX
 from graphjson._ops import KINDS
 from graphjson._serde.legacy.blobs import drop_plan
-from graphjson._serde.legacy.draft import Draft, free_uids, linked, name_of, rank_four, shown
+from graphjson._serde.legacy.draft import Draft, entry_label, free_uids, linked, rank_four, string_at
 from graphjson._serde.legacy.nodes import upgrade_nodes
 from graphjson._serde.legacy.table import upgrade_table
 from graphjson._serde.models import VERSION, Entry
@@ -56,7 +56,7 @@ def _add_offsets(draft: Draft, offset_type: str | None) -> None:
         # PyTorch's nested tensors have this batch stride, which is the only trace of their offsets.
         if "ragged_offset_uid" not in entry and rank_four(entry, "stride")[:1] == [INT32_MAX]:
             entry["ragged_offset_uid"] = next(fresh)
-            entry["ragged_offset_name"] = f"{name_of(entry) or entry.get('uid')}_offsets"
+            entry["ragged_offset_name"] = f"{string_at(entry) or entry.get('uid')}_offsets"
             nested[index] = entry
         if type(uid := entry.get("ragged_offset_uid")) is int and uid not in table:
             users.setdefault(uid, []).append((index, entry))
@@ -64,14 +64,14 @@ def _add_offsets(draft: Draft, offset_type: str | None) -> None:
         index, first = group[0]
         draft.origins[len(draft.value["tensors"])] = draft.origins.get(index, ("tensors", index))
         batch = next((dim[0] for _, entry in group if (dim := rank_four(entry, "dim"))), None)
-        name, dim = name_of(first, "ragged_offset_name"), [] if batch is None else [batch + 1, 1, 1, 1]
+        name, dim = string_at(first, "ragged_offset_name"), [] if batch is None else [batch + 1, 1, 1, 1]
         offsets = {"uid": uid, "data_type": (offset_type or "int64").upper(), "dim": dim, "stride": [1, 1, 1, 1]}
         draft.value["tensors"].append(offsets | _IN_DEVICE_MEMORY | ({"name": name} if name else {}))
     if not users or offset_type:
         return
     if nested:
         path: JsonPath = ("tensors", min(nested), "stride", 0)
-        names = listing([shown(entry) for entry in nested.values()][:_MOST_LISTED])
+        names = listing([entry_label(entry) for entry in nested.values()][:_MOST_LISTED])
         cause = f"the batch stride {INT32_MAX} marks {names} as nested (ragged), but the offsets were not written"
     else:
         firsts = dict(group[0] for group in users.values())
@@ -82,15 +82,15 @@ def _add_offsets(draft: Draft, offset_type: str | None) -> None:
 
 
 def _offsets_of(entry: Entry) -> str:
-    name = name_of(entry, "ragged_offset_name")
-    return quote(name) if name else f"of {shown(entry)}"
+    name = string_at(entry, "ragged_offset_name")
+    return quote(name) if name else f"of {entry_label(entry)}"
 
 
 def _warn_of_untraced_offsets(draft: Draft) -> None:
     """Warns of attention that looks packed, with a padding mask and tokens outermost, but has no offsets."""
     table = draft.table()
     for index, node in draft.entries("nodes"):
-        kind = KINDS.get(name_of(node, "tag"))
+        kind = KINDS.get(string_at(node, "tag"))
         if kind is None or node.get("padding_mask") is not True or "Page_table_K" in linked(node):
             continue
         ragged = {port for port in (*kind.inputs, *kind.outputs) if port.ragged}

@@ -12,9 +12,9 @@ from graphjson._importers.opgraph.restoring import restore_callbacks
 from graphjson._ir import Graph
 from graphjson._ops.attention.score_mod import WITH_SCORE_MOD, may_hide_callback
 from graphjson._serde.json_text import MAX_DEPTH, UnreadableText
-from graphjson._serde.legacy.draft import Draft, linked, name_of, ports
+from graphjson._serde.legacy.draft import Draft, linked, ports, string_at
 from graphjson._serde.models import PLAN_KEYS, Entry
-from graphjson._serde.reader import Reader
+from graphjson._serde.reader import GraphReader
 from graphjson._serde.writer import serialize
 
 _MOST_LISTED = 8
@@ -22,7 +22,7 @@ _NUMBERS = {"i": ">b", "U": ">B", "I": ">h", "l": ">i", "L": ">q", "d": ">f", "D
 _CONSTANTS = {"Z": None, "T": True, "F": False}
 
 
-def decode(data: bytes) -> Entry:
+def read_blob(data: bytes) -> Entry:
     """Returns the blob's JSON value, or raises UnreadableText."""
     if not data.startswith(b"{"):
         message = "this is a CUDNN_FE_PYPLAN container, which holds native code and no graph; it is not opened"
@@ -71,9 +71,9 @@ def drop_plan(draft: Draft) -> None:
 
 def _with_callbacks(draft: Draft, plan: Entry) -> Graph | None:
     """Adds the callbacks that cuDNN's part of the plan shows. Returns the graph, if it has attention."""
-    if not any(name_of(node, "tag") in WITH_SCORE_MOD for _, node in draft.entries("nodes")):
+    if not any(string_at(node, "tag") in WITH_SCORE_MOD for _, node in draft.entries("nodes")):
         return None
-    if any_error(Reader(draft.value, graph := Graph()).findings):
+    if any_error(GraphReader(draft.value, graph := Graph()).findings):
         return None
     try:
         operations = json.loads(plan["cudnn_backend_data"].rstrip("\0"))["operationGraph"]

@@ -9,9 +9,7 @@ from itertools import count
 
 from graphjson._diagnostics import Finding, JsonPath
 from graphjson._ir import Tensor, label
-from graphjson._serde.models import Entry
-
-SIDES = ("inputs", "outputs")
+from graphjson._serde.models import SIDES, Entry
 
 
 @dataclass
@@ -63,13 +61,13 @@ def rank_four(entry: Entry, key: str) -> list[int]:
     return values if isinstance(values, list) and [type(value) for value in values] == [int] * 4 else []
 
 
-def name_of(entry: Entry, key: str = "name") -> str:
+def string_at(entry: Entry, key: str = "name") -> str:
     return entry[key] if isinstance(entry.get(key), str) else ""
 
 
-def shown(entry: Entry) -> str:
+def entry_label(entry: Entry) -> str:
     """Names a tensor in a message, by its name if it has one, since its uid may be made up."""
-    return label(Tensor(name=name_of(entry), uid=None if name_of(entry) else entry.get("uid")))
+    return label(Tensor(name=string_at(entry), uid=None if string_at(entry) else entry.get("uid")))
 
 
 def free_uids(draft: Draft) -> Iterator[int]:

@@ -5,8 +5,8 @@ import re
 from graphjson._diagnostics import listing
 from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ops import KINDS
-from graphjson._serde.legacy.draft import SIDES, Draft, linked, name_of, ports, rank_four, shown
-from graphjson._serde.models import Entry
+from graphjson._serde.legacy.draft import Draft, entry_label, linked, ports, rank_four, string_at
+from graphjson._serde.models import SIDES, Entry
 
 #: Attributes that some frontend from 1.5 on does not write, since it has no way to set them otherwise.
 _LATER_ATTRIBUTES = frozenset({
@@ -25,9 +25,9 @@ def upgrade_nodes(draft: Draft) -> None:
     attention = []
     for index, node in draft.entries("nodes"):
         node.update({side: {} for side in SIDES if side in node and node[side] is None})
-        if name_of(node, "tag") in ("SDPA_FWD", "SDPA", "SDPA_FP8_FWD", "SDPA_FP8_BWD"):
+        if string_at(node, "tag") in ("SDPA_FWD", "SDPA", "SDPA_FP8_FWD", "SDPA_FP8_BWD"):
             node["tag"] = _attention_tag(node, table)
-        if (kind := KINDS.get(name_of(node, "tag"))) is None:
+        if (kind := KINDS.get(string_at(node, "tag"))) is None:
             continue
         later = _LATER_ATTRIBUTES
         if kind.is_attention:
@@ -89,19 +89,19 @@ def _repair_ports(draft: Draft, attention: list[tuple[int, Entry]], table: dict[
         return  # it is merely unused
     placed = {role: entry for role, entry in roles if role not in (None, "?")}
     if len(attention) > 1 or len(placed) < len(roles) or not placed.keys() >= set(vacant):
-        lost = listing([shown(entry) for _, entry in roles[:8]])
+        lost = listing([entry_label(entry) for _, entry in roles[:8]])
         message = f"attention ports collided, and nothing says which are those of {lost}"
         draft.give_up(legacy.PORT_LOST.at(None, ("nodes", index), message))
         return
     for role, entry in placed.items():
         ports(node, "outputs" if role in _OUTPUT_ROLES else "inputs")[str(role)] = entry["uid"]
-    reading = listing([f"{shown(entry)} as {role}" for role, entry in placed.items()])
+    reading = listing([f"{entry_label(entry)} as {role}" for role, entry in placed.items()])
     draft.findings.append(structure.COLLIDING_PORTS.at(None, ("nodes", index), f"ports collided; reading {reading}"))
 
 
 def _extra_role(entry: Entry, found_on: str, is_backward: bool) -> str | None:
     """Returns the port of a tensor that cannot be Q, O or dQ, or "?". Only names tell ports of one shape apart."""
-    dim, name = rank_four(entry, "dim"), name_of(entry).lower()
+    dim, name = rank_four(entry, "dim"), string_at(entry).lower()
     if entry.get("data_type") == "UINT8":
         return "Block_mask"
     if not dim or dim[3] != 1:
@@ -116,5 +116,5 @@ def _extra_role(entry: Entry, found_on: str, is_backward: bool) -> str | None:
 
 
 def _data_role(entry: Entry, vacant: list[str]) -> str | None:
-    named = [port for port in vacant if name_of(entry).rpartition("::")[2].lower() == port.lower()]
+    named = [port for port in vacant if string_at(entry).rpartition("::")[2].lower() == port.lower()]
     return vacant[0] if len(vacant) == 1 else named[0] if named else None

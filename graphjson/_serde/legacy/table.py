@@ -6,8 +6,8 @@ from typing import NamedTuple
 from graphjson._diagnostics import JsonPath, abridged, closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import legacy, structure
 from graphjson._ir.scalars import SCALAR_TYPES
-from graphjson._serde.legacy.draft import SIDES, Draft, free_uids, name_of, ports, shown
-from graphjson._serde.models import Entry
+from graphjson._serde.legacy.draft import Draft, entry_label, free_uids, ports, string_at
+from graphjson._serde.models import SIDES, Entry
 
 #: The types of `pass_by_value.index` up to frontend 1.7.
 _EARLIEST_SCALAR_TYPES = {0: "INT32", 1: "HALF", 2: "FLOAT", 3: "BFLOAT16"}
@@ -110,10 +110,10 @@ def _check_merging(draft: Draft, key: str, uses: list[_Use], *, has_uid: bool) -
 
 def _link_offsets(draft: Draft, without_uid: list[Entry], fresh: Iterator[int]) -> None:
     """Links the offsets that are written as uid 0, by name. Those with no entry get one in a later step."""
-    uid_by_name = {name_of(entry): entry["uid"] for entry in without_uid}
+    uid_by_name = {string_at(entry): entry["uid"] for entry in without_uid}
     users: dict[str, list[tuple[int, Entry]]] = {}
     for index, entry in draft.entries("tensors"):
-        name = name_of(entry, "ragged_offset_name")
+        name = string_at(entry, "ragged_offset_name")
         if entry.get("ragged_offset_uid", 0 if name else None) == 0:
             if not name or name not in uid_by_name:
                 uid_by_name[name] = next(fresh)
@@ -121,7 +121,7 @@ def _link_offsets(draft: Draft, without_uid: list[Entry], fresh: Iterator[int]) 
             users.setdefault(name, []).append((index, entry))
     for name, ((index, first), *others) in users.items():
         if others:
-            tensors = f"{shown(first)} and {len(others)} more"
+            tensors = f"{entry_label(first)} and {len(others)} more"
             message = f"the offsets of {tensors} have no uid; " + (
                 f"all are named {quote(name)}, and are read as one" if name else "nor a name, so each gets its own"
             )

@@ -55,9 +55,8 @@ class Match(NamedTuple):
         if entry.is_everywhere:
             return f"cuDNN's own engines do not take {condition}"
         if entry.fixed:
-            return (
-                f"{condition}{gpus} {'needs' if entry.is_confirmed else 'is said to need'} cuDNN {dotted(entry.fixed)}"
-            )
+            needs = "needs" if entry.is_confirmed else "is said to need"
+            return f"{condition}{gpus} {needs} cuDNN {dotted(entry.fixed)}"
         return f"{condition} needs {entry.way_round}"
 
     def with_fix(self) -> str:

@@ -7,7 +7,6 @@ from graphjson import ops
 from graphjson._ir import Op, tensors_of
 from graphjson._ir.dtypes import FP8
 from graphjson._ops.block_scale import BlockScaling
-from graphjson._ops.convolution import Convolution
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._ops.rope import Rotation
 from graphjson._verify.facts import Facts
@@ -182,7 +181,7 @@ LIMITS = (
     _needs((9, 7), "block scaling", BlockScaling, "block_scale_quantize"),
     _needs((9, 7), "CONCATENATE", ops.Concatenate, "concatenate"),
     KnownBug(
-        Convolution, "a convolution with over 2^31 elements in one batch entry",
+        ops.Convolution, "a convolution with over 2^31 elements in one batch entry",
         lambda f: any(prod(tensor.dim[1:]) > 2**31 for tensor in tensors_of(f.node)),
         f"{PYTORCH}/pull/134890", fixed=(9, 3),
     ),

@@ -20,11 +20,9 @@ def why_nvrtc_unfit(sm: int, nvrtc: Version) -> str | None:
     """Says why this NVRTC cannot compile for the GPU, or returns None."""
     if nvrtc < (first := first_nvrtc(sm)):
         return f"NVRTC {dotted(nvrtc[:2])} is too old for SM{sm}, which needs NVRTC {dotted(first)} or later"
-    return (
-        f"NVRTC {dotted(nvrtc[:2])} is too new for SM{sm}, which needs CUDA 12"
-        if sm < _TURING and nvrtc >= (13,)
-        else None
-    )
+    if sm < _TURING and nvrtc >= (13,):
+        return f"NVRTC {dotted(nvrtc[:2])} is too new for SM{sm}, which needs CUDA 12"
+    return None
 
 
 def why_cudnn_unfit(sm: int, cudnn: Version) -> str | None:
