@@ -15,7 +15,7 @@ from graphjson._serde.models import LOG_KEY
 from graphjson._verify import check
 
 
-def add_document(folder: Path, graph: Graph, since: float) -> tuple[Path, bool]:
+def save_document(folder: Path, graph: Graph, since: float) -> tuple[Path, bool]:
     """Returns the graph's file, and whether this call wrote it.
 
     An equal document that is there already is shared. One of a `cudnn.pygraph` names the plan that it ran with, so it
@@ -45,7 +45,7 @@ def _essence(data: bytes) -> tuple[object, object]:
     return document | {"gid": None, LOG_KEY: None}, document.get(LOG_KEY, {}).get("pytorch")
 
 
-def add_tensors(document: Path, source: bytes | Path) -> Path:
+def save_tensors(document: Path, source: bytes | Path) -> Path:
     """Saves a call as NAME.safetensors or, if another call has that name, as NAME.2.safetensors and so on."""
     paths = (document.with_suffix(f"{f'.{n}' * (n > 1)}.safetensors") for n in count(1))
     with _draft(document.parent, source) if isinstance(source, bytes) else contextlib.nullcontext(source) as draft:

@@ -29,6 +29,12 @@ class Settings(NamedTuple):
     scratch: str
     tensors: str | None
     check: bool
+    #: When a command's capture began. Only a newer document of a `cudnn.pygraph` is shared, so a block shares none.
+    since: float
+
+    @property
+    def wants_values(self) -> bool:
+        return bool(self.tensors or self.check)
 
 
 class Count(IntEnum):
@@ -77,7 +83,7 @@ def _rank() -> str | None:
     return next(filter(None, map(os.environ.get, _RANK_VARIABLES)), None)
 
 
-class Reader:
+class JournalReader:
     """The other side, which reads all journals while they grow."""
 
     def __init__(self, scratch: Path) -> None:

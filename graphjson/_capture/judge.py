@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from graphjson._capture.journal import Event, Reader, Settings
+from graphjson._capture.journal import Event, JournalReader, Settings
 from graphjson._os.host import host_memory
 from graphjson._os.isolation import Crash, Worker
 
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.1
 _NICENESS = 10
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     status: str
     report: str
     known_bugs: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ class Verdict(NamedTuple):
     is_cudnn: bool = False
 
 
-def _judge(document: str, tensors: str) -> Verdict:
+def _judge(document: str, tensors: str) -> Judgement:
     from graphjson._api import load
     from graphjson._arrays.binding import keys_of
     from graphjson._arrays.tensor_files import read_tensors
@@ -48,31 +48,31 @@ def _judge(document: str, tensors: str) -> Verdict:
         only = [key for key in outputs if key in arrays]
         result = compare(graph, arrays, sample=True, only=only)
     except GraphError as error:
-        return Verdict(NO_VERDICT, error.diagnostics[0].message)
+        return Judgement(NO_VERDICT, error.diagnostics[0].message)
     cudnn = parse_version(str(record.get("cudnn_version")))
     findings = checked.analysis.known_bugs(cudnn, recorded_gpu(graph)) if cudnn and not result else []
     bugs = tuple(f"{each.rule.code}: {each.message}. {each.help}" for each in findings if each.rule.severity != "note")
     reasons = (f"{name}: {each.reason}" for name, each in result.outputs.items() if each.reason)
     report = str(result) if result.status in ("matches", "mismatch") else next(reasons, "")
-    return Verdict(result.status, report, bugs, tuple(only) if only != outputs else (), bool(cudnn))
+    return Judgement(result.status, report, bugs, tuple(only) if only != outputs else (), bool(cudnn))
 
 
-def _keep(folder: str, since: float, document: str, tensors: str) -> tuple[str, str]:
+def _keep(settings: Settings, document: str, tensors: str) -> tuple[str, str]:
     from graphjson._api import load
-    from graphjson._capture.folder import add_document, add_tensors
+    from graphjson._capture.folder import save_document, save_tensors
 
-    path = Path(document)
-    if path.parent != Path(folder):
-        path = add_document(Path(folder), load(path), since)[0]
-    return str(path), str(add_tensors(path, Path(tensors)))
+    path, folder = Path(document), Path(settings.folder)
+    if path.parent != folder:
+        path = save_document(folder, load(path), settings.since)[0]
+    return str(path), str(save_tensors(path, Path(tensors)))
 
 
 class Judge:
     """Reads the journals into `events`, and gives a "verdict" to each event that is a saved call."""
 
-    def __init__(self, settings: Settings, since: float, on_finding: Callable[[Event], None]) -> None:
-        self.reader, self.events = Reader(Path(settings.scratch)), list[Event]()
-        self._settings, self._since, self._on_finding = settings, since, on_finding
+    def __init__(self, settings: Settings, on_finding: Callable[[Event], None]) -> None:
+        self.reader, self.events = JournalReader(Path(settings.scratch)), list[Event]()
+        self.settings, self._on_finding = settings, on_finding
         self._queue, self._kept = deque[Event](), set[tuple[str, int]]()
         self._worker = Worker(math.inf, host_memory() / 2, {"GRAPHJSON_CAPTURE": ""})
         self._is_ending, self._is_abandoned = threading.Event(), False
@@ -121,14 +121,14 @@ class Judge:
             event["verdict"] = verdict = self._worker.call(_judge, *files)
             is_new = key not in self._kept and len(self._kept) < MOST_MISMATCHES
             if event["kind"] == "sample" and verdict.status == "mismatch" and is_new:
-                kept = self._worker.call(_keep, self._settings.folder, self._since, *files)
+                kept = self._worker.call(_keep, self.settings, *files)
                 self._kept.add(key)
                 event.update(kind="mismatch", document=kept[0], tensors=kept[1])
         except Exception as error:
             reason = f"the reference {error}" if isinstance(error, Crash) else repr(error)
             if not self._is_abandoned:
-                event.setdefault("verdict", Verdict(NO_VERDICT, reason))
-        for path in (path for path in map(Path, files) if path.parent == Path(self._settings.scratch)):
+                event.setdefault("verdict", Judgement(NO_VERDICT, reason))
+        for path in (path for path in map(Path, files) if path.parent == Path(self.settings.scratch)):
             with contextlib.suppress(OSError):
                 path.unlink()
         if event["kind"] != "sample":

@@ -22,8 +22,8 @@ _UNWATCHED = ("flash_attn", "flash_attn_interface", "jax", "transformer_engine",
 class Watch:
     """Nothing that goes wrong in here reaches the program."""
 
-    def __init__(self, settings: Settings, since: float, on_saved: Callable[[Path], None] = lambda path: None) -> None:
-        self._arguments = settings, since, on_saved
+    def __init__(self, settings: Settings, on_saved: Callable[[Path], None] = lambda path: None) -> None:
+        self._settings, self._on_saved = settings, on_saved
         self._is_open = True
         self._start()
         restart = weakref.WeakMethod(self._restart)
@@ -31,7 +31,7 @@ class Watch:
 
     def _start(self) -> None:
         self._recorder: Any = None
-        self._hooks, self._endings = contextlib.ExitStack(), list[Callable[[], None]]()
+        self._hooks = contextlib.ExitStack()
         for library, module in _WATCHERS.items():
             self._hooks.enter_context(when_imported(library, functools.partial(self._attach, library, module)))
 
@@ -47,13 +47,13 @@ class Watch:
             if self._recorder is None:
                 from graphjson._capture.recorder import Recorder
 
-                self._recorder = Recorder(*self._arguments)
+                self._recorder = Recorder(self._settings, self._on_saved)
             watching = importlib.import_module(f"graphjson._capture.{module}").watching
-            self._endings.append(self._hooks.enter_context(watching(self._recorder)))
+            self._hooks.enter_context(watching(self._recorder))
 
     def close(self) -> None:
         self._is_open = False
-        for ending in (*self._endings, *([self._recorder.finish] if self._recorder else []), self._hooks.close):
+        for ending in (*(self._recorder.endings if self._recorder else ()), self._hooks.close):
             with self._guarded("the last calls were not examined"):
                 ending()
         with contextlib.suppress(OSError):
@@ -61,7 +61,7 @@ class Watch:
                 self._journal().tell("library", name=library)
 
     def _journal(self) -> Journal:
-        journal: Journal = self._recorder.journal if self._recorder else Journal(Path(self._arguments[0].scratch))
+        journal: Journal = self._recorder.journal if self._recorder else Journal(Path(self._settings.scratch))
         return journal
 
     @contextlib.contextmanager

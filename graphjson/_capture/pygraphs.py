@@ -1,9 +1,9 @@
 """Records the graphs that a program builds with `cudnn.pygraph`, and their calls."""
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from graphjson._backends.cudnn.frontend.libraries import not_fetching, versions
 from graphjson._backends.cudnn.frontend.pygraph import from_pygraph
 from graphjson._builder.graph import Graph
 from graphjson._capture.journal import Count
-from graphjson._capture.recorder import Dump, Recorder
+from graphjson._capture.recorder import HostCall, Recorder
 from graphjson._inputs.non_finite import Tracer, nonfinite_places
 from graphjson._os.files import write_atomically
 from graphjson._reference import with_derived
@@ -28,6 +28,8 @@ from graphjson._serde.writer import serialize
 from graphjson._verify import check
 
 _ORIGIN = "cudnn.pygraph"
+#: Reading a pygraph validates a copy, which no recorder should see.
+_is_reading = ContextVar("is_reading", default=False)
 
 
 @dataclass
@@ -52,7 +54,7 @@ class _Watcher:
     def building(self, pygraph: Any) -> None:
         with self._guarded("a graph"):
             # A graph may still change until it has been validated.
-            if not _is_reading.active and (pygraph not in self._seen or not private.is_validated(pygraph)):
+            if not _is_reading.get() and (pygraph not in self._seen or not private.is_validated(pygraph)):
                 self._seen[pygraph] = None, None
                 self._seen[pygraph] = self._save(pygraph)
 
@@ -65,7 +67,7 @@ class _Watcher:
             number = recorder.journal.count(row, Count.STARTED)
             if saved and identity:
                 self._note_plan(saved, execution, "built")  # this survives a launch that ends the process
-                if recorder.tensors or recorder.check:
+                if recorder.wants_values:
                     examine = self._watch(saved, identity, execution, number)
 
         def after() -> None:
@@ -83,14 +85,13 @@ class _Watcher:
         with self._guarded("the name of a plan"):
             known, engine = provenance(saved.graph), execution.plan_name() if saved.takes_plan else None
             if engine and (engine != known.get("engine") or (outcome == "ran" and known["outcome"] != outcome)):
-                set_provenance(
-                    saved.graph, {"cudnn_version": versions()["cuDNN"], "outcome": outcome, "engine": engine}
-                )
+                record = {"cudnn_version": versions()["cuDNN"], "outcome": outcome, "engine": engine}
+                set_provenance(saved.graph, record)
                 write_atomically(saved.path, dumps(saved.graph).encode())
 
     def _save(self, pygraph: Any) -> tuple[_Saved | None, Identity | None]:
-        with _is_reading, warnings.catch_warnings(record=True, action="always") as losses:
-            graph = from_pygraph(pygraph)
+        with warnings.catch_warnings(record=True, action="always") as losses:
+            graph = copy_context().run(_read, pygraph)
         for loss in losses:
             self._recorder.fault(str(loss.message))
         checked = check(graph)
@@ -115,10 +116,10 @@ class _Watcher:
         if (reader := PackReader(graph, execution)).is_capturing():
             return None
 
-        def dump(arrays: Arrays) -> Dump:
+        def dump(arrays: Arrays) -> HostCall:
             # A graph with the same meaning may have other names and uids than the one that was saved.
             named = {key: arrays[t] for key, t in zip(saved.keys, identity.operands, strict=True) if t in arrays}
-            return Dump(saved.graph, named, _ORIGIN, number, saved.path)
+            return HostCall(saved.graph, named, _ORIGIN, number, saved.path)
 
         if recorder.tensors == "last":
             recorder.keep_last(saved.row, dump(reader.read(inputs_of(graph))))  # these survive a launch that fails
@@ -154,23 +155,10 @@ class _Watcher:
                     self._recorder.fault(f"graphjson.capture did not save {what}: {error}")
 
 
-class _Reading(threading.local):
-    """Marks the thread while it reads a pygraph, which validates a copy that no recorder should see."""
-
-    active = False
-
-    def __enter__(self) -> None:
-        self.active = True
-
-    def __exit__(self, *_: object) -> None:
-        self.active = False
+def _read(pygraph: Any) -> Graph:
+    _is_reading.set(True)
+    return from_pygraph(pygraph)
 
 
-_is_reading = _Reading()
-
-
-@contextlib.contextmanager
-def watching(recorder: Recorder) -> Iterator[Callable[[], None]]:
-    """Yields a function that does nothing, since each call is examined as it returns."""
-    with intercepting(_Watcher(recorder)):
-        yield lambda: None
+def watching(recorder: Recorder) -> contextlib.AbstractContextManager[object]:
+    return intercepting(_Watcher(recorder))

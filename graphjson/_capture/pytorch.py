@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graphjson._arrays.host_arrays import as_numpy
 from graphjson._builder.graph import Graph
 from graphjson._capture.journal import Count
-from graphjson._capture.recorder import MOST_GRAPHS, Dump, Recorder
+from graphjson._capture.recorder import MOST_GRAPHS, HostCall, Recorder
 from graphjson._diagnostics import GraphError
 from graphjson._importers.torch import values
 from graphjson._importers.torch.calls import CUDNN, Call, Values, describe_run
@@ -32,11 +32,11 @@ class _Seen(NamedTuple):
     number: int
     has_bias: bool
 
-    def dump(self, tensors: Values) -> Dump:
+    def dump(self, tensors: Values) -> HostCall:
         graph = _graph(self.call, self.origin, has_bias=self.has_bias)
         arrays = {name: as_numpy(tensor) for name, tensor in tensors.items()}
         shaped = {name: a if graph[name].ragged_offset else a.reshape(graph[name].dim) for name, a in arrays.items()}
-        return Dump(graph, shaped, str(self.origin), self.number)
+        return HostCall(graph, shaped, str(self.origin), self.number)
 
 
 def _form(call: Call) -> Any:
@@ -53,7 +53,7 @@ def _graph(call: Call, origin: Origin, *, has_bias: bool = False) -> Graph:
 
 class _Watcher:
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self.wants_values = recorder, bool(recorder.tensors or recorder.check)
+        self._recorder, self.wants_values = recorder, recorder.wants_values
         #: The row of each form of call, and whether that has a graph. Several forms may have one graph.
         self._rows: dict[Hashable, tuple[int, bool]] = {}
         self._by_fingerprint: dict[Hashable, int] = {}
@@ -94,10 +94,8 @@ class _Watcher:
 
     def _add(self, call: Call, origin: Origin) -> tuple[int, bool]:
         recorder = self._recorder
-        if (
-            recorder.is_full or len(self._rows) >= 8 * MOST_GRAPHS
-        ):  # the graph is then made only for a call that is saved
-            return recorder.row_past_the_limit(str(origin)), True
+        if recorder.is_full or len(self._rows) >= 8 * MOST_GRAPHS:
+            return recorder.row_past_the_limit(str(origin)), True  # the graph is made only for a call that is saved
         try:
             graph = _graph(call, origin)
             key = graph.fingerprint(), call.backend
@@ -123,7 +121,7 @@ class _Watcher:
         size = values.size_of(call.inputs) + values.size_of(outputs)
         is_late = call.device.type == "cuda" and size <= MOST_PENDING_BYTES
         room = MOST_PENDING_BYTES - size if is_late else -1
-        self.settle(lambda: self._pending_bytes > room or len(self._pending) >= _MOST_PENDING_CALLS)
+        self._settle(lambda: self._pending_bytes > room or len(self._pending) >= _MOST_PENDING_CALLS)
         snapshot = values.Snapshot(call, outputs, late=is_late)
         if is_late:
             self._pending.append((seen, snapshot, size))
@@ -131,7 +129,12 @@ class _Watcher:
         else:
             self._examine(seen, snapshot, size)
 
-    def settle(self, must_wait: Callable[[], bool]) -> None:
+    def finish(self) -> None:
+        """Waits for the device, and examines the calls that are left."""
+        with self._recorder.lock, values.unnoticed():
+            self._settle(lambda: True)
+
+    def _settle(self, must_wait: Callable[[], bool]) -> None:
         """Examines the calls that the device has finished, in their order."""
         while self._pending and (must_wait() or self._pending[0][1].is_ready()):
             seen, snapshot, size = self._pending.popleft()
@@ -151,13 +154,7 @@ class _Watcher:
         recorder.journal.count(seen.row, Count.WATCHED)
 
 
-@contextlib.contextmanager
-def watching(recorder: Recorder) -> Iterator[Callable[[], None]]:
-    """Yields a function that waits for the device, and examines the calls that are left."""
-
-    def finish() -> None:
-        with recorder.lock, values.unnoticed():
-            watcher.settle(lambda: True)
-
-    with observing(watcher := _Watcher(recorder)):
-        yield finish
+def watching(recorder: Recorder) -> contextlib.AbstractContextManager[object]:
+    watcher = _Watcher(recorder)
+    recorder.endings.insert(0, watcher.finish)
+    return observing(watcher)

@@ -1,5 +1,6 @@
 """Keeps what one process sees of its graphs and their calls, within fixed limits."""
 
+import contextlib
 import math
 import os
 import threading
@@ -12,7 +13,7 @@ from graphjson._api import dumps
 from graphjson._arrays.rounding import Array
 from graphjson._arrays.tensor_files import encode_tensors
 from graphjson._builder.graph import Graph
-from graphjson._capture.folder import add_document, add_tensors
+from graphjson._capture.folder import save_document, save_tensors
 from graphjson._capture.journal import Journal, Settings
 
 #: The limits of one process. docs/guides/get-graphs.md states them.
@@ -27,7 +28,7 @@ _FIRST_WITHOUT_MODULE = 8
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
-class Dump(NamedTuple):
+class HostCall(NamedTuple):
     """One call: its graph, its tensors on the host, and where it came from."""
 
     graph: Graph
@@ -42,12 +43,12 @@ class Dump(NamedTuple):
 class Recorder:
     """Its callers hold `lock`."""
 
-    def __init__(self, settings: Settings, since: float, on_saved: Callable[[Path], None]) -> None:
-        self.tensors, self.check = settings.tensors, settings.check
+    def __init__(self, settings: Settings, on_saved: Callable[[Path], None]) -> None:
+        self.tensors, self.check, self.wants_values = settings.tensors, settings.check, settings.wants_values
         self.scans = settings.check or settings.tensors == "nonfinite"
         self.lock, self.journal = threading.RLock(), Journal(Path(settings.scratch))
         self._folder, self._scratch = Path(settings.folder), Path(settings.scratch)
-        self._since, self._on_saved = since, on_saved
+        self._since, self._on_saved = settings.since, on_saved
         self._graphs, self._samples, self._kept_bytes = 0, 0, 0
         self._missed: dict[str, int] = {}
         #: What has been told or saved once, and need not be again.
@@ -56,7 +57,9 @@ class Recorder:
         self._places: dict[Hashable, tuple[int, int]] = {}
         self._sampled_rows: set[int] = set()
         self._waiting_bytes, self._looked = 0, -math.inf
-        self._last: dict[int, tuple[Dump, int]] = {}
+        self._last: dict[int, tuple[HostCall, int]] = {}
+        #: What is left to do when the capture ends. A forked process does none of its parent's.
+        self.endings: list[Callable[[], None]] = [self._save_last_calls]
 
     @property
     def is_full(self) -> bool:
@@ -64,7 +67,7 @@ class Recorder:
 
     def add_graph(self, graph: Graph, backend: str, origin: str, obstacle: str | None) -> tuple[int, Path, bool]:
         """Saves a graph. Returns its row of counts, its file, and whether this process wrote that."""
-        path, is_new = add_document(self._folder, graph, self._since)
+        path, is_new = save_document(self._folder, graph, self._since)
         self._on_saved(path)
         return self.add_backend(path, backend, origin, obstacle), path, is_new
 
@@ -97,16 +100,16 @@ class Recorder:
     def wants_nonfinite(self, key: Hashable) -> bool:
         return key not in self._saved and len(self._saved) < MOST_SAVED_CALLS
 
-    def save_nonfinite(self, key: Hashable, row: int, dump: Dump, kind: str = "nonfinite") -> None:
+    def save_nonfinite(self, key: Hashable, row: int, dump: HostCall, kind: str = "nonfinite") -> None:
         self._saved.add(key)
         self._save(kind, row, dump)
 
-    def _save(self, kind: str, row: int, dump: Dump) -> None:
-        document = dump.document or add_document(self._folder, dump.graph, self._since)[0]
-        tensors = add_tensors(document, encode_tensors(dump.arrays))
+    def _save(self, kind: str, row: int, dump: HostCall) -> None:
+        document = dump.document or save_document(self._folder, dump.graph, self._since)[0]
+        tensors = save_tensors(document, encode_tensors(dump.arrays))
         self._tell(kind, row, dump, document, tensors)
 
-    def _tell(self, kind: str, row: int, dump: Dump, document: Path, tensors: Path) -> None:
+    def _tell(self, kind: str, row: int, dump: HostCall, document: Path, tensors: Path) -> None:
         files = {"document": str(document), "tensors": str(tensors)}
         self.journal.tell(kind, row=row, origin=dump.origin, number=dump.number, **files)
 
@@ -128,13 +131,11 @@ class Recorder:
         if time.monotonic() > self._looked + _SECONDS_BETWEEN_LOOKS:
             self._waiting_bytes, self._looked = 0, time.monotonic()
             for entry in os.scandir(self._scratch):
-                try:
+                with contextlib.suppress(FileNotFoundError):  # it has just been judged
                     self._waiting_bytes += entry.stat().st_size if entry.name.endswith(".safetensors") else 0
-                except FileNotFoundError:  # it has just been judged
-                    continue
         return not self._waiting_bytes or self._waiting_bytes + size <= limit
 
-    def sample(self, row: int, dump: Dump) -> None:
+    def sample(self, row: int, dump: HostCall) -> None:
         """Leaves a call for another process to judge."""
         self._samples += 1
         tensors = self._scratch / f"{self.journal.name}-{self._samples}.safetensors"
@@ -149,7 +150,7 @@ class Recorder:
         self._sampled_rows.add(row)
         self._tell("sample", row, dump, document, tensors)
 
-    def keep_last(self, row: int, dump: Dump) -> None:
+    def keep_last(self, row: int, dump: HostCall) -> None:
         """Holds the latest call of a graph until the end. Past the limit, the stalest graphs lose theirs."""
         size = sum(array.nbytes for array in dump.arrays.values())
         self._kept_bytes += size - self._last.pop(row, (dump, 0))[1]
@@ -158,7 +159,7 @@ class Recorder:
             self._kept_bytes -= self._last.pop(next(iter(self._last)))[1]
             self.fault(f"the last calls of some graphs were dropped, to stay within {MOST_KEPT_BYTES >> 30} GiB")
 
-    def finish(self) -> None:
+    def _save_last_calls(self) -> None:
         while self._last:
             row, (dump, _) = self._last.popitem()
             self._save("last", row, dump)

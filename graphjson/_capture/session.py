@@ -14,32 +14,23 @@ from typing import Literal
 from graphjson._capture.journal import Event, Settings
 from graphjson._capture.judge import Judge
 from graphjson._capture.process import Watch
-from graphjson._capture.summary import Summary, summarize
+from graphjson._capture.summary import summarize
 from graphjson._os.files import StrPath
 from graphjson._os.stopping import removed_if_killed
 
 Tensors = Literal["nonfinite", "last"] | None
 
 
-class Session:
-    def __init__(self, settings: Settings, shown: str, since: float, on_finding: Callable[[Event], None]) -> None:
-        self.settings, self._shown, self._since = settings, shown, since
-        self.judge = Judge(settings, since, on_finding)
-
-    def environment(self) -> dict[str, str]:
-        """Returns the variables with which every Python that a command starts is watched."""
-        path = os.pathsep.join(filter(None, (str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH"))))
-        return {"GRAPHJSON_CAPTURE": json.dumps([self._since, *self.settings]), "PYTHONPATH": path}
-
-    def finish(self) -> Summary:
-        self.judge.finish()
-        return summarize(self.judge.events, self.judge.reader, self.settings, self._shown)
+def environment(settings: Settings) -> dict[str, str]:
+    """Returns the variables with which every Python that a command starts is watched."""
+    path = os.pathsep.join(filter(None, (str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH"))))
+    return {"GRAPHJSON_CAPTURE": json.dumps(settings), "PYTHONPATH": path}
 
 
 @contextlib.contextmanager
 def session(
     folder: StrPath, tensors: Tensors, check: bool, on_finding: Callable[[Event], None] | None = None
-) -> Iterator[Session]:
+) -> Iterator[Judge]:
     """With `on_finding`, it is a command's session, and otherwise a block's."""
     path, owner = Path(folder).absolute(), os.getpid()
     path.mkdir(parents=True, exist_ok=True)
@@ -49,8 +40,7 @@ def session(
     with removed_if_killed(scratch) if is_shared else contextlib.nullcontext():
         try:
             since = scratch.stat().st_mtime if on_finding else math.inf
-            settings = Settings(str(path), str(scratch), tensors, check)
-            yield Session(settings, os.fspath(folder), since, on_finding or (lambda event: None))
+            yield Judge(Settings(str(path), str(scratch), tensors, check, since), on_finding or (lambda event: None))
         finally:
             if os.getpid() == owner:
                 shutil.rmtree(scratch, ignore_errors=True)
@@ -96,21 +86,21 @@ def capture(folder: StrPath, *, tensors: Tensors = None, check: bool = False) ->
     if tensors not in (None, "nonfinite", "last"):
         raise ValueError(f'tensors must be "nonfinite", "last" or None, not {tensors!r}')
     paths, owner = Captured(), os.getpid()
-    with session(folder, tensors, check) as run:
-        watch = Watch(run.settings, math.inf, lambda path: None if path in paths else paths.append(path))
+    with session(folder, tensors, check) as judge:
+        watch = Watch(judge.settings, lambda path: None if path in paths else paths.append(path))
         if check:
-            run.judge.start()
+            judge.start()
         is_failing = True
         try:
             yield paths
             is_failing = False
         except KeyboardInterrupt:
-            run.judge.abandon()
+            judge.abandon()
             raise
         finally:
             watch.close()
             if os.getpid() == owner:  # a forked process may leave the block too
-                summary = run.finish()
+                summary = summarize(judge, os.fspath(folder))
                 paths.summary, paths.is_clean = summary.text, not summary.has_failed
                 # Where warnings are errors, this one must not take the place of the program's own exception.
                 with contextlib.suppress(*[RuntimeWarning] * is_failing):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from graphjson._capture.journal import Count, Event, Reader, Settings
-from graphjson._capture.judge import NO_VERDICT
+from graphjson._capture.journal import Count, Event, JournalReader, Settings
+from graphjson._capture.judge import NO_VERDICT, Judge
 from graphjson._diagnostics import abridged, listing, printable
 from graphjson._show.listing import table
 
@@ -56,16 +56,15 @@ def headline(event: Event) -> str:
     return f"{Path(event['document']).name} {what}: {_place(event)}"
 
 
-def summarize(events: list[Event], reader: Reader, settings: Settings, shown: str) -> Summary:
-    """`shown` is the folder as the user wrote it."""
-    events = sorted(events, key=lambda event: event["time"])
-    rows = _rows(events, reader, settings)
+def summarize(judge: Judge, shown: str) -> Summary:
+    """Waits for the verdicts, and sums up. `shown` is the folder as the user wrote it."""
+    judge.finish()
+    events, settings = sorted(judge.events, key=lambda event: event["time"]), judge.settings
+    rows = _rows(events, judge.reader, settings)
     graphs = [row for row in rows if row.first["kind"] == "graph"]
     findings = [event for event in events if event["kind"] in ("nonfinite", "mismatch")]
     gaps = list(dict.fromkeys(_gaps(events, rows, graphs, settings)))
-    is_idle = not graphs or (
-        bool(settings.tensors or settings.check) and not any(r.counts[Count.WATCHED] for r in rows)
-    )
+    is_idle = not graphs or (settings.wants_values and not any(row.counts[Count.WATCHED] for row in rows))
     if is_idle:
         gaps.append("the values of no call were seen" if graphs else _NOTHING)
     number = len({row.first["document"] for row in graphs})
@@ -82,7 +81,7 @@ def summarize(events: list[Event], reader: Reader, settings: Settings, shown: st
     return Summary("\n".join(map(printable, lines)), has_failed, bool(gaps))
 
 
-def _rows(events: list[Event], reader: Reader, settings: Settings) -> list[_Row]:
+def _rows(events: list[Event], reader: JournalReader, settings: Settings) -> list[_Row]:
     verdicts, rows = defaultdict(list), dict[object, _Row]()
     for event in (event for event in events if "verdict" in event):
         verdicts[event["process"], event["row"]].append(event["verdict"])
@@ -101,10 +100,9 @@ def _table(graphs: list[_Row], settings: Settings) -> list[str]:
     cells = [["#", "graph", "calls", "backend", *["judged"] * settings.check, "first from"]]
     for number, row in enumerate(graphs[:_MOST_ROWS], 1):
         judged = ", ".join(f"{count} {status}" for status, count in row.statuses.items()) or "none"
-        first, calls = row.first, f"{row.counts[Count.STARTED]:,}"
-        cells.append(
-            [str(number), first["document"], calls, first["backend"], *[judged] * settings.check, first["origin"]]
-        )
+        document, backend, origin = (row.first[key] for key in ("document", "backend", "origin"))
+        calls = f"{row.counts[Count.STARTED]:,}"
+        cells.append([str(number), document, calls, backend, *[judged] * settings.check, origin])
     return [*table(cells), *[f"… and {len(graphs) - _MOST_ROWS:,} more"] * (len(graphs) > _MOST_ROWS)] if graphs else []
 
 
@@ -126,14 +124,11 @@ def _remarks(events: list[Event], graphs: list[_Row]) -> Iterator[str]:
         yield f"saved {listing(abridged(saved, _MOST_NUMBERS))}"
     first = next((event for event in events if event["kind"] in ("inherited", "nonfinite")), None)
     if first and first["kind"] == "inherited":
+        document = _row_of(first, events).get("document", "a graph")
         yield (
-            f"{_document(first, events)} was given NaN or infinity in {first['name']}: {_place(first)}. "
+            f"{document} was given NaN or infinity in {first['name']}: {_place(first)}. "
             "That call is not to blame, and no watched call had made any, so the cause lies elsewhere before it."
         )
-
-
-def _document(event: Event, events: list[Event]) -> str:
-    return str(_row_of(event, events).get("document", "a graph"))
 
 
 def _row_of(event: Event, events: list[Event]) -> Event:
@@ -147,7 +142,7 @@ def _gaps(events: list[Event], rows: list[_Row], graphs: list[_Row], settings: S
     unfinished = [f"a call{_on_rank(row.unfinished[0])} did not return" if row.unfinished else None for row in graphs]
     yield from _grouped(graphs, unfinished)
     unwatched = [row.counts[Count.RETURNED] - row.counts[Count.WATCHED] for row in graphs]
-    if settings.tensors or settings.check:
+    if settings.wants_values:
         text = "the values of some calls were not seen, as on meta tensors, in a CUDA graph, when traced or in flex"
         yield from _grouped(graphs, [text if number else None for number in unwatched])
     yield from _grouped(graphs, [row.unjudged and f"not judged: {row.unjudged}" for row in graphs])

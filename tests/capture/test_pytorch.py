@@ -34,6 +34,11 @@ def step(result):
     result.backward(torch.randn_like(result))
 
 
+def _no_trial_on_the_gpu(monkeypatch):
+    """Where there is a GPU, `repro` has cuDNN compile the graph, which takes far longer than the script does."""
+    monkeypatch.setattr("graphjson._cli.commands.repro.missing_gpu", lambda: "none")
+
+
 def kinds(paths):
     return sorted(path.name.split("-")[0] for path in paths)
 
@@ -126,7 +131,9 @@ RIGHT = {
 
 @pytest.mark.filterwarnings("ignore:Using padding")
 @pytest.mark.parametrize("name", RIGHT)
-def test_right_calls_match_and_so_do_their_scripts(tmp_path, name, capsys):
+def test_right_calls_match_and_so_do_their_scripts(tmp_path, name, capsys, monkeypatch):
+    if name not in ("grouped", "1-D", "transposed", "3-D"):
+        _no_trial_on_the_gpu(monkeypatch)
     with graphjson.capture(tmp_path / "graphs", tensors="last", check=True) as paths:
         RIGHT[name]()
     assert paths.is_clean and paths.summary.count("1 matches") == len(paths) > 1, paths.summary
@@ -203,7 +210,7 @@ def test_a_bad_input_is_not_blamed_and_an_overflow_is_told_from_a_fault(tmp_path
 def test_a_fault_of_ours_is_reported_and_ends_nothing(tmp_path, monkeypatch):
     from graphjson._capture import recorder
 
-    monkeypatch.setattr(recorder, "add_document", lambda *_: 1 / 0)
+    monkeypatch.setattr(recorder, "save_document", lambda *_: 1 / 0)
     with warnings.catch_warnings(action="error"), pytest.raises(KeyError), graphjson.capture(tmp_path) as paths:
         assert F.conv1d(torch.ones(1, 1, 3), torch.ones(1, 1, 3)).item() == 3
         with pytest.raises(RuntimeError, match="channels"):
@@ -239,9 +246,12 @@ def test_later_calls_are_judged_ever_more_rarely_and_no_file_is_replaced(tmp_pat
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="this PyTorch has another varlen_attn, or none")
 @pytest.mark.parametrize("window", [(-1, -1), (2, 0)])
-def test_packed_sequences_are_judged_in_flash_attentions_conventions(tmp_path, window, capsys):
+def test_packed_sequences_are_judged_in_flash_attentions_conventions(tmp_path, window, capsys, monkeypatch):
     """The CPU has no such kernel, so one is written here: a window counts from the last key, and lse is by head."""
     from torch.nn.attention.varlen import varlen_attn
+
+    if window != (-1, -1):
+        _no_trial_on_the_gpu(monkeypatch)
 
     def attend(q, k, v, cu_q, cu_k):
         os, lses = [], []

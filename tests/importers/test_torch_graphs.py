@@ -1,7 +1,7 @@
 """The table of PyTorch's graphs against a log of PyTorch 2.11 on a real GPU. This needs no PyTorch."""
 
 import graphjson
-from graphjson._importers.torch.graphs import AttentionForm, Operand, Packing
+from graphjson._importers.torch.graphs import AttentionForm, Operand, PackedBatch
 from graphjson._ir.strides import row_major
 from tests.support import FIXTURES, cli
 
@@ -14,7 +14,7 @@ def test_the_table_gives_the_logged_graphs(tmp_path):
         given = {port: Operand(data_type, tensor.dim, tensor.stride) for port, tensor in node.inputs.items()}
         packing = None
         if node["Q"].ragged_offset:
-            packing, dim = Packing(*node["Q"].dim[::2], node["K"].dim[2]), (99, *node["Q"].dim[1::2])
+            packing, dim = PackedBatch(*node["Q"].dim[::2], node["K"].dim[2]), (99, *node["Q"].dim[1::2])
             given = dict.fromkeys("QKV", Operand(data_type, dim, row_major(dim)))
         form = AttentionForm(
             (2, 11),

@@ -17,12 +17,12 @@ def _complain(scratch: str, error: Exception) -> None:
 
 def _start() -> None:
     if shared := os.environ.get("GRAPHJSON_CAPTURE"):
-        since, *settings = json.loads(shared)
+        settings = json.loads(shared)
         try:
             from graphjson._capture.journal import Settings
             from graphjson._capture.process import Watch
 
-            atexit.register(Watch(Settings(*settings), since).close)
+            atexit.register(Watch(Settings(*settings)).close)
         except Exception as error:
             atexit.register(_complain, settings[1], error)
 

@@ -7,8 +7,8 @@ import signal
 import subprocess
 from collections.abc import Callable, Iterator
 
-from graphjson._capture.session import session
-from graphjson._capture.summary import headline
+from graphjson._capture.session import environment, session
+from graphjson._capture.summary import headline, summarize
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
 
 #: These go on to the program, which decides what they mean.
@@ -36,22 +36,22 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(
             "there is no command to run; put it last, as in `graphjson capture -o graphs -- python train.py`"
         )
-    with session(arguments.output, arguments.tensors, arguments.check, _announce) as run:
+    with session(arguments.output, arguments.tensors, arguments.check, _announce) as judge:
         program: subprocess.Popen[bytes] | None = None
 
         def pass_on(number: int, _: object) -> None:
             if number in _STOPPING and (number == signal.SIGTERM or program is None or program.returncode is not None):
-                run.judge.abandon()
+                judge.abandon()
             if program and not (number in (signal.SIGINT, signal.SIGQUIT) and _has_the_terminal()):
                 program.send_signal(number)
 
         with _handling(pass_on):
-            program = subprocess.Popen(command, env=os.environ | run.environment(), close_fds=False)
-            run.judge.start()
+            program = subprocess.Popen(command, env=os.environ | environment(judge.settings), close_fds=False)
+            judge.start()
             status = program.wait()
             if arguments.check:
                 remark("graphjson: judging the calls that are left; Ctrl-C skips them")
-            summary = run.finish()
+            summary = summarize(judge, arguments.output)
     with contextlib.suppress(OSError):  # the program's status counts for more
         if status < 0:
             remark(f"graphjson: the program died ({signal.strsignal(-status)})")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphjson._importers.logs.outcome import version_text
 from graphjson._importers.torch.flex_calls import FlexForm
 from graphjson._importers.torch.graphs import (
     MOST_ALIGNMENT,
@@ -14,7 +15,7 @@ from graphjson._importers.torch.graphs import (
     ConvolutionForm,
     Direction,
     Operand,
-    Packing,
+    PackedBatch,
 )
 from graphjson._importers.torch.origins import is_compiled_for_training
 
@@ -36,7 +37,7 @@ _SYNONYMS = {
 _UNSUPPORTED = ("seqused_k", "seqlen_k", "block_table", "alibi_slopes", "dropout_mask")
 
 
-class Inexpressible(Exception):
+class NoGraph(Exception):
     """The call has no graph. The message names what kind of call it is."""
 
 
@@ -62,9 +63,9 @@ def usual_name(argument: str) -> str:
     return _SYNONYMS.get(argument, argument)
 
 
-def operand(tensor: torch.Tensor) -> Operand:
+def operand_of(tensor: torch.Tensor) -> Operand:
     if tensor.dtype not in _TYPES:
-        raise Inexpressible(f"attention or a convolution in {tensor.dtype}")
+        raise NoGraph(f"attention or a convolution in {tensor.dtype}")
     return Operand(_TYPES[tensor.dtype], tuple(tensor.shape), tensor.stride())
 
 
@@ -82,7 +83,7 @@ def _attention(backend: str, a: Arguments, *, is_token_major: bool = False) -> l
     if q.is_nested:
         return []
     if unsupported := next((name for name in _UNSUPPORTED if a.get(name) is not None), None):
-        raise Inexpressible(f"attention with {unsupported}")
+        raise NoGraph(f"attention with {unsupported}")
     is_packed = a.get("cu_q") is not None and a["cu_q"].numel() > 1
     lead = tuple(max((a[key].shape[:-3] for key in ("query", "key", "value")), key=lambda s: (len(s), s.numel())))
 
@@ -113,16 +114,16 @@ def _attention(backend: str, a: Arguments, *, is_token_major: bool = False) -> l
     is_backward = "DO" in inputs
     form = AttentionForm(
         RELEASE,
-        operand(inputs["Q"]),
-        operand(inputs["K"]),
-        operand(inputs["V"]),
-        bias=None if bias is None else operand(inputs["bias"]),
-        do=operand(inputs["DO"]) if is_backward else None,
+        operand_of(inputs["Q"]),
+        operand_of(inputs["K"]),
+        operand_of(inputs["V"]),
+        bias=None if bias is None else operand_of(inputs["bias"]),
+        do=operand_of(inputs["DO"]) if is_backward else None,
         dropout=a.get("dropout_p", 0.0),
         window=window,
         is_bottom_right=is_bottom_right,
         has_stats=is_backward or a.get("compute_log_sumexp", is_packed or _is_for_training(q, k, a["value"])),
-        packing=Packing(a["cu_q"].numel() - 1, a["max_q"], a["max_k"]) if is_packed else None,
+        packing=PackedBatch(a["cu_q"].numel() - 1, a["max_q"], a["max_k"]) if is_packed else None,
     )
     inputs["Attn_scale"] = q.size(-1) ** -0.5 if a["scale"] is None else a["scale"]
     if is_backward:
@@ -164,7 +165,7 @@ def _is_for_training(*tensors: torch.Tensor) -> bool:
 def _convolution(a: Arguments) -> list[Call]:
     x, w, is_transposed = a["input"], a["weight"], a["transposed"]
     if x.layout != torch.strided or w.layout != torch.strided:
-        raise Inexpressible(f"a convolution in the layout {x.layout}")
+        raise NoGraph(f"a convolution in the layout {x.layout}")
     if not (x.numel() and w.numel()):
         return []
     axes = w.dim() - 2
@@ -178,11 +179,10 @@ def _convolution(a: Arguments) -> list[Call]:
 
     def call(direction: Direction, given: Values, made: str, pick: Callable[[Any], Any]) -> Call:
         """The roles are those of PyTorch's own x, w and y. Only x and w decide the layout."""
-        operands = {"x": _aligned(x), "w": _aligned(w), "y": operand(x)._replace(dim=y_dim, stride=())}
-        operands["y"] = operands["y"]._replace(alignment=_alignment(given["y"]) if "y" in given else MOST_ALIGNMENT)
-        operands[made] = operands[made]._replace(alignment=MOST_ALIGNMENT)
+        operands = {"x": operand_of(x), "w": operand_of(w), "y": operand_of(x)._replace(dim=y_dim, stride=())}
+        alignments = {role: _alignment(tensor) for role, tensor in given.items()} | {made: MOST_ALIGNMENT}
         roles = "ywx" if is_transposed else "xwy"
-        first, second, third = (operands[role] for role in roles)
+        first, second, third = (operands[role]._replace(alignment=alignments[role]) for role in roles)
         form = ConvolutionForm(direction, first, second, third, padding, stride, dilation)
         name_of = {roles["XWY".index(name[-1])]: name for name in form.names()}
         inputs = {name_of[role]: tensor for role, tensor in given.items()}
@@ -203,10 +203,6 @@ def _convolution(a: Arguments) -> list[Call]:
 
 def _alignment(tensor: torch.Tensor) -> int:
     return gcd(int(tensor.storage_offset()) * tensor.element_size(), MOST_ALIGNMENT)
-
-
-def _aligned(tensor: torch.Tensor) -> Operand:
-    return operand(tensor)._replace(alignment=_alignment(tensor))
 
 
 _backends: dict[object, str] = {}
@@ -230,12 +226,12 @@ def _packed_without_a_gpu(a: Arguments) -> list[Call]:
     return _attention("varlen", a) if a["query"].is_meta else []
 
 
-Reader = Callable[[Arguments], list[Call]]
+CallReader = Callable[[Arguments], list[Call]]
 
 MATH = "aten::_scaled_dot_product_attention_math"
 VARLEN_MODULE = "torch.nn.attention.varlen"
-VARLEN: dict[str, Reader] = {f"torch_attn::_varlen_attn{end}": _packed_without_a_gpu for end in ("", "_backward")}
-READERS: dict[str, Reader] = {
+VARLEN: dict[str, CallReader] = {f"torch_attn::_varlen_attn{end}": _packed_without_a_gpu for end in ("", "_backward")}
+READERS: dict[str, CallReader] = {
     **{f"aten::{name}": _convolution for name in ("convolution", "_convolution", "convolution_backward")},
     **{
         f"aten::_scaled_dot_product_{name}{end}": partial(_attention, backend)
@@ -280,5 +276,5 @@ def describe_run(call: Call) -> dict[str, Any]:
     gpu = torch.cuda.get_device_properties(call.device)
     record: dict[str, Any] = {"pytorch": run | {"gpu": gpu.name}, "sm_version": 10 * gpu.major + gpu.minor}
     if call.backend == CUDNN and (number := torch._C._cudnn.getVersionInt()):
-        record["cudnn_version"] = f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+        record["cudnn_version"] = version_text(number)
     return record

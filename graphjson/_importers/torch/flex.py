@@ -17,7 +17,7 @@ from graphjson._builder.graph import Graph
 from graphjson._ir import DataType, Tensor
 
 Function = Callable[..., Any]
-Operand = Tensor | float
+_Value = Tensor | float
 
 #: The arguments of the traced function. The first four are the axes of the scores.
 _QUERY, _KEY, _SCORE, _GRADIENT = 2, 3, 4, 5
@@ -32,7 +32,7 @@ _COPIES = ("detach", "alias", "clone", "lift_fresh_copy")
 _FILLS = {"zeros": 0, "ones": 1, "full": None, "scalar_tensor": None}
 
 
-def _clamped(g: Graph, x: Tensor, least: Operand | None = None, most: Operand | None = None) -> Tensor:
+def _clamped(g: Graph, x: Tensor, least: _Value | None = None, most: _Value | None = None) -> Tensor:
     x = x if least is None else g.max(x, least)
     return x if most is None else g.min(x, most)
 

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from graphjson._builder.graph import Graph
 from graphjson._ir import Dims, Tensor
-from graphjson._ir.strides import channels_last, nested_span, packed, row_major
+from graphjson._ir.strides import channels_last, nested_span, packed, row_major, same_layout
+from graphjson._ops.traits import per_channel
 
 Direction = Literal["fprop", "dgrad", "wgrad"]
 Release = tuple[int, int]
@@ -42,7 +43,7 @@ class Operand(NamedTuple):
         return Operand(self.data_type, dim or self.dim, packed(dim or self.dim, order))
 
 
-class Packing(NamedTuple):
+class PackedBatch(NamedTuple):
     """The sequences of variable-length attention, whose operands are [tokens, heads, width]."""
 
     sequences: int
@@ -64,7 +65,7 @@ class AttentionForm(NamedTuple):
     window: tuple[int | None, int | None] = (None, None)
     is_bottom_right: bool = False
     has_stats: bool = True
-    packing: Packing | None = None
+    packing: PackedBatch | None = None
 
     def operands(self) -> tuple[dict[str, Operand], dict[str, Operand]]:
         """Returns the inputs and the outputs that have tokens, by their names."""
@@ -126,9 +127,9 @@ class AttentionForm(NamedTuple):
         if self.has_seed():
             options |= {name.lower(): g.tensor(_SCALAR, name, data_type="INT64") for name in ("Seed", "Offset")}
             options["dropout_probability"] = self.dropout
-        for side in ("q", "kv") if self.packing else ():
-            assert self.packing
-            options[f"seq_len_{side}"] = g.tensor((self.packing.sequences, 1, 1, 1), f"Seq_{side}", data_type="INT32")
+        if self.packing:
+            column = (self.packing.sequences, 1, 1, 1)
+            options |= {f"seq_len_{side}": g.tensor(column, f"Seq_{side}", data_type="INT32") for side in ("q", "kv")}
         return options
 
     def obstacle(self) -> str | None:
@@ -188,8 +189,7 @@ class ConvolutionForm(NamedTuple):
         if result.dim != output.dim:
             raise ValueError(f"its result has dim {list(output.dim)}, but its operands give {list(result.dim)}")
         if self.has_bias:
-            channels = (1, output.dim[1], *(1,) * len(self.padding))
-            result = g.add(result, g.tensor(channels, "bias"), data_type=output.data_type)
+            result = g.add(result, g.tensor(per_channel(output.dim), "bias"), data_type=output.data_type)
         g.output(result, names[2], stride=output.stride).alignment = output.alignment
         return g
 
@@ -203,7 +203,7 @@ class ConvolutionForm(NamedTuple):
         laid_out = []
         for each in (x, w, y):
             stride = (channels_last if is_last else row_major)(each.dim)
-            is_kept = all(n == 1 or a == b for n, a, b in zip(each.dim, stride, each.stride or stride, strict=True))
+            is_kept = same_layout(each.dim, stride, each.stride or stride)
             laid_out.append(Operand(each.data_type, each.dim, stride, each.alignment if is_kept else MOST_ALIGNMENT))
         x, w, y = laid_out
         return ConvolutionForm(self.direction, x, w, y, *geometry, self.has_bias)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from graphjson._importers.torch import calls, flex_calls, math_backward
-from graphjson._importers.torch.calls import Arguments, Call, Inexpressible, Reader, Values
+from graphjson._importers.torch.calls import Arguments, Call, CallReader, NoGraph, Values
 from graphjson._importers.torch.origins import Origin, locate
 from graphjson._importers.torch.values import unnoticed
 from graphjson._os.imports import when_imported
@@ -104,7 +104,7 @@ def _register(readers: dict[str, Any]) -> None:
                 libraries[namespace].impl(op, kernel, key, with_keyset=True)
 
 
-def _kernel(name: str, op: Any, reader: Reader | None, *, is_composite: bool) -> Callable[..., Any]:
+def _kernel(name: str, op: Any, reader: CallReader | None, *, is_composite: bool) -> Callable[..., Any]:
     defaults = {calls.usual_name(each.name): each.default_value for each in op._schema.arguments}
 
     def kernel(keyset: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -121,7 +121,7 @@ def _kernel(name: str, op: Any, reader: Reader | None, *, is_composite: bool) ->
     return _untraced(kernel)
 
 
-def _watch(name: str, reader: Reader | None, arguments: Arguments, run: Callable[[], Any]) -> Any:
+def _watch(name: str, reader: CallReader | None, arguments: Arguments, run: Callable[[], Any]) -> Any:
     first = next(iter(arguments.values()))
     # Such a tensor gets this far only while it is traced, or on its way into the math backend.
     is_subclass = torch._C._dispatch_keys(first).has(_Key.Python)
@@ -136,7 +136,7 @@ def _watch(name: str, reader: Reader | None, arguments: Arguments, run: Callable
             origin = locate(is_backward=name.endswith("_backward"))
             try:
                 found = _read(reader, arguments, is_subclass=is_subclass) if reader else []
-            except Inexpressible as error:
+            except NoGraph as error:
                 unread = str(error)
         started = _start(found, origin)
 
@@ -165,16 +165,16 @@ def _watch(name: str, reader: Reader | None, arguments: Arguments, run: Callable
     return result
 
 
-def _read(reader: Reader, arguments: Arguments, *, is_subclass: bool) -> list[Call]:
+def _read(reader: CallReader, arguments: Arguments, *, is_subclass: bool) -> list[Call]:
     if not is_subclass:
         found = reader(arguments)
         is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(next(iter(arguments.values())))
         return [call._replace(has_values=False) if is_wrapped or call.device.type == "meta" else call for call in found]
     tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
     if any(type(each).__name__ != "FakeTensor" for each in tensors):
-        raise Inexpressible("math attention on a subclass of Tensor")
+        raise NoGraph("math attention on a subclass of Tensor")
     if any(each._has_symbolic_sizes_strides for each in tensors):
-        raise Inexpressible("math attention that torch.compile traced with dynamic shapes")
+        raise NoGraph("math attention that torch.compile traced with dynamic shapes")
     # Stand-ins keep the compiler from seeing the views that the reader takes.
     stand_ins = {
         key: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta", requires_grad=t.requires_grad)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphjson._importers.torch.calls import Arguments, Call, Values, as_batch, operand
+from graphjson._importers.torch.calls import Arguments, Call, Values, as_batch, operand_of
 from graphjson._importers.torch.graphs import AttentionForm
 
 #: The backend of attention that torch.compile breaks up. It is seen once, while it is traced.
@@ -53,7 +53,7 @@ def watch(
             if incoming[0] is not None:
                 inputs = kept | {"DO": as_batch(incoming[0], lead)}
                 has_values = bool(kept) and _versions(kept) == versions
-                backward = form._replace(do=operand(inputs["DO"]))
+                backward = form._replace(do=operand_of(inputs["DO"]))
                 started[:] = start([Call(backward, backend, device, inputs, dict, obstacle, has_values)])
                 kept.clear()
                 if not has_values:
