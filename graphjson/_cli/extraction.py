@@ -8,54 +8,52 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
+import numpy as np
+
 from graphjson._backends.cudnn.frontend.gpus import ARCHITECTURES
 from graphjson._backends.cudnn.frontend.reasons import condense
 from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, counted, remark
-from graphjson._cli.log_reader import MOST_NAMED, LogReader, name_of
+from graphjson._cli.log_reader import LogReader, first_few
 from graphjson._debug.diagnosis import Diagnosis, diagnose
 from graphjson._debug.diagnosis.clues import Line, find_clues
-from graphjson._diagnostics import abridged
 from graphjson._diagnostics.rules import legacy
 from graphjson._importers.logs.dumps import Inputs
-from graphjson._importers.logs.results import Result, results
+from graphjson._importers.logs.results import Extracted, extracted
 from graphjson._os.files import write_together
 from graphjson._show.listing import table
 
 _HOPPER = 90
 
 
-def explain_absence(reader: LogReader, given: list[str]) -> int:
+def explain_absence(reader: LogReader) -> int:
     """Says what logs with no graph hold instead, and returns the exit status."""
     clues, signs = reader.clues, reader.most_telling()
     if reader.census.stray_error:
-        place, _, error = reader.census.stray_error.partition(": ")
-        clues = clues.completed_by(find_clues([Line(place, error)]))
+        clues = clues.completed_by(find_clues([Line(*reader.census.stray_error)]))
     diagnosis, sentences = diagnose(clues), signs.explain()
     if diagnosis and diagnosis.fault != "none" and not signs.has_wrapped_graph:
         is_log_at_fault = signs.is_log and diagnosis.fault == "graph"
         sentences = ["It holds an error, but not the graph.", *sentences * is_log_at_fault]
-    remark(
-        f"graphjson: found no graph in {', '.join(abridged([*map(name_of, given)], MOST_NAMED))}. {' '.join(sentences)}"
-    )
+    remark(f"graphjson: found no graph in {first_few(reader.names)}. {' '.join(sentences)}")
     if diagnosis:
         remark(*diagnosis.lines(), *_next(diagnosis.command))
     return UNUSABLE
 
 
-def write_graphs(reader: LogReader, given: list[str], folder: Path) -> int:
+def write_graphs(reader: LogReader, folder: Path) -> int:
     """Returns the exit status."""
     census = reader.census
     output = _Output(folder)
     files = {
         result: output.add(result.entry.stem, ".json", document) if document else None
-        for result, document in results(census, condense)
+        for result, document in extracted(census, condense)
     }
     dumps = list(_add_dumps(files, output))
     if output.new:
         write_together(folder, output.new)
     if files:
         print(*_table(files, has_several_logs=len(reader.signs) > 1), sep="\n", flush=True)
-    for line in (*dumps, *reader.without_graphs(given)):
+    for line in (*dumps, *reader.without_graphs()):
         remark(line)
     _remark_on(files, census.stray_error)
     diagnosis = _diagnosis(reader, files)
@@ -98,7 +96,7 @@ class _Output:
         return path.name
 
 
-def _add_dumps(files: dict[Result, str | None], output: _Output) -> Iterator[str]:
+def _add_dumps(files: dict[Extracted, str | None], output: _Output) -> Iterator[str]:
     for result, file in files.items():
         for age, inputs in enumerate(reversed(result.entry.calls) if file else ()):
             name = output.add(f"{str(file).removesuffix('.json')}.inputs", ".safetensors", _encoded(inputs))
@@ -107,19 +105,17 @@ def _add_dumps(files: dict[Result, str | None], output: _Output) -> Iterator[str
 
 
 def _encoded(inputs: Inputs) -> bytes:
-    import numpy as np
-
     from graphjson._arrays.tensor_files import encode_tensors
 
     arrays = {slot.key: np.array(values, slot.data_type.lower()).reshape(slot.dim) for slot, values in inputs}
     return encode_tensors(arrays)
 
 
-def _failed_first(files: dict[Result, str | None]) -> list[Result]:
+def _failed_first(files: dict[Extracted, str | None]) -> list[Extracted]:
     return sorted(files, key=lambda result: not result.outcome.error)
 
 
-def _table(files: dict[Result, str | None], *, has_several_logs: bool) -> list[str]:
+def _table(files: dict[Extracted, str | None], *, has_several_logs: bool) -> list[str]:
     rows = [("#", "graph", "line", "built", "validated", "outcome", "what varies")]
     for result in _failed_first(files):
         entry = result.entry
@@ -143,7 +139,7 @@ def _table(files: dict[Result, str | None], *, has_several_logs: bool) -> list[s
     return table(rows if has_outcomes else [(*row[:5], row[6]) for row in rows])
 
 
-def _outcome(result: Result) -> str:
+def _outcome(result: Extracted) -> str:
     outcome = result.outcome
     what = "FAILED" if outcome.error else " ".join(filter(None, (outcome.stage, re.split("[ _]", outcome.engine)[0])))
     where = [f"cuDNN {outcome.cudnn_version}"] * bool(outcome.cudnn_version)
@@ -151,24 +147,23 @@ def _outcome(result: Result) -> str:
     return ", ".join(filter(None, (what, *where))) or "not logged"
 
 
-def _remark_on(files: dict[Result, str | None], stray_error: str) -> None:
+def _remark_on(files: dict[Extracted, str | None], stray_error: tuple[str, str] | None) -> None:
     """States each failure and each note once, with the graphs that it is true of."""
     numbers: defaultdict[str, list[str]] = defaultdict(list)
     for result in _failed_first(files):
         if result.outcome.error:
-            numbers[": ".join(filter(None, ("failed", result.outcome.error, result.reasons)))].append(
-                f"#{result.number}"
-            )
+            failure = ": ".join(filter(None, ("failed", result.outcome.error, result.reasons)))
+            numbers[failure].append(f"#{result.number}")
     if stray_error and not numbers:
-        remark(f"an error that belongs to none of these graphs: {stray_error}")
+        remark(f"an error that belongs to none of these graphs: {': '.join(stray_error)}")
     for result, file in files.items():
         for note in result.notes if file else ():
             numbers[f"note: {note}"].append(f"#{result.number}")
     for text, graphs in numbers.items():
-        remark(f"{', '.join(abridged(graphs, MOST_NAMED))} {text}")
+        remark(f"{first_few(graphs)} {text}")
 
 
-def _diagnosis(reader: LogReader, files: dict[Result, str | None]) -> Diagnosis | None:
+def _diagnosis(reader: LogReader, files: dict[Extracted, str | None]) -> Diagnosis | None:
     """Explains the first failure, unless cuDNN or the validator has already said what is wrong with its graph."""
     clues, failed = reader.clues, next((result for result in files if result.outcome.error), None)
     if failed:
@@ -192,7 +187,7 @@ def _next(command: str) -> list[str]:
     return [f"next{', with your own command as PROGRAM' * ('PROGRAM' in command)}: {command}"] if command else []
 
 
-def _next_command(files: dict[Result, str | None], folder: Path) -> str:
+def _next_command(files: dict[Extracted, str | None], folder: Path) -> str:
     """Suggests how to reproduce the first failure, or else how to check the first graph."""
     written = [result for result in _failed_first(files) if files[result]]
     result = min(written, key=lambda result: 0 if result.outcome.error else 1 if result.entry.errors else 2)

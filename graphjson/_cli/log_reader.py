@@ -22,18 +22,23 @@ from graphjson._os.progress import progress
 from graphjson._serde.document import OffsetType
 from graphjson._serde.file_kinds import FileKind
 
-MOST_NAMED = 8
+_MOST_NAMED = 8
 _LOG_NAME = re.compile(r"(?:log|out|err)(?:\.\w+)?$")
 
 
-def name_of(path: str) -> str:
+def first_few(names: list[str]) -> str:
+    return ", ".join(abridged(names, _MOST_NAMED))
+
+
+def _name_of(path: str) -> str:
     return "<stdin>" if path == STANDARD_INPUT else path
 
 
 class LogReader:
     """Reads logs into a census. One that cannot be read is reported, and does not stop the rest."""
 
-    def __init__(self, offset_type: OffsetType | None) -> None:
+    def __init__(self, given: list[str], offset_type: OffsetType | None) -> None:
+        self._given, self.names = given, [*map(_name_of, given)]
         self.census = Census(offset_type, self._show)
         #: For each log that was read, what it is instead if it has no graph.
         self.signs: dict[str, Signs | None] = {}
@@ -43,9 +48,9 @@ class LogReader:
         self.is_unreadable = False
         self.cut_short = 0
 
-    def read_all(self, given: list[str], output: Path) -> None:
+    def read_all(self, output: Path) -> None:
         paths: list[str] = []
-        for path in given:
+        for path in self._given:
             is_folder = path != STANDARD_INPUT and Path(path).is_dir()
             paths += files_in(path, output, lambda error: self._report(describe(error))) if is_folder else [path]
         paths = list({path if path == STANDARD_INPUT else os.path.realpath(path): path for path in paths}.values())
@@ -54,12 +59,12 @@ class LogReader:
             self._clear_progress = bar.clear
             for path in paths:
                 try:
-                    self._read(path, bar.update, is_named=path in given)
+                    self._read(path, bar.update, is_named=path in self._given)
                 except (*DAMAGED, OSError) as error:
                     if isinstance(error, OSError) and error.errno:
                         self._report(describe(error))
                     else:
-                        remark(f"{name_of(path)}: the compressed data is cut short or damaged; what precedes was read")
+                        remark(f"{_name_of(path)}: the compressed data is cut short or damaged; what precedes was read")
                         self.cut_short += 1
 
     def most_telling(self) -> Signs:
@@ -67,25 +72,25 @@ class LogReader:
         found = [signs for signs in self.signs.values() if signs]
         return max(found, key=lambda signs: (signs.is_log, signs.is_hlo, signs.has_text), default=Signs())
 
-    def without_graphs(self, given: list[str]) -> Iterator[str]:
+    def without_graphs(self) -> Iterator[str]:
         """Names the files that added nothing. A folder's or an archive's other files are listed in one line."""
         others = []
         for log, signs in self.signs.items():
             is_error = self.clues.line and self.clues.line.place.rpartition(":")[0] == log
-            if signs and (signs.is_log or (log in map(name_of, given) and not is_error)):
+            if signs and (signs.is_log or (log in self.names and not is_error)):
                 yield f"found no graph in {log}. {signs.explain()[0]}"
             elif signs:
                 others.append(log)
         if others:
-            yield f"found no graph in {', '.join(abridged(others, MOST_NAMED))}"
+            yield f"found no graph in {first_few(others)}"
 
     def _read(self, path: str, advance: Callable[[int], object], *, is_named: bool) -> None:
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else Path(path).open("rb") as stream:
-            for name, log in logs_in(name_of(path), stream, advance):
+            for name, log in logs_in(_name_of(path), stream, advance):
                 if not isinstance(log, FileKind):
                     self.signs[name] = None  # a log that is cut short is named for that
                     self._scan(name, log, is_named=is_named)
-                elif not log.is_packed and (not is_named or name != name_of(path)):
+                elif not log.is_packed and (not is_named or name != _name_of(path)):
                     self.signs[name] = Signs()
                 else:
                     self._report(f"{name} is {log.name}{'' if log.is_packed else ', not a log'}. {log.help}")

@@ -23,10 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     folder = Path(arguments.output)
-    reader = LogReader(arguments.offset_type)
-    reader.read_all(arguments.logs, folder)
+    reader = LogReader(arguments.logs, arguments.offset_type)
+    reader.read_all(folder)
     if reader.census.entries or reader.census.truncated:
-        return write_graphs(reader, arguments.logs, folder)
+        return write_graphs(reader, folder)
     if reader.is_unreadable:
         return UNUSABLE
-    return explain_absence(reader, arguments.logs)
+    return explain_absence(reader)

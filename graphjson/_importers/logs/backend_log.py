@@ -5,9 +5,11 @@ The log is a series of entries. Each has a header that names a function, a body,
 
 import re
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
-from graphjson._importers.logs.census import BackendSighting, Census, forget_oldest
+from graphjson._importers.logs.census import BackendSighting, Census
 from graphjson._importers.logs.finder import Logged
 from graphjson._importers.logs.outcome import ENGINE, REASON, Outcome
 from graphjson._importers.logs.writers import Writers
@@ -33,7 +35,7 @@ _MIXED = "The lines of several processes are mixed in the log, with no prefix th
 
 _LINE = re.compile(r"(?:([IWE])! CuDNN \(v[^)]*\) function (\w+)\(\) called|[iwe]! +)")
 _FIELD = re.compile(r"(\w+): type=(\w+)(?:; val=([^ ;]*))?")
-_THREAD = re.compile(r"Process=(\d+); Thread=(\d+)")
+_THREAD = re.compile(r"Process=\d+; Thread=\d+")
 _CONFIGURATION = re.compile(r'"engineId": ?(-?\d+),\s*"smVersion": ?(\d{1,6})')
 _KNOB = re.compile(r'"CUDNN_KNOB_TYPE_(\w+)": ?(\d+)')
 
@@ -81,7 +83,7 @@ class BackendLog:
         self.open: dict[int, _Entry] = {}
         #: The threads that have met an error and may yet overcome it. While there are any, `read` needs more entries.
         self.struggling: set[_Thread] = set()
-        self._threads: dict[tuple[object, ...], _Thread] = {}
+        self._thread: Callable[[int, str | None], _Thread] = lru_cache(_MOST_OPEN)(lambda source, ids: _Thread())
         #: The sources whose entries were seen to break into each other, so that no line's thread is certain.
         self._mixed: set[int] = set()
         self._awaited_statuses = 0
@@ -150,9 +152,8 @@ class BackendLog:
                 else:
                     del self.open[entry.source]
             elif is_first and name == "descriptor":
-                entry.descriptor = self._last_descriptor = kind.removeprefix("CUDNN_BACKEND_").removesuffix(
-                    "_DESCRIPTOR"
-                )
+                entry.descriptor = kind.removeprefix("CUDNN_BACKEND_").removesuffix("_DESCRIPTOR")
+                self._last_descriptor = entry.descriptor
                 if entry.descriptor not in (_HEURISTICS, _PLAN, *_ENGINES):
                     del self.open[entry.source]
             elif is_first and name == "status":
@@ -165,18 +166,11 @@ class BackendLog:
             entry.reasons.append((reason[1], reason[2]))
             entry.wants_reason = False
 
-    def _thread(self, source: int, last_line: str) -> _Thread:
-        ids = _THREAD.match(last_line)
-        key = (source, *(ids.groups() if ids else ()))
-        if key not in self._threads:
-            self._threads[key] = _Thread()
-            forget_oldest(self._threads, _MOST_OPEN)
-        return self._threads[key]
-
     def _close(self, entry: _Entry, last_line: str) -> None:
         del self.open[entry.source]
         # Without its last line an entry names no thread, and may have lost part of its body.
-        thread = self._thread(entry.source, last_line) if last_line else _Thread()
+        ids = _THREAD.match(last_line)
+        thread = self._thread(entry.source, ids and ids[0]) if last_line else _Thread()
         if entry.graph:
             self._take_graph(thread, entry, entry.graph, (self._log, entry.source, last_line.partition(";")[0]))
         elif entry.function in (_DESTROY, _FETCH_ERROR):
@@ -213,11 +207,7 @@ class BackendLog:
         if sighting.entry and thread.current is not outcome:
             thread.current.conclude()
         if "Execute" in entry.function:
-            knobs = [
-                f"{name}={value}"
-                for name, value in _KNOB.findall(logged.json.text, configuration.end() if configuration else 0)
-            ]
-            outcome.succeed("ran", " ".join([f"eng{configuration[1]}", *knobs]) if configuration else "")
+            outcome.succeed("ran", _engine_of(configuration) if configuration else "")
             thread.running = outcome
             return
         if configuration:
@@ -237,7 +227,7 @@ class BackendLog:
         outcome, is_success = thread.current, entry.status == "CUDNN_STATUS_SUCCESS"
         if begun is None:
             if not is_success:
-                self._census.stray_error = self._stray(entry, f"{entry.status} in finalizing {self._last_descriptor}")
+                self._note_stray(entry, f"{entry.status} in finalizing {self._last_descriptor}")
             thread.failed = None
             return
         if begun.descriptor == _PLAN:
@@ -269,12 +259,12 @@ class BackendLog:
             thread.running.fail(status)
             thread.running.add_reason(status, reason)
         elif entry.severity == "E":
-            where = f"finalizing {self._last_descriptor}" if "Finalize" in entry.function else ""
-            where = where if self._last_descriptor and where else entry.function
-            self._census.stray_error = self._stray(entry, f"{status} in {where}: {reason.partition(' at: ')[0]}")
+            is_finalizing = "Finalize" in entry.function and self._last_descriptor
+            where = f"finalizing {self._last_descriptor}" if is_finalizing else entry.function
+            self._note_stray(entry, f"{status} in {where}: {reason.partition(' at: ')[0]}")
 
-    def _stray(self, entry: _Entry, error: str) -> str:
-        return f"{self._log}:{entry.line}: {error}"
+    def _note_stray(self, entry: _Entry, error: str) -> None:
+        self._census.stray_error = f"{self._log}:{entry.line}", error
 
 
 def _owner_of_plan(thread: _Thread, traits: set[str]) -> Outcome:
@@ -285,6 +275,11 @@ def _owner_of_plan(thread: _Thread, traits: set[str]) -> Outcome:
     if len(waiting) > 1:
         return Outcome()
     return next(iter(waiting or closest), Outcome())
+
+
+def _engine_of(configuration: re.Match[str]) -> str:
+    knobs = _KNOB.findall(configuration.string, configuration.end())
+    return " ".join([f"eng{configuration[1]}", *map("=".join, knobs)])
 
 
 def _read_plan_field(entry: _Entry, name: str, kind: str, value: str) -> None:

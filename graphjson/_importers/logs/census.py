@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from graphjson._analysis.canonical import Canonical, canonical
 from graphjson._diagnostics import Diagnostic, Finding, any_error, quote
 from graphjson._diagnostics.rules import structure
-from graphjson._importers.logs.dumps import DumpIndex, Inputs, Ports, Slot, dumpable_inputs
+from graphjson._importers.logs.dumps import DumpIndex, Inputs, Slot, SlotNames, dumpable_inputs
 from graphjson._importers.logs.finder import MAX_DOCUMENT, Logged
 from graphjson._importers.logs.outcome import Outcome, version_text
 from graphjson._importers.opgraph import Translation, translate
@@ -83,7 +83,7 @@ class Sighting(NamedTuple):
     """One text of a frontend's document, with its own uids and names for the inputs that dumps can fill."""
 
     entry: Entry
-    ports: Ports
+    ports: SlotNames
     cudnn_version: str
 
 
@@ -104,8 +104,8 @@ class Census:
         self.entries: dict[str, Entry] = {}
         self.dumps = DumpIndex[Entry]()
         self.truncated = 0
-        #: The last error that belongs to no graph, as a line of text.
-        self.stray_error = ""
+        #: The place and the text of the last error that belongs to no graph.
+        self.stray_error: tuple[str, str] | None = None
         self._documents: dict[bytes, Sighting] = {}
         self._backend_graphs: dict[bytes, BackendSighting] = {}
 
@@ -153,7 +153,7 @@ class Census:
             if form:
                 entry.document, entry.stem = upgraded(checked.document.graph), _stem(resolved, form)
                 entry.attention = summary_of_document(resolved)
-        ports: Ports = ()
+        ports: SlotNames = ()
         if form:
             slots, ports = dumpable_inputs(form, resolved, value)
             entry.slots = entry.slots or slots

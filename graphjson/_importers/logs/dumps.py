@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from itertools import chain
 from math import prod
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -30,10 +30,12 @@ class Slot(NamedTuple):
 Inputs = tuple[tuple[Slot, tuple[int, ...]], ...]
 #: The canonical position, the uid and the name of each such input in one text of a document. The uid is None where
 #: the frontend assigned it only after writing the document.
-Ports = tuple[tuple[int, int | None, str], ...]
+SlotNames = tuple[tuple[int, int | None, str], ...]
+#: Slots and ports, with the graphs that have them.
+_Alike = tuple[dict[int, Slot], SlotNames, dict[G, None]]
 
 
-def dumpable_inputs(form: Canonical, resolved: Graph, document: dict[str, Any]) -> tuple[dict[int, Slot], Ports]:
+def dumpable_inputs(form: Canonical, resolved: Graph, document: dict[str, Any]) -> tuple[dict[int, Slot], SlotNames]:
     inputs = set(resolved.inputs)
     tensors = {at: t for at, t in enumerate(form.tensors) if t in inputs and t.data_type in INDEX_TYPES}
     assigned = {tensor.uid for tensor in tensors.values()}
@@ -44,7 +46,7 @@ def dumpable_inputs(form: Canonical, resolved: Graph, document: dict[str, Any]) 
     return slots, tuple((at, t.uid if t.uid in assigned else None, t.name) for at, t in tensors.items())
 
 
-def integers(data: str) -> tuple[int, ...]:
+def dumped_values(data: str) -> tuple[int, ...]:
     """Returns the values of a dump, or nothing if it is cut short."""
     try:
         values, _ = json.JSONDecoder().raw_decode(data)
@@ -53,7 +55,7 @@ def integers(data: str) -> tuple[int, ...]:
     return tuple(values) if isinstance(values, list) and all(type(value) is int for value in values) else ()
 
 
-def fit(slots: dict[int, Slot], ports: Ports, dumps: list[LoggedTensor]) -> Inputs | None:
+def fit(slots: dict[int, Slot], ports: SlotNames, dumps: list[LoggedTensor]) -> Inputs | None:
     """Returns the dumps as inputs, if each belongs to exactly one tensor and has its size and range."""
     inputs = {}
     for dump in dumps:
@@ -74,11 +76,10 @@ class DumpIndex(Generic[G]):
 
     def __init__(self) -> None:
         #: Graphs that have the same slots and ports fit the same dumps, so two of them stand for all.
-        self._graphs: dict[tuple[tuple[tuple[int, Slot], ...], Ports], dict[G, None]] = {}
-        self._by_tensor: defaultdict[tuple[int | str, int], list[tuple[dict[int, Slot], Ports, dict[G, None]]]]
-        self._by_tensor = defaultdict(list)
+        self._graphs: dict[tuple[tuple[tuple[int, Slot], ...], SlotNames], dict[G, None]] = {}
+        self._by_tensor: defaultdict[tuple[object, int], list[_Alike[G]]] = defaultdict(list)
 
-    def add(self, graph: G, slots: dict[int, Slot], ports: Ports) -> None:
+    def add(self, graph: G, slots: dict[int, Slot], ports: SlotNames) -> None:
         if (graphs := self._graphs.get(key := (tuple(slots.items()), ports))) is None:
             graphs = self._graphs[key] = {}
             for at, uid, name in ports:
@@ -89,14 +90,13 @@ class DumpIndex(Generic[G]):
     def fits(self, dumps: list[LoggedTensor]) -> dict[G, Inputs]:
         """Returns the graphs that the dumps fit. It stops as soon as there are several."""
         found: dict[G, Inputs] = {}
-        for slots, ports, graphs in min(map(self._candidates, dumps), key=lambda pair: pair[0])[1]:
+        rarest = min(map(self._candidates, dumps), key=lambda lists: sum(map(len, lists)))
+        for slots, ports, graphs in chain(*rarest):
             if inputs := fit(slots, ports, dumps):
                 found |= dict.fromkeys(graphs, inputs)
                 if len(found) > 1:
                     break
         return found
 
-    def _candidates(self, dump: LoggedTensor) -> tuple[int, Iterator[tuple[dict[int, Slot], Ports, dict[G, None]]]]:
-        keys: Iterable[int | str] = (dump.uid, dump.name)
-        lists = [self._by_tensor.get((key, len(dump.values)), ()) for key in keys]
-        return sum(map(len, lists)), (candidate for candidates in lists for candidate in candidates)
+    def _candidates(self, dump: LoggedTensor) -> list[list[_Alike[G]]]:
+        return [self._by_tensor.get((key, len(dump.values)), []) for key in (dump.uid, dump.name)]

@@ -85,4 +85,4 @@ class ErrorReader:
                 outcome.reasons |= found.reasons
             elif found.error:
                 architecture = f" (on SM{found.sm_version})" if found.sm_version else ""
-                self._census.stray_error = f"{self._log}:{line}: {found.error}{architecture}"
+                self._census.stray_error = f"{self._log}:{line}", found.error + architecture

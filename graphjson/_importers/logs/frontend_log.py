@@ -1,12 +1,14 @@
 """Follows cudnn-frontend's log: the verdict on each document, its plan, its errors, and the dumps of its calls."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from graphjson._diagnostics.rules import legacy
 from graphjson._importers.logs.builds import HAS_ENGINES, HAS_PLAN, LOGGED, VALIDATED, Builds
 from graphjson._importers.logs.census import MOST_REMEMBERED, Census, Sighting, forget_oldest
-from graphjson._importers.logs.dumps import LoggedTensor, fit, integers
+from graphjson._importers.logs.dumps import LoggedTensor, dumped_values, fit
 from graphjson._importers.logs.finder import LABEL, Logged
 from graphjson._importers.logs.outcome import END, Outcome
 from graphjson._importers.logs.writers import Writers
@@ -65,7 +67,7 @@ class FrontendLog:
     def __init__(self, census: Census, log: str, writers: Writers) -> None:
         self._census, self._log, self._source_of = census, log, writers.of
         self._has_stray_dumps = False
-        self._writers: dict[int, _Writer] = {}
+        self._writer: Callable[[int], _Writer] = lru_cache(_MOST_SOURCES)(lambda source: _Writer())
         self._calls: dict[int, _Call] = {}
         #: A gid is None here once two graphs have had it, as in processes that no prefix tells apart.
         self._by_gid: dict[tuple[int, int], Sighting | None] = {}
@@ -121,12 +123,6 @@ class FrontendLog:
         for source in list(self._calls):
             self._end_call(source)
 
-    def _writer(self, source: int) -> _Writer:
-        if (writer := self._writers.get(source)) is None:
-            writer = self._writers[source] = _Writer()
-            forget_oldest(self._writers, _MOST_SOURCES)
-        return writer
-
     def _outcome(self, sighting: Sighting, source: int) -> Outcome:
         outcome = sighting.entry.outcome_in((self._log, source))
         outcome.cudnn_version = sighting.cudnn_version
@@ -166,12 +162,12 @@ class FrontendLog:
         else:
             outcome = earlier
             if _PROBE not in error:
-                self._census.stray_error = f"{self._log}:{number}: {error}"
+                self._census.stray_error = f"{self._log}:{number}", error
         outcome.fail(error, is_final=is_final)
         outcome.sm_version = earlier.sm_version or outcome.sm_version
         outcome.reasons |= earlier.reasons
         if outcome is not earlier and earlier.error:
-            self._census.stray_error = ""
+            self._census.stray_error = None
         writer.failing = outcome
 
     def _take_call(self, source: int, number: int, executing: re.Match[str]) -> None:
@@ -208,7 +204,7 @@ class FrontendLog:
         # Only since the spelling "uid" do the dumps of a call follow the line that names its graph.
         if call is None or (call.is_launched and dump[1] == "U"):
             self._start_call(source, call := _Call(number, None))
-        call.dumps[int(dump[2])] = LoggedTensor(int(dump[2]), dump[3], integers(dump[4]))
+        call.dumps[int(dump[2])] = LoggedTensor(int(dump[2]), dump[3], dumped_values(dump[4]))
 
     def _start_call(self, source: int, call: _Call) -> None:
         self._end_call(source)

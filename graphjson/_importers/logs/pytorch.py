@@ -46,9 +46,8 @@ class ConvolutionText:
             return "is mixed with that of another process"
         if missing := [key for key in _REQUIRED if key not in self.values]:
             return f"is truncated; it lacks {listing(missing)}"
-        if not self.values["groups"].isdecimal() or len(self._integers("weight dimA")) != len(
-            self._integers("input dimA")
-        ):
+        ranks = {len(self._integers(f"{name} dimA")) for name in ("input", "weight")}
+        if not self.values["groups"].isdecimal() or len(ranks) > 1:
             return "is truncated, or has a value that is not a number"
         return ""
 
@@ -70,9 +69,8 @@ class ConvolutionText:
             for name in ("input", "weight", "output")
         )
         # PyTorch prints three entries whatever the number of spatial axes.
-        padding, stride, dilation = (
-            self._integers(key)[: len(weight) - 2] for key in ("padding", "stride", "dilation")
-        )
+        axes = len(weight) - 2
+        padding, stride, dilation = (self._integers(key)[:axes] for key in ("padding", "stride", "dilation"))
         direction = _DIRECTIONS.get(self.direction, "fprop")
         try:
             return Translation(ConvolutionForm(direction, x, w, y, padding, stride, dilation).graph(), notes=notes)
@@ -125,10 +123,6 @@ class ConvolutionReader:
         return ended
 
     def finish(self) -> list[ConvolutionText]:
-        texts, self._by_source, self.is_open = (
-            [text for text in self._by_source.values() if not text.direction],
-            {},
-            False,
-        )
-        self._unstarted = []
+        texts = [text for text in self._by_source.values() if not text.direction]
+        self.is_open, self._unstarted, self._by_source = False, [], {}
         return texts

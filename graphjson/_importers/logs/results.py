@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from graphjson._analysis.backward import disagreements
 from graphjson._analysis.canonical import Skeleton
@@ -13,9 +13,8 @@ from graphjson._importers.logs.census import Census, Entry
 from graphjson._importers.logs.outcome import Outcome, combined
 from graphjson._importers.logs.pairing import pair
 from graphjson._ir import Graph
-from graphjson._ir.tensor import ExtraFields
 from graphjson._serde.document import read
-from graphjson._serde.models import LOG_KEY
+from graphjson._serde.provenance import set_provenance
 from graphjson._serde.upgraded import upgraded
 from graphjson._verify import check
 
@@ -26,7 +25,7 @@ _FRONTEND_STATUS = re.compile(r"(?:cudnn_status|and code): (CUDNN_STATUS_\w+)")
 
 
 @dataclass(eq=False)
-class Result:
+class Extracted:
     number: int
     entry: Entry
     outcome: Outcome
@@ -39,7 +38,7 @@ class Result:
         return [*self.entry.notes, *filter(None, [self.outcome.doubt])]
 
 
-def results(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Result, bytes | None]]:
+def extracted(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Extracted, bytes | None]]:
     """Yields each graph and its document, in the order of the logs. `condense` shortens cuDNN's reasons to a line."""
     variants = _Variants()
     attention: dict[str, tuple[Entry, Graph]] = {}
@@ -49,7 +48,7 @@ def results(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Re
         reasons = condense(outcome.refusal()) if outcome.reasons else ""
         if status := _FRONTEND_STATUS.search(outcome.error):
             reasons, outcome.error = reasons or condense(outcome.error.partition(" at: ")[0]), status[1]
-        result = Result(number, entry, outcome, reasons)
+        result = Extracted(number, entry, outcome, reasons)
         if entry.document is None:
             yield result, None
             continue
@@ -61,15 +60,13 @@ def results(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[Re
         if record.keys() <= {"cudnn_version"} or not checked.document.is_checkable:
             yield result, entry.document  # the document states that version itself
             continue
-        extra = graph._envelope.extra or ExtraFields()
-        extra = replace(extra, redundant={**extra.redundant, LOG_KEY: record})
-        graph._envelope = replace(graph._envelope, extra=extra)
+        set_provenance(graph, record)
         yield result, upgraded(graph)
     for name, finding in disagreements({name: graph for name, (_, graph) in attention.items()}):
         census.say(finding, attention[name][0].log, attention[name][0].line)
 
 
-def _record(result: Result) -> dict[str, object]:
+def _record(result: Extracted) -> dict[str, object]:
     outcome = result.outcome
     record = {
         "cudnn_version": outcome.cudnn_version,

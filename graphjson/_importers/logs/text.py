@@ -73,15 +73,10 @@ def _joined(whole: Iterator[bytes], form: re.Pattern[bytes]) -> Iterator[bytes]:
 
 
 def _as_utf8(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(pieces, b"")
-    encoding = encoding_of(first)
-    if encoding.startswith("utf-8"):
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from pieces
-        return
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
-    yield decoder.decode(first).encode()
-    yield from (decoder.decode(piece).encode() for piece in pieces)
+    first = next(pieces)
+    if (encoding := encoding_of(first)).startswith("utf-8"):
+        return chain([first.removeprefix(codecs.BOM_UTF8)], pieces)
+    return map(str.encode, codecs.iterdecode(chain([first], pieces), encoding, "replace"))
 
 
 def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:

@@ -16,12 +16,12 @@ from collections.abc import Iterator
 from itertools import compress, islice
 from typing import NamedTuple
 
+from graphjson._importers.logs.census import MOST_REMEMBERED, forget_oldest
 from graphjson._importers.logs.finder import LABEL, LONGEST_PREFIX
 
 #: The words of a prefix that may name its writer, each with its position.
 _Name = frozenset[tuple[int, bytes]]
 
-_MOST_REMEMBERED = 4096
 #: Bounds on the search for the prefix that another one continues.
 _MOST_ORPHANS, _MOST_EARLIER = 32, 128
 #: A word with more values than this is a clock even if its values come round again.
@@ -103,8 +103,7 @@ class Writers:
             if (number := self._numbers.pop(name, None)) is None:
                 number = self._count = self._count + 1
             self._numbers[name], self._last = number, (prefix, number)
-            if len(self._numbers) > _MOST_REMEMBERED:
-                del self._numbers[next(iter(self._numbers))]
+            forget_oldest(self._numbers, MOST_REMEMBERED)
         return self._last[1]
 
     def may_be_one(self, first: int, second: int) -> bool:
@@ -113,9 +112,8 @@ class Writers:
         return first == second or (len(names) == 2 and names[0] <= names[1])
 
     def _name(self, prefix: str) -> _Name:
-        return frozenset(
-            compress(enumerate(prefix.encode(errors="replace").translate(_TO_SPACES).split()), self._is_naming)
-        )
+        words = prefix.encode(errors="replace").translate(_TO_SPACES).split()
+        return frozenset(compress(enumerate(words), self._is_naming))
 
     def _study(self) -> None:
         self._is_studied = True
@@ -146,6 +144,8 @@ def _without(name: _Name, positions: set[int]) -> _Name:
 
 def _changing_words(messages: list[_Message], known: list[_Name]) -> set[int]:
     """Returns the positions of the words that most plainly changed in the middle of some writer's work."""
+    if not (orphans := list(islice(_orphans(messages, known), _MOST_ORPHANS))):
+        return set()
     last_of_name = dict.fromkeys(known, -1) | {message.name: at for at, message in enumerate(messages)}
     first_of_name = {message.name: at for at, message in reversed(list(enumerate(messages)))} | dict.fromkeys(known, -1)
     first: dict[tuple[int, bytes], int] = {}
@@ -157,7 +157,7 @@ def _changing_words(messages: list[_Message], known: list[_Name]) -> set[int]:
     values = Counter(position for position, _ in first)
 
     explanations = []
-    for name, earlier, may_be_cut in islice(_orphans(messages, known), _MOST_ORPHANS):
+    for name, earlier, may_be_cut in orphans:
         for before in earlier:
             old, new = dict(before - name), dict(name - before)
             positions = old.keys() | new.keys()

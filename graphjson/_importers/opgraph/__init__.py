@@ -9,7 +9,7 @@ from typing import Any
 from graphjson._diagnostics import Finding, Rule
 from graphjson._diagnostics.rules import legacy
 from graphjson._importers.opgraph.attention import find_attention
-from graphjson._importers.opgraph.candidate import Undetermined
+from graphjson._importers.opgraph.candidate import Unmatched
 from graphjson._importers.opgraph.fields import Untranslatable
 from graphjson._importers.opgraph.operations import Translator
 from graphjson._importers.opgraph.summary import AttentionSummary
@@ -59,7 +59,7 @@ def translate(operation_graph: Any) -> Translation:
             result.notes += attention.notes
         if foreign := [node.tag for node in nodes if node.tag not in KINDS]:
             raise Untranslatable(f"graph JSON has no node for {', '.join(dict.fromkeys(foreign))} outside attention")
-    except Undetermined as error:
+    except Unmatched as error:
         result.refusal = legacy.ATTENTION_UNDETERMINED.at(None, (), f"{result.outline}: {error}")
         return result
     except (Untranslatable, RecursionError) as error:

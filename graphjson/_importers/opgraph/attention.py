@@ -5,7 +5,7 @@ from functools import partial
 
 from graphjson._importers.opgraph import attention_ops
 from graphjson._importers.opgraph import scores as features
-from graphjson._importers.opgraph.candidate import Candidate, Undetermined
+from graphjson._importers.opgraph.candidate import Candidate, Unmatched
 from graphjson._importers.opgraph.patterns import Bindings, Matcher, Pattern, Single, call, operation_of, swap_last
 from graphjson._importers.opgraph.scores import ScorePath, find_product, read_scores
 from graphjson._ir import Node, Op, Tensor, present
@@ -70,7 +70,7 @@ def _complete_unified(node: Node, found: Candidate) -> Node:
     if node[ports.Q].data_type in FP8:
         kind = SdpaMxfp8 if any(t.data_type == "FP8_E8M0" for t in node.inputs.values()) else SdpaFp8
     if foreign := node.inputs.keys() - {*kind.inputs.names, attention_ops.FINAL_SCORES}:
-        raise Undetermined(f"{kind.tag} has no port for its {min(foreign)}")
+        raise Unmatched(f"{kind.tag} has no port for its {min(foreign)}")
     scores = node.outputs.get(attention_ops.RAW_SCORES) or node.outputs.get(attention_ops.WEIGHTS)
     return _with_key_length(found.as_node(kind), scores)
 
@@ -123,7 +123,7 @@ def _loaded(port: str) -> Pattern:
 def _complete_forward(product: Node, last: Node, softmax: Bindings, found: Candidate) -> Node:
     matcher, is_fp8 = found.matcher, product[A].data_type in FP8
     if _stored(matcher, product[A]) is not product[A]:
-        raise Undetermined("graphjson does not recognize decomposed MXFP8 attention")
+        raise Unmatched("graphjson does not recognize decomposed MXFP8 attention")
     known = Bindings({**softmax.tensors, "weights": next(iter(last.outputs.values()))}, softmax.nodes)
     first = call("MATMUL", "Q", _loaded("K"), _QUERIES, _KEYS)
     known = found.take(matcher.match(first, product[C], known), "its scores")
@@ -132,7 +132,7 @@ def _complete_forward(product: Node, last: Node, softmax: Bindings, found: Candi
         found.tensors |= {port: tensor for port, tensor in last.outputs.items() if port != Y}
         found.attributes["stats_use_log2"] = last.op.stats_use_log2
     elif bool(known.get("sink")) != (operation_of(matcher.uses.producer(known["Max"]) or last) == "MAX"):
-        raise Undetermined("its sink joins only one of the softmax's maximum and sum")
+        raise Unmatched("its sink joins only one of the softmax's maximum and sum")
     elif stats := matcher.find(call("ADD", "Max", call("LOG", "Sum_exp"), name="Stats"), known):
         known = found.take(stats, "Stats")
     known = found.take(matcher.find(_output(is_fp8), known), "O")
@@ -208,7 +208,7 @@ def _gradient_of_keys(weights: Pattern, operand: str, port: str) -> Pattern:
 def _complete_backward(gradient: Bindings | None, found: Candidate) -> Node:
     matcher = found.matcher
     if found.query.data_type in FP8:
-        raise Undetermined("graphjson does not recognize the operations of FP8 backward attention")
+        raise Unmatched("graphjson does not recognize the operations of FP8 backward attention")
     if gradient:
         found.take(gradient, "dQ")
     found.add_scores([ports.ATTN_SCALE])

@@ -22,7 +22,7 @@ _MASKS_ARE_INFINITE = "The log lacks the value of masked scores; it is taken to 
 _SCALE_FOLLOWS_DROPOUT = "The log lacks dropout's scale; it is taken to be 1 / (1 - p), as cudnn-frontend sets it."
 
 
-class Undetermined(Exception):
+class Unmatched(Exception):
     """The message says why the log does not determine an SDPA node."""
 
 
@@ -38,7 +38,7 @@ class Candidate:
     #: All that is done to the scores and to their gradient.
     features: Counter[str]
     score_type: DataType | None
-    #: Matches the rest of the operations and returns the SDPA node, or raises Undetermined.
+    #: Matches the rest of the operations and returns the SDPA node, or raises Unmatched.
     complete: Callable[["Candidate"], Node]
     #: The lengths that the product of Q and K has, by port.
     lengths: dict[str, Tensor]
@@ -69,7 +69,7 @@ class Candidate:
         if not scores.stops:
             return {}
         if scales > len(scores.scales):
-            raise Undetermined("graphjson does not recognize its scale")
+            raise Unmatched("graphjson does not recognize its scale")
         own, result = own + Counter({features.STATS: self.is_backward}), scores.stops[-1]
         for feature, match in scores.modifiers:
             if not own[feature]:
@@ -80,7 +80,7 @@ class Candidate:
         callbacks = {"score_mod": Ends(scores.stops[scales], result)}
         if self.is_backward:
             if not self.gradient or not (last := self._unscaled_gradient() if scales else self.gradient.stops[-1]):
-                raise Undetermined("graphjson does not recognize how it computes dQ")
+                raise Unmatched("graphjson does not recognize how it computes dQ")
             callbacks["score_mod_bprop"] = Ends(self.gradient.stops[0], last)
         scores.scales, scores.modifiers = scores.scales[:scales], kept
         return callbacks
@@ -119,7 +119,7 @@ class Candidate:
     def take(self, match: Bindings | None, missing: str) -> Bindings:
         """Adds a match's nodes to those that are replaced. Its names are taken for ports where the kind has them."""
         if match is None:
-            raise Undetermined(f"graphjson does not recognize how it computes {missing}")
+            raise Unmatched(f"graphjson does not recognize how it computes {missing}")
         self.replaced |= match.nodes
         self.tensors |= {name: tensor for name, tensor in match.tensors.items() if tensor}
         return match
@@ -129,34 +129,34 @@ class Candidate:
         self._take_callbacks(scale_ports)
         scores, biases = self.scores, self.scores.having(features.BIAS)
         if scores.having(features.ALIBI):
-            raise Undetermined("the log lacks the values of its ALiBi slopes")
+            raise Unmatched("the log lacks the values of its ALiBi slopes")
         if scores.having(features.LEFT_BOUND):
-            raise Undetermined("the log lacks the value of its left bound")
+            raise Unmatched("the log lacks the value of its left bound")
         self.replaced |= scores.nodes
         self.tensors |= zip(reversed(scale_ports), reversed(scores.scales), strict=False)
         if biases:
             self.tensors[ports.BIAS] = biases[0]["operand"]
         for match in scores.having(features.PADDING):
             if any(self.tensors.setdefault(port, match[port]) is not match[port] for port in LENGTHS[:2]):
-                raise Undetermined("its padding mask has lengths of its own")
+                raise Unmatched("its padding mask has lengths of its own")
             self.attributes["padding_mask"] = True
         if any(port in self.tensors for port in LENGTHS) and not ("padding_mask" in self.attributes or self.callbacks):
-            raise Undetermined("it has sequence lengths but no padding mask")
+            raise Unmatched("it has sequence lengths but no padding mask")
         if bounds := scores.having(features.RIGHT_BOUND):
             alignments = set(map(self._alignment, bounds))
             if len(alignments) > 1:
-                raise Undetermined("it has several right bounds")
+                raise Unmatched("it has several right bounds")
             self.attributes |= {"right_bound": 0, "diagonal_alignment": alignments.pop()}
         if any(match.get("fill") for _, match in scores.modifiers):
             self.notes.append(_MASKS_ARE_INFINITE)
 
     def _alignment(self, bound: Bindings) -> str:
         if any(tensor for name, tensor in bound.tensors.items() if name.endswith("shift")):
-            raise Undetermined("the log lacks the value of its right bound")
+            raise Unmatched("the log lacks the value of its right bound")
         if not any(map(bound.get, LENGTHS)):
             return "TOP_LEFT"
         if any(bound.get(port) is not self.tensors.get(port) for port in LENGTHS):
-            raise Undetermined("the log lacks the values that shift the diagonal of its causal mask")
+            raise Unmatched("the log lacks the values that shift the diagonal of its causal mask")
         return "BOTTOM_RIGHT"
 
     def add_random_dropout(self, keep: Tensor) -> None:
@@ -164,7 +164,7 @@ class Candidate:
         assert node and isinstance(node.op, Rng)
         share = node.op.bernoulli_probability or 0
         if not 0 < share <= 1:
-            raise Undetermined(f"its dropout keeps each weight with probability {share}")
+            raise Unmatched(f"its dropout keeps each weight with probability {share}")
         # A backward pass logs 1 - p in single precision, which hides the last digits of p.
         short = Float32.of(round(1 - share, 6))
         self.attributes["dropout_probability"] = short if Float32.of(1 - short) == share else 1 - share
@@ -177,7 +177,7 @@ class Candidate:
         tensor, uses = self.tensors[port], self.matcher.uses
         is_shared = sum(self.tensors.get(name) is tensor for name in (ports.Q, ports.K, ports.V, ports.DO, ports.O)) > 1
         if is_shared or uses.producer(tensor) or not self.replaced.issuperset(uses.readers(tensor)):
-            raise Undetermined(f"its transposed {port} is computed or used elsewhere")
+            raise Unmatched(f"its transposed {port} is computed or used elsewhere")
         tensor.dim, tensor.stride = swap_last(tensor.dim), swap_last(tensor.stride)
 
     def as_node(self, kind: type[Op]) -> Node:
@@ -196,15 +196,15 @@ class Candidate:
         }
         results = [tensor for node in self.replaced for tensor in node.outputs.values()]
         if lost := [t for t in results if (is_needed(t) or t in inputs.values()) and t not in outputs.values()]:
-            raise Undetermined(f"an SDPA node has no port for its result {label(lost[0])}")
+            raise Unmatched(f"an SDPA node has no port for its result {label(lost[0])}")
         if not (kind.inputs.admit(inputs) and kind.outputs.admit(outputs)):
-            raise Undetermined(f"it lacks some of the operands of {kind.tag}")
+            raise Unmatched(f"it lacks some of the operands of {kind.tag}")
         if any(len(inputs[port].dim) != 4 or inputs[port].stride[-1] != 1 for port in (ports.Q, ports.K, ports.V)):
-            raise Undetermined("Q, K and V are not all of rank 4 with a last stride of 1")
+            raise Unmatched("Q, K and V are not all of rank 4 with a last stride of 1")
         if kind.is_attention and not kind.is_backward:
             self.attributes["generate_stats"] = ports.STATS in outputs
         if not 0 <= self.attributes.get("dropout_probability", 0) < 1:
-            raise Undetermined("its dropout probability is not from 0 to below 1")
+            raise Unmatched("its dropout probability is not from 0 to below 1")
         node = Node(kind().with_attributes(**self.attributes), inputs, outputs)
         if not self.callbacks:
             return node
@@ -213,10 +213,10 @@ class Candidate:
                 raise NotSteps(f"{kind.tag} takes none")
             return with_callbacks(node, self.callbacks, self.matcher.uses.producer)
         except NotSteps as error:
-            raise Undetermined(f"what it does to its scores cannot be stored as a callback: {error}") from None
+            raise Unmatched(f"what it does to its scores cannot be stored as a callback: {error}") from None
 
     def rewritten(self) -> list[Node]:
-        """Returns the graph's nodes with an SDPA node in place of those that it replaces, or raises Undetermined."""
+        """Returns the graph's nodes with an SDPA node in place of those that it replaces, or raises Unmatched."""
         node = self.complete(self)
         others = [other for other in self.matcher.nodes if other not in self.replaced]
         before, _ = Uses(others).backward_slice(node.inputs.values())

@@ -4,7 +4,7 @@ from typing import Any
 
 from graphjson._importers.opgraph import scores as features
 from graphjson._importers.opgraph.attention import find_attention
-from graphjson._importers.opgraph.candidate import Undetermined
+from graphjson._importers.opgraph.candidate import Unmatched
 from graphjson._importers.opgraph.fields import Untranslatable
 from graphjson._importers.opgraph.operations import Translator
 from graphjson._importers.opgraph.summary import features_of
@@ -37,7 +37,7 @@ def restore_callbacks(graph: Graph, operation_graph: Any, *, has_same_uids: bool
         if all(ends.result is ends.argument for ends in callbacks.values()) and (is_padded or not found.lengths):
             return None
         restored = with_callbacks(node, callbacks, found.matcher.uses.producer)
-    except (Undetermined, NotSteps):
+    except (Unmatched, NotSteps):
         restored = with_lost_callback(node)
     by_uid = {tensor.uid: tensor for tensor in graph.tensors}
     lengths = {tensor: node[port] for port, tensor in found.lengths.items() if port in node}
