@@ -4,6 +4,7 @@ import pytest
 
 import graphjson
 from graphjson._arrays.errors import RunError
+from graphjson._backends.cudnn.codegen.nvrtc import compile_kernel
 from graphjson._backends.cudnn.compiler.identity import identify
 from graphjson._backends.cudnn.compiler.pipeline import compile_program
 from graphjson._backends.cudnn.compiler.subgraphs import extract
@@ -13,6 +14,8 @@ from graphjson._backends.cudnn.frontend.targets import load_target, read_profile
 from graphjson._backends.cudnn.storage.plan_file import PlanFile, encode
 from graphjson._verify import resolve
 from graphjson._verify.known_bugs import explain_refusal
+from tests.backends.codegen.graphs import Sketch, real, tensor
+from tests.backends.codegen.launching import Program
 from tests.backends.cudnn.support import cudnn_is_before, h100, kinds
 from tests.support import MANIFEST, resolved
 
@@ -31,6 +34,17 @@ def test_a_plan_and_a_kernel_compile_for_every_architecture(card):
         compile_program(identify(resolved(name)), load_target(card)) for name in ("conv_fprop", "reduction_avg")
     )
     assert [kinds(program)[0] for program in programs] == ["c", "k"]
+
+
+@pytest.mark.cudnn
+def test_a_small_tensor_takes_no_more_code_on_blackwell_than_a_large_one():
+    def code_size(rows):
+        sketch = Sketch()
+        sketch.apply("SIN", tensor((rows, 8), "BFLOAT16"), into=real("BFLOAT16"))
+        (kernel,) = Program(sketch.graph()).kernels
+        return len(compile_kernel(kernel.source, 100))
+
+    assert code_size(8) < 1.1 * code_size(2**20)
 
 
 @pytest.mark.cudnn

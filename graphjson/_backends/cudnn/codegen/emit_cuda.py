@@ -29,6 +29,8 @@ _VECTOR_BITS = 128
 _GRID_LIMITS = (2**31 - 1, 2**16 - 1)
 #: A ragged tensor's declared length may be far above its real one, so it gets no more blocks than fill a GPU.
 _RAGGED_BLOCKS, _RAGGED_BLOCKS_PER_SEQUENCE = 4096, 32
+#: For loops that seldom repeat. On SM100, NVRTC would write out every round of a small count, which can take a minute.
+_ROLLED = "#pragma unroll 1"
 
 Operand = Tensor | Counter
 
@@ -107,7 +109,8 @@ class KernelWriter:
             f"const Index rows = least({dim[2]}, {size} / {token_stride(space)});",
             *_each_item(f"rows * {items // dim[2]}", body),
         ]
-        lines = _block(f"for (Index sequence = blockIdx.y; sequence < {dim[0]}; sequence += gridDim.y)", sequence)
+        head = f"for (Index sequence = blockIdx.y; sequence < {dim[0]}; sequence += gridDim.y)"
+        lines = [_ROLLED, *_block(head, sequence)]
         return lines, (min(_blocks(items), max(_RAGGED_BLOCKS // dim[0], _RAGGED_BLOCKS_PER_SEQUENCE)), dim[0])
 
     def _packs(self, outer: Sequence[_Axis], inner: _Axis) -> tuple[_Axis, list[str]]:
@@ -135,7 +138,7 @@ class KernelWriter:
         return packs, [
             f"const Index count = least({width}, {inner.extent} - {inner.name} * {width});",
             *_block(f"if ({' && '.join(conditions)})", [*loads, "#pragma unroll", *together, *stores]),
-            *_block("else", ["#pragma unroll 1", *singly]),
+            *_block("else", [_ROLLED, *singly]),
         ]
 
     def _fold(self, fold: Folding) -> tuple[list[str], tuple[int, int]]:
@@ -277,7 +280,7 @@ def _coordinates(index: str, axes: Sequence[_Axis]) -> str:
 
 
 def _each_item(count: int | str, body: Iterable[str]) -> list[str]:
-    return _block(f"for (Index item = first_item(); item < {count}; item += item_step())", body)
+    return [_ROLLED, *_block(f"for (Index item = first_item(); item < {count}; item += item_step())", body)]
 
 
 def _block(head: str, body: Iterable[str]) -> list[str]:
