@@ -6,6 +6,7 @@ from typing import Any
 
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
 from graphjson._backends.cudnn.frontend.engines import Built, Refusal, build, engine_names
+from graphjson._backends.cudnn.frontend.reasons import NO_ENGINE
 from graphjson._ir import Node
 from graphjson._verify.known_bugs import Match, Stack, matches
 
@@ -35,13 +36,13 @@ def ban_on(engine: str, nodes: Sequence[Node], stack: Stack) -> Match | None:
 
 
 def candidates_with_bans(lowered: Any, nodes: Sequence[Node], stack: Stack) -> Iterator[tuple[str, Match | None]]:
-    """Yields the name of each candidate of a graph from `ask`, best first, with the bug that rules it out."""
+    """Yields the name of each candidate of a graph from `list_engines`, best first, with the bug that rules it out."""
     return ((engine, ban_on(engine, nodes, stack)) for engine in engine_names(lowered))
 
 
 def build_first_sound(lowered: Any, nodes: Sequence[Node], stack: Stack) -> Built:
     """Compiles the first candidate that is not known to be wrong and that compiles. Raises Refusal if there is none."""
-    refusal, passed_over = Refusal("no engine takes it"), dict[str, str]()
+    refusal, passed_over = Refusal(NO_ENGINE), dict[str, str]()
     for index, (engine, ban) in enumerate(candidates_with_bans(lowered, nodes, stack)):
         if ban:
             passed_over.setdefault(ban.with_fix(), engine)

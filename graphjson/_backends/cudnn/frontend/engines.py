@@ -10,8 +10,8 @@ from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
 from graphjson._backends.cudnn.frontend.libraries import frontend, likely_cause, load_cudnn, nvrtc_version
 from graphjson._backends.cudnn.frontend.lowering import lower
+from graphjson._backends.cudnn.frontend.reasons import NO_ENGINE, condense
 from graphjson._backends.cudnn.frontend.reasons import Refusal as Refusal
-from graphjson._backends.cudnn.frontend.reasons import condense
 from graphjson._backends.cudnn.frontend.targets import Target, load_target
 from graphjson._backends.errors import InstallationError, UnfitForGpu
 from graphjson._ir import Graph, Node, Tensor
@@ -81,8 +81,8 @@ def _list_engines(graph: Graph, target: Target, any_implementation: bool) -> Any
 
 
 def build(lowered: Any, candidate: int | None = None) -> Built:
-    """Compiles this candidate of a graph from `ask`, or else the first candidate that compiles."""
-    refusal = Refusal("no engine takes it")
+    """Compiles this candidate of a graph from `list_engines`, or else the first candidate that compiles."""
+    refusal = Refusal(NO_ENGINE)
     for index in range(lowered.get_execution_plan_count()) if candidate is None else [candidate]:
         try:
             with _refusals():
@@ -95,7 +95,7 @@ def build(lowered: Any, candidate: int | None = None) -> Built:
 
 
 def engine_names(lowered: Any) -> list[str]:
-    """Returns the name of each candidate of a graph from `ask`."""
+    """Returns the name of each candidate of a graph from `list_engines`."""
     return [lowered.get_plan_name_at_index(index) for index in range(lowered.get_execution_plan_count())]
 
 

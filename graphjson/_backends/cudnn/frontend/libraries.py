@@ -177,7 +177,7 @@ def _load_for_cudnn(library: str) -> ctypes.CDLL:
 
 @functools.cache
 def nvrtc() -> ctypes.CDLL:
-    """Returns the NVRTC that cuDNN compiles its kernels with."""
+    """Returns the NVRTC for generated kernels, which cuDNN uses too unless it has one built in."""
     cuda = load_cudnn().cuda
     if "." in (chosen := os.environ.get(ASKING, "")):
         library = ctypes.CDLL(str(library_in(_obtain(Wheel.of("nvrtc", cuda, chosen)), f"libnvrtc.so.{cuda}")))
