@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# How many processes run tests.
+WORKERS ?= auto
 BIN := $(VENV)/bin
 DEMO := fixtures/graphs/sdpa_ragged_shared_offset
 # Python compiles only the modules that are used, and only once, although tests start many processes.
@@ -30,7 +32,7 @@ USE_DEPENDENCIES := tests/serde tests/arrays tests/inputs tests/compare tests/re
 
 CORE_TESTS := not cudnn and not gpu and not torch and not jax and not cuda12
 
-.PHONY: demo test test-lowest lint generate test-cudnn test-simulated test-cuda12 test-gpu benchmark environments
+.PHONY: demo test test-lowest lint generate test-cudnn test-simulated test-cuda12 test-gpu benchmark
 
 demo: $(VENV)/.core
 	$(BIN)/graphjson validate $(DEMO).json --inputs $(DEMO).inputs.safetensors
@@ -39,10 +41,10 @@ demo: $(VENV)/.core
 	$(BIN)/graphjson run $(DEMO).json --inputs $(DEMO).inputs.safetensors
 
 test: $(VENV)/.dev
-	$(ONE_THREAD) $(BIN)/pytest -n auto --dist worksteal -m "$(CORE_TESTS)"
+	$(ONE_THREAD) $(BIN)/pytest -n $(WORKERS) --dist worksteal -m "$(CORE_TESTS)"
 
 test-lowest: $(LOWEST)/.installed
-	$(ONE_THREAD) $(LOWEST)/bin/pytest -n auto --dist worksteal -m "$(CORE_TESTS) and not install" $(USE_DEPENDENCIES)
+	$(ONE_THREAD) $(LOWEST)/bin/pytest -n $(WORKERS) --dist worksteal -m "$(CORE_TESTS) and not install" $(USE_DEPENDENCIES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -57,18 +59,18 @@ generate: $(VENV)/.dev
 	$(BIN)/python -m tools.known_bugs_page
 
 test-cudnn: $(VENV)/.gpu $(COMPAT)/cuda-compat $(OLDEST)/nvidia
-	$(WITH_CUDNN) $(BIN)/pytest -n auto --dist worksteal -m "cudnn and not gpu and not torch"
-	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n auto --dist worksteal -m "cudnn and not gpu and not torch" $(BY_VERSION)
+	$(WITH_CUDNN) $(BIN)/pytest -n $(WORKERS) --dist worksteal -m "cudnn and not gpu and not torch"
+	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n $(WORKERS) --dist worksteal -m "cudnn and not gpu and not torch" $(BY_VERSION)
 
 test-simulated: $(SIMULATED)/.installed $(COMPAT)/cuda-compat
-	GRAPHJSON_REQUIRE_GPU=1 $(WITH_CUDNN) $(SIMULATED)/bin/pytest -p tests.simulated.plugin -n auto $(GPU_TESTS)
+	GRAPHJSON_REQUIRE_GPU=1 $(WITH_CUDNN) $(SIMULATED)/bin/pytest -p tests.simulated.plugin -n $(WORKERS) $(GPU_TESTS)
 
 test-cuda12: $(CUDA12)/before-graphjson.txt $(COMPAT)/cuda-compat
 	rm -rf $(CUDA12)/wheel
 	$(CUDA12)/bin/pip wheel --quiet --no-deps --wheel-dir $(CUDA12)/wheel .
 	$(CUDA12)/bin/pip uninstall --quiet --yes graphjson
 	$(CUDA12)/bin/python $(INSTALL) "$$(echo $(CUDA12)/wheel/*.whl)[gpu]" hypothesis pytest pytest-xdist
-	$(WITH_CUDNN) $(CUDA12)/bin/pytest -n auto --dist worksteal -m "cuda12 or torch and not gpu" tests/test_cuda12.py tests/capture
+	$(WITH_CUDNN) $(CUDA12)/bin/pytest -n $(WORKERS) --dist worksteal -m "cuda12 or torch and not gpu" tests/test_cuda12.py tests/capture
 
 test-gpu: $(VENV)/.core
 	@$(BIN)/python -c 'from graphjson._backends.cudnn.frontend.libraries import missing_device; raise SystemExit(missing_device())'
@@ -77,8 +79,6 @@ test-gpu: $(VENV)/.core
 
 benchmark: $(VENV)/.gpu
 	$(BIN)/python -m benchmarks
-
-environments: $(LOWEST)/.installed $(COMPAT)/cuda-compat $(OLDEST)/nvidia $(SIMULATED)/.installed $(CUDA12)/before-graphjson.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

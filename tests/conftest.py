@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 from functools import cache
@@ -33,6 +34,14 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.parent.name == "simulated" and not _is_simulated(config):
         return True
     return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each later collection would walk through all the tests and all the modules
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or cudnn-frontend would report its objects as leaked
 
 
 def pytest_runtest_setup(item):

@@ -10,8 +10,8 @@ import numpy as np
 from graphjson._backends.cudnn.codegen import nvrtc
 from graphjson._backends.cudnn.compiler import pipeline
 from graphjson._os.files import write_atomically
-from tests.backends.codegen.launching import HOST_COMPILER, host_source
-from tests.simulated import store
+from tests import store
+from tests.backends.codegen.launching import load_for_host
 from tests.simulated.driver import put
 from tests.simulated.gpu import GPU, Fault
 from tests.simulated.hooks import replaces
@@ -48,7 +48,7 @@ def _load(result, image):
     source = _source_path(image).read_text()
     parameters = {name: listed.split(",") for name, listed in _SIGNATURE.findall(source)}
     counts = {name: len(listed) for name, listed in parameters.items()}
-    library = ctypes.CDLL(store.shared_library(HOST_COMPILER, host_source(source, counts)))
+    library = load_for_host(source, counts)
     MODULES[module := next(GPU.handles)] = library, parameters
     put(result, module)
 

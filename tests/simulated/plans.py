@@ -25,8 +25,8 @@ from graphjson._backends.cudnn.storage import plan_file
 from graphjson._ir.dtypes import BITS
 from graphjson._os.files import write_atomically
 from graphjson._verify import resolve
+from tests import store
 from tests.backends.cudnn.support import bytes_at, h100
-from tests.simulated import store
 from tests.simulated.gpu import GPU, RELAXED, Capture, Failure, Fault, Misuse
 from tests.simulated.hooks import c_function
 

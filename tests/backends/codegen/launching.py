@@ -4,12 +4,10 @@ Nodes that would go to cuDNN go to the reference, which reads and writes the sam
 """
 
 import ctypes
+import functools
 import os
 import shutil
-import subprocess
-import tempfile
 from itertools import groupby
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,6 +23,8 @@ from graphjson._backends.cudnn.codegen.views import place_views
 from graphjson._backends.cudnn.compiler.decompose import decompose, working_copy
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.graph import with_offsets
+from graphjson._os.files import write_atomically
+from tests import store
 
 _GUARD = 64
 _CUDA = """
@@ -51,18 +51,32 @@ extern "C" void launch(void (*thread)(Argument*), Argument* arguments, unsigned 
 
 
 # The alignment check stops a misaligned 16-byte access, which a GPU faults on and a CPU forgives.
-HOST_COMPILER = [
-    *(os.environ.get("CXX", "c++"), "-std=c++17", "-ffp-contract=off", "-w", "-shared", "-fPIC"),
-    *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-xc++", "-"),
+_COMPILER = [
+    *(os.environ.get("CXX", "c++"), "-std=c++17", "-ffp-contract=off", "-w", "-fPIC"),
+    *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
 ]
+HOST_COMPILER = [*_COMPILER, "-shared", "-xc++", "-"]
 
 
-def host_source(source, parameter_counts):
-    """CUDA source as C++, with a function NAME_thread for each kernel that `launch` can call."""
+@functools.cache
+def _header():
+    """The path of what every kernel starts with. Its precompiled form beside it saves most of a small kernel's time."""
+    text = (_CUDA + PRELUDE).encode()
+    header = store.path_for(text, ".h")
+    if not (precompiled := header.with_suffix(".h.gch")).exists():
+        write_atomically(header, text)
+        store.compile_into(precompiled, [*_COMPILER, "-xc++-header", header])
+    return str(header)
+
+
+def load_for_host(source, parameter_counts):
+    """Compiles CUDA source as C++, with a function NAME_thread for each kernel that `launch` can call."""
+    assert source.startswith(PRELUDE)
+    source = source.removeprefix(PRELUDE)
     for name, count in parameter_counts.items():
         arguments = ", ".join(f"a[{index}]" for index in range(count))
         source += f'extern "C" void {name}_thread(Argument* a) {{ {name}({arguments}); }}\n'
-    return _CUDA + source
+    return ctypes.CDLL(store.shared_library([*HOST_COMPILER, "-include", _header(), "-nodefaultlibs", "-lm"], source))
 
 
 def one_program(kernels):
@@ -83,11 +97,7 @@ class HostLibrary:
         if shutil.which(HOST_COMPILER[0]) is None:
             pytest.skip("there is no C++ compiler")
         source, self._names = one_program(kernels)
-        source = host_source(source, {self._names[kernel.source]: len(kernel.arguments) for kernel in kernels})
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "kernels.so")
-            subprocess.run([*HOST_COMPILER, "-o", path], input=source.encode(), check=True)
-            self._library = ctypes.CDLL(str(path))
+        self._library = load_for_host(source, {self._names[kernel.source]: len(kernel.arguments) for kernel in kernels})
 
     def launch(self, kernel, buffers):
         addresses = np.array([buffers[tensor].ctypes.data for tensor in kernel.arguments], np.uintp)

@@ -18,7 +18,9 @@ def concatenation():
 @pytest.mark.parametrize("peer", ["frontends", "tuned", "copy"])
 def test_both_sides_of_a_row_launch(peer, monkeypatch):
     from benchmarks import gpu
+    from graphjson._backends.cudnn.launch import autotune
 
+    monkeypatch.setattr(autotune, "MOST_CANDIDATES", 3)  # each is compiled
     monkeypatch.setattr(gpu, "median_round", lambda one_round: one_round())
     recipe = concatenation if peer == "copy" else partial(gpu.linear, 16, 16)
     way = partial(gpu._Bound.ours, tune=True) if peer == "tuned" else getattr(gpu._Bound, peer)
