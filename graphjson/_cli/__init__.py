@@ -9,11 +9,17 @@ class UsageError(Exception):
     """Wrong usage or a missing installation: exit status 2."""
 
 
-def remark(*lines: str) -> None:
-    """Prints to standard error, so that standard output holds only results."""
+def say(*lines: str, is_remark: bool = False) -> None:
+    """Prints lines of a result. What a document or a log put into them cannot drive the terminal."""
     from graphjson._diagnostics import printable  # this module is loaded before Ctrl-C is handled
 
-    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    for line in lines:
+        print(printable(line), file=sys.stderr if is_remark else sys.stdout, flush=True)
+
+
+def remark(*lines: str) -> None:
+    """Prints to standard error, so that standard output holds only results."""
+    say(*lines, is_remark=True)
 
 
 def describe(error: OSError) -> str:

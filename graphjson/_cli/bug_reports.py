@@ -1,4 +1,4 @@
-"""The arguments that `reduce` and `repro` share, and the reading of their inputs."""
+"""Reads the inputs of `reduce` and `repro`, and checks the folder that they are to write."""
 
 import argparse
 from collections.abc import Collection
@@ -22,18 +22,10 @@ from graphjson._ir import Graph
 _MOST_NAMED = 12
 
 
-def add_files(parser: argparse.ArgumentParser, contents: str) -> None:
-    parser.add_argument("--inputs", metavar="FILE", help="a safetensors or .npz file; missing inputs are random")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the random inputs (default: 0)")
-    parser.add_argument("-o", "--output", required=True, metavar="DIR", help=f"the folder for {contents}")
-
-
 def require_folder(
     arguments: argparse.Namespace, names: Collection[str], optional: Collection[str] = ()
 ) -> OutputFolder:
     """Returns the output folder, unless these files would replace one of the user's, or one that the command reads."""
-    if arguments.seed < 0:
-        raise UsageError("--seed must not be negative")
     folder = OutputFolder(Path(arguments.output), names, optional)
     for name in names:
         check_output(str(folder.path / name), "", (Path(name).suffix,), (arguments.document, arguments.inputs))
@@ -53,16 +45,16 @@ class SavedCall(NamedTuple):
     sources: Sources
 
 
-def read_dump(graph: Graph, arguments: argparse.Namespace) -> SavedCall:
+def read_dump(graph: Graph, path: str | None, seed: int) -> SavedCall:
     """Reads --inputs, and makes up the inputs that it lacks."""
-    given, outputs = ({}, {}) if arguments.inputs is None else _sorted_out(graph, arguments.inputs)
-    inputs, random = fill_inputs(graph, given, arguments.seed)
+    given, outputs = ({}, {}) if path is None else _sorted_out(graph, path)
+    inputs, random = fill_inputs(graph, given, seed)
     if random:
         outputs = {}  # they were made from other inputs
     sources = Sources(given=[tensor.uid for tensor in given], random=[tensor.uid for tensor in random])
-    if given and inputs.keys() <= given.keys():
+    if path is not None and given and inputs.keys() <= given.keys():
         with suppress(ValidationError):
-            sources = Sources.model_validate_json(read_note(Path(arguments.inputs)))
+            sources = Sources.model_validate_json(read_note(Path(path)))
     return SavedCall(inputs, outputs, sources)
 
 

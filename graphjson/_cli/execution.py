@@ -1,9 +1,8 @@
-"""The arguments, inputs and error handling that the commands which run a graph share."""
+"""Gives the commands that run a graph their graph and their inputs."""
 
-import argparse
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from graphjson._arrays.binding import inputs_of
 from graphjson._arrays.rounding import Arrays
@@ -20,51 +19,7 @@ from graphjson._inputs.random_inputs import random_inputs
 from graphjson._inputs.random_inputs.consistency import make_consistent
 from graphjson._ir import Graph, Tensor
 from graphjson._reference import with_derived
-from graphjson._show.listing import table
 from graphjson._verify import Checked, check, require_runnable
-
-
-def add_document(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("document", metavar="DOC", help="a document, or - for standard input")
-
-
-def add_no_split(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--no-split", action="store_true", help="give cuDNN the document as it is written, known bugs included"
-    )
-
-
-def add_engine(parser: argparse.ArgumentParser, *, or_all: bool = False) -> None:
-    def checked(text: str) -> str:
-        from graphjson._backends.cudnn.frontend.engine_names import EngineName  # the reference needs nothing of cuDNN's
-
-        try:
-            return text if or_all and text == "all" else str(EngineName.parse(text))
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    help = "build the document as it is written with this engine, such as eng2_k24=7"
-    parser.add_argument("--engine", type=checked, metavar="NAME", help=help + "; --check also takes all" * or_all)
-
-
-def add_tune(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tune", action="store_true", help="time cuDNN's engines, and cache the fastest")
-
-
-def add_judging(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--sample",
-        action="store_true",
-        help="check one row in 64 of attention, matmuls and convolutions, and all for NaN",
-    )
-    parser.add_argument(
-        "--only", nargs="+", action="extend", metavar="NAME", help="judge these outputs alone; otherwise all must pass"
-    )
-    parser.add_argument(
-        "--trust-inputs",
-        action="store_true",
-        help="do not hold a backward node's O, Stats or saved statistics to the forward pass",
-    )
 
 
 @contextlib.contextmanager
@@ -103,7 +58,3 @@ def fill_inputs(graph: Graph, given: Arrays, seed: int) -> tuple[Arrays, list[Te
     if computed := [tensor for tensor in missing if tensor not in left]:
         remark(f"computed by the forward pass: {named(computed)}")
     return {tensor: known[tensor] for tensor in inputs_of(graph)}, random
-
-
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    print(*table(rows), sep="\n")

@@ -114,6 +114,7 @@ class Batch:
 
     def finish(self, outcome: str, *, failed: bool) -> int:
         """Prints the summary, and returns the exit status."""
+        sys.stdout.flush()
         skipped = f"; skipped {counted(self._skipped, 'other JSON file')}" if self._skipped else ""
         if not self._read and not self._only_graphs:
             if not self._unusable:

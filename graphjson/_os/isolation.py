@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 Result = TypeVar("Result")
 
@@ -50,6 +50,12 @@ class Worker:
         #: Variables to set in the process, besides those that it inherits.
         self._environment = dict(environment or {})
         self._running: _Running | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         process, pipe, printed = self._running = self._running or _start(self._environment)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from graphjson._arrays.tensor_files import read_tensors
 from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
-from graphjson._cli.execution import add_document, add_judging, runnable
+from graphjson._cli.execution import runnable
+from graphjson._cli.options import add_document, add_judging
 from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
 from graphjson._compare import Comparison
@@ -46,8 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
             trust_inputs=arguments.trust_inputs,
         )
     write_text(checked.place(findings), sys.stderr, checked.document.text)
-    for line in remarks:
-        remark(line)
+    remark(*remarks)
     result = result_of(comparisons, [])
     if arguments.format == "json":
         print("[\n  " + ",\n  ".join(json.dumps(_as_json(found)) for found in comparisons) + "\n]")

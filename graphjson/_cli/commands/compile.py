@@ -10,10 +10,10 @@ from graphjson._backends.cudnn.frontend.targets import Target, load_target
 from graphjson._backends.cudnn.storage.cache import Cache
 from graphjson._backends.cudnn.storage.plan_file import encode
 from graphjson._backends.cudnn.storage.programs import obtain
-from graphjson._cli import CLEAN, UsageError
-from graphjson._cli.execution import add_document, add_engine, add_no_split, runnable
+from graphjson._cli import CLEAN, UsageError, say
+from graphjson._cli.execution import runnable
+from graphjson._cli.options import add_document, add_engine, add_no_split, add_output
 from graphjson._cli.paths import check_output
-from graphjson._diagnostics import printable
 from graphjson._os.files import write_atomically
 
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GPU",
         help="a card (a100), an architecture (sm90) or a saved profile (default: this machine's GPU)",
     )
-    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the plan file, for `run --plan`")
+    add_output(parser, "FILE", "the plan file, for `run --plan`")
     add_no_split(parser)
     add_engine(parser)
 
@@ -36,8 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
         identity = identify(graph)
         program = obtain(identity, target, Cache.of_user(), may_split=not arguments.no_split, engine=arguments.engine)
         write_atomically(arguments.output, encode(program, identity, target))
-        for line in (f"compiled for {target}", *describe(program, identity)):
-            print(printable(line))
+        say(f"compiled for {target}", *describe(program, identity))
     return CLEAN
 
 

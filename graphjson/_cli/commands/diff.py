@@ -4,10 +4,9 @@ import argparse
 import sys
 
 from graphjson._analysis.differences import differences
-from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark
+from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark, say
 from graphjson._cli.paths import STANDARD_INPUT, open_document
 from graphjson._cli.report import write_text
-from graphjson._diagnostics import printable
 from graphjson._serde.document import Document
 from graphjson._verify import Checked, check
 
@@ -22,9 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("only one of the two can be standard input")
     documents = open_document(arguments.first), open_document(arguments.second)
     found = differences(*(inspected(document).analysis.resolved for document in documents))
-    for difference in found:
-        print(printable(str(difference)))
-    sys.stdout.flush()
+    say(*map(str, found))
     remark(counted(len(found), "difference") if found else "the same graph")
     return FINDINGS if found else CLEAN
 

@@ -4,10 +4,9 @@ import argparse
 import errno
 import sys
 
-from graphjson._cli import counted
+from graphjson._cli import counted, say
 from graphjson._cli.paths import STANDARD_INPUT, Batch, add_paths
 from graphjson._cli.report import write_text
-from graphjson._diagnostics import printable
 from graphjson._os.files import is_stream, write_atomically
 from graphjson._serde.json_text import render, with_sorted_keys
 
@@ -34,9 +33,8 @@ def main(arguments: argparse.Namespace) -> int:
             except OSError as error:
                 batch.report(error)
                 continue
-            print(f"{'would reformat' if arguments.check else 'reformatted'} {printable(path)}")
+            say(f"{'would reformat' if arguments.check else 'reformatted'} {path}")
             changed += 1
-    sys.stdout.flush()
     outcome = f"{changed} {'to reformat' if arguments.check else 'reformatted'}"
     if invalid:
         outcome += f", {counted(invalid, 'invalid one')} left untouched"

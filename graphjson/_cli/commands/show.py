@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from graphjson._cli import CLEAN, FINDINGS, UsageError, remark
+from graphjson._cli import CLEAN, FINDINGS, UsageError, remark, say
 from graphjson._cli.commands.diff import inspected
+from graphjson._cli.options import add_document
 from graphjson._cli.paths import open_document
-from graphjson._diagnostics import printable
 from graphjson._serde.file_kinds import PLAN_FILE, file_kind
 from graphjson._show.layers import MAX_PLACES, TooLarge
 from graphjson._show.listing import as_text
@@ -17,9 +17,7 @@ _PICTURES = {"dot": as_dot, "mermaid": as_mermaid, "svg": as_svg}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "document", metavar="DOC", help="a document, a plan blob or a plan file, or - for standard input"
-    )
+    add_document(parser, "a document, a plan blob or a plan file")
     parser.add_argument("--format", choices=["text", *_PICTURES], default="text")
 
 
@@ -45,6 +43,5 @@ def _show_plan(name: str, data: bytes, format: str) -> int:
 
     if format != "text":
         raise UsageError(f"{name} is a plan file, which holds no graph to draw; leave out --format")
-    for line in PlanFile.read(name, data).describe():
-        print(printable(line))
+    say(*PlanFile.read(name, data).describe())
     return CLEAN

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from graphjson._backends.cudnn.frontend.targets import ProfileError
 from graphjson._backends.errors import InstallationError
-from graphjson._cli import UsageError, counted, remark
+from graphjson._cli import UsageError, counted, remark, say
 from graphjson._cli.paths import Batch, add_paths
 from graphjson._cli.project import Projects, add_cuda
 from graphjson._cli.report import write_text
@@ -19,9 +19,8 @@ from graphjson._debug.support import Verdict, verdicts
 from graphjson._debug.support.baseline import changes
 from graphjson._debug.support.matrix import as_markdown, as_text, escaped
 from graphjson._debug.support.overview import overview_as_markdown, overview_as_text
-from graphjson._diagnostics import printable
 from graphjson._serde.json_text import UnreadableText, decode
-from graphjson._verify import check
+from graphjson._verify import Checked, check
 
 _MOST_IN_FULL = 3
 
@@ -50,15 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     baseline = None if arguments.baseline is None else _read_baseline(arguments.baseline)
     batch = Batch(arguments)
-    documents, strays = {}, 0
-    for path, document in batch:
-        if document.is_checkable or (document.is_json and not document.is_foreign):
-            documents[path] = check(document)
-        else:
-            strays += 1
-            write_text(check(document).diagnostics(), sys.stderr, document.text)
-            if path.endswith(".py"):
-                remark(f"To get the graphs of a program, run: graphjson capture -o graphs -- python {path}")
+    documents, has_strays = _documents(batch)
     try:
         found = verdicts(documents, *_chosen(arguments, documents)) if documents else []
     except (InstallationError, ProfileError) as error:
@@ -74,19 +65,26 @@ def main(arguments: argparse.Namespace) -> int:
     outcome = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses))) or "no verdicts"
     if bugs := sum(bool(each.known_bugs) for each in found if each.verdict != "refused"):
         outcome += f"; {bugs} with a known bug"
-    failed = bool(strays) or not all(checked.is_valid for checked in documents.values())
+    failed = has_strays or not all(checked.is_valid for checked in documents.values())
     failed |= arguments.strict and any(each.verdict != "builds" or each.known_bugs for each in found)
-    if baseline is not None:
-        changed = changes(baseline, found, Path(arguments.baseline).parent)
-        worse = sum(change.is_worse for change in changed)
-        outcome = f"{outcome}; {counted(len(changed), 'change')}, {worse} for the worse"
-        is_unmatched = sum(change.before is None for change in changed) == len(found)
-        if is_unmatched:
-            outcome += f"; nothing was compared, since {arguments.baseline} has none of these documents on these GPUs"
-        failed = failed or is_unmatched or bool(worse)
-        _print_changes([str(change) for change in changed], arguments.format)
-    sys.stdout.flush()
-    return batch.finish(outcome, failed=failed)
+    if baseline is None:
+        return batch.finish(outcome, failed=failed)
+    change, is_worse = _since(baseline, found, arguments.baseline, arguments.format)
+    return batch.finish(f"{outcome}; {change}", failed=failed or is_worse)
+
+
+def _documents(batch: Batch) -> tuple[dict[str, Checked], bool]:
+    """Returns the graph documents by path, and whether any other file was named."""
+    documents, has_strays = {}, False
+    for path, document in batch:
+        if document.is_checkable or (document.is_json and not document.is_foreign):
+            documents[path] = check(document)
+            continue
+        has_strays = True
+        write_text(check(document).diagnostics(), sys.stderr, document.text)
+        if path.endswith(".py"):
+            remark(f"To get the graphs of a program, run: graphjson capture -o graphs -- python {path}")
+    return documents, has_strays
 
 
 def _chosen(arguments: argparse.Namespace, paths: Iterable[str]) -> tuple[list[str], list[str], str]:
@@ -119,10 +117,17 @@ def _read_baseline(path: str) -> list[Verdict]:
         raise UsageError(f"{path} is not a result of `graphjson support --format json`: {cause}") from None
 
 
-def _print_changes(lines: list[str], format: str) -> None:
-    if lines and format == "json":
-        remark(*lines)  # standard output stays fit to be the next baseline
-    elif lines:
-        print("\nSince the baseline:" + "\n" * (format == "markdown"))
-        for line in lines:
-            print(f"- {escaped(line)}" if format == "markdown" else f"  {printable(line)}")
+def _since(baseline: list[Verdict], found: list[Verdict], path: str, format: str) -> tuple[str, bool]:
+    """Prints what has changed since the baseline. Returns a summary, and whether that fails the command."""
+    changed = changes(baseline, found, Path(path).parent)
+    if format == "json":
+        remark(*map(str, changed))  # standard output stays fit to be the next baseline
+    elif changed and format == "markdown":
+        print("\nSince the baseline:\n", *(f"- {escaped(str(change))}" for change in changed), sep="\n")
+    elif changed:
+        say("", "Since the baseline:", *(f"  {change}" for change in changed))
+    worse = sum(change.is_worse for change in changed)
+    summary = f"{counted(len(changed), 'change')}, {worse} for the worse"
+    if sum(change.before is None for change in changed) == len(found):
+        return f"{summary}; nothing was compared, since {path} has none of these documents on these GPUs", True
+    return summary, bool(worse)

@@ -5,6 +5,7 @@ import sys
 from typing import get_args
 
 from graphjson._cli import CLEAN, FINDINGS, remark
+from graphjson._cli.options import add_document, add_output
 from graphjson._cli.paths import STANDARD_INPUT, check_output, open_document
 from graphjson._cli.report import write_text
 from graphjson._os.files import write_atomically
@@ -14,8 +15,8 @@ from graphjson._verify import check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("document", metavar="DOC", help="a document or a plan blob, or - for standard input")
-    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="where to write; - is standard output")
+    add_document(parser, "a document or a plan blob")
+    add_output(parser, "FILE", "where to write; - is standard output")
     add_offset_type(parser)
 
 
