@@ -14,12 +14,14 @@ from tests.support import ROOT, path_of
 pytestmark = [pytest.mark.install, pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")]
 
 RAGGED = path_of("sdpa_ragged_shared_offset")
+PIP = (sys.executable, "-m", "pip")
 GIT = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
 
 
 def call(*command, cwd, status=0, **variables):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHONPATH", "GIT_DIR"))}
-    done = subprocess.run(command, cwd=cwd, env=environment | variables, capture_output=True, text=True)
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHONPATH", "GIT_DIR"))}
+    inherited["PIP_COMPILE"] = "0"  # of all that pip installs, for the build and for pre-commit too, little is used
+    done = subprocess.run(command, cwd=cwd, env=inherited | variables, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout
 
@@ -41,15 +43,24 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """It starts empty. The dependencies that one route brings stay for the other, since both declare the same."""
+    call(sys.executable, "-m", "venv", "--without-pip", folder := tmp_path_factory.mktemp("env"), cwd=folder)
+    return folder
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_validates_round_trips_and_runs(route, repository, tmp_path):
+def test_an_installed_copy_validates_round_trips_and_runs(route, repository, environment, tmp_path):
     source = f"git+{repository.as_uri()}"
     if route == "wheel":
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, repository, cwd=tmp_path)
+        call(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository, cwd=tmp_path)
         (source,) = tmp_path.glob("*.whl")
-    call(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
-    call(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-compile", source, cwd=tmp_path)
-    graphjson, inputs = tmp_path / "env/bin/graphjson", RAGGED.with_suffix(".inputs.safetensors")
+    for earlier in environment.glob("lib/*/site-packages/graphjson*"):
+        shutil.rmtree(earlier)
+    (environment / "bin/graphjson").unlink(missing_ok=True)
+    call(*PIP, "--python", environment / "bin/python", "install", source, cwd=tmp_path)
+    graphjson, inputs = environment / "bin/graphjson", RAGGED.with_suffix(".inputs.safetensors")
 
     call(graphjson, "validate", RAGGED, "--inputs", inputs, cwd=tmp_path)
     call(graphjson, "fmt", "--check", RAGGED, cwd=tmp_path)
@@ -63,7 +74,7 @@ def test_an_installed_copy_validates_round_trips_and_runs(route, repository, tmp
     )
     assert sum((got - recorded) ** 2) ** 0.5 <= 2e-3 * sum(recorded**2) ** 0.5
 
-    (installed,) = tmp_path.glob("env/lib/*/site-packages/graphjson")
+    (installed,) = environment.glob("lib/*/site-packages/graphjson")
     assert (installed / "schemas" / FILE_NAME).read_text() == call(graphjson, "schema", cwd=tmp_path)
     sources = call(*GIT, "ls-files", cwd=repository / "graphjson").split()
     assert [name for name in sources if not (installed / name).exists()] == []

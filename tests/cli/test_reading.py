@@ -1,4 +1,4 @@
-"""The installed command names the true cause when it is given the wrong file, a pipe or a closed stream."""
+"""A command names the true cause when it is given the wrong file, a pipe or a closed stream."""
 
 import gzip
 import json
@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from graphjson._arrays.tensor_files import read_tensors
-from tests.support import FIXTURES, TIMEOUT, command, document, path_of
+from tests.support import FIXTURES, TIMEOUT, cli, command, document, path_of
 
 SDPA, BAD = path_of("sdpa"), path_of("mistakes/matmul-k-mismatch")
 PLAN = FIXTURES / "plans/rope_sdpa.graphjson-plan"
@@ -38,7 +38,8 @@ class LeavesATrace:
 
 
 @pytest.fixture
-def others(tmp_path):
+def others(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     np.save(tmp_path / "x.npy", np.zeros(3))
     with (tmp_path / "npz").open("wb") as stream:
         np.savez(stream, x=np.zeros(3))
@@ -56,7 +57,7 @@ def others(tmp_path):
 
 
 def test_a_file_that_is_no_document_is_named(others):
-    status, out, _ = command("validate", "--format", "json", *OTHER_FILES, cwd=others)
+    status, out, _ = cli("validate", "--format", "json", *OTHER_FILES)
     assert status == 1
     for finding, (name, (kind, advice)) in zip(json.loads(out), OTHER_FILES.items(), strict=True):
         assert (finding["file"], finding["message"]) == (name, f"this is {kind}, not a graph document")
@@ -74,13 +75,13 @@ def test_a_file_that_is_no_document_is_named(others):
     ],
 )
 def test_the_other_inputs_name_it_too(arguments, name, status, others):
-    result = command(*arguments, name, cwd=others)
+    result = cli(*arguments, name)
     assert (result.status, [words in result.err for words in OTHER_FILES[name]]) == (status, [True, True])
 
 
 def test_a_file_from_torch_is_named_under_the_suffix_of_numpy(others):
     (others / "x.pt").rename(others / "x.npz")
-    status, _, err = command("validate", SDPA, "--inputs", "x.npz", cwd=others)
+    status, _, err = cli("validate", SDPA, "--inputs", "x.npz")
     assert (status, "it is a file from torch.save" in err) == (1, True)
 
 
@@ -102,7 +103,7 @@ def test_show_lists_a_plan_file():
 
 def test_show_says_that_a_plan_file_is_damaged(tmp_path):
     (tmp_path / "cut.plan").write_bytes(PLAN.read_bytes()[:-100])
-    status, _, err = command("show", tmp_path / "cut.plan")
+    status, _, err = cli("show", tmp_path / "cut.plan")
     assert (status, "GJ706" in err, "damaged" in err) == (1, True, True)
 
 
@@ -112,7 +113,7 @@ def test_a_log_is_pointed_to_extract_however_it_starts(tmp_path):
         (tmp_path / f"{number}.json").write_bytes(start + b"\ngraph: " + json.dumps(document("sdpa")).encode() + b"\n")
     (tmp_path / "typo.json").write_text(SDPA.read_text().replace('"Q": 3', '"Q" 3'))
 
-    *logs, typo = json.loads(command("validate", "--format", "json", tmp_path).out)
+    *logs, typo = json.loads(cli("validate", "--format", "json", tmp_path).out)
 
     assert ["`graphjson extract`" in found["help"] and "line 2" in found["help"] for found in logs] == [True] * 5
     assert "extract" not in typo["help"]
@@ -129,14 +130,15 @@ def test_a_live_pygraph_is_pointed_to_from_pygraph():
     assert "TypeError: expected a Graph, not a cudnn.pygraph" in done.stderr
 
 
-def test_a_linked_folder_is_followed_once(tmp_path):
+def test_a_linked_folder_is_followed_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for folder in ("graphs/real", "elsewhere"):
         (tmp_path / folder).mkdir(parents=True)
         shutil.copy(BAD, tmp_path / folder / "bad.json")
     for link, target in {"a": "../elsewhere", "b": "../elsewhere", "alias": "real", "real/loop": ".."}.items():
         (tmp_path / "graphs" / link).symlink_to(target)
 
-    status, out, _ = command("validate", "--format", "json", "graphs", cwd=tmp_path)
+    status, out, _ = cli("validate", "--format", "json", "graphs")
 
     assert (status, [found["file"] for found in json.loads(out)]) == (1, ["graphs/a/bad.json", "graphs/real/bad.json"])
 

@@ -10,7 +10,7 @@ import pytest
 
 import graphjson
 from graphjson._arrays.tensor_files import read_tensors
-from tests.support import COMMAND, TIMEOUT, command, document, path_of, with_start_up_code
+from tests.support import COMMAND, TIMEOUT, cli, command, document, path_of, with_start_up_code
 
 pytestmark = pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="these use Linux's devices")
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's file")
@@ -156,7 +156,7 @@ def test_a_full_disk_leaves_the_file_as_it_was(compact, is_linked, tmp_path):
     ids=["pt", "npy", "gz", "json"],
 )
 def test_a_suffix_that_promises_another_format_is_refused(arguments, name, advice, tmp_path):
-    status, _, err = command(*arguments, name, cwd=tmp_path)
+    status, _, err = cli(*arguments, tmp_path / name)
     assert (status, err.endswith(f"end the name in {advice}\n"), list(tmp_path.iterdir())) == (2, True, [])
 
 
