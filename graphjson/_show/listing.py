@@ -13,13 +13,13 @@ _HEADINGS = ("uid", "name", "role", "type", "dim", "stride", "layout", "bytes", 
 
 
 def as_text(graph: Graph, *, is_valid: bool) -> str:
-    facts, flops = TensorRoles(graph), {node: node.op.flops(node) for node in graph.nodes if is_valid}
+    roles, flops = TensorRoles(graph), {node: node.op.flops(node) for node in graph.nodes if is_valid}
     tensors = sorted(reachable(graph, peer_stats=True), key=lambda tensor: tensor.uid or 0)
     sections = (
         _context(graph),
         _nodes(graph, flops),
-        table([_HEADINGS, *(_row(facts, tensor) for tensor in tensors)]),
-        _totals(facts, tensors, flops) if is_valid else ["The graph is invalid, so it is filled in only in part."],
+        table([_HEADINGS, *(_row(roles, tensor) for tensor in tensors)]),
+        _totals(roles, tensors, flops) if is_valid else ["The graph is invalid, so it is filled in only in part."],
     )
     return "\n".join(filter(None, ("".join(f"{printable(line)}\n" for line in lines) for lines in sections)))
 
@@ -51,24 +51,24 @@ def _nodes(graph: Graph, flops: dict[Node, int | None]) -> Iterator[str]:
         yield from (f"    {line}" for line in table(ports))
 
 
-def _row(facts: TensorRoles, tensor: Tensor) -> tuple[str, ...]:
+def _row(roles: TensorRoles, tensor: Tensor) -> tuple[str, ...]:
     size, offsets = size_in_bytes(tensor), tensor.ragged_offset
     return (
         str(tensor.uid),
         quote(tensor.name) if tensor.name else "",
-        facts.role(tensor),
+        roles.role(tensor),
         tensor.data_type or "?",
         *(str(list(values)) if values else "?" for values in (tensor.dim, tensor.stride)),
-        facts.layout(tensor),
+        roles.layout(tensor),
         "?" if size is None else f"{'≤ ' * bool(offsets)}{size:,}",
         ", ".join(([f"offsets {label(offsets)}"] if offsets else []) + extras(tensor)),
     )
 
 
-def _totals(facts: TensorRoles, tensors: Iterable[Tensor], flops: dict[Node, int | None]) -> Iterator[str]:
+def _totals(roles: TensorRoles, tensors: Iterable[Tensor], flops: dict[Node, int | None]) -> Iterator[str]:
     sizes = dict.fromkeys(("input", "output", "virtual", "scalar"), 0)
     for tensor in tensors:
-        sizes[facts.role(tensor)] += size_in_bytes(tensor) or 0
+        sizes[roles.role(tensor)] += size_in_bytes(tensor) or 0
     yield f"bytes: {sizes['input']:,} in inputs, {sizes['output']:,} in outputs, {sizes['virtual']:,} virtual"
     uncounted = sorted({node.tag for node, count in flops.items() if count is None})
     yield f"FLOPs: {sum(filter(None, flops.values())):,}" + (

@@ -59,9 +59,9 @@ class Picture:
         self.is_tall = len(graph.nodes) > _MOST_NODES_ACROSS
         (self._add_nodes if self.is_tall else self._add_nodes_and_tensors)(graph, TensorRoles(graph))
 
-    def _add_nodes_and_tensors(self, graph: Graph, facts: TensorRoles) -> None:
+    def _add_nodes_and_tensors(self, graph: Graph, roles: TensorRoles) -> None:
         tensors = {
-            tensor: _box(f"t{index}", facts.role(tensor), _tensor_lines(facts, tensor))
+            tensor: _box(f"t{index}", roles.role(tensor), _tensor_lines(roles, tensor))
             for index, tensor in enumerate(reachable(graph, peer_stats=True))
         }
         self.boxes += tensors.values()
@@ -75,7 +75,7 @@ class Picture:
             if tensor.ragged_offset is not None:
                 self.arrows.append(Arrow(tensors[tensor.ragged_offset], box, "ragged offsets", is_ragged=True))
 
-    def _add_nodes(self, graph: Graph, facts: TensorRoles) -> None:
+    def _add_nodes(self, graph: Graph, roles: TensorRoles) -> None:
         uses, boxes = Uses(graph.nodes), {}
         earlier, folded, origins = set[Node | None]([None]), set[Node](), dict[Tensor, Tensor]()
         for node in graph.nodes:
@@ -97,9 +97,9 @@ class Picture:
             lines = [f"{index}  {meaning.kind(node)}", node.name and quote(node.name), *attributes(node, graph)]
             for side, port, tensor in meaning.in_port_order(node):
                 if side == "outputs":
-                    lines.append(f"{port} → {_summary(facts, tensor)}")
+                    lines.append(f"{port} → {_summary(roles, tensor)}")
                 elif not uses.producer(origin(tensor)):
-                    lines.append(f"{port} ← {_summary(facts, origin(tensor))}{viewed(tensor)}")
+                    lines.append(f"{port} ← {_summary(roles, origin(tensor))}{viewed(tensor)}")
             wrapped = [piece for line in lines for piece in _WRAPPER.wrap(_fitted(line))]
             is_output = any(not tensor.is_virtual for tensor in node.outputs.values())
             boxes[node] = Box(f"n{index}", "output" if is_output else "virtual" if node.op.is_view else "node", wrapped)
@@ -119,19 +119,19 @@ def _is_folded(node: Node, uses: Uses) -> bool:
     return node["Y"].is_virtual and bool(uses.readers(node["Y"])) and uses.producer(node["Y"]) is node
 
 
-def _summary(facts: TensorRoles, tensor: Tensor) -> str:
+def _summary(roles: TensorRoles, tensor: Tensor) -> str:
     if tensor.scalar:
         return meaning.scalar_text(tensor.scalar)
     offsets = tensor.ragged_offset and f"ragged over {tensor.ragged_offset.name or f'uid {tensor.ragged_offset.uid}'}"
     name = "" if tensor.is_virtual else tensor.name[:_LONGEST_LINE] or f"uid {tensor.uid}"
-    layout = "" if tensor.is_virtual or facts.layout(tensor) == "row-major" else facts.layout(tensor)
+    layout = "" if tensor.is_virtual or roles.layout(tensor) == "row-major" else roles.layout(tensor)
     return " ".join(filter(None, (name, tensor.data_type or "?", "×".join(map(str, tensor.dim)), offsets or layout)))
 
 
-def _tensor_lines(facts: TensorRoles, tensor: Tensor) -> list[str]:
+def _tensor_lines(roles: TensorRoles, tensor: Tensor) -> list[str]:
     shape = "×".join(map(str, tensor.dim)) or "?"
     name = f"{tensor.name[:_LONGEST_LINE]} · " * bool(tensor.name)
-    return [f"{name}uid {tensor.uid}", f"{tensor.data_type or '?'} {shape}", facts.layout(tensor), *extras(tensor)]
+    return [f"{name}uid {tensor.uid}", f"{tensor.data_type or '?'} {shape}", roles.layout(tensor), *extras(tensor)]
 
 
 def _fitted(line: str) -> str:

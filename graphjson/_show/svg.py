@@ -43,13 +43,8 @@ def _tall(picture: Picture) -> str:
         (first, at_first), (last, at_last) = route[0], route[-1]
         steps = [f"M{first.y + at_first:.0f} {tops[first.column] + first.width:.0f}"]
         for (tail, at_tail), (head, at_head) in pairwise(route):
-            x, y, next_x, next_y = (
-                tail.y + at_tail,
-                tops[tail.column + 1] - _ROW_GAP,
-                head.y + at_head,
-                tops[head.column],
-            )
-            bend = _ROW_GAP * 0.7
+            x, y = tail.y + at_tail, tops[tail.column + 1] - _ROW_GAP
+            next_x, next_y, bend = head.y + at_head, tops[head.column], _ROW_GAP * 0.7
             steps.append(f"V{y:.0f}C{x:.0f} {y + bend:.0f} {next_x:.0f} {next_y - bend:.0f} {next_x:.0f} {next_y:.0f}")
         elements.append(_path("".join(steps), is_ragged=arrow.is_ragged))
         elements.append(_text(last.y + at_last + 6, tops[last.column] - 4, arrow.label, f'fill="{_FAINT_INK}"'))
