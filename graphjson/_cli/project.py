@@ -40,7 +40,7 @@ class Projects:
 
 
 def _table(file: Path) -> Any:
-    if b"graphjson" not in (data := file.read_bytes()):
+    if b"graphjson" not in (data := file.read_bytes()).replace(b"\0", b""):  # in UTF-16 too, which is then refused
         return None
     import tomllib
 

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from jiter import from_json
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.validators import validator_for
 from referencing import Registry
@@ -23,7 +24,9 @@ class TeamSchema:
         if kind := file_kind(data):
             raise UsageError(f"{path} is {kind.name}, not a JSON Schema. {kind.help}")
         try:
-            schema = json.loads(data)
+            # A repeated key, or a bound of NaN, would turn one of the team's rules off in silence.
+            text = data.decode(json.detect_encoding(data))
+            schema = from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
             Draft202012Validator({"type": ["object", "boolean"]}).validate(schema)
             dialect = validator_for(schema, Draft202012Validator)
             dialect.check_schema(schema)

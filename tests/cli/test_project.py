@@ -85,6 +85,11 @@ def test_a_mistake_in_the_settings_names_the_file(project, settings, words):
     assert (result.status, "pyproject.toml" in result.err, words in result.err) == (2, True, True)
 
 
+def test_settings_in_utf_16_are_not_passed_over(project):
+    result = cli("validate", project('cudnn = "9.20"', encoding="utf-16"))
+    assert (result.status, "pyproject.toml is not TOML in UTF-8" in result.err) == (2, True)
+
+
 def test_a_built_graph_is_not_held_to_a_cudnn_that_nobody_named():
     graph = graphjson.load(path_of("sdpa_ragged_multiplier"))
     unnamed = json.loads(graphjson.dumps(graph)) | {"cudnn_backend_version": "0.0.0"}

@@ -159,6 +159,19 @@ def test_a_broken_schema_is_wrong_usage(schema, tmp_path):
     assert (status, "schema.json" in err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ('{"required": ["owner"], "required": ["nodes"]}', 'duplicate key "required"'),
+        ('{"properties": {"gid": {"minimum": NaN}}}', "line 1 column 36"),
+    ],
+)
+def test_no_rule_of_a_schema_is_lost_in_reading_it(schema, cause, tmp_path):
+    (tmp_path / "schema.json").write_text(schema)
+    status, _, err = cli("validate", "--schema", tmp_path / "schema.json", GOOD)
+    assert (status, cause in err) == (2, True), err
+
+
 def test_a_remote_reference_is_never_fetched(tmp_path):
     requests = []
 
