@@ -146,13 +146,14 @@ def test_no_worker_outlives_the_command(number, tmp_path):
 
 
 @pytest.mark.cudnn
-@pytest.mark.parametrize(("branches", "cause"), [(20, "10 seconds of processor time"), (40, "memory")])
-def test_a_document_that_exhausts_cudnn_is_one_finding_and_the_batch_goes_on(branches, cause, tmp_path):
+@pytest.mark.parametrize(("branches", "seconds", "cause"), [(20, 5, "5 seconds of processor time"), (40, 60, "memory")])
+def test_a_document_that_exhausts_cudnn_is_one_finding_and_the_batch_goes_on(branches, seconds, cause, tmp_path):
     heavy, refused = parallel_branches(branches, tmp_path / "heavy.json"), path_of("rope_sdpa")
-    shorter = "from graphjson._debug import ask; ask.PLAN_CPU_SECONDS = 10"
+    shorter = f"from graphjson._debug import ask; ask.PLAN_CPU_SECONDS = {seconds}"
     environment = with_start_up_code(tmp_path, shorter)
+    paths = heavy, path_of("conv_fprop"), refused  # its engines come compiled, so the second is far within the limit
 
-    status, out, _ = command("validate", "--format", "json", "--target", "h100", heavy, SDPA, refused, env=environment)
+    status, out, _ = command("validate", "--format", "json", "--target", "h100", *paths, env=environment)
 
     first, second = (finding for finding in json.loads(out) if finding["severity"] == "error")
     assert (status, first["file"], first["code"], cause in first["message"]) == (1, str(heavy), "GJ702", True)
@@ -160,8 +161,7 @@ def test_a_document_that_exhausts_cudnn_is_one_finding_and_the_batch_goes_on(bra
 
 
 def test_a_worker_is_stopped_at_its_limits_and_starts_again():
-    worker = Worker(TIMEOUT, memory=2**27)
-    try:
+    with Worker(TIMEOUT, memory=2**27) as worker:
         with pytest.raises(Crash, match=r"more than 0\.125 GiB"):
             worker.call(exec, "held = b'x' * 2**28; import time; time.sleep(600)")
         with pytest.raises(Crash, match="ran out of memory"):
@@ -171,8 +171,6 @@ def test_a_worker_is_stopped_at_its_limits_and_starts_again():
             worker.call(exec, "while True: pass")
         worker.cpu_seconds = TIMEOUT
         assert worker.call(divmod, 7, 2) == (3, 1)
-    finally:
-        worker.stop()
 
 
 @pytest.mark.parametrize("wants_log", [False, True])
