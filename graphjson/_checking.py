@@ -37,10 +37,8 @@ def random_inputs(graph: Graph, given: Mapping[Any, Any] | None = None, *, seed:
     checked = checked_graph(graph)
     resolved = checked.require()
     with locating_errors(checked):
-        arrays, keys = (
-            generation.random_inputs(resolved, bind(resolved, checked.rekeyed(given)), seed),
-            keys_of(resolved),
-        )
+        arrays = generation.random_inputs(resolved, bind(resolved, checked.rekeyed(given)), seed)
+    keys = keys_of(resolved)
     return {keys[tensor]: array.copy() for tensor, array in arrays.items()}
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphjson._arrays.capacity import elements
 from graphjson._arrays.rounding import Arrays
-from graphjson._arrays.sides import Side, attentions
+from graphjson._arrays.sides import Side, attentions, band
 from graphjson._ir import Graph, Node, type_of
 from graphjson._ir.dtypes import byte_size
 from graphjson._ops.attention import attention_of
@@ -25,8 +25,7 @@ def traffic(graph: Graph, arrays: Arrays) -> int:
 def _visible_operations(node: Node, queries: Side, keys: Side, arrays: Arrays) -> int:
     op, visible = attention_of(node), 0
     for rows, columns in zip(*(side.lengths(arrays) or side.decode(None) for side in (queries, keys)), strict=True):
-        diagonal = np.arange(rows, dtype=np.float64) + (columns - rows) * (op.diagonal_alignment == "BOTTOM_RIGHT")
-        end = diagonal + (np.inf if op.right_bound is None else op.right_bound + 1)
-        start = diagonal - (np.inf if op.left_bound is None else op.left_bound - 1)
+        (first, last), row = band(op, rows, columns), np.arange(rows)
+        start, end = row + first, row + last + 1
         visible += int((end.clip(0, columns) - start.clip(0, columns)).clip(0).sum())
     return op.flops(node) * visible // (queries.batch * queries.longest * keys.longest)

@@ -1,4 +1,4 @@
-"""The error that the runtime raises for inputs or graphs that it cannot take."""
+"""The error for inputs or graphs that cannot be run."""
 
 from collections.abc import Iterable
 

@@ -30,11 +30,6 @@ def groups_of(node: Node) -> Groups:
     return Groups(*node.op.groups(node))
 
 
-def index_limits(op: MoeGroupedMatmul, node: Node) -> dict[str, int]:
-    """Returns the index ports that the node's mode reads, and the number that each stays below."""
-    return op.index_limits(node)
-
-
 def destinations(op: MoeGroupedMatmul, rows: slice, index: Array, ks: Array) -> Array:
     """Returns the rows of Output that SCATTER sends these routed rows to."""
     return np.asarray(index.ravel()[rows].astype(int) * op.top_k + ks.ravel()[rows])

@@ -4,6 +4,7 @@ import numpy as np
 
 from graphjson._arrays.ragged import packing, token_stride
 from graphjson._arrays.rounding import Array, Arrays
+from graphjson._ir import Tensor
 from graphjson._ir.relations import PackedView
 
 
@@ -14,17 +15,14 @@ def token_ranges(view: PackedView, known: Arrays, lengths: list[int] | None = No
     return [slice(start, start + rows) for start, rows in zip(starts, lengths or places.rows, strict=False)]
 
 
-def to_ragged(view: PackedView, tokens: Array, known: Arrays) -> Array:
-    places = packing(view.ragged, known)
-    buffer = np.zeros(places.size, tokens.dtype)
-    for sequence, rows in zip(places.sequences(buffer), token_ranges(view, known), strict=True):
-        sequence[...] = tokens[rows].swapaxes(0, 1)
-    return buffer
-
-
-def to_packed(view: PackedView, buffer: Array, known: Arrays) -> Array:
-    """Returns the packed tokens, with zeros in the rows that no sequence has."""
-    tokens = np.zeros(view.packed.dim, buffer.dtype)
-    for sequence, rows in zip(packing(view.ragged, known).sequences(buffer), token_ranges(view, known), strict=True):
-        tokens[rows] = sequence.swapaxes(0, 1)
-    return tokens
+def through_view(view: PackedView, source: Tensor, array: Array, known: Arrays) -> Array:
+    """Moves the array of one side of the view to the other. The rows that no sequence has are zero there."""
+    places, is_packing = packing(view.ragged, known), source is view.ragged
+    result = np.zeros(view.packed.dim if is_packing else places.size, array.dtype)
+    sequences = places.sequences(array if is_packing else result)
+    for sequence, rows in zip(sequences, token_ranges(view, known), strict=True):
+        if is_packing:
+            result[rows] = sequence.swapaxes(0, 1)
+        else:
+            sequence[...] = array[rows].swapaxes(0, 1)
+    return result

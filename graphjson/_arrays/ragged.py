@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -111,3 +112,13 @@ def entries(tensor: Tensor, arrays: Arrays) -> list[int]:
 def packing(tensor: Tensor, arrays: Arrays) -> Packing:
     assert tensor.ragged_offset is not None
     return Packing(tensor, entries(tensor.ragged_offset, arrays))
+
+
+def by_sequence(tensor: Tensor, array: Array, arrays: Arrays) -> Any:
+    """Returns an array in host form as something that is indexed by sequence first: a list, if it is ragged."""
+    return list(packing(tensor, arrays).sequences(array)) if tensor.ragged_offset else array
+
+
+def leading_rows(tensor: Tensor, rows: list[int]) -> Array:
+    """Marks the first rows of each sequence of a dense tensor."""
+    return np.asarray(np.arange(tensor.dim[2])[:, None] < np.reshape(rows, (-1, 1, 1, 1)))

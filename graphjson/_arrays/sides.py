@@ -52,6 +52,14 @@ def sides_of(op: Attention, node: Node) -> tuple[Side, Side]:
     return queries, side(KEYS, sizes.key_length, op.max_total_seq_len_kv)
 
 
+def band(op: Attention, queries: int, keys: int) -> tuple[int, int]:
+    """Returns the first and the last key that query 0 sees, were there keys without end. Query n sees n further."""
+    diagonal, far = (keys - queries) * (op.diagonal_alignment == "BOTTOM_RIGHT"), queries + keys
+    first = -far if op.left_bound is None else diagonal - op.left_bound + 1
+    last = far if op.right_bound is None else diagonal + op.right_bound
+    return max(-far, min(first, far)), max(-far, min(last, far))
+
+
 def attentions(graph: Graph) -> Iterator[tuple[Node, Side, Side]]:
     """Yields each attention node, with its query side and its key side."""
     for node in graph.nodes:

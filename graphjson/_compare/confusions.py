@@ -1,6 +1,6 @@
 """Tries the usual confusions on a few rows of a wrong output, and names the one under which they match."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, permutations
@@ -14,7 +14,7 @@ from graphjson._arrays.rounding import Array, Arrays, compact, widen
 from graphjson._compare.output import Output, any_in_row, spread_over
 from graphjson._compare.power import underflow
 from graphjson._compare.verdict import Comparison
-from graphjson._inputs.index_checks import is_boolean
+from graphjson._inputs.implausible import marking_value
 from graphjson._ir import Graph, Node, Port, Uses, title
 from graphjson._ir.graph import NO_BACKEND
 from graphjson._ops.attention import attention_of, token_axis
@@ -51,18 +51,22 @@ _Guess = tuple[str, Callable[[_Row], tuple[Array, Array]]]
 
 def hint_for(graph: Graph, output: Output, reused: Arrays) -> str | None:
     """Returns words such as "it would match with a scale of 1", if any confusion fits."""
-    rows, (node, port) = _rows(output), output.root or (None, None)
-    wrong = [row for row in rows if row.is_wrong and row.got.any()]
-    guesses: Iterator[_Guess] = iter(())
-    if wrong and node and port and token_axis(port) is QUERIES and node.op.is_attention and output.is_direct:
-        guesses = _of_attention(graph, output, node, port, reused)
-    elif wrong and node and node.op.is_convolution:
+    node, port = output.root or (None, None)
+    if not (node and port and (node.op.is_attention or node.op.is_convolution)):
+        return None
+    rows = _rows(output)
+    if not any(row.is_wrong and row.got.any() for row in rows):
+        return None
+    guesses: Iterable[_Guess] = ()
+    if node.op.is_convolution:
         guesses = _of_convolution(graph, output, node, rows)
+    elif token_axis(port) is QUERIES and output.is_direct:
+        guesses = _of_attention(graph, output, node, port, reused)
     with np.errstate(all="ignore"):
         for words, sides in guesses:
             if all(_fits(output, row, *sides(row)) for row in rows):
                 return f"it would match {words}"
-    return underflow(output) if wrong else None
+    return underflow(output)
 
 
 def on_hidden_callbacks(graph: Graph, comparisons: list[Comparison]) -> list[str]:
@@ -212,7 +216,7 @@ def _biases(bias: Array) -> Iterator[_Change]:
     def change(words: str, marked: Array, *values: float) -> _Change:
         return _Change(words, bias=np.broadcast_to(np.where(marked, *map(np.float16, values)), bias.shape))
 
-    if is_boolean(bias):
+    if marking_value(bias) == 1:
         for masked in (0, 1):
             yield change(f"if Bias were a mask, with {masked} for -inf", compact(bias) == masked, -np.inf, 0)
     elif (is_masked := compact(bias).astype(np.float32) < _MASKED).any():

@@ -117,9 +117,8 @@ def judge_draws(graph: Graph, node: Node, inputs: Arrays, name: str, got: Array)
 def _of_rng(op: Rng, got: Array) -> Iterator[_Count]:
     box, values, is_finite = tuple((0, extent) for extent in got.shape), widen(got), all_finite(got)
     if op.distribution == "BERNOULLI":
-        yield _Count(
-            box, "all of it", int(np.count_nonzero(values)), got.size, op.bernoulli_probability or 0, is_finite
-        )
+        ones = int(np.count_nonzero(values))
+        yield _Count(box, "all of it", ones, got.size, op.bernoulli_probability or 0, is_finite)
         return
     for chance in (0.25, 0.75, 0.5):
         quartile = NormalDist().inv_cdf(chance) if op.distribution == "NORMAL" else chance
@@ -129,9 +128,8 @@ def _of_rng(op: Rng, got: Array) -> Iterator[_Count]:
 def _of_mask(graph: Graph, node: Node, inputs: Arrays, got: Array) -> Iterator[_Count]:
     """Counts each head, and then all of them. A kernel need not draw for a score that is masked."""
     plain, totals = without_dropout(node), np.zeros(3, int)
-    problem = Problem(
-        attention_of(plain), plain, operands(plain, inputs | evaluate(graph, inputs, node.inputs.values()))
-    )
+    known = inputs | evaluate(graph, inputs, node.inputs.values())
+    problem = Problem(attention_of(plain), plain, operands(plain, known))
     box, chance = tuple((0, extent) for extent in got.shape), 1 - (attention_of(node).dropout_probability or 0)
 
     def counted(box: Box, place: str, numbers: Array) -> _Count:
@@ -144,7 +142,6 @@ def _of_mask(graph: Graph, node: Node, inputs: Arrays, got: Array) -> Iterator[_
                 drawn = widen(got[sequence, head, tile.rows, tile.keys])[problem.scores(tile) > -np.inf]
             numbers += np.count_nonzero(drawn > 0), drawn.size, not all_finite(drawn)
         totals += numbers
-        yield counted(
-            ((sequence, sequence + 1), (head, head + 1), *box[2:]), f"sequence {sequence}, head {head}", numbers
-        )
+        own = (sequence, sequence + 1), (head, head + 1), *box[2:]
+        yield counted(own, f"sequence {sequence}, head {head}", numbers)
     yield counted(box, "all heads", totals)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphjson._arrays.rounding import Array, widen
-from graphjson._arrays.sides import sides_of
+from graphjson._arrays.sides import band, sides_of
 from graphjson._compare.criterion import SEGMENT, UNVERIFIED, Scores
 from graphjson._compare.output import Output
 from graphjson._compare.regions import Box, slices
@@ -16,7 +16,7 @@ _TILES = (128, 256, 64, 32, 16)
 _MOST_ROWS, _MOST_COLUMNS, _MOST_SEARCHED = 256, 1024, 2**22
 
 
-def describe(output: Output, box: Box) -> str:
+def describe_region(output: Output, box: Box) -> str:
     """Returns words such as "sequence 2, head 17, tokens 4096 to 4223, all columns: zero"."""
     extents = list(output.dim)
     if output.lengths:
@@ -33,12 +33,8 @@ def describe(output: Output, box: Box) -> str:
 def axis_names(output: Output) -> list[str]:
     rank, (node, port) = len(output.dim), output.root or (None, None)
     if output.has_tokens or (node and node.op.data_axes == "heads" and rank == 4):
-        return [
-            "sequence",
-            "head",
-            "token",
-            "key" if node and node.op.is_attention and not output.has_tokens else "column",
-        ]
+        is_over_scores = node and node.op.is_attention and not output.has_tokens
+        return ["sequence", "head", "token", "key" if is_over_scores else "column"]
     if node and node.op.data_axes == "channels" and rank <= 5:
         first = "filter" if port == DW else "image"
         return [first, "channel", *["layer", "row", "column"][5 - rank :]][:rank]
@@ -73,7 +69,7 @@ def _window(output: Output, box: Box, axes: list[tuple[str, int, int, int]]) -> 
     if not (node and port and token_axis(port) is QUERIES and (op := attention_of(node)).left_bound):
         return None
     queries, keys = ((side.lengths(output.known) or side.decode(None))[box[0][0]] for side in sides_of(op, node))
-    first = op.left_bound - (keys - queries) * (op.diagonal_alignment == "BOTTOM_RIGHT")
+    first = 1 - band(op, queries, keys)[0]
     _, start, stop, extent = axes[2]
     is_past = 0 < first <= start + 1 <= first + max(8, op.left_bound // 4) and extent - stop <= (extent - start) // 8
     return f"past the window of {op.left_bound} keys" if is_past else None
@@ -88,7 +84,7 @@ def _values(scores: Scores, box: Box, names: list[str]) -> str:
     columns = slice(start, min(stop, start + _MOST_COLUMNS))
     got, expected = (np.atleast_2d(widen(side[(*rows.T, columns)])) for side in (scores.got, scores.expected))
     if got.size == 1 and not (ratio == UNVERIFIED).any():
-        return f"{shown(got[0, 0])} where {shown(expected[0, 0])} is expected"
+        return f"{shown_number(got[0, 0])} where {shown_number(expected[0, 0])} is expected"
     kinds = [
         name for name, found in (("NaN", np.isnan), ("infinity", np.isinf)) if (found(got) > found(expected)).any()
     ]
@@ -104,11 +100,8 @@ def _values(scores: Scores, box: Box, names: list[str]) -> str:
         factor, offset = np.vdot(got, expected) / size**2, (got - expected).mean()
         by_factor, by_offset = np.linalg.norm(got - factor * expected), np.linalg.norm(got - expected - offset)
         if got.size >= 8 and min(by_factor, by_offset) < min(error / 4, np.linalg.norm(got) * 0.1):
-            return (
-                f"{factor:.4g} times the expected values"
-                if by_factor <= by_offset
-                else f"off by a constant {offset:.4g}"
-            )
+            is_factor = by_factor <= by_offset
+            return f"{factor:.4g} times the expected values" if is_factor else f"off by a constant {offset:.4g}"
         if source := _source_row(scores, tuple(rows[0]), columns, got[0], names):
             return source
         return f"off by {error / size:.2g} of the expected norm" if size else "not zero, as is expected"
@@ -126,5 +119,5 @@ def _source_row(scores: Scores, row: tuple[int, ...], columns: slice, values: Ar
     return None
 
 
-def shown(number: np.generic) -> str:
+def shown_number(number: np.generic) -> str:
     return f"{number:.6g}" if number.dtype == np.float64 else str(number)

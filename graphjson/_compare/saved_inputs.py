@@ -5,6 +5,7 @@ Attention's are judged as outputs of the forward pass. A norm's are held to X, w
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from graphjson._arrays.rounding import Array, Arrays, epsilon, is_floating, wide
 from graphjson._compare import Comparison, check_outputs, doubted
 from graphjson._compare.draws import random_tensors
 from graphjson._diagnostics import listing
-from graphjson._inputs.random_inputs.consistency import source_of
+from graphjson._inputs.random_inputs.consistency import moved_from
 from graphjson._inputs.undefined import defined_rows
 from graphjson._ir import Graph, Node, Tensor, Uses, operand, type_of
 from graphjson._ops.attention import Sdpa, SdpaFp8, SdpaMxfp8, attention_of
@@ -22,6 +23,7 @@ from graphjson._ops.norm import EPSILON, INV_VARIANCE, MEAN
 from graphjson._reference import evaluate, norm, with_derived
 from graphjson._reference.kernels import scalar
 
+_SAVED = (O, STATS, MEAN, INV_VARIANCE)
 #: A backward norm need not state the epsilon of its forward pass, which may then be up to this.
 _LARGEST_EPSILON = 1e-2
 
@@ -38,21 +40,15 @@ def distrust(
     uses, random, reasons = Uses(graph.nodes), random_tensors(graph), {}
 
     def is_given(tensor: Tensor) -> bool:
-        return source_of(tensor, uses)[0] in (inputs if given is None else given)
+        return moved_from(tensor, uses)[0] in (inputs if given is None else given)
 
     for node in (node for node in graph.nodes if node.op.is_backward and random.isdisjoint(node.inputs.values())):
-        if saved := {
-            port: t for port, t in node.inputs.items() if port in (O, STATS, MEAN, INV_VARIANCE) and is_given(t)
-        }:
+        if saved := {port: t for port, t in node.inputs.items() if port in _SAVED and is_given(t)}:
             known = with_derived(graph, inputs) | evaluate(graph, inputs, node.inputs.values())
+            check = partial(_of_attention, sample=sample) if node.op.is_attention else _of_norm
             with np.errstate(all="ignore"):
-                faults = list(
-                    _of_attention(graph, node, known, saved, sample)
-                    if node.op.is_attention
-                    else _of_norm(graph, node, known, saved)
-                )
-            if faults:
-                reasons[node] = f"it follows from a wrong input: {listing(faults)}"
+                if faults := list(check(graph, node, known, saved)):
+                    reasons[node] = f"it follows from a wrong input: {listing(faults)}"
     return list(doubted(graph, comparisons, reasons))
 
 

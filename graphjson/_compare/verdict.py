@@ -11,7 +11,7 @@ from graphjson._arrays.loops import blocks
 from graphjson._arrays.rounding import Array, epsilon, limits, smallest, widen
 from graphjson._compare.criterion import SEGMENT, UNVERIFIED
 from graphjson._compare.output import Output, count
-from graphjson._compare.patterns import axis_names, describe, shown
+from graphjson._compare.patterns import axis_names, describe_region, shown_number
 from graphjson._compare.power import underflow
 from graphjson._compare.regions import Box, across_sequences, boxes_of
 from graphjson._ir import Tensor
@@ -147,7 +147,7 @@ def verdict(
         name,
         output.tensor,
         tuple(own for box in regions for own in output.own_boxes(box)),
-        tuple(describe(output, box) for box in regions[:_MOST_DESCRIBED]),
+        tuple(describe_region(output, box) for box in regions[:_MOST_DESCRIBED]),
         error,
         output.limit.share,
         tuple(details),
@@ -211,4 +211,4 @@ def _worst(output: Output) -> tuple[float, list[str]]:
     index = [*row, first + column, *[0] * (len(output.dim) - output.rank)]
     index[0] += sequence
     index = [start for start, _ in output.own_boxes(tuple((n, n + 1) for n in index))[0]]
-    return worst, [f"worst at {index}: {shown(got[column])} against {shown(expected[column])}"]
+    return worst, [f"worst at {index}: {shown_number(got[column])} against {shown_number(expected[column])}"]

@@ -1,1 +1,1 @@
-"""Work on a graph's tensor values: checking index inputs, making random inputs, and comparing outputs."""
+"""A graph's inputs: checks on their values, random ones, and the elements that mean nothing."""

@@ -9,17 +9,16 @@ from numpy.typing import ArrayLike
 
 from graphjson._arrays.binding import bind_partly, keys_naming
 from graphjson._arrays.errors import RunError
-from graphjson._arrays.groups import destinations, groups_of, index_limits, override_limits
+from graphjson._arrays.groups import destinations, groups_of, override_limits
 from graphjson._arrays.host_arrays import as_numpy
-from graphjson._arrays.ragged import is_placed, packing, ragged_tensors
+from graphjson._arrays.ragged import by_sequence, is_placed, ragged_tensors
 from graphjson._arrays.rounding import Array, Arrays, numpy_type
 from graphjson._arrays.sides import Side, attentions
 from graphjson._diagnostics import Finding, Rule, any_error
 from graphjson._diagnostics.rules import values
-from graphjson._inputs.implausible import check_biases, check_plausible, marking_value
+from graphjson._inputs.implausible import check_biases, check_plausible
 from graphjson._inputs.non_finite import check_finite
-from graphjson._inputs.offset_checks import at, check_offsets, check_workspaces, disorder
-from graphjson._inputs.packed_rows import check_packed_views
+from graphjson._inputs.offset_checks import at, check_offsets, check_packed_views, check_workspaces, disorder
 from graphjson._ir import Graph, Node, Role, Tensor, connected, label, title, type_of
 from graphjson._ir.dtypes import BITS
 from graphjson._ops.matmul import MoeGroupedMatmul
@@ -57,11 +56,6 @@ def review_inputs(
         if tensor in keys and not tensor.is_pass_by_value and tensor not in mistaken:
             findings += _check_type(tensor, given[keys[tensor]])
     return [*findings, *mistaken.values()]
-
-
-def is_boolean(array: Array) -> bool:
-    """Returns whether the array holds both 0 and 1, and nothing else."""
-    return marking_value(array) == 1
 
 
 def _check_type(tensor: Tensor, given: Any) -> Iterator[Finding]:
@@ -143,8 +137,7 @@ def _check_pages(graph: Graph, known: Arrays) -> Iterator[Finding]:
             lengths, pool = keys.lengths(known), node[port.like or port]
             if table not in known or not is_placed(table, known):
                 continue
-            rows = packing(table, known).sequences(known[table]) if table.ragged_offset else known[table]
-            for sequence, pages in enumerate(rows):
+            for sequence, pages in enumerate(by_sequence(table, known[table], known)):
                 pages = pages.ravel()
                 # With the lengths unknown, a negative entry may be a filler that is never read.
                 used = pages.clip(0) if lengths is None else pages[: -(-lengths[sequence] // pool.dim[2])]
@@ -179,7 +172,7 @@ def _check_groups(graph: Graph, known: Arrays) -> Iterator[Finding]:
 
 
 def _check_routing(op: MoeGroupedMatmul, node: Node, rows: slice, known: Arrays) -> Iterator[Finding]:
-    for port, limit in index_limits(op, node).items():
+    for port, limit in op.index_limits(node).items():
         if node[port] in known and (problem := _outside(known[node[port]].ravel()[rows], limit - 1, rows.start)):
             yield at(values.ROUTING, node[port], f"{problem}, the range of {port} in {title(node)}")
     if op.mode == "SCATTER" and node["TokenIndex"] in known and node["TokenKs"] in known:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphjson._arrays.ragged import is_placed, packing, token_stride
+from graphjson._arrays.ragged import by_sequence, is_placed, leading_rows, packing, token_stride
 from graphjson._arrays.rounding import Array, Arrays, all_finite
 from graphjson._arrays.sides import attentions, rows_in_use
 from graphjson._diagnostics import Finding, listing
@@ -55,7 +55,7 @@ def _used(graph: Graph, uses: Uses, tensor: Tensor, known: Arrays) -> Array:
     if tensor.ragged_offset:
         return packing(tensor, known).mask(known[tensor].size, rows) if is_placed(tensor, known) else np.array(True)
     if rows:
-        return np.asarray(np.arange(tensor.dim[2])[:, None] < np.reshape(rows, (-1, 1, 1, 1)))
+        return leading_rows(tensor, rows)
     return _used_pages(graph, tensor, known) if is_attended else np.array(True)
 
 
@@ -66,8 +66,7 @@ def _used_pages(graph: Graph, pool: Tensor, known: Arrays) -> Array:
             if table not in known or not is_placed(table, known) or (lengths := keys.lengths(known)) is None:
                 return np.array(True)
             used = np.zeros((pool.dim[0], 1, pool.dim[2], 1), bool) if used is None else used
-            rows = packing(table, known).sequences(known[table]) if table.ragged_offset else known[table]
-            for pages, length in zip(rows, lengths, strict=True):
+            for pages, length in zip(by_sequence(table, known[table], known), lengths, strict=True):
                 page, place = np.divmod(np.arange(length), pool.dim[2])
                 used[pages.ravel()[page], 0, place] = True
     return np.array(True) if used is None else used
@@ -130,13 +129,7 @@ def trace(graph: Graph, inputs: Arrays, outputs: Arrays, watched: Tracer | None 
     """Says which nodes the outputs' NaNs and infinities come from. Unless it was `watched`, the reference runs."""
     if all(map(all_finite, outputs.values())):
         return []
-    tracer, known, masks = watched or Tracer(graph), with_derived(graph, inputs), defined(graph, inputs)
-    shown = dict(outputs)
-    for tensor, mask in masks.items():
-        if tensor in shown:
-            array = shown[tensor][: len(mask)] if tensor.ragged_offset else shown[tensor]
-            shown[tensor] = np.where(mask, array, np.zeros((), array.dtype))
-    known |= shown
+    tracer, known = watched or Tracer(graph), with_derived(graph, inputs) | _defined_values(graph, inputs, outputs)
     if not any(is_placed(tensor, known) and tracer.kinds(tensor, known) for tensor in outputs):
         return []
     if len(graph.nodes) == 1 and not watched:
@@ -150,14 +143,21 @@ def trace(graph: Graph, inputs: Arrays, outputs: Arrays, watched: Tracer | None 
 def nonfinite_places(graph: Graph, inputs: Arrays, outputs: Arrays) -> dict[str, tuple[Tensor, Array]]:
     """Returns the first output with NaN or infinity, and the first with -inf, each with a mask of the elements."""
     suspects = {tensor: array for tensor, array in outputs.items() if not all_finite(array)}
-    masks, found = defined(graph, inputs) if suspects else {}, dict[str, tuple[Tensor, Array]]()
-    for tensor, array in suspects.items():
-        mask = masks.get(tensor, np.ones(1, bool))
-        size = min(len(mask), len(array)) if tensor.ragged_offset else None
-        array, mask = (array[:size], mask[:size]) if tensor.ragged_offset else (array, mask)
+    found: dict[str, tuple[Tensor, Array]] = {}
+    for tensor, array in _defined_values(graph, inputs, suspects).items() if suspects else ():
         with np.errstate(invalid="ignore"):
-            special, is_lowest = ~np.isfinite(array) & mask, np.isinf(array) & np.signbit(array)
-        for kind, places in (("NaN or infinity", special & ~is_lowest), ("-inf", special & is_lowest)):
+            special, is_lowest = ~np.isfinite(array), np.isinf(array) & np.signbit(array)
+        for kind, places in (("NaN or infinity", special & ~is_lowest), ("-inf", is_lowest)):
             if places.any():
                 found.setdefault(kind, (tensor, places))
     return found
+
+
+def _defined_values(graph: Graph, inputs: Arrays, outputs: Arrays) -> Arrays:
+    """Returns the outputs with zeros in the elements that mean nothing."""
+    shown = dict(outputs)
+    for tensor, mask in defined(graph, inputs).items():
+        if (array := outputs.get(tensor)) is not None:
+            array, mask = (array[: len(mask)], mask[: len(array)]) if tensor.ragged_offset else (array, mask)
+            shown[tensor] = np.where(mask, array, np.zeros((), array.dtype))
+    return shown

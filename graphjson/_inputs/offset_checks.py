@@ -12,6 +12,7 @@ from graphjson._diagnostics.rules import values
 from graphjson._inputs.undefined import defined_rows
 from graphjson._ir import Graph, Tensor, label, title, type_of
 from graphjson._ir.dtypes import BITS, INT32_MAX
+from graphjson._ops.layout import packed_view
 
 _ROW_ALIGNMENT_BITS = 128
 _MOST_SHOWN = 6
@@ -167,12 +168,10 @@ def _causes_of_overrun(
     ]
     mistakes += [(Fraction(multiplier), "they already count elements, which the multiplier multiplies again")]
     mistakes += [(Fraction(width), "they count bytes, and not elements")]
-    if (
-        rows
-        and any(rows)
-        and (factor := Fraction(sum(places.steps) * multiplier, sum(rows) * stride)) not in dict(mistakes)
-    ):
-        mistakes += [(factor, f"they suit a token stride of {factor * stride}")] * ((factor * stride).denominator == 1)
+    if rows and any(rows):
+        factor = Fraction(sum(places.steps) * multiplier, sum(rows) * stride)
+        if factor not in dict(mistakes) and (factor * stride).denominator == 1:
+            mistakes += [(factor, f"they suit a token stride of {factor * stride}")]
     causes = {}
     for factor, mistake in mistakes:
         tokens = [start / factor / stride for start in places.starts] if factor > 1 else []
@@ -194,6 +193,26 @@ def _check_alignment(source: Tensor, places: Packing) -> Finding | None:
             problem = f"sequence {sequence} of {label(places.tensor)} starts at byte {bits // 8}"
             return at(values.OFFSETS_UNALIGNED, source, problem)
     return None
+
+
+def check_packed_views(graph: Graph, known: Arrays) -> Iterator[Finding]:
+    for packed, ragged in filter(None, map(packed_view, graph.nodes)):
+        if not (offsets := ragged.ragged_offset) or not is_placed(ragged, known):
+            continue
+        starts, stride = packing(ragged, known).starts, token_stride(ragged)
+        lengths = [(end - start) // stride for start, end in pairwise(starts)]
+        if any(start % stride for start in starts):
+            problem = f"a sequence of {label(ragged)} does not start on a whole token, so it has no packed form"
+            yield at(values.OFFSETS_UNALIGNED, offsets, problem)
+        elif (end := starts[-1] // stride) > packed.dim[0]:
+            problem = f"the offsets reach token {end}, but {label(packed)} holds {packed.dim[0]}"
+            help = "Give a smaller batch, or build the graph for more tokens."
+            yield at(values.OFFSETS_PAST_BUFFER, offsets, problem, help)
+        elif (longest := max(lengths)) > ragged.dim[2]:
+            problem = (
+                f"sequence {lengths.index(longest)} has {longest} tokens, but {label(ragged)} takes {ragged.dim[2]}"
+            )
+            yield at(values.LENGTH_RANGE, offsets, problem)
 
 
 def check_workspaces(graph: Graph, known: Arrays) -> Iterator[Finding]:

@@ -1,19 +1,25 @@
 """The elements of a graph's tensors that mean nothing: those that cuDNN need not write, or must not read."""
 
+from collections.abc import Mapping
+from functools import reduce
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from graphjson._arrays.groups import destinations, groups_of
-from graphjson._arrays.ragged import packing
+from graphjson._arrays.packed import token_ranges
+from graphjson._arrays.ragged import is_placed, leading_rows, packing
 from graphjson._arrays.rounding import Array, Arrays, is_floating
 from graphjson._arrays.sides import rows_in_use, sides_of
 from graphjson._arrays.storage import POISON
-from graphjson._inputs.packed_rows import defined_after_packing
-from graphjson._ir import Graph, Node, Tensor, Uses, type_of
+from graphjson._ir import Graph, Node, Role, Tensor, Uses, connected, tensors_of, type_of
 from graphjson._ir.strides import overlaps
 from graphjson._ops.attention import attention_of
 from graphjson._ops.block_scale import BLOCK_SCALES, block_counts
+from graphjson._ops.layout import packed_view
 from graphjson._ops.matmul import MoeGroupedMatmul
 from graphjson._reference import with_derived
+from graphjson._reference.kernels import run_kernel
 
 
 def poisoned(graph: Graph, inputs: Arrays) -> Arrays:
@@ -62,7 +68,7 @@ def defined_rows(graph: Graph, known: Arrays) -> tuple[dict[Tensor, list[int]], 
                     masks[result] = masks[tensor] & masks.get(result, True)
         else:
             masks |= _written(node, known)
-    for tensor, mask in defined_after_packing(graph, known, rows).items():
+    for tensor, mask in _defined_after_packing(graph, known, rows).items():
         masks[tensor] = mask & masks.get(tensor, True)
     return rows, masks
 
@@ -76,8 +82,37 @@ def defined(graph: Graph, inputs: Arrays) -> Arrays:
             places = packing(tensor, known)
             masks[tensor] = places.mask(places.size, rows.get(tensor))
         elif tensor in rows:
-            masks[tensor] = np.arange(tensor.dim[2])[:, None] < np.reshape(rows[tensor], (-1, 1, 1, 1))
+            masks[tensor] = leading_rows(tensor, rows[tensor])
     return masks
+
+
+def _defined_after_packing(graph: Graph, known: Arrays, lengths: Mapping[Tensor, list[int]]) -> Arrays:
+    """Returns masks of the defined elements, for the tensors that rows without a sequence reach.
+
+    `lengths` has the rows that attention defines. Past a kind with no rule here, every element counts as defined, so
+    that a comparison fails there and hides nothing.
+    """
+    masks: Arrays = {}
+    for node in graph.nodes:
+        if (view := packed_view(node)) and view.packed is node["Y"] and is_placed(view.ragged, known):
+            masks[view.packed] = np.zeros((view.packed.dim[0], 1, 1), bool)
+            for rows in token_ranges(view, known, lengths.get(view.ragged)):
+                masks[view.packed][rows] = True
+        elif not masks.keys().isdisjoint(node.inputs.values()) and not any(t.ragged_offset for t in tensors_of(node)):
+            given = {port: np.broadcast_to(masks.get(tensor, True), tensor.dim) for port, tensor in node.inputs.items()}
+            masks |= {tensor: np.asarray(mask) for tensor, mask in _propagated(node, given).items()}
+    return masks
+
+
+def _propagated(node: Node, given: Mapping[str, Array]) -> Mapping[Tensor, ArrayLike]:
+    op, result = node.op, next(iter(node.outputs.values()))
+    if op.is_data_movement:
+        return {result: run_kernel(node, given)["Y"]}
+    if not (spanned := op.spanned_axes(node)):
+        return {}
+    mask = reduce(np.logical_and, (given[port].all(axes, keepdims=True) for port, axes in spanned.items()))
+    amaxes = [tensor for _, tensor in connected(node, Role.SCALE)]
+    return {tensor: mask.all() if tensor in amaxes else mask for tensor in node.outputs.values()}
 
 
 def _written(node: Node, known: Arrays) -> Arrays:

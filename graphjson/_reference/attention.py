@@ -12,7 +12,7 @@ from graphjson._ops.attention import Attention, page_tables, ports
 from graphjson._ops.attention.ports import DK, DO, DQ, DV, RNG_DUMP, STATS, O, Q, V
 from graphjson._ops.attention.score_mod import LOST, WITH_SCORE_MOD
 from graphjson._ops.attention.steps import ARGUMENTS
-from graphjson._reference.kernels import KERNELS, Undetermined, Values, amax, kernel
+from graphjson._reference.kernels import KERNELS, RefusedForm, Values, amax, kernel
 from graphjson._reference.sweep import sweep
 from graphjson._reference.tiles import Problem, Tile
 
@@ -21,13 +21,13 @@ _SHARED = """Q K V O Stats Attn_scale attn_scale_value Bias alibi_mask SINK_TOKE
     left_bound right_bound diagonal_alignment dropout_probability Seed Offset Dropout_mask Dropout_scale RNG_DUMP
     Descale_Q Descale_K Descale_V Descale_S Scale_S"""
 _HINTS = "max_total_seq_len_q max_total_seq_len_kv is_mxfp8 rescale_threshold"
-_SCORE_CALLBACK = Undetermined(
+_SCORE_CALLBACK = RefusedForm(
     "padding_mask",
     "lengths without padding_mask, the sign of a score callback that the document does not hold",
     lambda op, node: not op.padding_mask and connected(node, Role.LENGTHS),
 )
-_LOST_CALLBACK = Undetermined("score_mod", LOST, lambda op, _: op.has_lost_score_mod())
-_RAGGED_POOL = Undetermined(
+_LOST_CALLBACK = RefusedForm("score_mod", LOST, lambda op, _: op.has_lost_score_mod())
+_RAGGED_POOL = RefusedForm(
     "inputs", "a pool of pages that is ragged", lambda _, node: any(node[of].ragged_offset for of in page_tables(node))
 )
 

@@ -17,7 +17,7 @@ from graphjson._reference.kernels import Values
 from graphjson._reference.sweep import sweep
 from graphjson._reference.tiles import Problem, Tile
 
-_FLOAT, _TF32 = 2.0**-21, 2.0**-10
+_FLOAT_ERROR, _TF32_STEP = 2.0**-21, 2.0**-10
 
 
 def attention_bounds(op: Attention, node: Node, x: Values, errors: Values) -> Values:
@@ -32,7 +32,7 @@ class _Model:
     def __init__(self, problem: Problem, of_errors: Problem, errors: Values) -> None:
         self.problem, self._of_errors, self._errors = problem, of_errors, errors
         #: FP8 kernels hold what is not FP8 in at least 16 bits.
-        self.step = min(max(epsilon(type_of(problem.node[Q])), _TF32), epsilon("BFLOAT16"))
+        self.step = min(max(epsilon(type_of(problem.node[Q])), _TF32_STEP), epsilon("BFLOAT16"))
 
     def values(self, port: Port, tile: Tile) -> Array:
         values = self.problem.read(port, tile)
@@ -52,7 +52,9 @@ class _Model:
         """Returns the error of rounding P or dS. Values below the type's range may become 0."""
         data_type, magnitude = type_of(self.problem.node[like]), np.abs(values)
         least = smallest(data_type) * (self.problem.x[f"Descale_{name}"].item() if self.problem.is_scaled else 1)
-        return np.asarray(np.maximum(max(epsilon(data_type), _TF32) * magnitude, np.minimum(magnitude, least)) ** 2)
+        return np.asarray(
+            np.maximum(max(epsilon(data_type), _TF32_STEP) * magnitude, np.minimum(magnitude, least)) ** 2
+        )
 
     def flushed(self, ds: Array, operand: Array) -> Array | float:
         """Returns the error of ds @ operand from the elements of dS that become 0 in HALF, with or without the scale.
@@ -76,13 +78,13 @@ class _Model:
         arguments, variances = {"score_mod": self.problem.products(tile, "products")}, {key: variance}
         if gradient is not None:
             arguments[key], variances["score_mod"] = gradient, self._of_products(tile)
-        return callbacks.variance(key, tile.place(), arguments, variances, self._errors)
+        return callbacks.variance(key, tile, arguments, variances, self._errors)
 
     def of_scores(self, tile: Tile, scores: Array) -> Array:
         variance = self.through_callback("score_mod", tile, self._of_products(tile))
         if ports.BIAS in self._errors:
             variance += tile.within(self._errors[ports.BIAS]) ** 2
-        return np.asarray(variance + (_FLOAT * np.where(np.isfinite(scores), scores, 0)) ** 2)
+        return np.asarray(variance + (_FLOAT_ERROR * np.where(np.isfinite(scores), scores, 0)) ** 2)
 
 
 def _forward(model: _Model, problem: Problem, tile: Tile) -> Values:
@@ -114,7 +116,7 @@ def _backward(model: _Model, problem: Problem, tile: Tile) -> Values:
     of_d = gradient**2 * ((step_of_o * result) ** 2 + model.inherited(O, tile)) + model.inherited(DO, tile) * result**2
     of_d = of_d.sum(1, keepdims=True)
     of_dp = (model.step * dp) ** 2 + model.through(gradient, V, tile, transposed=True)
-    of_dp += (model.inherited(DO, tile) + (_FLOAT * gradient) ** 2) @ (value**2).T
+    of_dp += (model.inherited(DO, tile) + (_FLOAT_ERROR * gradient) ** 2) @ (value**2).T
     of_ds = ds**2 * of_scores + p**2 * (of_dp + of_d)
     sink = exp_below(np.full(stats.shape, problem.sink(tile)), stats)
     of_sink = sink**2 * (of_d + (model.step * np.vecdot(gradient, result)[:, None]) ** 2)

@@ -11,7 +11,6 @@ Bounds are worked out only for the rows that fail without them. Apart from atten
   matmul or convolution whose other factor has them.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod, sqrt
@@ -20,19 +19,7 @@ from typing import Any
 import numpy as np
 
 from graphjson._arrays.rounding import Array, epsilon, generator, is_floating, is_whole, store, widen
-from graphjson._ir import (
-    DataType,
-    Graph,
-    Node,
-    Role,
-    Tensor,
-    Uses,
-    connected,
-    element_count,
-    present,
-    tensors_of,
-    type_of,
-)
+from graphjson._ir import DataType, Graph, Node, Role, Tensor, Uses, connected, element_count, present, type_of
 from graphjson._ir.dtypes import BITS
 from graphjson._ir.ports import INDEX_ROLES
 from graphjson._ops.attention import attention_of
@@ -41,9 +28,9 @@ from graphjson._ops.convolution import DW
 from graphjson._ops.norm import DBIAS, DSCALE, BackwardNorm
 from graphjson._ops.pointwise import IN_0, OUT_0, Pointwise
 from graphjson._reference.attention_bounds import attention_bounds
-from graphjson._reference.kernels import KERNELS, Values, sum_to
+from graphjson._reference.kernels import Values, each_sequence, run_kernel, sum_to
 
-_FLOAT, _TF32 = 2.0**-23, 2.0**-10
+_FLOAT_STEP, _TF32_STEP = 2.0**-23, 2.0**-10
 #: Hopper keeps about 14 bits of an FP8 sum, to which it adds 32 terms at a time.
 _FP8_SUM = 2.0**-13 / 32
 _TRIALS = 4
@@ -62,37 +49,24 @@ class Setting:
         """The precision that kernels aim at, which is that of the graph's 16-bit type."""
         types = {tensor.data_type for tensor in self.graph.tensors if not tensor.is_pass_by_value}
         narrow: tuple[DataType, ...] = ("HALF", "BFLOAT16")
-        return max([_FLOAT, *(epsilon(data_type) for data_type in narrow if data_type in types)])
+        return max([_FLOAT_STEP, *(epsilon(data_type) for data_type in narrow if data_type in types)])
 
 
 def bound(setting: Setting, node: Node, x: Values, errors: Values) -> Values:
     """Returns bounds for a node's results, given its operands and the bounds of those that are inexact."""
-    op, compute = node.op, KERNELS[type(node.op)].compute
-    assert compute is not None
+    op = node.op
     if op.is_attention:
         return attention_bounds(attention_of(node), node, x, errors)
     if op.is_data_movement:
-        return (
-            compute(
-                op,
-                node,
-                {port: widen(errors[port]) if port in errors else np.zeros(x[port].shape) for port in node.inputs},
-            )
-            if errors
-            else {}
-        )
+        if not errors:
+            return {}
+        moved = {port: widen(errors[port]) if port in errors else np.zeros(x[port].shape) for port in node.inputs}
+        return run_kernel(node, moved)
     if op.is_contraction:
-        op = op.model_copy(update={"padding_value": 0.0}) if "padding_value" in vars(op) else op
-        return _of_products(
-            node, x, errors, _accumulation(setting.graph, node), lambda operands: compute(op, node, operands)
-        )
+        return _of_products(node, x, errors, _accumulation(setting.graph, node))
     if isinstance(op, Pointwise):
-        data_type = type_of(node[OUT_0])  # whole numbers are exact unless the error can change their rounding
-        rounded = np.asarray if is_floating(data_type) else lambda result: widen(store(result, data_type))
-        return _of_pointwise(
-            setting, op, x, errors, lambda operands: _each(rounded, compute(op, node, operands)[OUT_0])
-        )
-    return {} if op.draws_random_numbers() else _by_trial(node, x, errors, lambda values: compute(op, node, values))
+        return _of_pointwise(setting, op, node, x, errors)
+    return {} if op.draws_random_numbers() else _by_trial(node, x, errors)
 
 
 def operand_type(node: Node) -> DataType | None:
@@ -107,11 +81,11 @@ def with_rounding(node: Node, tensor: Tensor, values: Array, own: Array | None, 
         return own
     products = (reader for reader in readers if reader.op.is_contraction and not reader.op.is_attention)
     steps = [epsilon(each) for each in map(operand_type, products) if each and BITS[each] == 16]
-    step = max([_FLOAT, epsilon(type_of(tensor)), *steps])
-    if node.op.is_data_movement and step <= max(_FLOAT, epsilon(type_of(tensor))):
+    step = max([_FLOAT_STEP, epsilon(type_of(tensor)), *steps])
+    if node.op.is_data_movement and step <= max(_FLOAT_STEP, epsilon(type_of(tensor))):
         return own
     total = np.zeros(values.shape, np.float32) if own is None else np.array(own)
-    is_exact = own is None and epsilon(type_of(tensor)) <= _FLOAT
+    is_exact = own is None and epsilon(type_of(tensor)) <= _FLOAT_STEP
     flat, errors = values.reshape(-1), total.reshape(-1)
     for start in range(0, flat.size, _AT_ONCE):
         block, error = widen(flat[start : start + _AT_ONCE]), errors[start : start + _AT_ONCE]
@@ -128,14 +102,14 @@ def _data_ports(node: Node) -> list[str]:
 def _accumulation(graph: Graph, node: Node) -> float:
     """Returns the error of a sum of products, as a share of the root of the sum of their squares."""
     terms = (node.op.flops(node) or 0) / 2 / element_count(node[node.op.outputs.required[0]])
-    if (vars(node.op).get("compute_data_type") or graph.context.compute_data_type) == "HALF":
+    if (node.op.own_compute_type() or graph.context.compute_data_type) == "HALF":
         return epsilon("HALF") * sqrt(terms)
     has_floats = any(t.data_type == "FLOAT" and element_count(t) > 1 for t in node.inputs.values())
     # Tensor cores truncate, and so the error of a FLOAT accumulator may grow with each term.
-    truncation = min(_FLOAT * terms, epsilon("BFLOAT16"))
+    truncation = min(_FLOAT_STEP * terms, epsilon("BFLOAT16"))
     if BITS[operand_type(node) or "FLOAT"] <= 8:
         truncation = min(_FP8_SUM * terms, 4 * epsilon("BFLOAT16"))
-    return max(truncation, sqrt(2) * _TF32 if has_floats else 0, _partial_sums(node))
+    return max(truncation, sqrt(2) * _TF32_STEP if has_floats else 0, _partial_sums(node))
 
 
 def _partial_sums(node: Node) -> float:
@@ -151,7 +125,7 @@ def _running_sum(total: Tensor, terms: float) -> float:
     return min(0.8 * epsilon(type_of(total)) * sqrt(terms), 0.06) if total.data_type in ("HALF", "BFLOAT16") else 0
 
 
-def _of_products(node: Node, x: Values, errors: Values, share: float, run: Callable[[Values], Values]) -> Values:
+def _of_products(node: Node, x: Values, errors: Values, share: float) -> Values:
     """The kernel is linear in each operand, so it turns squares of operands and errors into squares of errors."""
     data = _data_ports(node)
     if not errors and all(is_whole(x[port]) for port in data):
@@ -159,30 +133,30 @@ def _of_products(node: Node, x: Values, errors: Values, share: float, run: Calla
     squares = {**x, **{port: np.square(x[port], dtype=float) for port in data}}
     variances = {port: np.square(errors[port], dtype=float) for port in data if port in errors}
     variances[data[0]] = variances.get(data[0], 0) + share**2 * squares[data[0]]
-    terms = [run(squares | {port: variance}) for port, variance in variances.items()]
+    if "padding_value" in vars(node.op):
+        node = Node(node.op.model_copy(update={"padding_value": 0.0}), node.inputs, node.outputs)
+    terms = [run_kernel(node, squares | {port: variance}) for port, variance in variances.items()]
     return {port: np.sqrt(sum(term[port] for term in terms)) for port in terms[0]}
 
 
-def _of_pointwise(setting: Setting, op: Pointwise, x: Values, errors: Values, run: Callable[[Values], Any]) -> Values:
+def _of_pointwise(setting: Setting, op: Pointwise, node: Node, x: Values, errors: Values) -> Values:
     """Moves each operand to both ends of its range, which also finds the comparisons that could go either way."""
-    terms = []
+    data_type, terms = type_of(node[OUT_0]), []
+
+    def run(operands: Values) -> Any:
+        """Whole numbers are exact unless the error can change their rounding."""
+        result = run_kernel(node, operands)[OUT_0]
+        return result if is_floating(data_type) else each_sequence(lambda y: widen(store(y, data_type)), result)
+
     if op.mode.endswith(("_FWD", "_BWD")) and not op.mode.startswith("RELU"):
         # Activations are built from gates such as 1 + tanh, whose error is absolute and so is large in their tails.
-        share = max(setting.working_epsilon / 8, 4 * _FLOAT)
-        terms.append(_each(lambda y, first: share * np.minimum(np.abs(first), 8) + np.zeros(y.shape), run(x), x[IN_0]))
+        share = max(setting.working_epsilon / 8, 4 * _FLOAT_STEP)
+        terms.append(each_sequence(lambda y, z: share * np.minimum(np.abs(z), 8) + np.zeros(y.shape), run(x), x[IN_0]))
     result = run(x) if errors else None
     for port, error in errors.items():
-        ends = [run({**x, port: _each(move, x[port], error)}) for move in (np.add, np.subtract)]
-        terms.append(_each(lambda y, high, low: np.fmax(_distance(y, high), _distance(y, low)), result, *ends))
-    return {OUT_0: _each(lambda *each: np.sqrt(sum(map(np.square, each))), *terms)} if terms else {}
-
-
-def _each(function: Callable[..., Any], *operands: Any) -> Any:
-    """Applies a function to dense operands, or to each sequence where some are ragged."""
-    count = next((len(operand) for operand in operands if isinstance(operand, list)), None)
-    if count is None:
-        return function(*operands)
-    return [function(*(each[n] if isinstance(each, list) else each[0] for each in operands)) for n in range(count)]
+        ends = [run({**x, port: each_sequence(move, x[port], error)}) for move in (np.add, np.subtract)]
+        terms.append(each_sequence(lambda y, high, low: np.fmax(_distance(y, high), _distance(y, low)), result, *ends))
+    return {OUT_0: each_sequence(lambda *each: np.sqrt(sum(map(np.square, each))), *terms)} if terms else {}
 
 
 def _distance(first: Array, second: Array) -> Array:
@@ -190,17 +164,17 @@ def _distance(first: Array, second: Array) -> Array:
     return np.where(np.isfinite(distance), distance, 0)
 
 
-def _by_trial(node: Node, x: Values, errors: Values, run: Callable[[Values], Values]) -> Values:
+def _by_trial(node: Node, x: Values, errors: Values) -> Values:
     """A stable kernel gives the exact result for slightly different operands. So this tries a few, seeded."""
-    sizes = [element_count(tensor) for tensor in tensors_of(node) if not tensor.is_pass_by_value]
-    share = 8 * _FLOAT * sqrt(max(sizes) / min(element_count(tensor) for tensor in node.outputs.values()))
+    sizes = [element_count(tensor) for _, tensor in connected(node) if not tensor.is_pass_by_value]
+    share = 8 * _FLOAT_STEP * sqrt(max(sizes) / min(element_count(tensor) for tensor in node.outputs.values()))
     data = [port for port in _data_ports(node) if port in errors or not is_whole(x[port])]
     radii = {port: np.abs(x[port]) * share + errors.get(port, 0) for port in data}
-    exact, stream = run(x), generator(0)
+    exact, stream = run_kernel(node, x), generator(0)
     totals = dict.fromkeys(exact.keys() & node.outputs.keys() if data else (), np.zeros(()))
     for _ in range(_TRIALS if data else 0):
         signs = {port: stream.integers(0, 2, x[port].shape, np.int8) * 2 - 1 for port in data}
-        moved = run({**x, **{port: x[port] + radii[port] * signs[port] for port in data}})
+        moved = run_kernel(node, {**x, **{port: x[port] + radii[port] * signs[port] for port in data}})
         totals = {port: np.fmax(total, _distance(exact[port], moved[port])) for port, total in totals.items()}
     if not isinstance(node.op, BackwardNorm):
         return totals

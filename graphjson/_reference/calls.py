@@ -1,13 +1,14 @@
 """Calls a node's kernel: converts its operands from host form, and rounds and packs its results."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graphjson._arrays.loops import in_threads
-from graphjson._arrays.packed import to_packed, to_ragged
-from graphjson._arrays.ragged import packing
+from graphjson._arrays.packed import through_view
+from graphjson._arrays.ragged import by_sequence, packing
 from graphjson._arrays.rounding import Array, Arrays, numpy_type, store, unsupported_type, widen
 from graphjson._ir import DataType, Graph, Node, Tensor, element_count, type_of
 from graphjson._ir.dtypes import INTEGERS
@@ -15,31 +16,30 @@ from graphjson._ops.layout import packed_view
 from graphjson._ops.matmul import C
 from graphjson._ops.reduction import GROUP_OFFSET
 from graphjson._reference.bounds import Setting, bound, with_rounding
-from graphjson._reference.kernels import KERNELS, ROWS, Values
-from graphjson._reference.rows import Selection, block_of, is_sampled, row_blocks, row_ports
+from graphjson._reference.kernels import ROWS, Values, each_sequence, run_kernel
+from graphjson._reference.rows import RowsByPort, block_of, is_sampled, row_blocks, row_ports
 
 _COMPUTE_TYPES = INTEGERS | {"HALF", "BFLOAT16", "DOUBLE"}
 
 
 def run_node(
-    setting: Setting, node: Node, live: Arrays, random: Arrays, selection: Selection | None, bounds: Arrays | None
+    setting: Setting, node: Node, live: Arrays, random: Arrays, selection: RowsByPort | None, bounds: Arrays | None
 ) -> None:
     """Adds the node's results to `live`, and their error bounds to `bounds` if that is given."""
     if view := packed_view(node):  # it needs the offsets, which kernels never see
-        move = to_packed if view.packed is node["Y"] else to_ragged
         for arrays in (arrays for arrays in (live, bounds) if arrays and node["X"] in arrays):
-            arrays[node["Y"]] = move(view, arrays[node["X"]], live)
+            arrays[node["Y"]] = through_view(view, node["X"], arrays[node["X"]], live)
         return
-    compute, compute_type = KERNELS[type(node.op)].compute, _compute_type(setting.graph, node)
-    assert compute is not None
+    compute_type = _compute_type(setting.graph, node)
 
-    def call(x: Values, errors: Values, rows: Selection | None) -> tuple[Values, Values]:
+    def call(x: Values, errors: Values, rows: RowsByPort | None) -> tuple[Values, Values]:
         x = {**x, ROWS: rows} if rows is not None and is_sampled(node) else x
-        results = {port: _narrowed(result, compute_type) for port, result in compute(node.op, node, x).items()}
+        results = run_kernel(node, x)
+        if compute_type:
+            results = {port: each_sequence(partial(_narrowed, compute_type), each) for port, each in results.items()}
         return results, {} if bounds is None else bound(setting, node, x, errors)
 
-    stored = {port: tensor for port, tensor in node.inputs.items() if bounds and tensor in bounds}
-    errors = {port: _unpacked(tensor, (bounds or {})[tensor], live) for port, tensor in stored.items()}
+    errors = {p: by_sequence(t, bounds[t], live) for p, t in node.inputs.items() if t in bounds} if bounds else {}
     if row_ports(node):
         results, found = _in_blocks(node, live, errors, selection, compute_type, call)
     else:
@@ -58,9 +58,9 @@ def _in_blocks(
     node: Node,
     live: Arrays,
     errors: Values,
-    selection: Selection | None,
+    selection: RowsByPort | None,
     compute_type: DataType | None,
-    call: Callable[[Values, Values, Selection | None], tuple[Values, Values]],
+    call: Callable[[Values, Values, RowsByPort | None], tuple[Values, Values]],
 ) -> tuple[Values, Values]:
     cut, (axis, runs) = row_ports(node), row_blocks(node, selection)
     whole = {
@@ -101,18 +101,12 @@ def _converted(array: Array, compute_type: DataType | None) -> Array:
     return widen(store(array, compute_type) if compute_type else array)
 
 
-def _unpacked(tensor: Tensor, array: Array, arrays: Arrays, convert: Callable[[Array], Array] = np.asarray) -> Any:
-    return list(map(convert, packing(tensor, arrays).sequences(array))) if tensor.ragged_offset else convert(array)
-
-
 def operands(node: Node, arrays: Arrays, compute_type: DataType | None = None) -> dict[str, Any]:
     """Returns a kernel's operands, for those of the node's inputs that are among the arrays."""
 
     def operand(port: str, tensor: Tensor) -> Any:
-        if node.op.is_attention:
-            return _unpacked(tensor, arrays[tensor], arrays)
-        through = None if port == GROUP_OFFSET else compute_type
-        return _unpacked(tensor, arrays[tensor], arrays, lambda array: _converted(array, through))
+        stored, through = by_sequence(tensor, arrays[tensor], arrays), None if port == GROUP_OFFSET else compute_type
+        return stored if node.op.is_attention else each_sequence(lambda array: _converted(array, through), stored)
 
     return {port: operand(port, tensor) for port, tensor in node.inputs.items() if tensor in arrays}
 
@@ -138,10 +132,6 @@ def _compute_type(graph: Graph, node: Node) -> DataType | None:
     return declared if declared in _COMPUTE_TYPES and declared and not unsupported_type(declared) else "FLOAT"
 
 
-def _narrowed(result: Any, compute_type: DataType | None) -> Any:
-    if compute_type is None:
-        return result
-    if isinstance(result, list):
-        return [_narrowed(sequence, compute_type) for sequence in result]
+def _narrowed(compute_type: DataType, result: Array) -> Array:
     wraps = compute_type in INTEGERS and result.dtype == np.int64
     return result.astype(numpy_type(compute_type)) if wraps else store(result, compute_type)

@@ -12,7 +12,7 @@ from graphjson._arrays.rounding import Array, all_finite
 from graphjson._ir import Dims, Node
 from graphjson._ops.common import DX
 from graphjson._ops.convolution import INDEX, ConvDgrad, ConvFprop, Convolution, ConvWgrad, Resample
-from graphjson._reference.kernels import ROWS, Undetermined, Values, kernel, product
+from graphjson._reference.kernels import ROWS, RefusedForm, Values, kernel, product
 
 #: The windows of this many pixels stay in the cache, and are enough for BLAS to run at full speed.
 _PIXELS_AT_ONCE = 256
@@ -98,10 +98,10 @@ def filter_gradient(op: ConvWgrad, node: Node, x: Values) -> Values:
     return {"DW": total}
 
 
-_INTERPOLATION = Undetermined(
+_INTERPOLATION = RefusedForm(
     "resample_mode", "BILINEAR or NEAREST, whose denominators the document does not hold", lambda op, _: op.interpolates
 )
-_INDEX = Undetermined(
+_INDEX = RefusedForm(
     INDEX, "an Index output, whose encoding cuDNN does not specify", lambda _, node: INDEX in node, only_if_read=True
 )
 

@@ -4,12 +4,11 @@ A row is its mean plus a sum of terms `noise * coefficient * vector`, each with 
 coefficients are a row of P and the vectors are V's rows.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphjson._arrays.loops import tracked
 from graphjson._arrays.rounding import Array, widen
 from graphjson._ir import Port
 from graphjson._ops.attention import token_axis
@@ -42,8 +41,9 @@ def calmest(problem: Problem, means: Mapping[Port, list[Array]]) -> dict[Port, l
     have in common, where their mean cancels. So that part is taken out.
     """
     noisy = {port: [np.zeros(each.shape, np.float32) for each in means[port]] for port in (DQ, DK) if port in means}
-    for port, (sequence, head, rows), _, coefficients, vectors in _walk(problem, noisy) if noisy else ():
-        noisy[port][sequence][head, rows] += coefficients**2 @ vectors
+    shares = _shares(problem, noisy, lambda _tile, _direction, coefficients, vectors: coefficients**2 @ vectors)
+    for port, (sequence, head, rows), share in shares if noisy else ():
+        noisy[port][sequence][head, rows] += share
     for port, arrays in noisy.items():
         for axes, mean in zip(arrays, means[port], strict=True):
             for axis, row in zip(axes, map(widen, mean), strict=True):
@@ -55,29 +55,39 @@ def calmest(problem: Problem, means: Mapping[Port, list[Array]]) -> dict[Port, l
 def terms(problem: Problem, directions: Mapping[Port, list[Array]]) -> dict[Port, Terms]:
     """Describes the rows of each port, in the order of sequence, head and token."""
     totals = {port: [np.zeros((6, *each.shape[:2])) for each in arrays] for port, arrays in directions.items()}
-    for port, (sequence, head, rows), tile, coefficients, vectors in _walk(problem, directions):
-        direction, norms = np.nan_to_num(widen(directions[port][sequence][head, rows])), np.abs(coefficients)
-        if vectors is None:  # each term has an element to itself
-            along = np.abs(norms * direction[:, tile.keys])
-        else:
-            along, norms = np.abs(direction @ vectors.T) * norms, norms * np.linalg.norm(vectors, axis=1)
-        total, squares = totals[port][sequence][:, head], norms * norms
-        total[:4, rows] += norms.sum(1), squares.sum(1), np.vecdot(squares, squares), np.vecdot(along, along)
-        total[4:, rows] = np.maximum(total[4:, rows], [norms.max(1, initial=0), along.max(1, initial=0)])
+    for port, (sequence, head, rows), share in _shares(problem, directions, _terms_of_tile):
+        total = totals[port][sequence][:, head]
+        total[:4, rows] += share[:4]
+        total[4:, rows] = np.maximum(total[4:, rows], share[4:])
     return {port: Terms(*np.hstack([each.reshape(6, -1) for each in arrays])) for port, arrays in totals.items()}
 
 
-def _walk(
-    problem: Problem, wanted: Mapping[Port, list[Array]]
-) -> Iterator[tuple[Port, tuple[int, int, Tokens], Tile, Array, Array | None]]:
-    """Yields each tile's share of each port: the rows that it adds to, and its coefficients and vectors."""
-    tiles = [tile for place in np.ndindex(problem.sizes[:2]) for tile in problem.tiles(*place)]
-    for tile in tracked(tiles, "dropout", "tile"):
+def _terms_of_tile(tile: Tile, direction: Array, coefficients: Array, vectors: Array | None) -> Terms:
+    direction, norms = np.nan_to_num(widen(direction)), np.abs(coefficients)
+    if vectors is None:  # each term has an element to itself
+        along = np.abs(norms * direction[:, tile.keys])
+    else:
+        along, norms = np.abs(direction @ vectors.T) * norms, norms * np.linalg.norm(vectors, axis=1)
+    squares = norms * norms
+    sums = norms.sum(1), squares.sum(1), np.vecdot(squares, squares), np.vecdot(along, along)
+    return Terms(*sums, norms.max(1, initial=0), along.max(1, initial=0))
+
+
+def _shares(
+    problem: Problem, wanted: Mapping[Port, list[Array]], fold: Callable[[Tile, Array, Array, Any], Any]
+) -> Iterator[tuple[Port, tuple[int, int, Tokens], Any]]:
+    """Yields the rows of each port that a tile adds to, and what `fold` makes of them and of their terms."""
+
+    def of_tile(tile: Tile) -> Iterator[tuple[Port, tuple[int, int, Tokens], Any]]:
         for port, coefficients, vectors in _factors(problem, tile, wanted):
             rows = tile.keys if token_axis(port) is KEYS else tile.rows
-            place = tile.sequence % len(wanted[port]), problem.head_of(port, tile.head), rows
+            sequence, head = tile.sequence % len(wanted[port]), problem.head_of(port, tile.head)
             scale = problem.x[f"Scale_{port}"].item() if problem.is_scaled else 1
-            yield port, place, tile, coefficients, None if vectors is None else np.nan_to_num(vectors) * scale
+            vectors = None if vectors is None else np.nan_to_num(vectors) * scale
+            yield port, (sequence, head, rows), fold(tile, wanted[port][sequence][head, rows], coefficients, vectors)
+
+    for _, shares in problem.map_tiles(lambda tile: list(of_tile(tile)), "dropout"):
+        yield from shares
 
 
 def _factors(problem: Problem, tile: Tile, wanted: Mapping[Port, object]) -> Iterator[tuple[Port, Array, Array | None]]:

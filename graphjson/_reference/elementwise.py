@@ -15,9 +15,9 @@ from graphjson._ops.pointwise import Pointwise
 from graphjson._ops.reduction import GROUP_OFFSET, CustomReduction, Reduction
 from graphjson._ops.rng import Rng
 from graphjson._ops.rope import Rope, RopeBackward, Rotation
-from graphjson._reference.kernels import KERNELS, Implementation, Undetermined, Values, axes_to_fold, kernel
+from graphjson._reference.kernels import KERNELS, Implementation, RefusedForm, Values, axes_to_fold, kernel
 
-Function = Callable[..., Array]
+_Formula = Callable[..., Array]
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -64,7 +64,7 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-1.0 * x)))
 
 
-def _modes_with(erf: Function, erfc: Function) -> dict[str, Function]:
+def _modes_with(erf: _Formula, erfc: _Formula) -> dict[str, _Formula]:
     def normal_cdf(x: Array) -> Array:
         return erfc(x / -math.sqrt(2)) / 2
 
@@ -108,7 +108,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 #: A mode's parameters arrive without the activation's name: `relu_lower_clip` as `lower_clip`.
-_MODES: dict[str, Function] = {
+_MODES: dict[str, _Formula] = {
     "IDENTITY": lambda x: x,
     "NEG": np.negative,
     "ABS": np.abs,
@@ -191,7 +191,7 @@ def _extreme(pick: np.ufunc, of_nothing: float, x: Array, axes: Dims) -> Array:
     return np.asarray(pick.reduce(x, axes, keepdims=True) if x.size else _sum(x, axes) + of_nothing)
 
 
-_FOLDS: dict[str | None, Function] = {
+_FOLDS: dict[str | None, _Formula] = {
     "ADD": _sum,
     "MUL": lambda x, axes: x.prod(axes, keepdims=True),
     "MUL_NO_ZEROS": lambda x, axes: x.prod(axes, keepdims=True, where=x != 0),
@@ -202,7 +202,7 @@ _FOLDS: dict[str | None, Function] = {
     "NORM1": lambda x, axes: _sum(np.abs(x), axes),
     "NORM2": lambda x, axes: np.sqrt(_sum(x**2.0, axes)),
 }
-_UNGROUPED_ROWS = Undetermined(
+_UNGROUPED_ROWS = RefusedForm(
     GROUP_OFFSET,
     "a Group_offset unless X is [1, rows, ...] and Y is [groups, 1, ...]",
     lambda _, node: GROUP_OFFSET in node and (node["X"].dim[0] != 1 or node["Y"].dim[1:2] != (1,)),
@@ -219,7 +219,7 @@ def reduction(op: Reduction, node: Node, x: Values) -> Values:
     return {"Y": np.concatenate([fold(source[:, rows], tuple({1, *axes})) for rows in groups])}
 
 
-_CALLBACK = Undetermined(
+_CALLBACK = RefusedForm(
     "reducer_semantic_key", "a reducer, since the document does not hold the callback", lambda *_: True
 )
 KERNELS[CustomReduction] = Implementation(None, (_CALLBACK,))

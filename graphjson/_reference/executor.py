@@ -70,8 +70,10 @@ def with_derived(graph: Graph, arrays: Arrays) -> Arrays:
 
     Only nodes that need no such values themselves are run, so that nothing depends on values that are not yet checked.
     """
-    graph_tensors, uses = dict.fromkeys(graph.tensors), Uses(graph.nodes)
     wanted, known = index_tensors(graph), set(arrays)
+    if known.issuperset(wanted):
+        return dict(arrays)
+    graph_tensors, uses = dict.fromkeys(graph.tensors), Uses(graph.nodes)
     for node in _needed(graph, wanted, arrays):
         known.update(tensor for tensor in node.inputs.values() if tensor.scalar and tensor.scalar.value is not None)
         is_plain = not connected(node, *INDEX_ROLES) and not any(t.ragged_offset for t in tensors_of(node))

@@ -26,7 +26,7 @@ C = TypeVar("C", bound=Compute)
 ROWS = "wanted rows"
 
 
-class Undetermined(NamedTuple):
+class RefusedForm(NamedTuple):
     """A form of a node kind whose result the document does not determine."""
 
     #: The port or the attribute to point at.
@@ -39,7 +39,7 @@ class Undetermined(NamedTuple):
 
 class Implementation(NamedTuple):
     compute: Compute | None
-    refusals: tuple[Undetermined, ...]
+    refusals: tuple[RefusedForm, ...]
     remark: str = ""
     #: The ports and attributes that `compute` accounts for. A node that sets any other is refused.
     handles: frozenset[str] = frozenset()
@@ -49,7 +49,7 @@ KERNELS: dict[type[Op], Implementation] = {}
 
 
 def kernel(
-    *kinds: type[Op], implements: str, ignores: str = "", refuses: Iterable[Undetermined] = (), remark: str = ""
+    *kinds: type[Op], implements: str, ignores: str = "", refuses: Iterable[RefusedForm] = (), remark: str = ""
 ) -> Callable[[C], C]:
     """Registers a kernel. A port or an attribute that is added to a kind later is refused until it is listed here.
 
@@ -57,15 +57,20 @@ def kernel(
         implements: The ports and attributes that the kernel gives their meaning, separated by spaces.
         ignores: Those that do not change the result. The executor sees to `compute_data_type`.
     """
-    handles = handled(kinds, f"{implements} {ignores}")
+    handles = handled(kinds, f"{implements} {ignores}") | {"compute_data_type"}
 
     def register(compute: C) -> C:
-        KERNELS.update(
-            dict.fromkeys(kinds, Implementation(compute, tuple(refuses), remark, handles | {"compute_data_type"}))
-        )
+        KERNELS.update(dict.fromkeys(kinds, Implementation(compute, tuple(refuses), remark, handles)))
         return compute
 
     return register
+
+
+def run_kernel(node: Node, x: Values) -> Values:
+    """Calls the kernel of a node that the reference does not refuse."""
+    compute = KERNELS[type(node.op)].compute
+    assert compute is not None
+    return compute(node.op, node, x)
 
 
 def unimplemented(node: Node) -> Iterator[Finding]:
@@ -82,6 +87,14 @@ def refused(node: Node, where: str, reason: str) -> Finding:
 def scalar(x: Values, port: Port, default: float = 1.0) -> float:
     """Returns the number on an optional port."""
     return float(x[port].item()) if port in x else default
+
+
+def each_sequence(function: Callable[..., Any], *operands: Any) -> Any:
+    """Applies a function to dense operands, or to each sequence where some are ragged."""
+    count = next((len(operand) for operand in operands if isinstance(operand, list)), None)
+    if count is None:
+        return function(*operands)
+    return [function(*(each[n] if isinstance(each, list) else each[0] for each in operands)) for n in range(count)]
 
 
 def axes_to_fold(shape: Dims, target: Dims) -> Dims:

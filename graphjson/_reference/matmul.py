@@ -7,7 +7,7 @@ from graphjson._arrays.rounding import Array
 from graphjson._ir import Node, has
 from graphjson._ops import matmul as kinds
 from graphjson._ops.matmul import K_OVERRIDE, M_OVERRIDE, N_OVERRIDE, Matmul, MatmulFp8, MoeGroupedMatmul
-from graphjson._reference.kernels import Undetermined, Values, amax, kernel, product
+from graphjson._reference.kernels import RefusedForm, Values, amax, kernel, product
 
 
 def _overridden_product(x: Values, padding: float) -> Array:
@@ -24,7 +24,7 @@ def _overridden_product(x: Values, padding: float) -> Array:
 
 
 _PRODUCT = "A B C M_override N_override K_override"
-_LOST_PADDING = Undetermined(
+_LOST_PADDING = RefusedForm(
     "padding_value",
     "overrides with a null padding_value, which may have been inf, -inf or NaN",
     lambda op, node: op.padding_value is None and has(node, M_OVERRIDE, N_OVERRIDE),

@@ -8,13 +8,13 @@ from graphjson._arrays.rounding import Array
 from graphjson._ir import Node, Op
 from graphjson._ops import batchnorm, norm
 from graphjson._ops.norm import BIAS, EPSILON, INV_VARIANCE, MEAN, SCALE
-from graphjson._reference.kernels import Undetermined, Values, kernel, scalar, sum_to
+from graphjson._reference.kernels import RefusedForm, Values, kernel, scalar, sum_to
 
 _FORWARD = "X Y SCALE BIAS MEAN INV_VARIANCE"
 _BACKWARD = "DY X SCALE MEAN INV_VARIANCE DSCALE DBIAS"
 _RUNNING = "MOMENTUM PREV_RUNNING_MEAN PREV_RUNNING_VAR NEXT_RUNNING_MEAN NEXT_RUNNING_VAR"
-_PEERS = Undetermined("peer_stats", "peer_stats, which hold the sums of other GPUs", lambda _, node: node.peer_stats)
-_NO_STATISTICS = Undetermined(
+_PEERS = RefusedForm("peer_stats", "peer_stats, which hold the sums of other GPUs", lambda _, node: node.peer_stats)
+_NO_STATISTICS = RefusedForm(
     "inputs",
     "a node without MEAN and INV_VARIANCE, since it has no epsilon to work them out with",
     lambda _, node: MEAN not in node or INV_VARIANCE not in node,

@@ -16,7 +16,7 @@ from graphjson._ops.matmul import OVERRIDES, C
 Mask = Any
 #: The rows that are needed of each tensor, or None for all of them.
 Demand = Mapping[Tensor, Mask | None]
-Selection = dict[Port, Mask]
+RowsByPort = dict[Port, Mask]
 
 _BLOCK = 2**15  # elements, so that a block's temporaries stay in the processor's cache
 _PRODUCT_ROWS = 1024  # fewer would slow BLAS down
@@ -66,9 +66,9 @@ def _union(first: Mask | None, second: Mask | None) -> Mask | None:
     return list(map(np.logical_or, first, second)) if isinstance(first, list) else first | second
 
 
-def plan_rows(nodes: list[Node], wanted: Demand) -> tuple[Demand, dict[Node, Selection]]:
+def plan_rows(nodes: list[Node], wanted: Demand) -> tuple[Demand, dict[Node, RowsByPort]]:
     """Returns the rows that are needed of each tensor, and those that each node may confine itself to."""
-    demand, selections = dict(wanted), dict[Node, Selection]()
+    demand, selections = dict(wanted), dict[Node, RowsByPort]()
     for tensor in (tensor for node in nodes for tensor in tensors_of(node) if tensor.ragged_offset):
         demand[tensor.ragged_offset or tensor] = None
     for node in reversed(nodes):
@@ -92,7 +92,7 @@ def _spread(node: Node, port: Port, mask: Mask) -> Mask:
     return np.broadcast_to(mask.any(-1, keepdims=True), (*node[port].dim[:3], 1))
 
 
-def _needed_rows(node: Node, port: Port, tensor: Tensor, selection: Selection) -> Mask | None:
+def _needed_rows(node: Node, port: Port, tensor: Tensor, selection: RowsByPort) -> Mask | None:
     if node.op.is_elementwise and tensor.ragged_offset:
         ((result, mask),) = selection.items()
         return mask if tensor.dim[:3] == node[result].dim[:3] else None
@@ -107,7 +107,7 @@ def _needed_rows(node: Node, port: Port, tensor: Tensor, selection: Selection) -
     return needed
 
 
-def row_blocks(node: Node, selection: Selection | None) -> tuple[int, list[slice | Array]]:
+def row_blocks(node: Node, selection: RowsByPort | None) -> tuple[int, list[slice | Array]]:
     """Returns the axis to cut a node with independent rows along, and the rows of each block."""
     axes, dim = independent_axes(node), node[row_ports(node)[-1]].dim
 

@@ -1,7 +1,7 @@
 """Computes the steps of `score_mod` callbacks on a tile of scores, and carries error bounds through them."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, cast
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -14,20 +14,14 @@ from graphjson._ops.pointwise import OUT_0, Pointwise
 from graphjson._reference.elementwise import apply_pointwise
 from graphjson._reference.kernels import Values
 
+if TYPE_CHECKING:
+    from graphjson._reference.tiles import Tile
+
 #: A few rows go through all the steps at a time, so that their results take little memory and stay in the cache.
 _SCORES_AT_ONCE = 2**15
-_FLOAT = 2.0**-21
+_FLOAT_ERROR = 2.0**-21
 #: GPUs have an approximate tanh with this relative error, and kernels make these modes and their gradients from it.
 _TANH, _FROM_TANH = 2.0**-11, ("TANH", "SIGMOID", "SWISH", "GELU")
-
-
-class Place(NamedTuple):
-    """Where a tile lies."""
-
-    #: The sequence, the head, a column of query indices and a row of key indices.
-    coordinates: tuple[int, int, Array, Array]
-    #: Takes the tile's part of an array that broadcasts to the scores.
-    within: Callable[[Array], Array]
 
 
 class Callbacks:
@@ -45,24 +39,24 @@ class Callbacks:
     def has(self, key: str) -> bool:
         return key in self._inlined and bool(self._inlined[key].nodes)
 
-    def apply(self, key: str, place: Place, arguments: Mapping[str, Array]) -> None:
+    def apply(self, key: str, tile: "Tile", arguments: Mapping[str, Array]) -> None:
         """Overwrites a callback's argument with its result. `arguments` has that of each callback up to this one."""
-        for rows, values, _ in self._blocks(key, place, arguments, {}):
+        for rows, values, _ in self._blocks(key, tile, arguments, {}):
             arguments[key][rows] = values
 
     def variance(
-        self, key: str, place: Place, arguments: Mapping[str, Array], variances: Mapping[str, Array], errors: Values
+        self, key: str, tile: "Tile", arguments: Mapping[str, Array], variances: Mapping[str, Array], errors: Values
     ) -> Array:
         """Returns the squared errors of a callback's result, from those of the arguments and the captures' `errors`."""
         known = {self._inlined[name].argument: np.sqrt(variance) for name, variance in variances.items()}
-        known |= {tensor: _part(place, errors[port]) for port, tensor in self._captures if port in errors}
+        known |= {tensor: _part(tile, errors[port]) for port, tensor in self._captures if port in errors}
         result = np.empty(arguments[key].shape)
-        for rows, values, error in self._blocks(key, place, arguments, known):
+        for rows, values, error in self._blocks(key, tile, arguments, known):
             result[rows] = np.where(np.isfinite(values), error, 0) ** 2
         return result
 
     def _blocks(
-        self, key: str, place: Place, arguments: Mapping[str, Array], known_errors: Mapping[Tensor, Array]
+        self, key: str, tile: "Tile", arguments: Mapping[str, Array], known_errors: Mapping[Tensor, Array]
     ) -> Iterator[tuple[slice, Array, Array | float]]:
         result, (height, width) = self._inlined[key].result, arguments[key].shape
         needed, steps = {result}, []
@@ -71,8 +65,8 @@ class Callbacks:
                 needed.update(_operands(step))
                 steps.append(step)
         known = {self._inlined[name].argument: array for name, array in arguments.items()}
-        known |= {tensor: _part(place, self._x[port]) for port, tensor in self._captures if tensor in needed}
-        sequence, head, queries, keys = place.coordinates
+        known |= {tensor: _part(tile, self._x[port]) for port, tensor in self._captures if tensor in needed}
+        queries, keys = tile.indices()
         count = max(1, _SCORES_AT_ONCE // max(width, 1))
         for rows in (slice(start, start + count) for start in range(0, height if width else 0, count)):
             values, errors = (
@@ -81,7 +75,7 @@ class Callbacks:
             )
             with np.errstate(all="ignore"):
                 for step in reversed(steps):
-                    self._compute(step, (sequence, head, queries[rows], keys), values, errors)
+                    self._compute(step, (tile.sequence, tile.head, queries[rows], keys), values, errors)
             yield rows, values[result], errors.get(result, 0.0)
 
     def _compute(
@@ -106,8 +100,8 @@ def _operands(step: Node) -> list[Tensor]:
     return [] if step.op.depends_on_position() else list(step.inputs.values())
 
 
-def _part(place: Place, array: Array) -> Array:
-    return place.within(array if array.ndim == 4 else array.reshape(1, 1, 1, 1))
+def _part(tile: "Tile", array: Array) -> Array:
+    return tile.within(array if array.ndim == 4 else array.reshape(1, 1, 1, 1))
 
 
 def _evaluated(step: Node, operands: list[Array], is_exact: bool) -> Array:
@@ -131,7 +125,7 @@ def _own_error(step: Node, operands: list[Array], result: Array) -> Array:
     mode, types = step.op.mode_name() or "", (type_of(step[OUT_0]), step.op.own_compute_type() or "FLOAT")
     if not is_floating(types[0]):
         return np.zeros((1, 1))
-    error = max(_FLOAT, *(epsilon(each) for each in types if is_floating(each))) * np.abs(result)
+    error = max(_FLOAT_ERROR, *(epsilon(each) for each in types if is_floating(each))) * np.abs(result)
     if mode.startswith(_FROM_TANH):  # a derivative such as 1 - tanh^2 keeps that error where it is small itself
         error = np.maximum(error, 2 * _TANH * np.abs(operands[0]) if mode.endswith("_BWD") else _TANH * np.abs(result))
     return np.asarray(np.where(np.isfinite(error), error, 0))

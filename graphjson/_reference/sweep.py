@@ -1,14 +1,14 @@
 """Goes through the tiles of an attention node, and assembles its outputs from each tile's share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphjson._arrays.rounding import Array, store
-from graphjson._ir import Port, Role, type_of
+from graphjson._ir import DataType, Port, Role, type_of
 from graphjson._ops.attention import token_axis
 from graphjson._ops.attention.ports import DBIAS, KEYS, QUERIES
 from graphjson._reference.kernels import ROWS, Values, amax, sum_to
@@ -26,7 +26,7 @@ def sweep(
     assembly = _Assembly(problem, ports, squared)
     data = [port for port in ports if port.role is Role.DATA]
 
-    def shares_of(tile: Tile) -> Values:
+    def shares_of(tile: Tile) -> dict[Port, Any]:
         shares = compute(problem, tile)
         if not all(np.isfinite(shares[port].sum()) for port in data if port in shares):
             shares = compute(problem, replace(tile, is_careful=True))
@@ -45,29 +45,31 @@ class _Assembly:
         self.problem, self.ports, self.squared = problem, ports, squared
         self._results: dict[str, Any] = {}
         for port in ports:
-            data_type = "DOUBLE" if not token_axis(port) else "FLOAT" if squared else type_of(problem.node[port])
             fill = -math.inf if is_logarithm(port) and not squared else 0
-            self._results[port] = problem.allocate(port, data_type, fill)
+            self._results[port] = problem.allocate(port, self._type(port), fill)
         #: The sums so far for one sequence and head of dK and of dV.
         self._sums: dict[Port, tuple[tuple[int, int], Array]] = {}
 
-    def add(self, tile: Tile, shares: Values) -> None:
-        for port in (port for port in self.ports if port in shares):
+    def add(self, tile: Tile, shares: Mapping[Port, Any]) -> None:
+        for port, share in shares.items():
             if token_axis(port) is QUERIES:
-                self._write(port, tile.sequence, tile.head, tile.rows, shares[port])
+                self._write(port, tile.sequence, tile.head, tile.rows, share)
             elif token_axis(port) is KEYS:
-                self._sum_for(port, tile)[tile.keys] += shares[port]
+                self._sum_for(port, tile)[tile.keys] += share
             elif port.role is Role.SCALE:  # an amax
-                self._results[port] = np.fmax(self._results[port], shares[port])
+                self._results[port] = np.fmax(self._results[port], share)
             elif ROWS not in self.problem.x:
                 place = tile.within(self._results[port])
-                place += sum_to(np.atleast_2d(shares[port]), place.shape)
+                place += sum_to(np.atleast_2d(share), place.shape)
 
     def finish(self) -> dict[str, Any]:
         for port in list(self._sums):
             self._flush(port)
         totals = (port for port in self.ports if self.squared and not token_axis(port) and port.role is not Role.SCALE)
         return self._results | {port: np.sqrt(self._results[port]) for port in totals}
+
+    def _type(self, port: Port) -> DataType:
+        return "DOUBLE" if not token_axis(port) else "FLOAT" if self.squared else type_of(self.problem.node[port])
 
     def _sum_for(self, port: Port, tile: Tile) -> Array:
         place = tile.sequence, self.problem.head_of(port, tile.head)
@@ -94,6 +96,4 @@ class _Assembly:
             values = values / problem.descale(port, sequence, head)
         elif problem.is_scaled and port.role is Role.DATA:
             values = values * problem.x[f"Scale_{port}"].item()
-        self._results[port][sequence][head, rows] = store(
-            values, "FLOAT" if self.squared else type_of(problem.node[port])
-        )
+        self._results[port][sequence][head, rows] = store(values, self._type(port))

@@ -14,13 +14,13 @@ import numpy as np
 
 from graphjson._arrays.loops import in_threads
 from graphjson._arrays.rounding import Array, generator, numpy_type, store, widen
-from graphjson._arrays.sides import sides_of
+from graphjson._arrays.sides import band, sides_of
 from graphjson._ir import DataType, Dims, Node, Port, Role, connected, type_of
 from graphjson._ops.attention import Attention, length_port, mx_block, page_tables, ports, token_axis
 from graphjson._ops.attention.ports import KEYS, MASK_TILE, QUERIES, RNG_DUMP, K, Q
 from graphjson._reference.block_scale import per_element
 from graphjson._reference.kernels import ROWS, Values, scalar
-from graphjson._reference.score_mod import Callbacks, Place
+from graphjson._reference.score_mod import Callbacks
 
 R = TypeVar("R")
 
@@ -50,8 +50,9 @@ class Tile:
         plane: Array = array[self.sequence % batch, self.head % heads]
         return plane[self.rows if queries > 1 else slice(1), self.keys if keys > 1 else slice(1)]
 
-    def place(self) -> Place:
-        return Place((self.sequence, self.head, _indices(self.rows)[:, None], _indices(self.keys)), self.within)
+    def indices(self) -> tuple[Array, Array]:
+        """Returns a column of the queries' indices, and a row of the keys'."""
+        return _indices(self.rows)[:, None], _indices(self.keys)
 
 
 def _indices(tokens: Tokens) -> Array:
@@ -144,12 +145,7 @@ class Problem:
         return arrays[name][:size].reshape(shape)
 
     def band(self, sequence: int) -> tuple[int, int]:
-        """Returns the first and the last key that query 0 sees, were there keys without end. Query n sees n further."""
-        op, queries, keys = self.op, self.lengths[QUERIES][sequence], self.lengths[KEYS][sequence]
-        diagonal, far = (keys - queries) * (op.diagonal_alignment == "BOTTOM_RIGHT"), queries + keys
-        first = -far if op.left_bound is None else diagonal - op.left_bound + 1
-        last = far if op.right_bound is None else diagonal + op.right_bound
-        return max(-far, min(first, far)), max(-far, min(last, far))
+        return band(self.op, self.lengths[QUERIES][sequence], self.lengths[KEYS][sequence])
 
     def map_tiles(self, work: Callable[[Tile], R], label: str) -> Iterator[tuple[Tile, R]]:
         """Yields every tile in order, with the result for it, which must not lie in scratch memory."""
@@ -204,15 +200,15 @@ class Problem:
         result = self.scratch("gradient", gradient.shape)
         result[...] = gradient
         arguments = {"score_mod": self.products(tile, "products"), "score_mod_bprop": result}
-        self.callbacks.apply("score_mod_bprop", tile.place(), arguments)
+        self.callbacks.apply("score_mod_bprop", tile, arguments)
         return result
 
     def scores(self, tile: Tile) -> Array:
         """Returns the scaled, modified and biased scores, with -inf where they are masked."""
-        op, x, row, column = self.op, self.x, _indices(tile.rows)[:, None], _indices(tile.keys)
+        op, x, (row, column) = self.op, self.x, tile.indices()
         scores = self.products(tile, "S")
         if self.callbacks:
-            self.callbacks.apply("score_mod", tile.place(), {"score_mod": scores})
+            self.callbacks.apply("score_mod", tile, {"score_mod": scores})
         if ports.BIAS in x:
             scores += (bias := widen(tile.within(x[ports.BIAS])))
             if tile.is_careful:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from graphjson._arrays.packed import to_packed, to_ragged
+from graphjson._arrays.packed import through_view
 from graphjson._arrays.rounding import Array, Arrays
 from graphjson._arrays.storage import as_held
 from graphjson._inputs.random_inputs.numbers import DEFAULT_EPSILON
@@ -18,7 +18,7 @@ from graphjson._ops.norm import EPSILON, INV_VARIANCE, MEAN
 from graphjson._reference import attention, norm
 from graphjson._reference.calls import host_form, operands
 from graphjson._reference.executor import evaluate
-from graphjson._reference.kernels import KERNELS, Values, scalar
+from graphjson._reference.kernels import Values, run_kernel, scalar
 from graphjson._reference.sweep import sweep
 from graphjson._reference.tiles import Problem
 
@@ -47,7 +47,7 @@ def make_consistent(graph: Graph, arrays: Arrays, generated: set[Tensor]) -> Non
     """Replaces those of the generated arrays that follow from other inputs."""
     uses = Uses(graph.nodes)
     for node, ports, compute in _recipes(graph):
-        sources = {port: source_of(tensor, uses) for port, tensor in present(node, *ports)}
+        sources = {port: moved_from(tensor, uses) for port, tensor in present(node, *ports)}
         if replaced := {port: (source, moves) for port, (source, moves) in sources.items() if source in generated}:
             known = arrays | evaluate(graph, arrays, with_offsets(node.inputs.values()))
             with np.errstate(all="ignore"):
@@ -58,7 +58,7 @@ def make_consistent(graph: Graph, arrays: Arrays, generated: set[Tensor]) -> Non
             generated -= {source for source, _ in replaced.values()}
 
 
-def source_of(tensor: Tensor, uses: Uses) -> tuple[Tensor, list[Node]]:
+def moved_from(tensor: Tensor, uses: Uses) -> tuple[Tensor, list[Node]]:
     """Returns the tensor whose elements this one holds, and the nodes that move them, in order."""
     moves: list[Node] = []
     while (node := uses.producer(tensor)) and node.op.is_data_movement and "X" in node:
@@ -71,9 +71,9 @@ def _moved_back(values: Array, source: Array, moves: list[Node], known: Arrays) 
     places = np.arange(1, source.size + 1).reshape(source.shape)  # the gaps of a ragged buffer get 0
     for node in moves:
         if view := packed_view(node):
-            places = (to_packed if view.packed is node["Y"] else to_ragged)(view, places, known)
-        elif move := KERNELS[type(node.op)].compute:
-            places = move(node.op, node, {"X": places})["Y"]
+            places = through_view(view, node["X"], places, known)
+        else:
+            places = run_kernel(node, {"X": places})["Y"]
     result = source.copy()
     result.flat[places[places > 0] - 1] = values[places > 0]
     return result

@@ -8,7 +8,7 @@ from math import prod, sqrt
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphjson._arrays.groups import groups_of, index_limits, override_limits
+from graphjson._arrays.groups import groups_of, override_limits
 from graphjson._arrays.loops import tracked
 from graphjson._arrays.ragged import packing
 from graphjson._arrays.rounding import Array, Arrays, generator, limits, store
@@ -115,14 +115,14 @@ def _for_port(node: Node, port: Port, shape: Dims, stream: np.random.Generator, 
     if port.role is Role.GROUP_OFFSETS:
         groups = groups_of(node)
         return [0, *np.sort(stream.integers(0, groups.rows, groups.count - 1, endpoint=True)), groups.rows]
-    if isinstance(node.op, MoeGroupedMatmul) and port in index_limits(node.op, node):
+    if isinstance(node.op, MoeGroupedMatmul) and port in node.op.index_limits(node):
         return _routing(node.op, node, port, stream, arrays)
     return None
 
 
 def _routing(op: MoeGroupedMatmul, node: Node, port: str, stream: np.random.Generator, arrays: Arrays) -> Array:
     """Returns indices with which no two rows have both the same TokenIndex and the same TokenKs."""
-    bounds = index_limits(op, node)
+    bounds = op.index_limits(node)
     limit = bounds.pop(port)
     for other in bounds:
         if node[other] in arrays:
