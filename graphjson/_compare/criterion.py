@@ -23,7 +23,7 @@ BOUND_FACTOR = 1.5
 #: A bound that excuses every finite value.
 ANY_NUMBER = 1e300
 #: The elements that are compared at once. It is a multiple of SEGMENT, so that no segment is cut.
-_BLOCK = 2**18
+_BLOCK = 2**16
 #: A row matters unless its norm is below this share of the root mean square of the rows of its matrix.
 _TINY = 0.1
 
@@ -103,7 +103,9 @@ class Scores:
             self.columns[place][rows] = found.columns
             return found.nans if is_first else 0
 
-        self.nan_in_both += sum(in_threads(measure_block, list(blocks(shape, _BLOCK)), _BLOCK, "comparing", "block"))
+        # Larger blocks keep more threads busy, but should take little memory beside the output.
+        size = _BLOCK * (min(4, 1 + self.got.size // 2**25) if chosen is None else 4)
+        self.nan_in_both += sum(in_threads(measure_block, list(blocks(shape, size)), size, "comparing", "block"))
 
     def matters(self) -> Array:
         return matters(self.size)
