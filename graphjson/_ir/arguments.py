@@ -8,7 +8,7 @@ from typing import SupportsIndex, cast
 from graphjson._diagnostics import GraphError, Rule, closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import shapes, structure
 from graphjson._ir.dtypes import ARRAY_TYPES, BITS, INT64_MAX, DataType, DataTypeLike
-from graphjson._ir.scalars import Float32, ScalarType, encode
+from graphjson._ir.scalars import ScalarType, encode
 from graphjson._ir.strides import Dims
 
 
@@ -49,10 +49,6 @@ def scalar_digits(what: str, value: object, data_type: ScalarType) -> str:
         return encode(data_type, integer(what, value) if data_type.startswith("INT") else float(value))
     except (OverflowError, struct.error):
         raise wrong_value(what, value, f"within the range of {data_type}") from None
-
-
-def nearest_float32(what: str, value: object) -> Float32:
-    return Float32(scalar_digits(what, value, "FLOAT"))
 
 
 def checked_dim(dim: object) -> Dims:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_args
 from pydantic import Field, GetPydanticSchema, Strict
 from pydantic_core import core_schema
 
-from graphjson._ir.arguments import nearest_float32
+from graphjson._ir.arguments import scalar_digits
 from graphjson._ir.dtypes import INT64_MAX
 from graphjson._ir.scalars import Float32
 
@@ -44,7 +44,7 @@ def from_python(name: str, annotation: object, value: object) -> object:
     if value is None or isinstance(value, Float32):
         return value
     if _is_float32(annotation):
-        return nearest_float32(name, value)
+        return Float32(scalar_digits(name, value, "FLOAT"))
     if isinstance(value, str | bool):
         return value
     if isinstance(value, Real):

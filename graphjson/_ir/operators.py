@@ -4,37 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, cast
+from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
 if TYPE_CHECKING:
+    from graphjson._builder.graph import Graph
     from graphjson._ir.tensor import Tensor
 
 AxisKey = SupportsIndex | slice | EllipsisType | None
 Key = AxisKey | tuple[AxisKey, ...]
 
 
-class _Owner(Protocol):
-    """The methods of the public Graph that the operators stand for."""
-
-    def add(self, a: Tensor | float, b: Tensor | float) -> Tensor: ...
-    def sub(self, a: Tensor | float, b: Tensor | float) -> Tensor: ...
-    def mul(self, a: Tensor | float, b: Tensor | float) -> Tensor: ...
-    def div(self, a: Tensor | float, b: Tensor | float) -> Tensor: ...
-    def pow(self, a: Tensor | float, b: Tensor | float) -> Tensor: ...
-    def neg(self, x: Tensor) -> Tensor: ...
-    def abs(self, x: Tensor) -> Tensor: ...
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor: ...
-    def slice(self, x: Tensor, key: Key) -> Tensor: ...
-
-
-def _owner(tensor: Tensor) -> _Owner:
+def _owner(tensor: Tensor) -> Graph:
     if tensor._owner is None:
         raise TypeError(f"{tensor!r} belongs to no graph; make tensors with Graph.tensor")
-    return cast("_Owner", tensor._owner)
+    return cast("Graph", tensor._owner)
 
 
 def _both_ways(
-    method: Callable[[_Owner], Callable[[Tensor | float, Tensor | float], Tensor]],
+    method: Callable[[Graph], Callable[[Tensor | float, Tensor | float], Tensor]],
 ) -> tuple[Callable[[Any, Tensor | float], Tensor], Callable[[Any, float], Tensor]]:
     return lambda self, other: method(_owner(self))(self, other), lambda self, other: method(_owner(self))(other, self)
 
