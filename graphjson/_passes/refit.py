@@ -1,22 +1,31 @@
 """Brings strides, attributes and counts in line with new extents, after a resize or a cut."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
-from graphjson._ir import Graph, Node, Rewriter, Role, Tensor, Uses, connected
+from graphjson._ir import Graph, Node, Rewriter, Role, Tensor, Uses, connected, tensors_of
 from graphjson._ir.layouts import restrided
 from graphjson._ir.scalars import with_value
 
 
-def restride(old: Tensor, tensor: Tensor) -> None:
-    if tensor.dim != old.dim:
-        tensor.stride = restrided(old, tensor.dim)
-        if old.ragged_offset and old.ragged_offset_multiplier == old.stride[2] > 1:
-            tensor.ragged_offset_multiplier = tensor.stride[2]  # the offsets count tokens
+def refit(before: Graph, after: Graph, copies: Mapping[Tensor, Tensor], prepare: Callable[[Node, Node], None]) -> None:
+    """Updates the strides of `after`, and then each node whose tensors have changed.
+
+    `copies` leads from the tensors of `before` to those of `after`. `prepare` gets each such node first, old and new.
+    """
+    for old, tensor in copies.items():
+        if tensor.dim != old.dim:
+            tensor.stride = restrided(old, tensor.dim)
+            if old.ragged_offset and old.ragged_offset_multiplier == old.stride[2] > 1:
+                tensor.ragged_offset_multiplier = tensor.stride[2]  # the offsets count tokens
+    for old_node, node in zip(before.nodes, after.nodes, strict=True):
+        if any((copies[old].dim, copies[old].stride) != (old.dim, old.stride) for old in tensors_of(old_node)):
+            prepare(old_node, node)
+            refit_node(old_node, node)
 
 
-def refit(old: Node, node: Node) -> None:
+def refit_node(old: Node, node: Node) -> None:
     for trait in (*node.op.traits, node.op):
         trait.refit(old, node)
 

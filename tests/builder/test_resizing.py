@@ -1,4 +1,4 @@
-"""What follows a resize and a cut alike, since both read the relations that ops state."""
+"""What follows a resize and a cut alike, since one solver works out both."""
 
 import numpy as np
 import pytest
@@ -73,6 +73,27 @@ def test_each_override_counts_what_a_cut_leaves_of_its_own_axis(tensor, axis, wa
     assert tuple(left[name].item() for name in names) == wanted
 
 
+@pytest.mark.parametrize(
+    ("name", "port", "axis", "extent"),
+    [
+        ("sdpa_ragged_nested_offsets", "Q", 0, 1),
+        ("sdpa_padding", "K", 2, 5),
+        ("conv_fprop_strided_dilated", "Y", 2, 2),
+        ("block_scale_matmul", "X", 2, 64),
+    ],
+    ids=["offsets", "lengths", "window", "block scales"],
+)
+def test_a_cut_to_the_first_entries_gives_the_graph_that_a_resize_gives(name, port, axis, extent):
+    graph = graphjson.load(path_of(name))
+    graph.infer()
+    tensor = graph.nodes[0][port]
+
+    part, _ = graphjson.cut(graph, {}, axes={(tensor.uid, axis): range(extent)})
+    graph.resize({tensor: [extent if other == axis else None for other in range(len(tensor.dim))]})
+
+    assert part.fingerprint() == graph.fingerprint() != graphjson.load(path_of(name)).fingerprint()
+
+
 def test_pages_must_hold_the_last_key():
     graph = graphjson.load(path_of("sdpa_paged"))
     (node,) = graph.nodes
@@ -80,3 +101,10 @@ def test_pages_must_hold_the_last_key():
     graph.set_attributes(node, max_seq_len_kv=room)
     with pytest.raises(GraphError, match=f"do not hold {room + 1} keys"):
         graph.set_attributes(node, max_seq_len_kv=room + 1)
+
+
+def test_an_extent_that_outgrows_64_bits_on_the_way_is_refused():
+    graph = Graph()
+    graph.output(graph.reshape(graph.tensor([2, 4, 8], "x"), [2, 32])[1])
+    with pytest.raises(GraphError, match="GJ204"):
+        graph.resize({"x": [None, 2**62, None]})

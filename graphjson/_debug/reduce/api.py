@@ -9,7 +9,7 @@ from graphjson._arrays.errors import refuse
 from graphjson._arrays.rounding import Array
 from graphjson._backends.plan import checked_graph, locating_errors
 from graphjson._builder.graph import Graph
-from graphjson._debug.reduce.axes import Axes, keys_axis
+from graphjson._debug.reduce.axes import Factoring, keys_axis
 from graphjson._debug.reduce.case import Case, agrees_with_forward, has_slopes, recomputed
 from graphjson._debug.reduce.cutting import select, tightened
 from graphjson._debug.reduce.nodes import with_index_inputs, with_nodes
@@ -93,8 +93,8 @@ def cut(
 def _selected(
     case: Case, named: Mapping[str, Indices], others: Mapping[tuple[Any, int], Indices], checked: Checked
 ) -> Case:
-    axes, selection = Axes(case.graph), dict[Factor, list[int]]()
-    free = {factor for dimension in axes.dimensions() for factor in dimension.factors}
+    axes, selection = Factoring(case.graph), dict[Factor, list[int]]()
+    free = axes.free_factors()
     for name, axis, wanted in (*_named_axes(case, named), *_other_axes(case, others, checked)):
         chosen = axes.covering(axis, wanted)
         if len(set(wanted)) < extent_of(axis) and not (chosen and free.issuperset(chosen)):

@@ -1,19 +1,18 @@
-"""Works out which axes of a graph are cut together, from the relations that its ops state.
+"""Finds the choices that a cut has, from the relations that a graph's ops state. The solver works out the rest.
 
-Each axis is a product of factors, so that axes which a reshape splits or merges can be cut together. An axis of 32
-query heads over 8 key heads is the factors (8, 4), and shares the first with the keys. A cut chooses indices of
-factors, and each axis keeps the elements whose digits were all chosen.
+A resize only has to leave a valid graph, but a cut must keep together the values that belong together. So each axis is
+split into factors, which related axes share. An axis of 32 query heads over 8 key heads is the factors (8, 4), and
+shares the first with the keys. A cut chooses indices of factors.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from graphjson._arrays.ragged import token_stride
-from graphjson._arrays.rounding import Array
 from graphjson._diagnostics import quote
 from graphjson._ir import Graph, Node, Tensor, Uses, label, tensors_of
 from graphjson._ir.relations import (
@@ -34,9 +33,6 @@ from graphjson._ir.relations import (
     relations_of,
 )
 
-#: The ascending indices to keep of some factors. The others stay whole.
-Selection = Mapping[Factor, Sequence[int]]
-
 
 class Dimension(NamedTuple):
     """One or more factors of the same extent that are worth cutting alike."""
@@ -56,73 +52,53 @@ def keys_axis(node: Node) -> Extent:
     return node.op.batch_and_lengths(node)[-1]
 
 
-class Axes:
+class Factoring:
     """Holds the factors of every axis of a resolved graph. An axis that no relation explains is fixed."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._uses = graph, Uses(graph.nodes)
+        self._graph, self._uses = graph, Uses(graph.nodes)
         self._factors: dict[Extent, Factor] = {}
-        self._followers: dict[Extent, Blocks] = {}
-        self._windows: list[Window] = []
+        #: The relations that shared factors cannot express, and that the solver therefore has to follow.
+        self.followers: dict[Extent, Blocks] = {}
+        self.windows: list[Window] = []
         self._views: list[PackedView] = []
         #: The paged caches that can be given new pages: their pools and tables are inputs that nothing else reads.
         self.repageable: dict[Node, Pages] = {}
         for offsets in offset_relations(graph.tensors):
-            self._followers[offsets.axis] = Blocks(offsets.axis, offsets.source, surplus=offsets.surplus)
+            self.followers[offsets.axis] = Blocks(offsets.axis, offsets.source, surplus=offsets.surplus)
         for node in graph.nodes:
             explained = {axis for relation in relations_of(node) for axis in self._relate(node, relation)}
             self._fix(axis for tensor in tensors_of(node) for axis in all_axes(tensor) if axis not in explained)
-        for image, result, *_ in reversed(self._windows):
+        for image, result, *_ in reversed(self.windows):
             if len(self.of(image)) != 1 or len(self.of(result)) > 1 or self.of(image)[0].is_fixed:
                 self._fix([image, result])
+        # Later images go first, since earlier ones follow them. The first window over an image decides it.
+        images = [self.of(window.image) for window in self.windows]
+        self.windows.sort(key=lambda window: -images.index(self.of(window.image)))
         #: The axes of packed tokens, each with a view whose sequences it follows.
         self.packed_tokens = self._tie_packed_views()
 
     def of(self, axis: Extent) -> list[Factor]:
         return _leaves([self._factors.setdefault(axis, Factor(extent_of(axis)))])
 
-    def kept(self, axis: Extent, selection: Selection) -> Array:
-        """Returns the indices of an axis that a completed selection keeps."""
-        if (follower := self._followers.get(axis)) is None:
-            chosen = np.zeros(1, np.int64)
-            for factor in self.of(axis):
-                digits = np.asarray(selection[factor]) if factor in selection else np.arange(factor.extent)
-                chosen = (chosen[:, None] * factor.extent + digits).ravel()
-            return chosen
-        source = self.kept(follower.source, selection)
-        if len(source) == extent_of(follower.source):
-            return np.arange(extent_of(axis))
-        chosen = np.unique(source // follower.block)
-        size = follower.length(len(chosen))
-        return np.append(chosen, chosen[-1] + 1 + np.arange(size - len(chosen))).clip(max=extent_of(axis) - 1)
-
-    def completed(self, selection: Selection) -> Selection:
-        """Adds the parts of images that the selected parts of convolutions' and poolings' results depend on."""
-        complete = dict(selection)
-        for image, result, step, *_ in reversed(self._windows):
-            for factor in (factor for factor in self.of(result) if factor in complete):
-                first, last = complete[factor][0], complete[factor][-1]
-                complete[factor] = range(first, last + 1)
-                stop = extent_of(image) - (factor.extent - 1 - last) * step
-                complete[self.of(image)[0]] = range(first * step, max(stop, first * step + 1))
-        return {factor: kept for factor, kept in complete.items() if kept and kept[-1] < factor.extent}
+    def factors(self) -> dict[Extent, list[Factor]]:
+        """Returns the factors of each axis that follows no other."""
+        return {axis: self.of(axis) for axis in self._factors if axis not in self.followers}
 
     def dimensions(self) -> list[Dimension]:
         """Returns everything that can be cut: what attention names, and then the other axes from the longest down."""
-        following = {factor for window in self._windows for factor in self.of(window.image)} | self.packed_tokens.keys()
+        following = {factor for window in self.windows for factor in self.of(window.image)} | self.packed_tokens.keys()
         found: dict[frozenset[Factor], Dimension] = {}
-        attention = [each for node in self.graph.nodes if node.op.is_attention for each in self._of_attention(node)]
-        axes = [(tensor, axis) for tensor in self.graph.tensors for axis in range(len(tensor.dim))]
-        others = [
-            each
-            for tensor, axis in axes
-            if (tensor, axis) not in self._followers
-            for each in self._named(f"axis {axis} of {name_of(tensor)}", (tensor, axis))
-        ]
+        attention = [each for node in self._graph.nodes if node.op.is_attention for each in self._of_attention(node)]
+        leading = [axis for tensor in self._graph.tensors for axis in all_axes(tensor) if axis not in self.followers]
+        others = [each for t, axis in leading for each in self._named(f"axis {axis} of {name_of(t)}", (t, axis))]
         for dimension in attention + sorted(others, key=lambda each: -each.factors[0].extent):
             if not any(factor.is_fixed or factor in following for factor in dimension.factors):
                 found.setdefault(frozenset(dimension.factors), dimension)
         return list(found.values())
+
+    def free_factors(self) -> set[Factor]:
+        return {factor for dimension in self.dimensions() for factor in dimension.factors}
 
     def covering(self, axis: Extent, wanted: Iterable[int]) -> dict[Factor, list[int]]:
         """Returns the smallest selection that keeps the wanted indices of an axis."""
@@ -140,12 +116,9 @@ class Axes:
     def _of_attention(self, node: Node) -> Iterator[Dimension]:
         query, key, value = node["Q"], node["K"], node["V"]
         yield from self._named("batch", (query, 0))
+        shared = "heads" if key.dim[1] == query.dim[1] else "groups of heads"
         for factor in self.of((query, 1)):
-            is_grouped = key.dim[1] != query.dim[1]
-            name = (
-                "heads per group" if factor not in self.of((key, 1)) else "groups of heads" if is_grouped else "heads"
-            )
-            yield Dimension(name, (factor,))
+            yield Dimension(shared if factor in self.of((key, 1)) else "heads per group", (factor,))
         yield from self._named("length", (query, 2), keys_axis(node))
         yield from self._named("query length", (query, 2))
         yield from self._named("key length", keys_axis(node))
@@ -179,7 +152,7 @@ class Axes:
                 if step == 1 and extent_of(image) == extent_of(result):
                     _unify(self.of(image), self.of(result))
                 else:
-                    self._windows.append(relation)
+                    self.windows.append(relation)
                 return [image, result]
             case Pages():
                 return self._page(node, relation)
@@ -195,7 +168,7 @@ class Axes:
         if blocks == Blocks(axis, source) and extent_of(axis) == extent_of(source):
             _unify(self.of(axis), self.of(source))
             return [axis]
-        self._followers[axis] = blocks
+        self.followers[axis] = blocks._replace(has_spare=False)  # its entries must stay in line
         count, spare = divmod(extent_of(source), blocks.block)
         if not spare:
             _unify(self.of(source), [Factor(count), Factor(blocks.block, is_fixed=True)])

@@ -20,8 +20,9 @@ from graphjson._arrays.storage import as_held
 from graphjson._diagnostics import GraphError, Rule
 from graphjson._inputs.index_checks import check_values
 from graphjson._inputs.random_inputs.consistency import make_consistent
-from graphjson._ir import Graph, Rewriter, Tensor, Uses, type_of
-from graphjson._ir.strides import span
+from graphjson._ir import Graph, Node, Rewriter, Tensor, Uses, type_of
+from graphjson._ir.node import set_attributes
+from graphjson._ir.strides import as_column, span
 from graphjson._verify import check
 
 #: No kernel reads further past the last sequence than one tile.
@@ -48,11 +49,16 @@ class Case:
         resolved, by_uid = checked.require(), {tensor.uid: array for tensor, array in values.items()}
         inputs, findings = {}, list(checked.findings)
         if self.inputs:
-            inputs = {t: as_held(t, by_uid[t.uid]) for t in inputs_of(resolved) if t.uid in by_uid}
+            inputs = {t: as_held(t, _in_rank(t, by_uid[t.uid])) for t in inputs_of(resolved) if t.uid in by_uid}
             require_all(resolved, inputs)
             refuse(findings := findings + check_values(resolved, inputs))
         warnings = frozenset(finding.rule for finding in findings if finding.rule.severity == "warning")
         return replace(self, graph=resolved, inputs=inputs, warnings=warnings)
+
+
+def _in_rank(tensor: Tensor, array: Array) -> Array:
+    """Offsets and lengths of dim [n] resolve to [n,1,1,1] once the last node that relied on their rank has gone."""
+    return array.reshape(tensor.dim) if as_column(array.shape) == tensor.dim and not tensor.ragged_offset else array
 
 
 class CaseDraft:
@@ -87,6 +93,13 @@ class CaseDraft:
             tensor.name = tensor.name and f"{tensor.name}_{tensor.uid}"
         self.values[tensor] = array.reshape(tensor.dim) if array.ndim == 1 else array
         return tensor
+
+    def assign_ports(self, values: Sequence[tuple[Node, str, Array]]) -> None:
+        """Gives new values to the index inputs on some ports. One input may serve several, whose values now part."""
+        for node, port, _ in values:
+            self.values.pop(node[port], None)
+        for node, port, numbers in values:
+            self.rewriter.set_port(node, port, self.assign(node[port], numbers))
 
     def finish(self) -> Case:
         """Packs the ragged tensors. Raises GraphError if the result is not valid."""
@@ -124,7 +137,7 @@ class CaseDraft:
                 is_changed = any(self.rows[t] != self._old_rows[t] for t in held)
                 if side.total is not None and (is_changed or not held):
                     left = max((sum(self.rows[t]) for t in held), default=side.batch * side.longest)
-                    node.op = node.op.model_copy(update={name: max(1, min(side.total, left))})
+                    set_attributes(node, **{name: max(1, min(side.total, left))})
 
 
 def _unpacked(places: Packing, buffer: Array) -> list[Array]:

@@ -1,5 +1,6 @@
 """Keeps chosen indices of a case's axes. Lengths, offsets, packed tokens, page tables and attributes follow."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
@@ -9,23 +10,43 @@ import numpy as np
 from graphjson._arrays.packed import token_ranges
 from graphjson._arrays.rounding import Array
 from graphjson._arrays.sides import attentions, rows_in_use, sides_of
-from graphjson._debug.reduce.axes import Axes, Selection, keys_axis
+from graphjson._debug.reduce.axes import Factoring, keys_axis
 from graphjson._debug.reduce.case import Case, CaseDraft
 from graphjson._debug.reduce.pages import repage
-from graphjson._ir import Node, Role, Tensor, connected, tensors_of
+from graphjson._ir import Node, Role, Tensor, connected
 from graphjson._ir.node import set_attributes
 from graphjson._ir.ports import INDEX_ROLES
-from graphjson._ir.relations import PackedView
+from graphjson._ir.relations import Extent, Factor, PackedView, all_axes, extent_of
 from graphjson._ops.attention import attention_of, length_port
 from graphjson._ops.attention.ports import KEYS, QUERIES
 from graphjson._ops.matmul import TOKEN
-from graphjson._passes.refit import count_ratios, recount, refit, restride
+from graphjson._passes.refit import count_ratios, recount, refit
+from graphjson._passes.solver import Kept, Solver
 
 
-def select(case: Case, axes: Axes, selection: Selection) -> Case:
-    """Returns the case with only the selected indices. Raises GraphError if that is not valid."""
-    draft, selection = CaseDraft(case), _with_packed_tokens(case, axes, axes.completed(selection))
-    kept = {t: [axes.kept((t, axis), selection) for axis in range(len(t.dim))] for t in case.graph.tensors}
+class _FactorSolver(Solver):
+    """Also decides factors. An axis that has several keeps the entries whose digits are all kept."""
+
+    def __init__(self, axes: Factoring) -> None:
+        super().__init__()
+        self._factors = axes.factors()
+        for axis, factors in self._factors.items():
+            if len(factors) == 1:
+                self.tie(axis, factors[0])
+
+    def kept(self, axis: Extent) -> Kept:
+        if len(factors := self._factors.get(axis, ())) < 2 or self.decided.keys().isdisjoint(factors):
+            return super().kept(axis)
+        entries = np.zeros(1, np.int64)
+        for factor in factors:
+            entries = np.add.outer(entries * factor.extent, self.decided.get(factor, np.arange(factor.extent))).ravel()
+        return entries.data  # a flattened tensor has too many for a list
+
+
+def select(case: Case, axes: Factoring, selection: Mapping[Factor, Kept]) -> Case:
+    """Returns the case with only these indices of some factors. Raises GraphError if that is not valid."""
+    draft, solver = CaseDraft(case), _solved(case, axes, selection)
+    kept = {tensor: [_indices(solver, axis) for axis in all_axes(tensor)] for tensor in case.graph.tensors}
     origins = dict(case.origins)
     for old, chosen in kept.items():
         new = draft.copies[old]
@@ -42,23 +63,54 @@ def select(case: Case, axes: Axes, selection: Selection) -> Case:
             pieces = zip([*chosen[0], -1], rows, strict=True)
             draft.sequences[new] = [_taken(sequences[n], [chosen[1], own, chosen[3]]) for n, own in pieces]
 
-    # An index input may serve several ports, whose values now part.
-    counts = [(node, *each) for node in case.graph.nodes for each in _counts(case, axes, selection, node, kept).items()]
-    for node, port, _ in counts:
-        draft.values.pop(draft.nodes[node][port], None)
-    for node, port, numbers in counts:
-        draft.rewriter.set_port(draft.nodes[node], port, draft.assign(draft.nodes[node][port], numbers))
+    counts = [(node, _counts(case, solver, old, kept)) for old, node in draft.nodes.items()]
+    draft.assign_ports([(node, port, numbers) for node, own in counts for port, numbers in own.items()])
     for node, pages in axes.repageable.items():
-        repage(draft, node, kept, axes.kept(pages.tokens, selection))
+        repage(draft, node, kept, _indices(solver, pages.tokens))
 
-    for old, new in draft.copies.items():
-        restride(old, new)
-    for node, twin in draft.nodes.items():
-        if any(draft.copies[tensor].dim != tensor.dim for tensor in tensors_of(node)):
-            set_attributes(twin, **node.op.cut_attributes(node, lambda tensor, axis: kept[tensor][axis].tolist()))
-            refit(node, twin)
+    def cut_attributes(old: Node, node: Node) -> None:
+        set_attributes(node, **old.op.cut_attributes(old, lambda tensor, axis: kept[tensor][axis].tolist()))
+
+    refit(case.graph, draft.graph, draft.copies, cut_attributes)
     _recount(draft)
     return replace(draft.finish(), origins=origins)
+
+
+def _solved(case: Case, axes: Factoring, selection: Mapping[Factor, Kept]) -> Solver:
+    """Decides the selected factors, and then the images, packed tokens, offsets and scales that follow from them."""
+    solver = _FactorSolver(axes)
+    positions = {factor for window in axes.windows for factor in axes.of(window.result)}
+    for factor, kept in selection.items():
+        solver.decide(factor, range(kept[0], kept[-1] + 1) if factor in positions else kept)
+    for window in axes.windows:
+        if window.result in solver.decided:
+            solver.follow(window)
+    for view in axes.packed_tokens.values():
+        if case.inputs:
+            solver.propose((view.packed, 0), _kept_tokens(view, case, solver))
+        elif solver.differs((view.ragged, 0), (view.ragged, 2)):
+            solver.follow(view)
+    settled = 0
+    while settled < len(solver.decided):  # offsets may follow other offsets
+        settled = len(solver.decided)
+        for blocks in axes.followers.values():
+            solver.follow(blocks)
+    return solver
+
+
+def _kept_tokens(view: PackedView, case: Case, solver: Solver) -> list[int]:
+    """Returns the tokens of the kept sequences and positions, and the spare rows after the last sequence."""
+    ranges, positions = token_ranges(view, case.inputs), solver.kept((view.ragged, 2))
+    sequences = (ranges[n] for n in solver.kept((view.ragged, 0)))
+    kept = [rows.start + n for rows in sequences for n in positions[: bisect_left(positions, rows.stop - rows.start)]]
+    return [*kept, *range(ranges[-1].stop, view.packed.dim[0])] or [0]
+
+
+def _indices(solver: Solver, axis: Extent) -> Array:
+    """Returns the entries that an axis keeps. Padding past its end repeats the last one."""
+    kept = solver.kept(axis)
+    indices = np.arange(kept.start, kept.stop) if isinstance(kept, range) else np.asarray(kept)
+    return indices if kept[-1] < extent_of(axis) else indices.clip(max=extent_of(axis) - 1)
 
 
 def _taken(array: Array, chosen: list[Array]) -> Array:
@@ -71,15 +123,13 @@ def _taken(array: Array, chosen: list[Array]) -> Array:
     return array
 
 
-def _counts(
-    case: Case, axes: Axes, selection: Selection, node: Node, kept: Mapping[Tensor, list[Array]]
-) -> dict[str, Array]:
+def _counts(case: Case, solver: Solver, node: Node, kept: Mapping[Tensor, list[Array]]) -> dict[str, Array]:
     """Returns the new values of the node's ports that count elements along an axis."""
     counts: dict[str, Array] = {}
     given = {port: tensor for port, tensor in connected(node, *INDEX_ROLES) if tensor in case.inputs}
     if node.op.is_attention:
         batch, _, queries, _ = kept[node["Q"]]
-        tokens = {QUERIES: queries, KEYS: axes.kept(keys_axis(node), selection)}
+        tokens = {QUERIES: queries, KEYS: _indices(solver, keys_axis(node))}
         for (axis, chosen), side in zip(tokens.items(), sides_of(attention_of(node), node), strict=True):
             if (port := length_port(node, axis)) in given:
                 lengths = np.searchsorted(chosen, np.take(side.lengths(case.inputs) or [], batch))
@@ -99,13 +149,8 @@ def _recount(draft: CaseDraft) -> None:
     """Scales the counts of terms in sums that have lost some, whether the document or the inputs hold them."""
     recount(draft.case.graph, draft.graph)
     ratios = count_ratios(draft.case.graph, draft.graph)
-    counts = [
-        (node, port, draft.values[node[port]] * float(by)) for node, port, by in ratios if node[port] in draft.values
-    ]
-    for node, port, _ in counts:
-        draft.values.pop(node[port], None)
-    for node, port, count in counts:
-        draft.rewriter.set_port(node, port, draft.assign(node[port], np.rint(count).clip(1)))
+    given = [(node, port, float(ratio)) for node, port, ratio in ratios if node[port] in draft.values]
+    draft.assign_ports([(node, port, np.rint(draft.values[node[port]] * by).clip(1)) for node, port, by in given])
 
 
 def tightened(case: Case, lengths: Mapping[Tensor, list[int]] | None = None) -> Case:
@@ -128,24 +173,9 @@ def tightened(case: Case, lengths: Mapping[Tensor, list[int]] | None = None) -> 
         counts = [*draft.rows[tensor], 0]
         draft.sequences[tensor] = [sequence[:, :count] for sequence, count in zip(sequences, counts, strict=True)]
     tight = draft.finish()
-    axes = Axes(tight.graph)
+    axes = Factoring(tight.graph)
     tokens = {factor: _tokens_in_use(view, case, tight) for factor, view in axes.packed_tokens.items()}
     return select(tight, axes, tokens) if tokens else tight
-
-
-def _with_packed_tokens(case: Case, axes: Axes, selection: Selection) -> Selection:
-    """Adds the tokens of the selected sequences and positions, and the spare rows after the last sequence."""
-    tokens = {}
-    for factor, view in axes.packed_tokens.items():
-        sequences, positions = (axes.kept((view.ragged, axis), selection) for axis in (0, 2))
-        if case.inputs:
-            ranges = token_ranges(view, case.inputs)
-            own = (np.arange(ranges[n].start, ranges[n].stop) for n in sequences)
-            kept = [int(row) for rows in own for row in rows[positions[positions < len(rows)]]]
-            tokens[factor] = [*kept, *range(ranges[-1].stop, factor.extent)] or [0]
-        elif (len(sequences), len(positions)) != view.ragged.dim[::2]:
-            tokens[factor] = list(range(min(factor.extent, len(sequences) * len(positions))))
-    return {**tokens, **selection}
 
 
 def _tokens_in_use(view: PackedView, before: Case, after: Case) -> list[int]:

@@ -19,7 +19,7 @@ from graphjson._ir.strides import packed, row_major, same_layout
 from graphjson._ops.attention import attention_of, page_tables
 from graphjson._ops.attention.score_mod import without_callbacks
 from graphjson._ops.attention.steps import ARGUMENTS
-from graphjson._passes.refit import refit
+from graphjson._passes.refit import refit_node
 
 #: These only repeat the tensors, or have no neutral value.
 _ESSENTIAL = frozenset({"compute_data_type", "dim", "stride", "implementation", "mma_core_mode", "reshape_mode"})
@@ -147,5 +147,5 @@ def in_row_major(case: Case, uids: Sequence[int | None]) -> Case:
             tensor.stride = row_major(tensor.dim)
     for old, node in zip(case.graph.nodes, graph.nodes, strict=True):
         if node.op.is_view and node["Y"].uid not in uids:
-            refit(old, node)
+            refit_node(old, node)
     return case.changed(graph, case.inputs)

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphjson._arrays.rounding import all_finite
 from graphjson._arrays.sides import attentions
-from graphjson._debug.reduce.axes import Axes, Dimension, name_of
+from graphjson._debug.reduce.axes import Dimension, Factoring, name_of
 from graphjson._debug.reduce.bisection import Attempt, narrow, smallest_drop
 from graphjson._debug.reduce.blanking import Blanker
 from graphjson._debug.reduce.case import Case, agrees_with_forward, has_slopes, recomputed
@@ -158,12 +158,12 @@ class Search:
             return next(tensor for tensor in case.graph.outputs if tensor.uid == location.uid)
 
         if base := self._indexable():
-            axes, tensor, chosen = Axes(base.graph), output(base), dict[Factor, list[int]]()
+            axes, tensor, chosen = Factoring(base.graph), output(base), dict[Factor, list[int]]()
             rows = max(0, len(tensor.dim) - 2)
             spans = [
                 range(start, start + 1 if axis < rows else stop) for axis, (start, stop) in enumerate(location.box)
             ]
-            free = {factor for dimension in axes.dimensions() for factor in dimension.factors}
+            free = axes.free_factors()
             for step in (range(rows), *(range(axis, axis + 1) for axis in range(rows, len(spans)))):
                 more = (axes.covering((tensor, axis), spans[axis]) for axis in step)
                 wider = chosen | {factor: kept for each in more for factor, kept in each.items() if factor in free}
@@ -204,7 +204,7 @@ class Search:
     def _cut_axes(self, is_first: bool, only: Sequence[str] = ()) -> None:
         if not (base := self._indexable()):
             return
-        axes, selection = Axes(base.graph), dict[Factor, Sequence[int]]()
+        axes, selection = Factoring(base.graph), dict[Factor, Sequence[int]]()
         explained: set[Factor] = set()
         is_forward_changed = False
 

@@ -6,6 +6,7 @@ import pytest
 import graphjson
 from examples import packed_llama_block as block
 from graphjson import GraphError, cut
+from tests.builder.test_packed import CU_SEQLENS, offsets_in_elements
 from tests.debug.reduce.cases import MARK, searched
 
 LENGTHS = [5, 20, 0, 9]
@@ -62,3 +63,10 @@ def test_a_failure_that_needs_the_views_reduces_to_its_token():
     search = searched(graph, inputs, fails)
     (x,) = (tensor for tensor in search.best.graph.inputs if tensor.name == "x")
     assert x.dim == (1, 1) and search.tries < 200
+
+
+def test_offsets_of_rank_1_outlive_the_node_that_computes_them():
+    graph = offsets_in_elements()
+    inputs = graphjson.random_inputs(graph, {"cu": CU_SEQLENS})
+    part, kept = cut(graph, inputs, axes={("r", 0): [2]})
+    np.testing.assert_array_equal(result(part, kept)[:10], result(graph, inputs)[4:14])
