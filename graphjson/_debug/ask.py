@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from graphjson._api import loads
 from graphjson._backends.cudnn.frontend.libraries import ASKING
@@ -60,6 +60,11 @@ class Answer:
     #: Whether cuDNN builds the graph, but not with the engine that was named.
     lacks_engine: bool = False
 
+    @classmethod
+    def of(cls, status: Status, reason: str, found: Finding, node: int | None = None, **facts: Any) -> "Answer":
+        facts |= {"code": found.rule.code, "path": found.path, "message": found.message, "help": found.help}
+        return cls(status, reason=reason, node=node, **facts)
+
     def finding(self, graph: Graph) -> Finding | None:
         subject = None if self.node is None else graph.nodes[self.node]
         return catalogue()[self.code].at(subject, self.path, self.message, self.help) if self.code else None
@@ -94,8 +99,8 @@ def ask(worker: Worker, document: str, target: str, engine: str | None = None) -
         with contextlib.suppress(Crash):
             if answer := worker.call(_crash_for_want_of_a_gpu, document, target):
                 return answer
-        rule, reason = backends.CUDNN_CRASHES, f"the process in which cuDNN compiled the graph {crash}"
-        return Answer("unknown", reason=reason, code=rule.code, message=reason, help=rule.help, crash=crash.cause)
+        reason = f"the process in which cuDNN compiled the graph {crash}"
+        return Answer.of("unknown", reason, backends.CUDNN_CRASHES.at(None, (), reason), crash=crash.cause)
 
 
 def _crash_for_want_of_a_gpu(document: str, target: str) -> Answer | None:
@@ -107,8 +112,7 @@ def _crash_for_want_of_a_gpu(document: str, target: str) -> Answer | None:
     reason = "cuDNN before 9.19 crashes when it plans a convolution for a Blackwell GPU that is not present"
     message = f"only a real GPU can tell whether cuDNN builds the graph: {reason}"
     help = "Run it on that GPU, or ask with `--cudnn 9.19`."
-    code = backends.CUDNN_NOT_ASKED.code
-    return Answer("unknown", reason=reason, code=code, message=message, help=help, is_explained=True)
+    return Answer.of("unknown", reason, backends.CUDNN_NOT_ASKED.at(None, (), message, help), is_explained=True)
 
 
 def _build(document: str, target: str, engine: str | None) -> Answer:
@@ -125,8 +129,7 @@ def _build(document: str, target: str, engine: str | None) -> Answer:
     except RunError as error:
         found = error.findings[0]
         node = next((position for position, node in enumerate(graph.nodes) if node is found.subject), None)
-        finding = found.rule.code, node, found.path, found.message, found.help
-        answer = Answer("refused", None, None, found.message, None, *finding)
+        answer = Answer.of("refused", found.message, found, node)
         if isinstance(error, MissingEngine):
             return replace(answer, lacks_engine=True)
         if found.rule is backends.CUDNN_CRASHES:
@@ -147,5 +150,5 @@ def _unfit(graph: Graph, gpu: Target, reason: str) -> Answer:
     reason += f"; besides, {limit.reason}" if limit else ""
     message = f"cuDNN does not build the graph on {gpu.name}: {reason}"
     help = "The cause is in the installation. `--cudnn` and `--cuda` ask other versions."
-    finding = backends.CUDNN_REFUSES.code, None, ("nodes",), message, help
-    return Answer("refused", None, None, reason, limit.needs if limit else None, *finding, is_explained=True)
+    found = backends.CUDNN_REFUSES.at(None, ("nodes",), message, help)
+    return Answer.of("refused", reason, found, needs=limit.needs if limit else None, is_explained=True)

@@ -15,13 +15,13 @@ from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Tensor
 from graphjson._verify import resolve
 
-Status = Literal["passed", "FAILED", "refused", "not run"]
+RowStatus = Literal["passed", "FAILED", "refused", "not run"]
 
 
 class Row(NamedTuple):
     name: str
     #: `refused` means that this GPU or this cuDNN does not take the graph, which is not a failure.
-    status: Status
+    status: RowStatus
     seconds: float
     detail: str
 
@@ -110,7 +110,7 @@ def _launch(session: CudnnSession, inputs: Arrays, poison: bool, launches: int) 
     return outputs
 
 
-def _verdict(trial: Trial) -> tuple[Status, str]:
+def _verdict(trial: Trial) -> tuple[RowStatus, str]:
     if trial.refusal:
         return "refused", trial.refusal.findings[0].message
     if trial.failure:

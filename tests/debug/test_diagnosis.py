@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from graphjson._debug.diagnosis.clues import Line, catalogue, find_clues
+from graphjson._debug.diagnosis.clues import Line, find_clues, known_errors
 from tests.importers.logs.support import entry, extract, extract_paths, whole
 
 NOT_COMPILED = "CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED; Reason: no kernel at: result != NVRTC_SUCCESS"
@@ -62,7 +62,7 @@ def clues(text):
 
 
 def test_each_entry_of_the_catalogue_has_an_example():
-    assert [clues(text).error for text, *_ in ERRORS] == list(range(len(catalogue()["errors"])))
+    assert [clues(text).error for text, *_ in ERRORS] == list(range(len(known_errors()["errors"])))
 
 
 @pytest.mark.parametrize("text, fault, said, command", ERRORS, ids=range(len(ERRORS)))

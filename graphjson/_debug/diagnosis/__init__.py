@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graphjson._debug.diagnosis.clues import Clues, catalogue
+from graphjson._debug.diagnosis.clues import Clues, known_errors
 from graphjson._verify.known_bugs import toolchain
 from graphjson._verify.known_bugs.record import dotted
 
@@ -60,10 +60,11 @@ def diagnose(clues: Clues) -> Diagnosis | None:
     words = {clues.library, *clues.operation.split(), "" if clues.kernel else "unnamed kernel"}
     usual = []
     for cause in entry.get("causes", ()):
-        condition, _, text = (catalogue()["causes"][cause[1:]] if cause[0] == "@" else cause).rpartition("] ")
+        condition, _, text = (known_errors()["causes"][cause[1:]] if cause[0] == "@" else cause).rpartition("] ")
         if not condition or condition[1:] in words:
             usual.append(text)
-    return Diagnosis(clues, fault, [found.text for found in specific], usual, catalogue()["commands"].get(command, ""))
+    command = known_errors()["commands"].get(command, "")
+    return Diagnosis(clues, fault, [found.text for found in specific], usual, command)
 
 
 @dataclass

@@ -8,8 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphjson._importers.logs.outcome import version_text
-from graphjson._verify.known_bugs.record import Version
+from graphjson._verify.known_bugs.record import Version, parse_number
 
 _MOST_REASONS = 3
 _LONGEST_LEAD = 160
@@ -48,7 +47,7 @@ class Line(NamedTuple):
 
 
 @cache
-def catalogue() -> dict[str, Any]:
+def known_errors() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("catalogue.toml").read_text(encoding="utf-8"))
 
 
@@ -69,14 +68,13 @@ class Clues:
 
     @property
     def entry(self) -> dict[str, Any]:
-        return {} if self.error is None else dict(catalogue()["errors"][self.error])
+        return {} if self.error is None else dict(known_errors()["errors"][self.error])
 
     @property
     def rank(self) -> tuple[bool, int]:
         """Puts the clues with the most telling error first."""
-        return self.entry.get("fault", "none") == "none", len(
-            catalogue()["errors"]
-        ) if self.error is None else self.error
+        position = len(known_errors()["errors"]) if self.error is None else self.error
+        return self.entry.get("fault", "none") == "none", position
 
     def completed_by(self, other: "Clues") -> "Clues":
         first, second = sorted((self, other), key=lambda clues: clues.rank)
@@ -100,7 +98,7 @@ def find_clues(lines: Iterable[Line]) -> Clues:
     sm_version = _only(_ARCHITECTURES[:1], text) or _first_of("cards", text) or _only(_ARCHITECTURES[1:], text)
     found.sm_version = int(sm_version.replace(" ", "")) if sm_version else None
     cudnn = _only(_CUDNN, text)
-    found.cudnn = _version(version_text(int(cudnn)) if cudnn.isdecimal() else cudnn)
+    found.cudnn = parse_number(int(cudnn)) if cudnn.isdecimal() else _version(cudnn)
     found.nvrtc = _version(_only(_NVRTC, text))
     found.free_bytes = min(map(int, _FREE_MEMORY.findall(text)), default=None)
     return found
@@ -108,7 +106,7 @@ def find_clues(lines: Iterable[Line]) -> Clues:
 
 def _error_in(line: Line, operation: str) -> Clues:
     is_refusal = "; Reason: " in line.text and "Error: CUDNN_STATUS" not in line.text
-    for index, entry in enumerate(catalogue()["errors"]):
+    for index, entry in enumerate(known_errors()["errors"]):
         may_apply = entry.get("only", "") in operation and (entry.get("of_any_engine") or not is_refusal)
         if may_apply and (match := re.search(entry["pattern"], line.text)):
             start = lead.end() if (lead := _LEAD.match(line.text, 0, match.start() + 1)) else 0
@@ -129,12 +127,12 @@ def _innermost_reasons(lines: list[Line], pattern: str) -> list[str]:
 
 
 def _status(number: re.Match[str]) -> str:
-    name = catalogue()["statuses"].get(number[1]) or catalogue()["statuses"].get(number[1][0], "")
+    name = known_errors()["statuses"].get(number[1]) or known_errors()["statuses"].get(number[1][0], "")
     return f"CUDNN_STATUS_{name} ({number[1]})" if name else number[0]
 
 
 def _first_of(table: str, text: str) -> str:
-    return next((name for name, pattern in catalogue()[table].items() if re.search(pattern, text)), "")
+    return next((name for name, pattern in known_errors()[table].items() if re.search(pattern, text)), "")
 
 
 def _only(patterns: Iterable[str], text: str) -> str:

@@ -7,16 +7,16 @@ from importlib import metadata
 
 from graphjson._backends.cudnn.frontend.libraries import missing_installation, versions
 from graphjson._debug.repro.data import Buffer
+from graphjson._debug.support.releases import FIRST_FOR_CUDA_13
 from graphjson._diagnostics import Finding, abridged, listing, printable
 from graphjson._ir import Graph
 from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND
 from graphjson._serde.provenance import recorded_frontend
 from graphjson._verify.known_bugs import Version, dotted, parse_version, stack_of
+from graphjson._verify.known_bugs.record import parse_number
 from graphjson._version import __version__
 
 _MOST_KINDS = 4
-#: The first cuDNN with a wheel for CUDA 13.
-_FIRST_FOR_CUDA_13 = (9, 12, 0)
 
 
 def readme(
@@ -95,22 +95,18 @@ def failing_cudnn(graph: Graph, *, was_asked_here: bool) -> Version | None:
 
 
 def _installation(cudnn: Version | None, torch: str) -> list[str]:
-    frontend = _frontend(NEWEST_FRONTEND) if missing_installation() else versions()["cudnn-frontend"]
+    frontend = dotted(parse_number(NEWEST_FRONTEND)) if missing_installation() else versions()["cudnn-frontend"]
     lines = [f"pip install nvidia-cudnn-frontend=={frontend} {torch} safetensors"]
     if cudnn:
-        is_cuda_12 = cudnn < _FIRST_FOR_CUDA_13 or any(metadata.distributions(name="nvidia-cudnn-cu12"))
+        is_cuda_12 = cudnn < FIRST_FOR_CUDA_13 or any(metadata.distributions(name="nvidia-cudnn-cu12"))
         wheel = f"nvidia-cudnn-cu{12 if is_cuda_12 else 13}=={dotted(cudnn)}.*"
         lines.append(f"pip install --no-deps '{wheel}'  # in place of the one that PyTorch brings")
     return lines
 
 
-def _frontend(number: int) -> str:
-    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
-
-
 def _versions(graph: Graph, gpu: str | None) -> Iterable[str]:
     if (recorded := graph._envelope.cudnn_backend_version) != NO_BACKEND:
-        frontend = f" and cudnn-frontend {_frontend(number)}" if (number := recorded_frontend(graph)) else ""
+        frontend = f" and cudnn-frontend {dotted(parse_number(number))}" if (number := recorded_frontend(graph)) else ""
         yield f"The graph was recorded with cuDNN {recorded}{frontend}."
     libraries = [] if missing_installation() else [f"{name} {version}" for name, version in versions().items()]
     yield f"This folder was written with {listing([f'graphjson {__version__}', *libraries])}."

@@ -15,7 +15,7 @@ from graphjson._backends.cudnn.frontend.lowering import Lowering, build_faithful
 from graphjson._backends.cudnn.frontend.pygraph import changes_in, would_change
 from graphjson._backends.cudnn.frontend.targets import load_target
 from graphjson._debug.repro.data import Buffer
-from graphjson._debug.repro.source import Code, call, literal, source_of
+from graphjson._debug.repro.source import Code, call_lines, literal, source_of
 from graphjson._diagnostics.rules import legacy
 from graphjson._ir import Graph, has, report
 from graphjson._ops.matmul import OVERRIDES
@@ -82,9 +82,10 @@ def script(graph: Graph, body: list[str], outputs: list[Buffer], engine: str | N
         name = EngineName.parse(engine)
         prefix, no_plan = f"eng{name.number}_", f"this cuDNN lacks the engine {name} for the graph"
         if knobs := ", ".join(f"cudnn.knob_type.{knob}: {value}" for knob, value in name.named_knobs().items()):
+            creation = call_lines("graph.create_execution_plan", (name.number, Code(f"{{{knobs}}}")))
             planning = [
                 "try:",
-                *(f"    {line}" for line in call("graph.create_execution_plan", (name.number, Code(f"{{{knobs}}}")))),
+                *(f"    {line}" for line in creation),
                 "except (cudnn.cudnnGraphNotSupportedError, RuntimeError) as error:",
                 "    print(error)",
             ]
@@ -95,10 +96,10 @@ def script(graph: Graph, body: list[str], outputs: list[Buffer], engine: str | N
     return template("script.py.txt").substitute(
         verdict=template("verdict.py.txt").template,
         os="import os\n" * any(line.startswith("os.environ") for line in body),
-        inputs=entries({keys[tensor]: tensor.uid for tensor in inputs}),
+        inputs=dict_entries({keys[tensor]: tensor.uid for tensor in inputs}),
         on_host=literal([keys[tensor] for tensor in inputs if tensor.is_pass_by_value]),
-        outputs=entries(views),
-        unjudged=entries({each.key: each.skipped for each in outputs if each.skipped}),
+        outputs=dict_entries(views),
+        unjudged=dict_entries({each.key: each.skipped for each in outputs if each.skipped}),
         body=indented(body),
         planning=indented([f"    {line}" for line in planning]),
         prefix=literal(prefix),
@@ -114,6 +115,6 @@ def indented(lines: list[str]) -> str:
     return "\n".join(line and f"    {line}" for line in lines)
 
 
-def entries(table: dict[str, Any]) -> str:
+def dict_entries(table: dict[str, Any]) -> str:
     entries = [f"{literal(key)}: {literal(value)}" for key, value in table.items()]
     return line if len(line := ", ".join(entries)) < 100 else f"\n{indented([f'{entry},' for entry in entries])}\n"

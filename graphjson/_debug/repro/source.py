@@ -35,7 +35,7 @@ def literal(value: object) -> str:
     return repr(value)
 
 
-def call(head: str, positional: Sequence[object] = (), keywords: Mapping[str, object] | None = None) -> list[str]:
+def call_lines(head: str, positional: Sequence[object] = (), keywords: Mapping[str, object] | None = None) -> list[str]:
     """Returns the lines of `head(arguments)`, wrapped between arguments."""
     arguments = [*map(literal, positional), *(f"{key}={literal(value)}" for key, value in (keywords or {}).items())]
     if len(line := f"{head}({', '.join(arguments)})") <= _WIDTH:
@@ -70,7 +70,8 @@ def source_of(lowering: Lowering) -> list[str]:
             ")",
         ]
     printer = _Printer()
-    defaults = call("defaults = dict", (), {key: printer.argument(value) for key, value in lowering.context.items()})
+    context = {key: printer.argument(value) for key, value in lowering.context.items()}
+    defaults = call_lines("defaults = dict", (), context)
     return [*defaults, "graph = cudnn.pygraph(**{**defaults, **options})", "", *printer.lines(lowering.calls)]
 
 
@@ -96,7 +97,7 @@ class _Printer:
                 keywords[key] = self._define(key, value, lines) if isinstance(value, Callback) else self.argument(value)
             operands = list(map(self.argument, each.operands))
             targets = ", ".join(self._bind(tensor, port) if tensor else "_" for port, tensor in each.results.items())
-            lines += call(f"{targets} = graph.{each.method}", operands, keywords)
+            lines += call_lines(f"{targets} = graph.{each.method}", operands, keywords)
         return lines
 
     def argument(self, value: object) -> object:

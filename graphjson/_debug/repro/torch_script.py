@@ -8,8 +8,8 @@ from graphjson._arrays.binding import inputs_of, keys_of
 from graphjson._arrays.ragged import packing, token_stride
 from graphjson._arrays.rounding import Arrays
 from graphjson._debug.repro.data import Buffer
-from graphjson._debug.repro.script import entries, indented, template
-from graphjson._debug.repro.source import Code, call, literal
+from graphjson._debug.repro.script import dict_entries, indented, template
+from graphjson._debug.repro.source import Code, call_lines, literal
 from graphjson._ir import Graph, Node, Tensor
 from graphjson._serde.provenance import provenance
 
@@ -47,8 +47,8 @@ def torch_script(graph: Graph, inputs: Arrays, outputs: list[Buffer], run: Mappi
     shown = {writer.keys[tensor]: Code(value) for tensor, value in results.items()}
     has_run = run["device"] != "meta"
     return template("torch_script.py.txt").substitute(
-        unjudged=entries({each.key: each.skipped for each in outputs if each.skipped and each.key in shown}),
-        body=indented([*writer.lines, f"return {{{entries(shown)}}}"]),
+        unjudged=dict_entries({each.key: each.skipped for each in outputs if each.skipped and each.key in shown}),
+        body=indented([*writer.lines, f"return {{{dict_entries(shown)}}}"]),
         verdict=template("verdict.py.txt").template.replace("    import torch\n\n", ""),
         device=literal(run["device"] if has_run else "cuda"),
         backend=literal(_BACKENDS.get(run["backend"] if has_run else "", "CUDNN_ATTENTION")),
@@ -104,7 +104,7 @@ class _Writer:
         elif op.right_bound == 0:
             options["is_causal"] = True
         options |= {"dropout_p": float(op.dropout_probability)} if op.dropout_probability else {}
-        self.lines += call("o = torch.nn.functional.scaled_dot_product_attention", operands, options)
+        self.lines += call_lines("o = torch.nn.functional.scaled_dot_product_attention", operands, options)
 
     def _packed(
         self, node: Node, operands: list[Code], queries: list[int], keys: list[int], options: dict[str, object]
@@ -118,9 +118,9 @@ class _Writer:
         self.lines.append("from torch.nn.attention.varlen import varlen_attn")
         for name, lengths in (("cu_q", queries), ("cu_k", keys)):
             where = {"dtype": Code("torch.int32"), "device": Code("device")}
-            self.lines += call(f"{name} = torch.tensor", [[0, *accumulate(lengths)]], where)
+            self.lines += call_lines(f"{name} = torch.tensor", [[0, *accumulate(lengths)]], where)
         bounds = Code("cu_q"), Code("cu_k"), node["Q"].dim[2], node["K"].dim[2]
-        self.lines += call("o = varlen_attn", [*operands, *bounds], options | {"window_size": window})
+        self.lines += call_lines("o = varlen_attn", [*operands, *bounds], options | {"window_size": window})
 
     def convolution(self, node: Node, others: list[Node]) -> dict[Tensor, str]:
         op: Any = node.op
@@ -143,10 +143,10 @@ class _Writer:
         geometry = op.stride, op.pre_padding, op.dilation, False, (0,) * len(op.stride), groups
         x, w, y = map(Code, "xwy")
         if node.tag == "CONV_FPROP":
-            self.lines += call(
+            self.lines += call_lines(
                 "result = torch.convolution", (x, w, Code("bias.flatten()") if bias else None, *geometry)
             )
             return {result: "result"}
         wanted = [node.tag == "CONV_DGRAD", node.tag == "CONV_WGRAD", False]
-        self.lines += call("dx, dw, _ = torch.ops.aten.convolution_backward", (y, x, w, None, *geometry, wanted))
+        self.lines += call_lines("dx, dw, _ = torch.ops.aten.convolution_backward", (y, x, w, None, *geometry, wanted))
         return {result: ("dx" if wanted[0] else "dw") + " + bias" * bool(bias)}

@@ -12,7 +12,7 @@ from graphjson._backends.errors import InstallationError
 from graphjson._builder.graph import Graph
 from graphjson._debug.ask import Answer, Status
 from graphjson._debug.support.probe import Answers, TooOld, ask_cudnn, ask_oldest
-from graphjson._debug.support.releases import CudnnName, Release, find_release
+from graphjson._debug.support.releases import CudnnName, CudnnRelease, find_release
 from graphjson._ir import graph as _graph
 from graphjson._os.files import StrPath
 from graphjson._verify import Checked, check, unknown_parts
@@ -124,7 +124,7 @@ def _bugs_where_written(graph: _graph.Graph, asked: Stack) -> list[str]:
     return [str(match).replace("cuDNN", f"the document's cuDNN {dotted(written)}", 1) for match in bugs]
 
 
-def _ask(graphs: Sequence[_graph.Graph], sms: Mapping[str, int], release: Release) -> Answers:
+def _ask(graphs: Sequence[_graph.Graph], sms: Mapping[str, int], release: CudnnRelease) -> Answers:
     """For a version that cannot be asked, this gives what the table knows, and what the oldest that can be answers."""
     try:
         return ask_cudnn(graphs, list(sms), release)

@@ -33,6 +33,7 @@ from graphjson._ir import (
     type_of,
 )
 from graphjson._ir.dtypes import BITS, INDEX_TYPES
+from graphjson._ir.node import set_attributes
 from graphjson._ir.strides import axis_order, channels_last, packed, row_major, same_layout
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 from graphjson._verify import resolve
@@ -141,7 +142,7 @@ def _options(graph: Graph, culprit: Node) -> Iterator[_Change]:
     def setting(nodes: list[Node], key: str, value: object, text: str) -> _Change:
         def apply(copy: Graph) -> None:
             for node in (copy.nodes[graph.nodes.index(node)] for node in nodes):
-                node.op = node.op.model_copy(update={key: value})
+                set_attributes(node, **{key: value})
 
         return _Change(f"{key} {text} in {listing(abridged(list(map(title, nodes)), 3))}", apply)
 

@@ -16,7 +16,7 @@ from graphjson._backends.cudnn.storage.cache import Cache, own_source
 from graphjson._backends.errors import InstallationError
 from graphjson._debug.ask import WORKER_BYTES, Answer, ask, call_fetching, new_worker
 from graphjson._debug.support import worker as calls
-from graphjson._debug.support.releases import Release, find_release
+from graphjson._debug.support.releases import CudnnRelease, find_release
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph
 from graphjson._os.host import host_cores, host_memory
@@ -43,7 +43,7 @@ def ask_oldest(graphs: Sequence[Graph], targets: Sequence[str], cuda: str) -> An
     return ask_cudnn(graphs, targets, find_release(dotted(OLDEST_CUDNN[:2]), cuda if cuda.startswith("12") else ""))
 
 
-def version_of(release: Release) -> Version:
+def version_of(release: CudnnRelease) -> Version:
     """Needs neither a driver nor an extra."""
     if release.too_old:
         return release.too_old
@@ -55,7 +55,7 @@ def version_of(release: Release) -> Version:
         worker.stop()
 
 
-def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], release: Release) -> Answers:
+def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], release: CudnnRelease) -> Answers:
     """Asks a cuDNN about resolved graphs, unless the cache has the answer.
 
     Raises:
@@ -122,7 +122,7 @@ def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], release: Release)
 
 
 @contextlib.contextmanager
-def _blaming(release: Release) -> Iterator[None]:
+def _blaming(release: CudnnRelease) -> Iterator[None]:
     try:
         yield
     except (InstallationError, Crash) as error:
@@ -130,7 +130,7 @@ def _blaming(release: Release) -> Iterator[None]:
         raise InstallationError(f"with the cuDNN in {release.folder}: {cause}" if release.folder else cause) from None
 
 
-def _load(worker: Worker, release: Release) -> dict[str, Any]:
+def _load(worker: Worker, release: CudnnRelease) -> dict[str, Any]:
     """Describes the installation, once it is sure that the right cuDNN will answer."""
     with _blaming(release):
         libraries, loaded = call_fetching(worker, calls.describe_libraries)

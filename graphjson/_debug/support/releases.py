@@ -17,10 +17,11 @@ from graphjson._verify.known_bugs.record import spelled_out
 
 CudnnName = str | int | os.PathLike[str]
 
-_FIRST_FOR_CUDA_13 = (9, 12, 0)
+#: The first cuDNN with a wheel for CUDA 13.
+FIRST_FOR_CUDA_13 = (9, 12, 0)
 
 
-class Release(NamedTuple):
+class CudnnRelease(NamedTuple):
     """With no field set, this is the cuDNN that graphjson loads by itself."""
 
     folder: Path | None = None
@@ -30,26 +31,25 @@ class Release(NamedTuple):
     cuda: str = ""
 
 
-def find_release(name: CudnnName | None, cuda: str = "") -> Release:
+def find_release(name: CudnnName | None, cuda: str = "") -> CudnnRelease:
     """Raises InstallationError if `name` is neither a version that pip can fetch nor a place that holds a cuDNN."""
     if not re.fullmatch(r"(1[23](\.\d\d?)?)?", cuda, re.ASCII):
         raise InstallationError(f"{cuda} is not a CUDA that can be asked; give 12, 13, or NVRTC's version, as in 12.8")
     if name is None:
-        return Release(cuda=cuda)
+        return CudnnRelease(cuda=cuda)
     if name == "torch":
         return _of_torch()._replace(cuda=cuda)
     name = name if isinstance(name, os.PathLike) else spelled_out(str(name))
     if not isinstance(name, str) or not (version := parse_version(name)):
-        return Release(_library_folder(Path(name)), cuda=cuda)
+        return CudnnRelease(_library_folder(Path(name)), cuda=cuda)
     if version < OLDEST_CUDNN:
-        return Release(too_old=version, cuda=cuda)
-    major = int(cuda[:2] or (12 if version < _FIRST_FOR_CUDA_13 else usual_cuda()))
-    if version < _FIRST_FOR_CUDA_13 and major == 13:
-        raise InstallationError(
-            f"cuDNN {name} exists only for CUDA 12, as all before {dotted(_FIRST_FOR_CUDA_13[:2])} do"
-        )
+        return CudnnRelease(too_old=version, cuda=cuda)
+    major = int(cuda[:2] or (12 if version < FIRST_FOR_CUDA_13 else usual_cuda()))
+    if version < FIRST_FOR_CUDA_13 and major == 13:
+        first = dotted(FIRST_FOR_CUDA_13[:2])
+        raise InstallationError(f"cuDNN {name} exists only for CUDA 12, as all before {first} do")
     wheel = Wheel.of("cudnn", major, name)
-    return Release(_library_folder(wheel.find() or wheel.fetch()), cuda=cuda)
+    return CudnnRelease(_library_folder(wheel.find() or wheel.fetch()), cuda=cuda)
 
 
 def _library_folder(folder: Path) -> Path:
@@ -60,7 +60,7 @@ def _library_folder(folder: Path) -> Path:
     )
 
 
-def _of_torch() -> Release:
+def _of_torch() -> CudnnRelease:
     """Looks where PyTorch's own libraries look, without the seconds that importing it takes."""
     if not (spec := importlib.util.find_spec("torch")) or not spec.origin:
         raise InstallationError("PyTorch is not installed here; give the number from torch.backends.cudnn.version()")
@@ -69,10 +69,10 @@ def _of_torch() -> Release:
         raise InstallationError(f"the PyTorch in {package} was built without CUDA, so it has no cuDNN; name a version")
     for folder in (package.parent, package, Path(sys.prefix)):
         if library_in(folder, CUDNN):
-            return Release(_library_folder(folder))
+            return CudnnRelease(_library_folder(folder))
     for wheel in metadata.distributions(path=[str(package.parent)]):
         if re.fullmatch(r"nvidia[-_]cudnn[-_]cu\d+", wheel.name) and wheel.version.startswith("8."):
-            return Release(too_old=parse_version(wheel.version))
+            return CudnnRelease(too_old=parse_version(wheel.version))
     if not ctypes.util.find_library("cudnn"):  # as in NVIDIA's containers
         raise InstallationError("PyTorch's cuDNN was not found; give the number from torch.backends.cudnn.version()")
-    return Release()
+    return CudnnRelease()
