@@ -26,6 +26,12 @@ def _no_downloads(monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
 
 
+@pytest.fixture
+def one_worker(monkeypatch):
+    """Each further worker would spend seconds on loading cuDNN and checking its health."""
+    monkeypatch.setattr("graphjson._debug.support.probe.host_cores", lambda: 1)
+
+
 def row(target, *statuses, needs=None):
     cells = zip(("9.13.1", "9.19.0", "9.29.0"), statuses, strict=True)
     return [
@@ -225,22 +231,14 @@ def mixed_product():
 
 
 @pytest.mark.cudnn
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [
-        (batchnorm_of_35_channels, "35 channels are refused; 40 build"),
-        (mixed_product, 'it builds with "a" (uid 1) as HALF in place of FLOAT'),
-        (lambda: path_of("scalar_runtime_param"), "as FLOAT in place of DOUBLE"),
-    ],
-)
-def test_a_refusal_names_the_smallest_change_that_builds(make, words):
-    (verdict,) = support(make(), targets="h100")
-    assert words in verdict.reason
-
-
-@pytest.mark.cudnn
-def test_a_layout_and_a_broadcast_are_changes_too():
-    verdicts = support([path_of("sweep/copy_inner_transposed"), path_of("sweep/mul_nhwc_0001")], targets="h100")
+def test_a_refusal_names_the_smallest_change_that_builds(one_worker):
+    paths = map(path_of, ("scalar_runtime_param", "sweep/copy_inner_transposed", "sweep/mul_nhwc_0001"))
+    extent, one_type, all_types, *verdicts = support(
+        [batchnorm_of_35_channels(), mixed_product(), *paths], targets="h100"
+    )
+    assert "35 channels are refused; 40 build" in extent.reason
+    assert 'it builds with "a" (uid 1) as HALF in place of FLOAT' in one_type.reason
+    assert "as FLOAT in place of DOUBLE" in all_types.reason
     if cudnn_is_before(20):
         assert ["with stride" in verdicts[0].reason, "not broadcast" in verdicts[1].reason] == [True, True]
     else:
@@ -254,7 +252,7 @@ def validated(tmp_path, name, version, *arguments):
 
 
 @pytest.mark.cudnn
-def test_every_target_is_asked(tmp_path):
+def test_every_target_is_asked(tmp_path, one_worker):
     status, found = validated(tmp_path, "sdpa", "0.0.0", "--target", "t4", "--target", "h100")
     assert (status, list(found), "Tesla T4" in found["GJ701"]) == (1, ["GJ701"], True)
 

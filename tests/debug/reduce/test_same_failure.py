@@ -81,6 +81,14 @@ def test_a_mismatch_in_a_harmless_intermediate_is_not_the_failure(faults, tmp_pa
     assert names(reduced(g, {"x": np.ones((2, 4), np.float32)}, tmp_path, with_faults, faults)) == ["bad"]
 
 
+def test_only_a_failure_of_the_same_kind_repeats_the_first():
+    first = probes.Symptom("a mismatch", is_failure=True)
+
+    assert probes.Symptom("a mismatch", is_failure=True, remark="in other rows").repeats(first)
+    assert not probes.Symptom("the process died", is_failure=True).repeats(first)
+    assert not probes.Symptom("a mismatch").repeats(first)
+
+
 def test_a_nan_does_not_become_a_wrong_number(tmp_path):
     g = graphjson.Graph(io_data_type="FLOAT")
     x = g.tensor([2, 4], "x")
