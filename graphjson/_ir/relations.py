@@ -1,7 +1,7 @@
 """The terms in which an op states how the axes of a node relate.
 
-`resize` reads them to carry new extents through a graph, and `cut` to choose the indices that go together. Neither
-knows any kind of node. An axis that is in no relation keeps its extent, unless inference gives it another.
+One solver reads them, to carry the new extents of a resize or the kept indices of a cut through a graph. It knows no
+kind of node. An axis that is in no relation keeps its extent, unless inference gives it another.
 """
 
 from collections.abc import Iterator, Sequence

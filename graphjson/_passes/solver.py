@@ -5,7 +5,7 @@ the old extent are new. The solver only reads the graph, so `extent_of` always g
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 
 from graphjson._diagnostics.rules import shapes, tensors
@@ -35,16 +35,12 @@ Kept = Sequence[int]
 class Solver:
     """Decides each axis at most once. An axis that is not decided stays whole.
 
-    Args:
-        relations: Their equalities hold at all times. Any other relation waits for `follow`.
-        on_decided: Is called with each axis of a tensor that is decided, and its new extent.
+    The equalities among the relations hold at all times. Any other relation waits for `follow`.
     """
 
-    def __init__(
-        self, relations: Sequence[Relation] = (), on_decided: Callable[[TensorAxis, int], None] = lambda axis, n: None
-    ) -> None:
+    def __init__(self, relations: Sequence[Relation] = ()) -> None:
         self.decided: dict[Extent | Factor, Kept] = {}
-        self._relations, self._on_decided = relations, on_decided
+        self._pools = [pair for relation in relations if isinstance(relation, Pages) for pair in relation.pools]
         self._ties: defaultdict[Extent | Factor, list[tuple[Extent | Factor, int]]] = defaultdict(list)
         for relation in relations:
             if isinstance(relation, Equal):
@@ -72,13 +68,14 @@ class Solver:
                 raise graph_error(tensors.SIZE_OVERFLOW, f"{_name(axis)} would have extent {kept.stop}")
             if axis not in self.decided:
                 self.decided[axis] = kept
-                match axis:
-                    case (Tensor() as tensor, int(position)):
-                        self._on_decided((tensor, position), len(kept))
+                self.on_decided(axis, len(kept))
                 pending += [(other, _extended(kept, surplus)) for other, surplus in self._ties.get(axis, ())]
             elif len(self.decided[axis]) != len(kept):
                 message = f"{_name(axis)} cannot be both {len(self.decided[axis])} and {len(kept)}"
                 raise graph_error(shapes.OPERAND_SHAPES, message, "Give tensors that share an axis one extent for it.")
+
+    def on_decided(self, axis: Extent | Factor, extent: int) -> None:
+        """Lets a subclass act on each decision."""
 
     def propose(self, axis: TensorAxis, kept: Kept) -> None:
         """Changes an axis unless it is already decided. Validation later reports any conflict."""
@@ -106,7 +103,7 @@ class Solver:
 
     def fill_pools(self) -> None:
         """Gives a page to each entry of the tables that have changed, which must be final."""
-        for pool, table in (pair for each in self._relations if isinstance(each, Pages) for pair in each.pools):
+        for pool, table in self._pools:
             if self.differs(*all_axes(table)):
                 self.propose((pool, 0), range(self._elements(all_axes(table))))
 
