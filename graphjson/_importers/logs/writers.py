@@ -37,6 +37,8 @@ class _Step(NamedTuple):
     pattern: str
     begins: str = ""
     needs: str = ""
+    #: Whether it ends the work that it needs, which then has to begin again.
+    is_ending: bool = False
 
 
 _STEPS = (
@@ -50,12 +52,12 @@ _STEPS = (
     _Step(r"i! |w! |e! ", needs="entry"),
     _Step(r"VALIDATING GRAPH", begins="validation"),
     _Step(r'\{\\?"context\\?":', begins="document", needs="validation"),
-    _Step(r"VALIDATED ALL OK", begins="heuristics", needs="validation"),
+    _Step(r"VALIDATED ALL OK", begins="heuristics", needs="validation", is_ending=True),
     _Step(r"1/4 INFER", begins="inference", needs="document"),
-    _Step(r"2/4 CREATE", begins="tensors", needs="inference"),
-    _Step(r"3/4 CREATE", begins="operations", needs="tensors"),
-    _Step(r"4/4 LOWERING", begins="lowering", needs="operations"),
-    _Step(r"BUILD OP GRAPH ALL OK", needs="lowering"),
+    _Step(r"2/4 CREATE", begins="tensors", needs="inference", is_ending=True),
+    _Step(r"3/4 CREATE", begins="operations", needs="tensors", is_ending=True),
+    _Step(r"4/4 LOWERING", begins="lowering", needs="operations", is_ending=True),
+    _Step(r"BUILD OP GRAPH ALL OK", needs="lowering", is_ending=True),
     _Step(r"QUERY ALL OK", needs="heuristics document"),
     _Step(r"\] ERROR: No valid", begins="refusal", needs="document"),
     _Step(r"PLAN_DESCRIPTOR : |INFO: Executing |Tensor Dump|\] ERROR: (?!Unified|\S+ at /)", needs="document"),
@@ -67,13 +69,14 @@ _STEPS = (
 #: With no groups, the search can pass quickly over the characters that start no message.
 _MESSAGE = re.compile("|".join(step.pattern for step in _STEPS))
 _WHICH = re.compile("|".join(f"({step.pattern})" for step in _STEPS))
-_WORK = [(frozenset(step.begins.split()), frozenset(step.needs.split())) for step in _STEPS]
+_WORK = [(frozenset(step.begins.split()), frozenset(step.needs.split()), step.is_ending) for step in _STEPS]
 
 
 class _Message(NamedTuple):
     name: _Name
     begins: frozenset[str]
     needs: frozenset[str]
+    is_ending: bool = False
 
 
 class Writers:
@@ -122,7 +125,7 @@ class Writers:
             for position in found:
                 self._is_naming[position] = False
             self._numbers = {_without(name, found): number for name, number in self._numbers.items()}
-            messages = [_Message(_without(name, found), *work) for name, *work in messages]
+            messages = [_Message(_without(message.name, found), *message[1:]) for message in messages]
 
     def _messages(self) -> Iterator[_Message]:
         names: dict[str, _Name] = {}
@@ -130,10 +133,10 @@ class Writers:
             if (found := _MESSAGE.search(line)) and (match := _WHICH.match(line, found.start())):
                 prefix = line[: match.start() + (match[0][0] == "]")][:LONGEST_PREFIX].partition(LABEL)[0]
                 name = names.get(prefix) or names.setdefault(prefix, self._name(prefix))
-                begins, needs = _WORK[(match.lastindex or 1) - 1]
+                begins, needs, is_ending = _WORK[(match.lastindex or 1) - 1]
                 if "document" in begins | needs and "refusal" not in begins and (gid := _GID.search(line)):
                     begins, needs = (begins | {gid[1]}, needs) if begins else (begins, needs | {gid[1]})
-                yield _Message(name, begins, needs)
+                yield _Message(name, begins, needs, is_ending)
             elif 0 <= (start := line.find(LABEL)) < LONGEST_PREFIX:
                 yield _Message(self._name(line[:start]), frozenset(), frozenset())
 
@@ -181,20 +184,26 @@ def _orphans(messages: list[_Message], known: list[_Name]) -> Iterator[tuple[_Na
     begun: defaultdict[str, dict[_Name, None]] = defaultdict(lambda: dict.fromkeys(known))
     steps = Counter(work for message in messages for work in message.begins)
     is_cut = steps["heuristics"] > steps["validation"]
-    validating = Counter[_Name]()
+    under_way = Counter[tuple[_Name, str]]()
     reported = set()
     refused: set[_Name] = set()  # these have no work left to continue
-    for name, begins, needs in messages:
+
+    def may_have_begun(name: _Name, work: str, is_ending: bool) -> bool:
+        """Each stage ends once, which also exposes a word that cycles through a few values."""
+        return name in begun[work] and (not is_ending or under_way[name, work] > 0 or name in known)
+
+    for name, begins, needs, is_ending in messages:
         for work in sorted(needs):
-            # Each validation ends once, which also exposes a word that cycles through a few values.
-            is_spent = work == "validation" and "heuristics" in begins and validating[name] <= 0 and name not in known
-            if (name not in begun[work] or is_spent) and (name, work) not in reported and begun[work]:
+            if may_have_begun(name, work, is_ending):
+                under_way[name, work] -= is_ending
+            elif (name, work) not in reported and begun[work]:
                 reported.add((name, work))
                 may_be_cut = is_cut or work.isdecimal() or (work != "validation" and name not in begun["validation"])
-                earlier = islice((other for other in reversed(begun[work]) if other != name), _MOST_EARLIER)
+                others = (other for other in reversed(begun[work]) if may_have_begun(other, work, is_ending))
+                earlier = islice(others, _MOST_EARLIER)
                 yield name, [other for other in earlier if not (may_be_cut and other in refused)], may_be_cut
-        validating[name] += ("validation" in begins) - ("heuristics" in begins)
         for work in begins:
+            under_way[name, work] += 1
             (refused.add if work == "refusal" else refused.discard)(name)
             begun[work].pop(name, None)
             begun[work][name] = None

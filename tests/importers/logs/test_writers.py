@@ -14,7 +14,7 @@ from tests.importers.logs.support import extract, whole
 from tests.support import FIXTURES, document
 
 #: The last ones found faults in longer runs.
-SEEDS = [*range(20), 159, 581, 632, 1084, 1531, 2216, 2981, 4117, 4216, 6085, 6148]
+SEEDS = [*range(20), 159, 581, 632, 1084, 1531, 2216, 2981, 4117, 4216, 6085, 6148, 10531]
 #: How launchers and clusters name the process of a rank.
 NAMES = [
     "[rank{0}]:", "{0}:", "10.0.0.{0}:", "gpu-1-{0}:", "[0:{0}]", "[{0}/3]", "[pod/job-0-{0}/main]", "[1,{0}]<stderr>:",
@@ -71,15 +71,18 @@ def truth(kind, name):
     return outcomes(kind(name))
 
 
+@cache
+def with_same_ids(kind, name):
+    return [re.sub(r"(Process|Thread)=\d+", r"\1=1", line) for line in kind(name)]
+
+
 def shared_log(rng, kind, prefix):
     """Returns the lines of a few processes as one log, and the true outcome of each graph."""
     names = rng.sample(LOGS[kind], rng.choice([1, 2, 2, 3]))
     # Processes in containers of their own may have the same id.
     has_same_ids = rng.random() < 0.5 and prefix(0, 0, 0) != prefix(1, 0, 0)
-    waiting = {
-        rank: [re.sub(r"(Process|Thread)=\d+", r"\1=1", line) if has_same_ids else line for line in kind(name)][::-1]
-        for rank, name in enumerate(names)
-    }
+    logs = (with_same_ids(kind, name) if has_same_ids else kind(name) for name in names)
+    waiting = {rank: log[::-1] for rank, log in enumerate(logs)}
     burst, pace = rng.choice([1, 5, 100, 3000]), rng.choice([3, 300, 5000, 40_000])
     lines, time = [], rng.randrange(10**8)
     while waiting:
@@ -232,7 +235,7 @@ def test_a_frameworks_error_goes_to_the_graph_of_its_own_rank():
 
 
 @pytest.mark.parametrize("kind", LOGS)
-@pytest.mark.parametrize("seed", SEEDS[:10])
+@pytest.mark.parametrize("seed", [*SEEDS[:10], 1281])
 def test_a_log_that_lost_its_start_gives_no_wrong_outcome(seed, kind):
     rng = random.Random(seed)
     lines, true = shared_log(rng, kind, usual_prefix(rng))
