@@ -9,5 +9,9 @@ class UnfitForGpu(InstallationError):
     """The libraries work, but this cuDNN or this NVRTC does not support the GPU."""
 
 
+class ProfileError(ValueError):
+    """A target that is neither a shipped profile nor a file that cuDNN reads as one."""
+
+
 class CudaError(RuntimeError):
     """The GPU, its driver or cuDNN failed while running a plan."""

@@ -279,7 +279,7 @@ class Graph(NodeMethods, EditableGraph):
         Raises:
             GraphError: An output is not computed by a node, or the outputs do not depend on one of the inputs.
         """
-        from graphjson._passes.subgraph import extract
+        from graphjson._passes.subgraph import subgraph_of
 
         part, copies = self.clone()
         for tensor, uid in uids(copies.values()).items():
@@ -287,7 +287,7 @@ class Graph(NodeMethods, EditableGraph):
         part._untyped.clear()
         with part._editing() as editor:
             starts, ends = (part._tensors(copies.get(key, key) for key in _each(keys)) for keys in (inputs, outputs))
-            extract(editor, starts, ends)
+            subgraph_of(editor, starts, ends)
         part.infer()
         for tensor in ends:
             part.output(tensor)

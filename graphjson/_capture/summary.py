@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from graphjson._capture.journal import Count, Event, JournalReader, Settings
 from graphjson._capture.judge import NO_VERDICT, Judge
-from graphjson._diagnostics import abridged, listing, printable
+from graphjson._diagnostics import abridged, counted, listing, printable
 from graphjson._show.listing import table
 
 _MOST_ROWS, _MOST_NUMBERS = 60, 12
@@ -39,10 +39,6 @@ class _Row:
     unfinished: list[Event] = field(default_factory=list)
 
 
-def _calls(number: int) -> str:
-    return f"{number:,} call{'s' * (number != 1)}"
-
-
 def _on_rank(event: Event) -> str:
     return "" if event.get("rank") is None else f" on rank {event['rank']}"
 
@@ -68,7 +64,7 @@ def summarize(judge: Judge, shown: str) -> Summary:
     if is_idle:
         gaps.append("the values of no call were seen" if graphs else _NOTHING)
     number = len({row.first["document"] for row in graphs})
-    lines = [*_table(graphs, settings), f"{number:,} graph{'s' * (number != 1)} in {shown}", *_remarks(events, graphs)]
+    lines = [*_table(graphs, settings), f"{counted(number, 'graph')} in {shown}", *_remarks(events, graphs)]
     lines += gaps
     for event in findings:
         lines += ["", *_finding(event, events, shown)]
@@ -138,7 +134,8 @@ def _row_of(event: Event, events: list[Event]) -> Event:
 
 def _gaps(events: list[Event], rows: list[_Row], graphs: list[_Row], settings: Settings) -> Iterator[str]:
     for row in (row for row in rows if row.first["kind"] == "missed"):
-        yield f"no graph for {_calls(row.counts[Count.STARTED])}: {row.first['what']}, first from {row.first['origin']}"
+        calls = counted(row.counts[Count.STARTED], "call")
+        yield f"no graph for {calls}: {row.first['what']}, first from {row.first['origin']}"
     unfinished = [f"a call{_on_rank(row.unfinished[0])} did not return" if row.unfinished else None for row in graphs]
     yield from _grouped(graphs, unfinished)
     unwatched = [row.counts[Count.RETURNED] - row.counts[Count.WATCHED] for row in graphs]
@@ -147,7 +144,7 @@ def _gaps(events: list[Event], rows: list[_Row], graphs: list[_Row], settings: S
         yield from _grouped(graphs, [text if number else None for number in unwatched])
     yield from _grouped(graphs, [row.unjudged and f"not judged: {row.unjudged}" for row in graphs])
     if left := sum(event["kind"] == "sample" and "verdict" not in event for event in events):
-        yield f"the judging was stopped with {_calls(left)} left"
+        yield f"the judging was stopped with {counted(left, 'call')} left"
     yield from (event["message"] for event in events if event["kind"] == "fault")
 
 

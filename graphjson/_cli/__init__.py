@@ -22,9 +22,5 @@ def remark(*lines: str) -> None:
     say(*lines, is_remark=True)
 
 
-def describe(error: OSError) -> str:
+def describe_error(error: OSError) -> str:
     return f"{error.filename}: {error.strerror}" if error.filename is not None else str(error)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from graphjson._cli import FINDINGS, UNUSABLE, UsageError, describe, remark
+from graphjson._backends.errors import InstallationError, ProfileError
+from graphjson._cli import FINDINGS, UNUSABLE, UsageError, describe_error, remark
 from graphjson._cli.examples import epilog
 from graphjson._cli.report import write_text
 from graphjson._cli.streams import drop_unwritten
@@ -88,8 +89,8 @@ def _run(summaries: Mapping[str, str], argv: Sequence[str], when_imported: Calla
     except BrokenPipeError:
         raise
     except OSError as error:
-        remark(f"graphjson: {describe(error)}")
-    except UsageError as error:
+        remark(f"graphjson: {describe_error(error)}")
+    except (UsageError, InstallationError, ProfileError) as error:
         remark(f"graphjson: {error}")
     except Exception as error:
         if sys.flags.dev_mode:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from graphjson._arrays.binding import inputs_of
 from graphjson._arrays.rounding import Arrays
-from graphjson._backends.errors import CudaError, InstallationError
+from graphjson._backends.errors import CudaError
 from graphjson._backends.plan import locating_errors
-from graphjson._cli import UsageError, remark
+from graphjson._cli import remark
 from graphjson._cli.paths import open_document
 from graphjson._cli.report import write_text
 from graphjson._compare.dumps import named
@@ -35,16 +35,8 @@ def runnable(path: str, *, has_values: bool = False) -> Iterator[tuple[Graph, Ch
     try:
         with locating_errors(checked):
             yield graph, checked
-    except GraphError:
-        raise
     except CudaError as error:
         raise GraphError(checked.place([backends.LAUNCH_FAILED.at(None, (), str(error))])) from None
-    except (InstallationError, ValueError) as error:
-        from graphjson._backends.cudnn.frontend.targets import ProfileError  # only cuDNN raises it
-
-        if isinstance(error, InstallationError | ProfileError):
-            raise UsageError(str(error)) from None
-        raise
 
 
 def fill_inputs(graph: Graph, given: Arrays, seed: int) -> tuple[Arrays, list[Tensor]]:

@@ -12,10 +12,11 @@ import numpy as np
 
 from graphjson._backends.cudnn.frontend.gpus import ARCHITECTURES
 from graphjson._backends.cudnn.frontend.reasons import condense
-from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, counted, remark
+from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, remark
 from graphjson._cli.log_reader import LogReader, first_few
 from graphjson._debug.diagnosis import Diagnosis, diagnose
 from graphjson._debug.diagnosis.clues import Line, find_clues
+from graphjson._diagnostics import counted
 from graphjson._diagnostics.rules import legacy
 from graphjson._importers.logs.dumps import Inputs
 from graphjson._importers.logs.results import Extracted, extracted

@@ -6,10 +6,10 @@ from importlib import metadata
 from typing import TypeVar
 
 from graphjson._backends.cudnn.frontend import libraries
-from graphjson._backends.cudnn.frontend.targets import ProfileError, load_target
+from graphjson._backends.cudnn.frontend.targets import load_target
 from graphjson._backends.cudnn.frontend.wheels import NotFetched
 from graphjson._backends.cudnn.storage.cache import SIZE_VARIABLE, Cache
-from graphjson._backends.errors import InstallationError
+from graphjson._backends.errors import InstallationError, ProfileError
 from graphjson._cli import UsageError
 from graphjson._diagnostics import listing
 from graphjson._os.isolation import Crash
@@ -26,7 +26,7 @@ def require_gpu(consequence: str) -> None:
         raise UsageError(f"{consequence}: {missing}")
 
 
-def report() -> Iterator[tuple[str, str]]:
+def states() -> Iterator[tuple[str, str]]:
     """Yields each subject with its state, as soon as that is known."""
     yield "graphjson", f"{__version__}, on Python {platform.python_version()}"
     for package in _PACKAGES:

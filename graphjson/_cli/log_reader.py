@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from graphjson._cli import describe, remark
+from graphjson._cli import describe_error, remark
 from graphjson._cli.paths import STANDARD_INPUT
 from graphjson._cli.report import write_text
 from graphjson._debug.diagnosis.clues import Clues, Line, find_clues
 from graphjson._diagnostics import Diagnostic, abridged
 from graphjson._importers.logs.census import Census
-from graphjson._importers.logs.files import DAMAGED, files_in, logs_in
+from graphjson._importers.logs.files import DAMAGED, logs_in
 from graphjson._importers.logs.hints import Signs
 from graphjson._importers.logs.scanner import Scanner
 from graphjson._importers.logs.text import chunks
+from graphjson._os.folders import files_below
 from graphjson._os.progress import progress
 from graphjson._serde.document import OffsetType
 from graphjson._serde.file_kinds import FileKind
@@ -51,8 +52,11 @@ class LogReader:
     def read_all(self, output: Path) -> None:
         paths: list[str] = []
         for path in self._given:
-            is_folder = path != STANDARD_INPUT and Path(path).is_dir()
-            paths += files_in(path, output, lambda error: self._report(describe(error))) if is_folder else [path]
+            if path != STANDARD_INPUT and Path(path).is_dir():
+                left_out = {os.path.realpath(output)} - {os.path.realpath(path)}
+                paths += files_below(path, left_out, lambda error: self._report(describe_error(error)))
+            else:
+                paths.append(path)
         paths = list({path if path == STANDARD_INPUT else os.path.realpath(path): path for path in paths}.values())
         is_sized = all(path != STANDARD_INPUT and Path(path).is_file() for path in paths)
         with progress("reading", sum(Path(path).stat().st_size for path in paths) if is_sized else None, "B") as bar:
@@ -62,7 +66,7 @@ class LogReader:
                     self._read(path, bar.update, is_named=path in self._given)
                 except (*DAMAGED, OSError) as error:
                     if isinstance(error, OSError) and error.errno:
-                        self._report(describe(error))
+                        self._report(describe_error(error))
                     else:
                         remark(f"{_name_of(path)}: the compressed data is cut short or damaged; what precedes was read")
                         self.cut_short += 1

@@ -4,6 +4,7 @@ import argparse
 from typing import get_args
 
 from graphjson._cli import UsageError
+from graphjson._serde.document import OffsetType
 
 
 def add_document(parser: argparse.ArgumentParser, kinds: str = "a document") -> None:
@@ -12,6 +13,15 @@ def add_document(parser: argparse.ArgumentParser, kinds: str = "a document") -> 
 
 def add_output(parser: argparse.ArgumentParser, metavar: str, help: str) -> None:
     parser.add_argument("-o", "--output", required=True, metavar=metavar, help=help)
+
+
+def add_offset_type(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--offset-type",
+        type=str.lower,
+        choices=get_args(OffsetType),
+        help="the type of the ragged offsets that the writer left out",
+    )
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:

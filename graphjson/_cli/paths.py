@@ -1,13 +1,14 @@
 """Handles the paths on a command line: finds and reads documents, and checks the names of outputs."""
 
 import argparse
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, UsageError, counted, describe, remark
+from graphjson._cli import CLEAN, FINDINGS, UNUSABLE, UsageError, describe_error, remark
+from graphjson._diagnostics import counted
 from graphjson._ir import Graph
+from graphjson._os.folders import files_below
 from graphjson._serde.document import Document, OffsetType, read, read_file
 from graphjson._serde.json_text import read_limited
 from graphjson._serde.originals import require_replaceable
@@ -78,7 +79,8 @@ class Batch:
         files: dict[str, bool] = {}
         for path in self._paths:
             if path != STANDARD_INPUT and Path(path).is_dir():
-                files = dict.fromkeys(self._json_files(path), False) | files
+                below = sorted(files_below(path, self._walked, self.report))
+                files = {file: False for file in below if file.lower().endswith(".json")} | files
             else:
                 files[path] = not self._only_graphs
         for path, must_be_graph in files.items():
@@ -93,23 +95,8 @@ class Batch:
                 self._read += 1
                 yield path, document
 
-    def _json_files(self, folder: str) -> list[str]:
-        """Lists the JSON files below a folder. Links come last, so that a folder is read once, under its own name."""
-        paths: list[Path] = []
-        roots = [folder]
-        for root in roots:
-            for parent, folders, names in os.walk(root, onerror=self.report):
-                if (real := os.path.realpath(parent)) in self._walked:
-                    folders.clear()
-                    continue
-                self._walked.add(real)
-                folders.sort()
-                roots += [str(link) for name in folders if (link := Path(parent, name)).is_symlink()]
-                paths += [Path(parent, name) for name in names if name.lower().endswith(".json")]
-        return sorted(str(path) for path in paths if path.is_file() or not path.exists())
-
     def report(self, error: OSError) -> None:
-        remark(f"graphjson: {describe(error)}")
+        remark(f"graphjson: {describe_error(error)}")
         self._unusable += 1
 
     def finish(self, outcome: str, *, failed: bool) -> int:

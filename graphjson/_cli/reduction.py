@@ -6,7 +6,7 @@ import numpy as np
 
 from graphjson._arrays.binding import inputs_of
 from graphjson._arrays.rounding import Array, is_floating
-from graphjson._cli import CLEAN, FINDINGS, counted, remark, say
+from graphjson._cli import CLEAN, FINDINGS, remark, say
 from graphjson._cli.bug_reports import SavedCall
 from graphjson._cli.output_folder import OutputFolder
 from graphjson._debug.reduce.axes import name_of
@@ -14,7 +14,7 @@ from graphjson._debug.reduce.case import Case
 from graphjson._debug.reduce.criteria import FILE_NAMES, Criterion, Files, encoded, with_data
 from graphjson._debug.reduce.probes import first_error_in
 from graphjson._debug.reduce.search import Progress, Search
-from graphjson._diagnostics import abridged
+from graphjson._diagnostics import abridged, counted
 from graphjson._ir import Graph, element_count, type_of
 from graphjson._os.progress import progress
 

@@ -23,7 +23,7 @@ from graphjson._debug.repro.data import Data, script_data
 from graphjson._debug.repro.report import failing_cudnn, is_about_cudnn, readme
 from graphjson._debug.repro.script import build_lines, script
 from graphjson._debug.repro.torch_script import NoSuchCall, pytorch_run, torch_script
-from graphjson._debug.trial import Judging, judge
+from graphjson._debug.trial import Judging, judge_outputs
 from graphjson._diagnostics.rules import backends
 from graphjson._inputs.index_checks import review_inputs
 from graphjson._inputs.non_finite import nonfinite_places
@@ -154,7 +154,7 @@ def _observed(graph: Graph, call: SavedCall, inputs: Arrays, on_gpu: InWorker | 
     """Says how the original run's outputs differ from the reference's, and how this GPU's do for the new inputs."""
     lines = []
     if call.outputs and not refusals(graph):
-        original = judge(graph, call.inputs, call.outputs, Judging(untrusted=call.inputs))
+        original = judge_outputs(graph, call.inputs, call.outputs, Judging(untrusted=call.inputs))
         lines += ["The outputs of the original run:", *str(original).split("\n")]
     symptom = on_gpu.start(encoded(Case(graph, inputs))) if on_gpu else probes.Symptom()
     if symptom.lack:

@@ -8,10 +8,11 @@ from graphjson._arrays.binding import keys_of
 from graphjson._arrays.capacity import host_bytes
 from graphjson._arrays.rounding import Array, Arrays, widen
 from graphjson._arrays.tensor_files import require_memory_to_write, write_tensors
-from graphjson._cli import CLEAN, FINDINGS, counted, remark, say
+from graphjson._cli import CLEAN, FINDINGS, remark, say
 from graphjson._compare import random_outputs
 from graphjson._compare.dumps import named
 from graphjson._debug.trial import Judging, engine_trial, offered_engines
+from graphjson._diagnostics import counted
 from graphjson._ir import Graph, Tensor
 from graphjson._reference import with_derived
 from graphjson._show.listing import table
@@ -37,7 +38,7 @@ def _write(graph: Graph, arrays: Arrays, path: str) -> None:
     write_tensors(path, {keys[tensor]: array for tensor, array in arrays.items()})
 
 
-def present(graph: Graph, outputs: Arrays, path: str | None) -> None:
+def present_outputs(graph: Graph, outputs: Arrays, path: str | None) -> None:
     """Writes the outputs to `path`, if there is one, and prints a summary of each."""
     keys = keys_of(graph)
     if random := random_outputs(graph):

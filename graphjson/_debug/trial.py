@@ -101,7 +101,7 @@ def run_trial(
             return _ended(trial, error)
         keep(trial.outputs)
         if judging is not None:
-            result = judge(graph, inputs, trial.outputs, judging, partial(session.run, poison=True))
+            result = judge_outputs(graph, inputs, trial.outputs, judging, partial(session.run, poison=True))
             trial.result = replace(result, departures=tuple(session.departures()))
     return trial
 
@@ -127,7 +127,7 @@ def _ended(trial: Trial, error: RunError | CudaError) -> Trial:
     return replace(trial, refusal=error) if isinstance(error, RunError) else replace(trial, failure=error)
 
 
-def judge(
+def judge_outputs(
     graph: Graph, inputs: Arrays, got: Arrays, judging: Judging, run_again: Callable[[Arrays], Arrays] | None = None
 ) -> CheckResult:
     sample, only = judging.sample, None if judging.only is None else set(judging.only)

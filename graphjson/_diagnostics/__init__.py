@@ -119,6 +119,10 @@ def listing(items: Sequence[object], conjunction: str = "and") -> str:
     return f"{', '.join(most)} {conjunction} {last}" if most else last
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def abridged(items: Sequence[object], most: int) -> list[str]:
     """Returns the first few items, followed by a count such as `3 more`."""
     return [*map(str, items[:most]), *([f"{len(items) - most} more"] if len(items) > most else [])]

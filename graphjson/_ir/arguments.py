@@ -8,7 +8,7 @@ from typing import SupportsIndex, cast
 from graphjson._diagnostics import GraphError, Rule, closest, did_you_mean, listing, quote
 from graphjson._diagnostics.rules import shapes, structure
 from graphjson._ir.dtypes import ARRAY_TYPES, BITS, INT64_MAX, DataType, DataTypeLike
-from graphjson._ir.scalars import ScalarType, encode
+from graphjson._ir.scalars import ScalarType, hex_bits
 from graphjson._ir.strides import Dims
 
 
@@ -46,7 +46,7 @@ def scalar_digits(what: str, value: object, data_type: ScalarType) -> str:
     if not isinstance(value, Real):
         raise wrong_value(what, value, "a number")
     try:
-        return encode(data_type, integer(what, value) if data_type.startswith("INT") else float(value))
+        return hex_bits(data_type, integer(what, value) if data_type.startswith("INT") else float(value))
     except (OverflowError, struct.error):
         raise wrong_value(what, value, f"within the range of {data_type}") from None
 

@@ -216,7 +216,7 @@ class Op(Trait, BaseModel):
         return 0
 
     def resized_attributes(self, old: Node, node: Node, extent: Callable[[Extent], int]) -> dict[str, object]:
-        """Returns the attributes that change with a resize. `extent` gives the new extent of an axis of `node`."""
+        """Returns the attributes that change with a resize. `extent` gives the new extent of an axis of `old`."""
         return {}
 
     def why_not_resized(self, old: Node, node: Node) -> str | None:

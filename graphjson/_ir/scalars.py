@@ -12,12 +12,12 @@ SCALAR_TYPES: tuple[ScalarType, ...] = ("INT64", "INT32", "HALF", "FLOAT", "DOUB
 _STRUCT_CODES = {"INT64": ">q", "INT32": ">i", "HALF": ">e", "FLOAT": ">f", "DOUBLE": ">d"}
 
 
-def encode(data_type: ScalarType, number: float) -> str:
+def hex_bits(data_type: ScalarType, number: float) -> str:
     """Returns the hex digits of the number's bits. Raises OverflowError or struct.error if it does not fit."""
     return struct.pack(_STRUCT_CODES[data_type], number).hex().upper()
 
 
-def decode(data_type: ScalarType, digits: str) -> int | float:
+def from_hex_bits(data_type: ScalarType, digits: str) -> int | float:
     """Returns the number whose bits in `data_type` are the hex `digits`."""
     if data_type == "BFLOAT16":
         data_type, digits = "FLOAT", digits + "0000"
@@ -33,7 +33,7 @@ class Float32(float):
     digits: str
 
     def __new__(cls, digits: str) -> Self:
-        self = super().__new__(cls, decode("FLOAT", digits))
+        self = super().__new__(cls, from_hex_bits("FLOAT", digits))
         self.digits = digits
         return self
 
@@ -43,7 +43,7 @@ class Float32(float):
     @classmethod
     def of(cls, number: float) -> Self:
         """Returns the nearest binary32, or raises OverflowError if a finite number has none."""
-        return cls(encode("FLOAT", number))
+        return cls(hex_bits("FLOAT", number))
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ class Constant:
 
     @property
     def value(self) -> int | float:
-        return decode(self.data_type, self.raw)
+        return from_hex_bits(self.data_type, self.raw)
 
 
 Scalar = Embedded | Constant
@@ -80,6 +80,6 @@ Scalar = Embedded | Constant
 def with_value(scalar: Scalar, number: int) -> Scalar:
     """Returns a scalar of the same kind and type that holds another whole number."""
     if isinstance(scalar, Constant):
-        return Constant(scalar.data_type, encode(scalar.data_type, number))
+        return Constant(scalar.data_type, hex_bits(scalar.data_type, number))
     value = Float32.of(number) if isinstance(scalar.value, Float32) else type(scalar.value or 0)(number)
     return Embedded(scalar.data_type, value)

@@ -83,16 +83,9 @@ class Resizer(Solver):
             self._visit(self._before.nodes[position], self._graph.nodes[position])
 
     def _visit(self, old: Node, node: Node) -> None:
-        def extent(axis: Extent) -> int:
-            match axis:
-                case (Tensor() as tensor, int(position)):
-                    return tensor.dim[position]
-                case (_, named):
-                    return self.extent((old, named))
-
         for relation in self._relations[old]:
             self.follow(relation)
-        node.op = old.op.model_copy(update=old.op.resized_attributes(old, node, extent))
+        node.op = old.op.model_copy(update=old.op.resized_attributes(old, node, self.extent))
         if any(any_error(trait.check(node)) for trait in (*node.op.traits, node.op)):
             return  # another of its tensors may yet change
         for port, inferred in infer_outputs(node).items():

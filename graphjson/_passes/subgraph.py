@@ -5,7 +5,7 @@ from graphjson._ir import Rewriter, Tensor, label
 from graphjson._ir.arguments import graph_error, wrong_value
 
 
-def extract(rewriter: Rewriter, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+def subgraph_of(rewriter: Rewriter, inputs: list[Tensor], outputs: list[Tensor]) -> None:
     """Keeps the nodes that compute `outputs` without passing through `inputs`, which the caller then supplies."""
     graph, uses, supplied = rewriter.graph, rewriter.uses, set(inputs)
     if not outputs:

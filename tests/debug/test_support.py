@@ -11,7 +11,7 @@ from graphjson._backends.cudnn.frontend.libraries import cudnn_folders, versions
 from graphjson._backends.errors import InstallationError
 from graphjson._debug.support import Verdict, releases, support
 from graphjson._debug.support.baseline import changes
-from graphjson._debug.support.matrix import as_markdown, as_text
+from graphjson._debug.support.matrix import matrix_as_markdown, matrix_as_text
 from graphjson._debug.support.overview import overview_as_text
 from graphjson._debug.support.releases import find_release
 from tests.backends.cudnn.support import cudnn_is_before
@@ -52,15 +52,15 @@ def row(target, *statuses, needs=None):
     ],
 )
 def test_the_matrix_says_what_a_graph_needs(verdicts, lines):
-    assert [line[4:-2] for line in as_markdown(verdicts).splitlines() if line.startswith("- **")] == lines
-    assert all(f"\n  {line}\n" in as_text(verdicts) for line in lines)
+    assert [line[4:-2] for line in matrix_as_markdown(verdicts).splitlines() if line.startswith("- **")] == lines
+    assert all(f"\n  {line}\n" in matrix_as_text(verdicts) for line in lines)
 
 
 def test_a_users_text_stays_text():
     verdicts = [Verdict("a|<b>\x1b*.json", "h100", "9.1.0", "refused", reason="[x](y) `z`")]
-    assert "### a\\|\\<b\\>\\\\x1b\\*.json\n" in as_markdown(verdicts)
-    assert "\\[x\\](y) \\`z\\`" in as_markdown(verdicts)
-    assert "\x1b" not in as_text(verdicts)
+    assert "### a\\|\\<b\\>\\\\x1b\\*.json\n" in matrix_as_markdown(verdicts)
+    assert "\\[x\\](y) \\`z\\`" in matrix_as_markdown(verdicts)
+    assert "\x1b" not in matrix_as_text(verdicts)
 
 
 def test_a_whole_model_fits_one_screen_with_the_problems_first():
@@ -89,7 +89,7 @@ def test_a_whole_model_fits_one_screen_with_the_problems_first():
 
 def test_one_version_with_two_nvrtcs_has_two_columns():
     cells = [("refused", "12.8"), ("builds", "13.0")]
-    text = as_text([Verdict("g.json", "b300", "9.19.0", status, nvrtc=nvrtc) for status, nvrtc in cells])
+    text = matrix_as_text([Verdict("g.json", "b300", "9.19.0", status, nvrtc=nvrtc) for status, nvrtc in cells])
     assert "GPU   cuDNN 9.19.0 (NVRTC 12.8)  cuDNN 9.19.0 (NVRTC 13.0)\n  b300  refused " in text
 
 

@@ -322,7 +322,8 @@ def test_every_example_is_of_an_entry():
 @pytest.mark.parametrize("gpu", ["a100", "h100", "b200", "rtx5090"])
 def test_cudnn_refuses_what_the_table_says_that_it_refuses(gpu):
     from graphjson._backends.cudnn.compiler.subgraphs import extract
-    from graphjson._backends.cudnn.frontend.engines import Refusal, list_engines
+    from graphjson._backends.cudnn.frontend.engines import list_engines
+    from graphjson._backends.cudnn.frontend.reasons import Refusal
     from graphjson._backends.cudnn.frontend.targets import load_target
 
     target, taken = load_target(gpu), []

@@ -4,9 +4,10 @@ import argparse
 import sys
 
 from graphjson._analysis.differences import differences
-from graphjson._cli import CLEAN, FINDINGS, UsageError, counted, remark, say
+from graphjson._cli import CLEAN, FINDINGS, UsageError, remark, say
 from graphjson._cli.paths import STANDARD_INPUT, open_document
 from graphjson._cli.report import write_text
+from graphjson._diagnostics import counted
 from graphjson._serde.document import Document
 from graphjson._verify import Checked, check
 

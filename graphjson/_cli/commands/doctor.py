@@ -4,7 +4,7 @@ import argparse
 
 from graphjson._backends.cudnn.frontend import libraries
 from graphjson._cli import CLEAN, FINDINGS, remark, say
-from graphjson._cli.installation import report, require_gpu
+from graphjson._cli.installation import require_gpu, states
 from graphjson._cli.paths import check_output
 from graphjson._os.files import write_atomically
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     check_output(arguments.save_profile, "JSON", (".json", ".txt"))
     with libraries.not_fetching():
-        for subject, state in report():
+        for subject, state in states():
             say(f"{subject:<24}{state}")
     if arguments.save_profile is not None:
         require_gpu("there is no profile to save")

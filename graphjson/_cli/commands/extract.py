@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from graphjson._cli import UNUSABLE
-from graphjson._cli.commands.upgrade import add_offset_type
 from graphjson._cli.extraction import explain_absence, write_graphs
 from graphjson._cli.log_reader import LogReader
+from graphjson._cli.options import add_offset_type, add_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a log of cuDNN or cudnn-frontend, an error message, XLA's HLO, other text with graphs in it, a folder of "
         "those, or - for standard input; it may be compressed or in an archive",
     )
-    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder for the graphs")
+    add_output(parser, "DIR", "the folder for the graphs")
     add_offset_type(parser)
 
 

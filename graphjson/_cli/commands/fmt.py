@@ -4,9 +4,10 @@ import argparse
 import errno
 import sys
 
-from graphjson._cli import counted, say
+from graphjson._cli import say
 from graphjson._cli.paths import STANDARD_INPUT, Batch, add_paths
 from graphjson._cli.report import write_text
+from graphjson._diagnostics import counted
 from graphjson._os.files import is_stream, write_atomically
 from graphjson._serde.json_text import render, with_sorted_keys
 

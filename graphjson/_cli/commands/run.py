@@ -26,7 +26,7 @@ from graphjson._cli.options import (
 )
 from graphjson._cli.paths import check_output
 from graphjson._cli.report import write_text
-from graphjson._cli.run_results import check_every_engine, present, require_memory_for_outputs, save_inputs
+from graphjson._cli.run_results import check_every_engine, present_outputs, require_memory_for_outputs, save_inputs
 from graphjson._compare.dumps import select_outputs
 from graphjson._debug.trial import Judging, require_backend, run_trial
 from graphjson._inputs.index_checks import review_inputs
@@ -75,7 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
         judging = Judging(arguments.sample, wanted, untrusted, tries_padding=arguments.engine != "all")
         if arguments.engine == "all":
             return check_every_engine(graph, inputs, judging)
-        keep = partial(present, graph, path=arguments.output)
+        keep = partial(present_outputs, graph, path=arguments.output)
         trial = run_trial(graph, inputs, options, judging if arguments.check else None, backend=backend, keep=keep)
         trial.require()
         if trial.result is not None:

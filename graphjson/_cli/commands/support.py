@@ -9,16 +9,15 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from graphjson._backends.cudnn.frontend.targets import ProfileError
-from graphjson._backends.errors import InstallationError
-from graphjson._cli import UsageError, counted, remark, say
+from graphjson._cli import UsageError, remark, say
 from graphjson._cli.paths import Batch, add_paths
 from graphjson._cli.project import Projects, add_cuda
 from graphjson._cli.report import write_text
 from graphjson._debug.support import Verdict, verdicts
 from graphjson._debug.support.baseline import changes
-from graphjson._debug.support.matrix import as_markdown, as_text, escaped
+from graphjson._debug.support.matrix import escaped, matrix_as_markdown, matrix_as_text
 from graphjson._debug.support.overview import overview_as_markdown, overview_as_text
+from graphjson._diagnostics import counted
 from graphjson._serde.json_text import UnreadableText, decode
 from graphjson._verify import Checked, check
 
@@ -50,16 +49,13 @@ def main(arguments: argparse.Namespace) -> int:
     baseline = None if arguments.baseline is None else _read_baseline(arguments.baseline)
     batch = Batch(arguments)
     documents, has_strays = _documents(batch)
-    try:
-        found = verdicts(documents, *_chosen(arguments, documents)) if documents else []
-    except (InstallationError, ProfileError) as error:
-        raise UsageError(str(error)) from None
+    found = verdicts(documents, *_chosen(arguments, documents)) if documents else []
     if arguments.format == "json":
         print(json.dumps([asdict(verdict) for verdict in found], indent=2))
     elif len(documents) > _MOST_IN_FULL and not arguments.details:
         sys.stdout.write(overview_as_markdown(found) if arguments.format == "markdown" else overview_as_text(found))
     else:
-        sys.stdout.write(as_markdown(found) if arguments.format == "markdown" else as_text(found))
+        sys.stdout.write(matrix_as_markdown(found) if arguments.format == "markdown" else matrix_as_text(found))
 
     statuses = [each.verdict for each in found]
     outcome = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses))) or "no verdicts"

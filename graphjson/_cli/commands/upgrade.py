@@ -2,14 +2,12 @@
 
 import argparse
 import sys
-from typing import get_args
 
 from graphjson._cli import CLEAN, FINDINGS, remark
-from graphjson._cli.options import add_document, add_output
+from graphjson._cli.options import add_document, add_offset_type, add_output
 from graphjson._cli.paths import STANDARD_INPUT, check_output, open_document
 from graphjson._cli.report import write_text
 from graphjson._os.files import write_atomically
-from graphjson._serde.document import OffsetType
 from graphjson._serde.upgraded import upgraded
 from graphjson._verify import check
 
@@ -18,15 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_document(parser, "a document or a plan blob")
     add_output(parser, "FILE", "where to write; - is standard output")
     add_offset_type(parser)
-
-
-def add_offset_type(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--offset-type",
-        type=str.lower,
-        choices=get_args(OffsetType),
-        help="the type of the ragged offsets that the writer left out",
-    )
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from graphjson._cli import UsageError, counted
+from graphjson._backends.errors import InstallationError, ProfileError
+from graphjson._cli import UsageError
 from graphjson._cli.commands.explain import find_rule
 from graphjson._cli.paths import Batch, add_paths
 from graphjson._cli.project import Projects, add_cuda
 from graphjson._cli.report import FORMATS, write_text
-from graphjson._diagnostics import Diagnostic, Finding
+from graphjson._diagnostics import Diagnostic, Finding, counted
 from graphjson._diagnostics.rules import ragged
 from graphjson._ir import Graph
 from graphjson._verify import Checked, check, unknown_parts
@@ -122,8 +123,7 @@ def _held_to_projects(
         if not (arguments.target or project.targets) and (version or cudnn is None):
             yield from (_held_to(checked, version) for checked in documents)
             continue
-        from graphjson._backends.cudnn.frontend.targets import ProfileError, read_profile
-        from graphjson._backends.errors import InstallationError
+        from graphjson._backends.cudnn.frontend.targets import read_profile
 
         try:
             if arguments.target:

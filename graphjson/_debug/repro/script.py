@@ -11,7 +11,7 @@ from graphjson._arrays.binding import inputs_of, keys_of
 from graphjson._arrays.errors import refuse
 from graphjson._backends.cudnn.frontend.engine_names import EngineName, is_python_engine
 from graphjson._backends.cudnn.frontend.libraries import missing_installation
-from graphjson._backends.cudnn.frontend.lowering import Lowering, build_faithfully, by_methods, by_reader, obstacle
+from graphjson._backends.cudnn.frontend.lowering import Lowering, build_faithfully, by_methods, by_reader, uncarried_key
 from graphjson._backends.cudnn.frontend.pygraph import changes_in, would_change
 from graphjson._backends.cudnn.frontend.targets import load_target
 from graphjson._debug.repro.data import Buffer
@@ -29,7 +29,7 @@ _THRESHOLD_VARIABLE = "CUDNN_RESCALE_THRESHOLD"
 
 def build_lines(graph: Graph) -> list[str]:
     """Returns the body of `build`, or raises RunError. It is tried out if cudnn-frontend is installed."""
-    refuse(report(legacy.NO_COUNTERPART, node, *found) for node in graph.nodes if (found := obstacle(node)))
+    refuse(report(legacy.NO_COUNTERPART, node, *found) for node in graph.nodes if (found := uncarried_key(node)))
     settings = _environment(graph)
     if missing_installation():
         needs_reader = any(has(n, *OVERRIDES) or any(map(vars(n.op).get, _ONLY_IN_JSON)) for n in graph.nodes)

@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from graphjson._backends.cudnn.frontend.targets import ProfileError, read_profile
+from graphjson._backends.cudnn.frontend.targets import read_profile
+from graphjson._backends.errors import ProfileError
 from graphjson._debug.support import Verdict
 from graphjson._verify.known_bugs import TABLE, parse_version
 

@@ -15,7 +15,7 @@ from graphjson._verify.known_bugs.toolchain import why_nvrtc_unfit
 Key = TypeVar("Key")
 
 
-def as_text(verdicts: Sequence[Verdict]) -> str:
+def matrix_as_text(verdicts: Sequence[Verdict]) -> str:
     blocks = []
     for document, own in grouped(verdicts, lambda verdict: verdict.file).items():
         lines = [*table(_rows(own)), *_conclusions(own), *_details(own)]
@@ -23,7 +23,7 @@ def as_text(verdicts: Sequence[Verdict]) -> str:
     return "\n".join([*blocks, "".join(f"{line}\n" for line in notes(verdicts))]) if blocks else ""
 
 
-def as_markdown(verdicts: Sequence[Verdict]) -> str:
+def matrix_as_markdown(verdicts: Sequence[Verdict]) -> str:
     blocks = []
     for document, own in grouped(verdicts, lambda verdict: verdict.file).items():
         blocks += [f"### {escaped(document)}\n", markdown_table(_rows(own))]

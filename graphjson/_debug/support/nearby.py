@@ -15,7 +15,8 @@ from typing import NamedTuple
 from graphjson._api import loads
 from graphjson._backends.cudnn.compiler.engine_choice import build_first_sound, why_avoided
 from graphjson._backends.cudnn.compiler.subgraphs import extract
-from graphjson._backends.cudnn.frontend.engines import Refusal, list_engines
+from graphjson._backends.cudnn.frontend.engines import list_engines
+from graphjson._backends.cudnn.frontend.reasons import Refusal
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._builder.graph import Graph
 from graphjson._diagnostics import GraphError, abridged, listing

@@ -1,15 +1,13 @@
-"""Opens the logs within folders, compressed files and archives."""
+"""Opens the logs within compressed files and archives."""
 
 import bz2
 import gzip
 import io
 import lzma
-import os
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from graphjson._serde.file_kinds import BZIP2, GZIP, HEAD_BYTES, TAR, XZ, ZIP, FileKind, file_kind
@@ -39,19 +37,6 @@ class _Resumed(io.BufferedIOBase):
         while len(data) != size and (more := self.read1(size - len(data) if size and size > 0 else -1)):
             data += more
         return data
-
-
-def files_in(folder: str, output: Path, on_error: Callable[[OSError], object]) -> Iterator[str]:
-    """Yields the files below a folder, but not those in `output`. Each linked folder is entered once."""
-    walked = {os.path.realpath(output)} - {os.path.realpath(folder)}
-    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
-        if (real := os.path.realpath(parent)) in walked:
-            folders.clear()
-            continue
-        walked.add(real)
-        folders.sort()
-        files = (Path(parent, name) for name in sorted(names))
-        yield from (str(file) for file in files if file.is_file() or not file.exists())
 
 
 def logs_in(

@@ -7,13 +7,13 @@ from typing import Any
 from graphjson._importers.opgraph import attention_ops
 from graphjson._importers.opgraph.fields import Fields
 from graphjson._ir import Op, Tensor
-from graphjson._ir.scalars import Float32, decode
+from graphjson._ir.scalars import Float32, from_hex_bits
 from graphjson._ops import batchnorm, block_scale, layout, matmul, norm, reduction, rng, rope
 from graphjson._ops.common import X
 
 Tensors = dict[str, Tensor]
 
-LARGEST_FLOAT = decode("FLOAT", "7F7FFFFF")
+LARGEST_FLOAT = from_hex_bits("FLOAT", "7F7FFFFF")
 _REDUCTIONS = ("ADD", "MUL", "MIN", "MAX", "AMAX", "AVG", "NORM1", "NORM2", "MUL_NO_ZEROS")
 #: The forward and the backward kind of each norm.
 _NORMS: dict[str, tuple[type[Op], type[Op]]] = {

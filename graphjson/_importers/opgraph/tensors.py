@@ -9,7 +9,7 @@ from graphjson._diagnostics import quote
 from graphjson._importers.opgraph.fields import Fields, Untranslatable
 from graphjson._ir import DataType, Tensor
 from graphjson._ir.dtypes import INT64_MAX, INTEGERS, Reordering
-from graphjson._ir.scalars import SCALAR_TYPES, Constant, encode
+from graphjson._ir.scalars import SCALAR_TYPES, Constant, hex_bits
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 
 _UID = re.compile(r"-?[0-9]{1,19}")
@@ -86,7 +86,7 @@ def _constant(fields: Fields, data_type: DataType) -> Constant:
     value = fields.take("constValue", int) if data_type in INTEGERS else fields.take("constValue", float)
     try:
         # A BFLOAT16 is the upper half of a FLOAT.
-        raw = encode("FLOAT", value)[:4] if data_type == "BFLOAT16" else encode(data_type, value)
+        raw = hex_bits("FLOAT", value)[:4] if data_type == "BFLOAT16" else hex_bits(data_type, value)
     except (OverflowError, struct.error):
         raise fields.refuse(f"the constant {value} does not fit in {data_type}") from None
     return Constant(data_type, raw)

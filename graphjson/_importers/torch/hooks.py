@@ -30,7 +30,7 @@ _MATH_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta", "AutogradNestedTens
 _TO_THE_COMPOSITE = torch._C.DispatchKeySet(_Key.CPU)
 
 
-class Observer(Protocol):
+class CallObserver(Protocol):
     wants_values: bool
 
     def calling(self, call: Call, origin: Origin) -> After:
@@ -51,12 +51,12 @@ class _Thread(threading.local):
     seen = 0
 
 
-_thread, _observers = _Thread(), list[Observer]()
+_thread, _observers = _Thread(), list[CallObserver]()
 _installed = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+def observing(observer: CallObserver) -> Iterator[None]:
     if calls.RELEASE < _OLDEST:
         raise RuntimeError(f"PyTorch {torch.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}")
     _observers.append(observer)

@@ -145,7 +145,7 @@ class Attention(Op):
 
     def resized_attributes(self, old: Node, node: Node, extent: Callable[[Extent], int]) -> dict[str, object]:
         was = self.sizes(old)
-        batch, queries, keys = (extent((node, (a.name, getattr(was, a.name)))) for a in (ports.BATCH, QUERIES, KEYS))
+        batch, queries, keys = (extent((old, (a.name, getattr(was, a.name)))) for a in (ports.BATCH, QUERIES, KEYS))
         changes: dict[str, object] = {"max_seq_len_kv": keys} if page_tables(old) and keys != was.key_length else {}
         if self.max_total_seq_len_q is not None and (batch, queries) != (was.batch, was.query_length):
             changes["max_total_seq_len_q"] = batch * queries

@@ -14,7 +14,7 @@ from graphjson import _reference as reference
 from graphjson._arrays.tensor_files import read_tensors
 from graphjson._backends.cudnn.frontend.libraries import missing_gpu
 from graphjson._backends.cudnn.frontend.reasons import condense, lifting_version
-from graphjson._debug.trial import Judging, judge
+from graphjson._debug.trial import Judging, judge_outputs
 from graphjson._os.isolation import Crash, Worker
 from tests.backends.cudnn.support import cudnn_is_before, recorded_inputs, recorded_outputs
 from tests.support import FIXTURES, cli, document, on_port, path_of, resolved
@@ -91,7 +91,9 @@ def test_a_graph_too_large_for_memory_is_refused(tmp_path):
 def test_the_check_judges_what_the_h100_gave(name, status, lines):
     graph = resolved(name)
     inputs, outputs = recorded_inputs(graph, name), recorded_outputs(graph, name)
-    result = judge(graph, inputs, outputs, Judging(tries_padding=True), lambda arrays: reference.execute(graph, arrays))
+    result = judge_outputs(
+        graph, inputs, outputs, Judging(tries_padding=True), lambda arrays: reference.execute(graph, arrays)
+    )
     assert result.matches is (status == 0)
     printed = [line for line in str(result).splitlines() if not line.startswith(" ")]
     assert [line[: len(start)] for line, start in zip(printed, lines, strict=True)] == lines

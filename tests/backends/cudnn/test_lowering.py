@@ -11,11 +11,11 @@ from graphjson import _reference as reference
 from graphjson._backends.cudnn.compiler.subgraphs import extract
 from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.calls import Callback, Enumerator, GraphCall, SetterCalls, tensors_in
-from graphjson._backends.cudnn.frontend.engines import Refusal, build, list_engines
+from graphjson._backends.cudnn.frontend.engines import build, list_engines
 from graphjson._backends.cudnn.frontend.libraries import frontend
 from graphjson._backends.cudnn.frontend.lowering import Lowering, by_methods, lower
 from graphjson._backends.cudnn.frontend.op_table import METHODS, UNREACHABLE, Method
-from graphjson._backends.cudnn.frontend.reasons import Inexpressible
+from graphjson._backends.cudnn.frontend.reasons import Inexpressible, Refusal
 from graphjson._debug.repro.script import build_lines
 from graphjson._debug.repro.source import source_of
 from graphjson._ir import Tensor

@@ -4,7 +4,8 @@ import pytest
 
 import graphjson
 from graphjson._backends.cudnn.compiler.plan_query import Refused, plan_as_written
-from graphjson._backends.cudnn.frontend.engines import Refusal, list_engines
+from graphjson._backends.cudnn.frontend.engines import list_engines
+from graphjson._backends.cudnn.frontend.reasons import Refusal
 from graphjson._backends.cudnn.frontend.targets import load_target
 from graphjson._verify import resolve
 

@@ -8,8 +8,9 @@ from graphjson._backends.cudnn.codegen.nvrtc import compile_kernel
 from graphjson._backends.cudnn.compiler.identity import identify
 from graphjson._backends.cudnn.compiler.pipeline import compile_program
 from graphjson._backends.cudnn.compiler.subgraphs import extract
-from graphjson._backends.cudnn.frontend.engines import Refusal, list_engines
+from graphjson._backends.cudnn.frontend.engines import list_engines
 from graphjson._backends.cudnn.frontend.gpus import ARCHITECTURES, CARDS
+from graphjson._backends.cudnn.frontend.reasons import Refusal
 from graphjson._backends.cudnn.frontend.targets import load_target, read_profile
 from graphjson._backends.cudnn.storage.plan_file import PlanFile, encode
 from graphjson._verify import resolve

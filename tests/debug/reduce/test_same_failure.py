@@ -10,7 +10,7 @@ from graphjson._debug.reduce import probes
 from graphjson._debug.reduce.case import Case
 from graphjson._debug.reduce.criteria import InWorker, Probe, encoded
 from graphjson._debug.reduce.search import Progress, Search
-from graphjson._debug.trial import Judging, judge
+from graphjson._debug.trial import Judging, judge_outputs
 from graphjson._reference import execute
 from graphjson._verify import resolve
 
@@ -33,7 +33,7 @@ def reduced(graph, inputs, folder, function, *arguments, is_located=True):
 
 
 def mismatch_in(graph, inputs, outputs):
-    return probes.mismatch_in(graph, inputs, outputs, judge(graph, inputs, outputs, Judging()))
+    return probes.mismatch_in(graph, inputs, outputs, judge_outputs(graph, inputs, outputs, Judging()))
 
 
 def names(case):

@@ -2,6 +2,7 @@
 
 from graphjson._backends.cudnn.compiler.identity import Identity
 from graphjson._backends.cudnn.compiler.program import CudnnStep, Program
+from graphjson._diagnostics import counted
 from graphjson._ir import title
 
 _MOST_NAMED = 12
@@ -9,8 +10,7 @@ _MOST_NAMED = 12
 
 def describe(program: Program, identity: Identity) -> list[str]:
     """Returns a line on the whole, and one for each step."""
-    count = len(program.steps)
-    lines = [f"{count} step{'' if count == 1 else 's'}, {program.workspace_size:,} bytes of workspace"]
+    lines = [f"{counted(len(program.steps), 'step')}, {program.workspace_size:,} bytes of workspace"]
     if program.why_split:
         lines[0] += f"; not one plan as written, because {program.why_split}"
     numbers = {node: number for number, node in enumerate(identity.graph.nodes)}

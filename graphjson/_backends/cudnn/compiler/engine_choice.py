@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
-from graphjson._backends.cudnn.frontend.engines import Built, Refusal, build, engine_names
-from graphjson._backends.cudnn.frontend.reasons import NO_ENGINE
+from graphjson._backends.cudnn.frontend.engines import Built, build, engine_names
+from graphjson._backends.cudnn.frontend.reasons import NO_ENGINE, Refusal
 from graphjson._ir import Node
 from graphjson._verify.known_bugs import Match, Stack, matches
 

@@ -8,9 +8,9 @@ from graphjson._arrays.errors import RunError
 from graphjson._backends.cudnn.compiler.allowlist import why_not_allowlisted
 from graphjson._backends.cudnn.compiler.engine_choice import KnownWrong, build_first_sound
 from graphjson._backends.cudnn.compiler.subgraphs import Subgraph, extract
-from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built, Refusal, build, list_engines, require_health
+from graphjson._backends.cudnn.frontend.engines import MOST_NODES, Built, build, list_engines, require_health
 from graphjson._backends.cudnn.frontend.libraries import versions
-from graphjson._backends.cudnn.frontend.reasons import NO_ENGINE, ONLY_ON_A_GPU, Inexpressible, lifting_version
+from graphjson._backends.cudnn.frontend.reasons import NO_ENGINE, ONLY_ON_A_GPU, Inexpressible, Refusal, lifting_version
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._diagnostics import Finding, listing
 from graphjson._diagnostics.rules import backends

@@ -69,18 +69,20 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from (tensor for tensor in tensors_in([*value.body, value.result]) if tensor not in own)
 
 
-def execute(calls: Sequence[FrontendCall], graph: Any, outer: Mapping[Tensor, Any] | None = None) -> dict[Tensor, Any]:
+def make_calls(
+    calls: Sequence[FrontendCall], graph: Any, outer: Mapping[Tensor, Any] | None = None
+) -> dict[Tensor, Any]:
     """Makes the calls on a compiled graph or on a `cudnn.pygraph`, and returns its tensor for each of ours."""
     made = dict(outer or {})
     for call in calls:
         if isinstance(call, SetterCalls):
             for setter, argument in call.arguments.items():
-                getattr(made[call.tensor], setter)(evaluate(argument, made))
+                getattr(made[call.tensor], setter)(as_argument(argument, made))
             continue
         # Callbacks run later, when the graph is built, and share a scope of their own.
         scope = dict(made) if any(isinstance(each, Callback) for each in call.keywords.values()) else made
-        keywords = {key: evaluate(argument, scope) for key, argument in call.keywords.items()}
-        returned = getattr(graph, call.method)(*evaluate(call.operands, made), **keywords)
+        keywords = {key: as_argument(argument, scope) for key, argument in call.keywords.items()}
+        returned = getattr(graph, call.method)(*as_argument(call.operands, made), **keywords)
         results = returned if isinstance(returned, list) else [returned] * len(call.results)
         for tensor, result in zip(call.results.values(), results, strict=True):
             if tensor is not None:
@@ -89,13 +91,13 @@ def execute(calls: Sequence[FrontendCall], graph: Any, outer: Mapping[Tensor, An
     return made
 
 
-def evaluate(argument: object, made: dict[Tensor, Any]) -> Any:
+def as_argument(argument: object, made: dict[Tensor, Any]) -> Any:
     """Returns an argument as the frontend takes it."""
     match argument:
         case Tensor():
             return made[argument]
         case list() | tuple():
-            return type(argument)(evaluate(item, made) for item in argument)
+            return type(argument)(as_argument(item, made) for item in argument)
         case Enumerator():
             # One that the frontend lacks is left unset, which the comparison finds.
             return getattr(getattr(frontend(), argument.enumeration), argument.name, None)
@@ -103,7 +105,7 @@ def evaluate(argument: object, made: dict[Tensor, Any]) -> Any:
 
             def replay(graph: Any, *tensors: Any) -> Any:
                 passed = dict(zip(argument.parameters.values(), tensors, strict=True))
-                own = execute(argument.body, graph, {**made, **passed})
+                own = make_calls(argument.body, graph, {**made, **passed})
                 made.update((tensor, own[tensor]) for tensor in argument.saved)
                 return own[argument.result]
 

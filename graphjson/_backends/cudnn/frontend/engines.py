@@ -10,8 +10,7 @@ from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.engine_names import EngineName
 from graphjson._backends.cudnn.frontend.libraries import frontend, likely_cause, load_cudnn, nvrtc_version
 from graphjson._backends.cudnn.frontend.lowering import lower
-from graphjson._backends.cudnn.frontend.reasons import NO_ENGINE, condense
-from graphjson._backends.cudnn.frontend.reasons import Refusal as Refusal
+from graphjson._backends.cudnn.frontend.reasons import NO_ENGINE, Refusal, condense
 from graphjson._backends.cudnn.frontend.targets import Target, load_target
 from graphjson._backends.errors import InstallationError, UnfitForGpu
 from graphjson._ir import Graph, Node, Tensor

@@ -12,8 +12,8 @@ from graphjson._backends.cudnn.frontend.calls import (
     FrontendCall,
     GraphCall,
     SetterCalls,
-    evaluate,
-    execute,
+    as_argument,
+    make_calls,
     tensors_in,
 )
 from graphjson._backends.cudnn.frontend.libraries import frontend
@@ -55,10 +55,10 @@ class Lowering(NamedTuple):
 
     def build(self, new_graph: Callable[..., Any]) -> tuple[Any, dict[Tensor, Any]]:
         """Returns the frontend's graph, and the tensors that the calls made."""
-        graph = new_graph(**{key: evaluate(argument, {}) for key, argument in self.context.items()})
+        graph = new_graph(**{key: as_argument(argument, {}) for key, argument in self.context.items()})
         if self.document:
             graph.deserialize(self.document)
-        return graph, execute(self.calls, graph)
+        return graph, make_calls(self.calls, graph)
 
 
 def by_methods(graph: Graph, left_open: Container[str] = ()) -> Lowering:
@@ -106,7 +106,7 @@ def build_faithfully(
     return made, lost
 
 
-def obstacle(node: Node) -> tuple[str, str] | None:
+def uncarried_key(node: Node) -> tuple[str, str] | None:
     """Returns the key of a node that no call can carry, and the reason."""
     if reason := why_unreachable(node):
         return "tag", reason
@@ -117,7 +117,7 @@ def obstacle(node: Node) -> tuple[str, str] | None:
 def lower(graph: Graph, target: Target, any_implementation: bool = False) -> Any:
     """Returns the frontend's graph, or raises Inexpressible. `any_implementation` lets it choose attention's."""
     for index, node in enumerate(graph.nodes):
-        if found := obstacle(node):
+        if found := uncarried_key(node):
             raise Inexpressible(index, *found)
         if vars(node.op).get("padding_value", 0) is None and has(node, *OVERRIDES):
             raise Inexpressible(index, "padding_value", "padding_value is null, which may have been inf, -inf or NaN")

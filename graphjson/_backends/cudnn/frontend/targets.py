@@ -8,14 +8,10 @@ from typing import Any, NamedTuple
 from graphjson._backends.cudnn.frontend import private
 from graphjson._backends.cudnn.frontend.gpus import ARCHITECTURES, CARDS, shipped_profile
 from graphjson._backends.cudnn.frontend.libraries import frontend, likely_cause, require_compiler
-from graphjson._backends.errors import InstallationError
+from graphjson._backends.errors import InstallationError, ProfileError
 from graphjson._diagnostics import listing
 from graphjson._serde.file_kinds import file_kind
 from graphjson._verify.known_bugs import Stack, parse_version
-
-
-class ProfileError(ValueError):
-    """A target that is neither a shipped profile nor a file that cuDNN reads as one."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from graphjson._arrays.errors import RunError
 from graphjson._arrays.rounding import Arrays
 from graphjson._backends.cudnn.compiler.engine_choice import candidates_with_bans
 from graphjson._backends.cudnn.compiler.program import CudnnStep, Program
-from graphjson._backends.cudnn.frontend.engines import Built, Refusal, build, list_engines
+from graphjson._backends.cudnn.frontend.engines import Built, build, list_engines
+from graphjson._backends.cudnn.frontend.reasons import Refusal
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._backends.errors import CudaError
 from graphjson._compare import compare

@@ -20,9 +20,11 @@ from graphjson._backends.cudnn.compiler.program import (
     RaggedScratch,
     Step,
 )
-from graphjson._backends.cudnn.frontend.engines import Built, Refusal, restore
+from graphjson._backends.cudnn.frontend.engines import Built, restore
 from graphjson._backends.cudnn.frontend.libraries import load_cudnn, versions
+from graphjson._backends.cudnn.frontend.reasons import Refusal
 from graphjson._backends.cudnn.frontend.targets import Target
+from graphjson._diagnostics import counted
 from graphjson._diagnostics.rules import backends
 from graphjson._ir import Graph
 from graphjson._serde.file_kinds import PLAN_FILE, file_kind
@@ -117,13 +119,13 @@ class PlanFile:
                 f"plan file of format {content['format_version']}, for {content['device']}",
                 ", ".join(f"{name} {content[name]}" for name in ("graphjson", "cuDNN", "cudnn-frontend")),
                 f"graph fingerprint {content['fingerprint']}",
-                _counted(content["steps"], "step") + (", tuned" if content["is_tuned"] else ""),
+                counted(len(content["steps"]), "step") + (", tuned" if content["is_tuned"] else ""),
             ]
             if content["why_split"]:
                 lines[-1] += f"; not one plan as written, because {content['why_split']}"
             for number, step in enumerate(content["steps"], 1):
                 runs_on = f"cuDNN engine {step['engine']}" if "engine" in step else "generated kernel"
-                lines.append(f"  {number}. {runs_on}: {_counted(step['nodes'], 'node')} ({step['why']})")
+                lines.append(f"  {number}. {runs_on}: {counted(len(step['nodes']), 'node')} ({step['why']})")
             lines += [f"  graphjson {change}" for change in content.get("changes", ())]
         except (LookupError, TypeError):
             raise _mismatch(f"{self.name} is damaged") from None
@@ -178,10 +180,6 @@ def _held_to_table(step: dict[str, Any], identity: Identity, target: Target) -> 
     is_cured = graph is None and not step["why"].startswith(AS_WRITTEN)
     bugs = bugs_with(step["engine"], nodes, target.stack)
     return graph, tuple(bug for bug in bugs if not (is_cured and bug.entry.source == RECORDED))
-
-
-def _counted(items: list[object], noun: str) -> str:
-    return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
 
 
 def _mismatch(message: str, help: str | None = None) -> RunError:
