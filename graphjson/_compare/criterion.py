@@ -139,7 +139,7 @@ class Measures(NamedTuple):
 def judge(got: Array, expected: Array, bound: Array | float, limit: Limit, spread: float = 0) -> Measures:
     width, nans = got.shape[-1], 0
     starts = np.arange(0, width, SEGMENT)
-    counts = np.diff(starts, append=width)
+    counts = np.minimum(width - starts, SEGMENT)
     error = np.subtract(got, expected, dtype=float)
     if is_whole(got) and is_whole(expected):  # two large integers that differ may be one float
         error = np.where(got == expected, 0, np.maximum(np.abs(error), 1))

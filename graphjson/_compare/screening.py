@@ -51,7 +51,8 @@ def screened(graph: Graph, output: Output, got: Array) -> Array:
         values, radius = _estimate(problem, tile)
         ours[piece][place], given = values, theirs[piece][place].astype(np.float32)
         low, high = ((values + end).astype(numpy_type("BFLOAT16")).astype(np.float32) for end in (-radius, radius))
-        sides = values, np.clip(given, low, high) - given, np.maximum(given - low, high - given)
+        above, below = given - low, high - given
+        sides = values, np.minimum(np.minimum(above, below), 0), np.maximum(above, below)
         norms[piece][:, *place] = segment_norms(np.array(sides, float))
 
     with np.errstate(all="ignore"):
