@@ -57,9 +57,11 @@ def other(graph: graphjson.Graph, theirs: Callable[..., object]) -> tuple[Job, J
     return lambda: workloads.reference(graph, inputs), lambda: theirs(**tensors)
 
 
-def checked(graph: graphjson.Graph, theirs: Callable[..., object]) -> tuple[Job, Job]:
+def checked(graph: graphjson.Graph, theirs: Callable[..., torch.Tensor]) -> tuple[Job, Job]:
+    """Times a check of PyTorch's 16-bit result, since a real kernel's errors decide how many rows need float64."""
     inputs, tensors = _prepared(graph)
-    got = workloads.reference(graph, inputs)
+    narrow = {name: tensor.to(getattr(torch, inputs[name].dtype.name)) for name, tensor in tensors.items()}
+    got = {graph.outputs[0].name: theirs(**narrow)}
     return lambda: graphjson.compare(graph, got, inputs=inputs).assert_matches(), lambda: theirs(**tensors)
 
 
@@ -67,7 +69,8 @@ def many_outputs(count: int) -> Job:
     graph = graphjson.Graph(io_data_type="BFLOAT16")
     for n in range(count):
         graph.output(graph.relu(graph.tensor([1, 8, 8], f"x{n}")), f"y{n}")
-    return checked(graph, dict)[0]
+    got = workloads.reference(graph, inputs := graphjson.random_inputs(graph))
+    return lambda: graphjson.compare(graph, got, inputs=inputs).assert_matches()
 
 
 def elapsed_check() -> float:

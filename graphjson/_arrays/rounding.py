@@ -100,8 +100,10 @@ def store(values: ArrayLike, data_type: DataType) -> Array:
         return array
     if data_type in BOOLEANS:
         return np.asarray(array != 0)
-    array, (lowest, highest) = widen(array), limits(data_type)
     with np.errstate(over="ignore", invalid="ignore"):
+        if array.dtype == np.float32 and data_type in ("HALF", "BFLOAT16"):
+            return array.astype(dtype)
+        array, (lowest, highest) = widen(array), limits(data_type)
         if data_type in INTEGERS and not is_whole(array):
             array = np.rint(np.nan_to_num(array))
             # The largest INT64 is not a float64, so it cannot be clipped to.

@@ -21,13 +21,14 @@ from graphjson._compare.dropout import is_linear, judge_dropout
 from graphjson._compare.output import SAMPLE_STRIDE, Output, any_in_row, count
 from graphjson._compare.power import doubt, survey
 from graphjson._compare.regions import beside_failures
-from graphjson._compare.screening import can_screen, screened
+from graphjson._compare.screening import screen
 from graphjson._compare.tolerance import tolerances
 from graphjson._compare.verdict import Comparison, Status, verdict, wrong_amaxes
 from graphjson._inputs.undefined import defined_rows, poisoned, poisoned_padding
 from graphjson._ir import Graph, Node, Tensor, Uses
 from graphjson._reference import refusals, with_derived
-from graphjson._reference.executor import Evaluation, evaluate, evaluate_rows
+from graphjson._reference.executor import evaluate, evaluate_rows
+from graphjson._reference.rows import Demand
 
 __all__ = [
     "Comparison",
@@ -66,22 +67,21 @@ def check_outputs(
         found[output.tensor] = _scanned(graph, inputs, output, keys[output.tensor], got[output.tensor], masks)
 
     outputs = [output for output in outputs if output.tensor not in found]
-    demand = {output.tensor: output.sample() if sample else None for output in outputs}
-    if len(outputs) == 1 and not sample and not random and can_screen(only_one := outputs[0]):
-        first = Evaluation({only_one.tensor: screened(graph, only_one, got[only_one.tensor])}, {}, demand)
-    else:
-        first = evaluate_rows(graph, inputs, demand, reused)
-    for output in outputs:
-        tensor = output.tensor
-        output.attach(got[tensor], np.require(first.values[tensor], requirements="W"), masks.get(tensor))
-        output.measure(first.rows[tensor])
+    computed: Demand = {output.tensor: output.sample() if sample else None for output in outputs}
+    alone = outputs[0] if len(outputs) == 1 and not sample and not random else None
+    if not (alone and screen(graph, alone, got[alone.tensor], masks.get(alone.tensor))):
+        values, _, computed = evaluate_rows(graph, inputs, computed, reused)
+        for output in outputs:
+            tensor = output.tensor
+            output.attach(got[tensor], np.require(values[tensor], requirements="W"), masks.get(tensor))
+            output.measure(computed[tensor])
     doubts = _excuse(graph, inputs, outputs, reused, adopt=sample)
     if sample:  # find the ends of each wrong run of rows, unless that would take longer than the sample did
         ends = {o: [any_in_row(np.logical_xor(*beside_failures(s.ratio))) for s in o.scores] for o in outputs}
         cheap = {o: rows for o, rows in ends.items() if count(rows) <= max(1024, count(o.compared()))}
         _with_bounds(graph, inputs, cheap, reused, adopt=True)
     for output in outputs:
-        result = verdict(keys[output.tensor], output, first.rows[output.tensor], doubts[output])
+        result = verdict(keys[output.tensor], output, computed[output.tensor], doubts[output])
         found[output.tensor] = replace(result, hint=hint_for(graph, output, reused)) if result.regions else result
     found |= {each.tensor: each for each in wrong_amaxes(outputs, found)}
     spared = {*reused, *(set(wanted) - random_tensors(graph))}

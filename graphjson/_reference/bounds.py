@@ -39,10 +39,12 @@ _AT_ONCE = 2**16
 
 @dataclass
 class Setting:
-    """What a node's bounds depend on besides the node, worked out once for a run."""
+    """What a node's results and bounds depend on besides the node, worked out once for a run."""
 
     graph: Graph
     uses: Uses
+    #: The type for an estimate, in place of float64 and exact integers.
+    dtype: type | None
 
     @cached_property
     def working_epsilon(self) -> float:

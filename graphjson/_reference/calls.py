@@ -41,7 +41,8 @@ def run_node(
 
     errors = {p: by_sequence(t, bounds[t], live) for p, t in node.inputs.items() if t in bounds} if bounds else {}
     if row_ports(node):
-        results, found = _in_blocks(node, live, errors, selection, compute_type, call)
+        convert = partial(np.asarray, dtype=setting.dtype) if setting.dtype else partial(_converted, compute_type)
+        results, found = _in_blocks(node, live, errors, selection, convert, call)
     else:
         x = operands(node, live, compute_type) | {p: widen(random[t]) for p, t in node.outputs.items() if t in random}
         results, found = call(x, errors, selection)
@@ -59,12 +60,12 @@ def _in_blocks(
     live: Arrays,
     errors: Values,
     selection: RowsByPort | None,
-    compute_type: DataType | None,
+    convert: Callable[[Array], Array],
     call: Callable[[Values, Values, RowsByPort | None], tuple[Values, Values]],
 ) -> tuple[Values, Values]:
     cut, (axis, runs) = row_ports(node), row_blocks(node, selection)
     whole = {
-        port: _converted(live[tensor], compute_type)
+        port: convert(live[tensor])
         for port, tensor in node.inputs.items()
         if port not in cut or block_of(tensor.dim, axis, slice(0)) == (...,)
     }
@@ -73,7 +74,7 @@ def _in_blocks(
 
     def compute(rows: slice | Array) -> tuple[Values, Values, Values]:
         index = {port: block_of(node[port].dim, axis, rows) if port in cut else ... for port in node.inputs | results}
-        x = {p: whole[p] if p in whole else _converted(live[t][index[p]], compute_type) for p, t in node.inputs.items()}
+        x = {p: whole[p] if p in whole else convert(live[t][index[p]]) for p, t in node.inputs.items()}
         masks = selection and {port: mask[block_of(mask.shape, axis, rows)] for port, mask in selection.items()}
         values, found = call(x, {port: error[index[port]] for port, error in errors.items()}, masks)
         for port in results.keys() & cut:
@@ -97,7 +98,7 @@ def _bound_type(tensor: Tensor) -> DataType:
     return "DOUBLE" if tensor.data_type == "DOUBLE" else "FLOAT"
 
 
-def _converted(array: Array, compute_type: DataType | None) -> Array:
+def _converted(compute_type: DataType | None, array: Array) -> Array:
     return widen(store(array, compute_type) if compute_type else array)
 
 
@@ -106,7 +107,7 @@ def operands(node: Node, arrays: Arrays, compute_type: DataType | None = None) -
 
     def operand(port: str, tensor: Tensor) -> Any:
         stored, through = by_sequence(tensor, arrays[tensor], arrays), None if port == GROUP_OFFSET else compute_type
-        return stored if node.op.is_attention else each_sequence(lambda array: _converted(array, through), stored)
+        return stored if node.op.is_attention else each_sequence(partial(_converted, through), stored)
 
     return {port: operand(port, tensor) for port, tensor in node.inputs.items() if tensor in arrays}
 

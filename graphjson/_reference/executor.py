@@ -104,8 +104,12 @@ def evaluate_rows(
     *,
     with_bounds: bool = False,
     watch: Watcher | None = None,
+    dtype: type | None = None,
 ) -> Evaluation:
-    """Computes some rows of the wanted tensors. Their other rows mean nothing."""
+    """Computes some rows of the wanted tensors. Their other rows mean nothing.
+
+    With `dtype`, the nodes that run in blocks compute in that type, which gives only an estimate.
+    """
     nodes, random = _needed(graph, wanted, arrays), random or {}
     uses, (demand, selections) = Uses(nodes), plan_rows(nodes, wanted)
     refuse(reason for node in nodes for reason in _refusals(node, uses, wanted))
@@ -114,7 +118,7 @@ def evaluate_rows(
     freed_after = {t: node for t, node in last_user.items() if t not in arrays and t not in wanted}
     _require_memory(nodes, live, freed_after, with_bounds)
     bounds: Arrays = {}
-    setting = Setting(graph, uses)
+    setting = Setting(graph, uses, dtype)
     for node in tracked(nodes, "reference", "node"):
         if any(tensor.ragged_offset for tensor in node.outputs.values()):
             _require_memory([node], live, {}, with_bounds)  # its offsets may not have been known before

@@ -1,10 +1,12 @@
-"""Screening rows in float32 gives the report that float64 alone gives."""
+"""Screening rows in float32 gives the verdict that float64 alone gives."""
 
 import numpy as np
 import pytest
 
 import graphjson
+from graphjson._arrays.binding import bind
 from graphjson._compare import screening
+from graphjson._verify import resolve
 from tests.compare import workloads
 
 DIM = (2, 2, 96, 32)
@@ -77,3 +79,82 @@ def test_few_rows_of_a_sound_result_need_float64(monkeypatch):
 
     assert report(graph, noisy(graph, inputs), inputs, monkeypatch, 0)[0] == "matches"
     assert 0 < masks[0].mean() < 0.05
+
+
+PRODUCTS = {
+    "matmul": lambda data_type: workloads.matmul(40, 96, 130, data_type),
+    "convolution": lambda data_type: workloads.convolution([3, 8, 12, 32], 4, data_type, groups=2),
+    "image gradient": lambda data_type: workloads.convolution([3, 4, 12, 32], 8, data_type, kind="dgrad", stride=2),
+}
+
+
+def cancelling(first, second):
+    """Two terms of the first rows are so large that float32 loses the small ones between them."""
+    axis = 2 if first.ndim == 3 else 1
+    lines, weights = np.moveaxis(first, axis, 0), np.moveaxis(second, 0 if len(second) == first.shape[1] else 1, 0)
+    lines[0, 0, :5], lines[3, 0, :5], weights[3] = 3e7, -3e7, weights[0]
+
+
+OPERANDS = {
+    "plain": lambda first, second: None,
+    "cancelling": cancelling,
+    "whole": lambda first, second: [np.rint(each * 3, out=each) for each in (first, second)],
+    "tiny": lambda first, second: [np.multiply(each, 1e-20, out=each) for each in (first, second)],
+    "huge": lambda first, second: np.multiply(first, 3e37, out=first),
+    "NaN": lambda first, second: first.put(5, np.nan),
+}
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize(("data_type", "case"), [("HALF", "plain"), *(("BFLOAT16", case) for case in OPERANDS)])
+@pytest.mark.parametrize("kind", PRODUCTS)
+def test_the_verdict_on_a_product_is_the_same(kind, data_type, case, monkeypatch):
+    graph = PRODUCTS[kind](data_type)
+    drawn = graphjson.random_inputs(graph)
+    inputs = {name: array.astype(float) for name, array in drawn.items()}
+    OPERANDS[case](*inputs.values())
+    inputs = {name: array.astype(drawn[name].dtype) for name, array in inputs.items()}
+    ((name, exact),) = workloads.reference(graph, inputs).items()
+    resolved, noise = resolve(graph), np.random.default_rng(0).normal(1, 1e-5, exact.shape)
+    wanted = dict.fromkeys(resolved.outputs)
+    (single,) = screening.evaluate_rows(resolved, bind(resolved, inputs), wanted, dtype=np.float32).values.values()
+
+    def verdict(got, fewest):
+        monkeypatch.setattr(screening, "_FEWEST_OPERATIONS", fewest)
+        return graphjson.compare(graph, {name: got}, inputs=inputs).outputs[name]
+
+    for got in (single, exact.astype(float) * noise, *(workloads.changed(exact, fault) for fault in FAULTS)):
+        screened, plain = verdict(got, 0), verdict(got, np.inf)
+        assert (screened.status, screened.regions) == (plain.status, plain.regions)
+        assert screened.error == pytest.approx(plain.error, abs=0 if got is not single else plain.tolerance / 4)
+
+
+@pytest.mark.parametrize("kind", PRODUCTS)
+def test_few_rows_of_a_sound_product_need_float64(kind, monkeypatch):
+    graph, masks, evaluate_rows = PRODUCTS[kind]("BFLOAT16"), [], screening.evaluate_rows
+    got = workloads.reference(graph, inputs := graphjson.random_inputs(graph))
+    next(iter(got.values())).view(np.uint16).flat[0] += 1
+
+    def watched(graph, known, wanted, dtype=None):
+        masks.extend(() if dtype else wanted.values())
+        return evaluate_rows(graph, known, wanted, dtype=dtype)
+
+    monkeypatch.setattr(screening, "evaluate_rows", watched)
+    monkeypatch.setattr(screening, "_FEWEST_OPERATIONS", 0)
+
+    assert graphjson.compare(graph, got, inputs=inputs)
+    assert 0 < sum(mask.mean() for mask in masks) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("data_type", "terms", "value", "wrong"),
+    [("BFLOAT16", [1, 2**-8, 2**-30], 1 - 2**-7, 128), ("HALF", [65504, 16, -(2**-14)], np.inf, 1)],
+)
+def test_a_sum_that_float32_rounds_the_other_way_hides_no_error(data_type, terms, value, wrong, monkeypatch):
+    monkeypatch.setattr(screening, "_FEWEST_OPERATIONS", 0)
+    a, b = np.tile(terms, (40, 1)), np.tile(np.where(np.arange(128) < wrong, 1, 0.75), (3, 1))
+    got = np.where(np.arange(128) < wrong, value, a @ b)
+
+    result = graphjson.compare(workloads.matmul(40, 3, 128, data_type), {"c": got}, inputs={"a": a, "b": b})
+
+    assert result.outputs["c"].regions == (((0, 1), (0, 40), (0, wrong)),)
