@@ -148,13 +148,13 @@ def test_few_rows_of_a_sound_product_need_float64(kind, monkeypatch):
 
 @pytest.mark.parametrize(
     ("data_type", "terms", "value", "wrong"),
-    [("BFLOAT16", [1, 2**-8, 2**-30], 1 - 2**-7, 128), ("HALF", [65504, 16, -(2**-14)], np.inf, 1)],
+    [("BFLOAT16", [1, 2**-8, 2**-24, 2**-24], 1 - 2**-7, 128), ("HALF", [65504, 16, -(2**-14), 0], np.inf, 1)],
 )
 def test_a_sum_that_float32_rounds_the_other_way_hides_no_error(data_type, terms, value, wrong, monkeypatch):
     monkeypatch.setattr(screening, "_FEWEST_OPERATIONS", 0)
-    a, b = np.tile(terms, (40, 1)), np.tile(np.where(np.arange(128) < wrong, 1, 0.75), (3, 1))
+    a, b = np.tile(terms, (40, 1)), np.tile(np.where(np.arange(128) < wrong, 1, 0.75), (4, 1))
     got = np.where(np.arange(128) < wrong, value, a @ b)
 
-    result = graphjson.compare(workloads.matmul(40, 3, 128, data_type), {"c": got}, inputs={"a": a, "b": b})
+    result = graphjson.compare(workloads.matmul(40, 4, 128, data_type), {"c": got}, inputs={"a": a, "b": b})
 
     assert result.outputs["c"].regions == (((0, 1), (0, 40), (0, wrong)),)
