@@ -10,6 +10,7 @@ reported error is that of a row in float64, but it may miss an element that floa
 
 from dataclasses import replace
 from math import prod, sqrt
+from typing import cast
 
 import numpy as np
 
@@ -29,6 +30,8 @@ from graphjson._reference.tiles import Problem, Tile
 _FEWEST_SCORES, _FEWEST_OPERATIONS = 2**20, 2**30
 #: A float32 sum is taken to be off by at most this many roundings of the sum of its terms' magnitudes.
 _ROUNDINGS, _ROUNDING = 16, 2.0**-24
+#: A tile's scores for this many keys stay in a core's own cache, so that threads do not compete for memory.
+_KEYS_AT_ONCE = 1024
 #: Leaves room for the rounding of a row's norm.
 _MARGIN = 0.98
 
@@ -150,13 +153,18 @@ def _estimate(problem: Problem, tile: Tile) -> tuple[Array, Array]:
         value = problem.read(V, whole)
         return np.column_stack([value, np.ones(len(value), np.float32), np.abs(value).max(1)])
 
-    scores = problem.scores(tile)
-    sums = np.exp(scores, out=scores) @ problem.shared("columns", tile.sequence, tile.head, columns)[tile.keys]
+    query, keys = problem.read(Q, tile), cast("slice", tile.keys)
+    summands = problem.shared("columns", tile.sequence, tile.head, columns)
+    sums = np.zeros((len(query), summands.shape[1]), np.float32)
+    for start in range(keys.start, keys.stop, _KEYS_AT_ONCE):
+        part = replace(tile, keys=slice(start, min(start + _KEYS_AT_ONCE, keys.stop)))
+        scores = problem.scores(part)
+        sums += np.exp(scores, out=scores) @ summands[part.keys]
     total = sums[:, -2:-1] + np.exp(np.float32(problem.sink(tile)))
     total[(total < 1e-10) | (total > 1e30)] = np.nan
     key_norms = problem.shared("norms", tile.sequence, tile.head, lambda: _norms(problem.read(K, whole)))
     # A score's absolute error is the relative error of its weight.
-    largest_score = abs(problem.scale) * _norms(problem.read(Q, tile)) * key_norms.max(initial=0)
+    largest_score = abs(problem.scale) * _norms(query) * key_norms.max(initial=0)
     roundings = _ROUNDINGS + largest_score + np.abs(np.log(total))
     radius = _ROUNDING * roundings * sums[:, -1:] / total + 1e-25  # the last term is for products that underflow
     return sums[:, :-2] / total, radius.astype(np.float32)

@@ -100,9 +100,11 @@ class Problem:
 
     def shared(self, name: str, sequence: int, head: int, make: Callable[[], Array]) -> Array:
         """Makes an array for a head once, and keeps it while it is any thread's latest of that name."""
-        with self._lock:
-            if (array := self._heads.get((name, sequence, head))) is None:
-                array = self._heads[name, sequence, head] = make()
+        key = name, sequence, head
+        if (array := self._heads.get(key)) is None:  # a thread that has its head need not wait for the next one
+            with self._lock:
+                if (array := self._heads.get(key)) is None:
+                    array = self._heads[key] = make()
         self._own.latest[name] = array
         return array
 
