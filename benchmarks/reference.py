@@ -6,16 +6,15 @@ PyTorch is given float64 tensors; graphjson is given 16-bit arrays, and its time
 
 import argparse
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), os.getenv("THREADS", "1"))
+os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch.nn import functional
 
 import graphjson
@@ -73,15 +72,14 @@ def many_outputs(count: int) -> Job:
     return lambda: graphjson.compare(graph, got, inputs=inputs).assert_matches()
 
 
-def elapsed_check() -> float:
+def on_two_cores_and_one() -> tuple[Job, Job]:
     job = attention((1, 4, 8192, 128), sample=False)[0]
-    return min(_seconds(job, time.perf_counter) for _ in range(3))
 
+    def on(cores: int) -> None:
+        with threadpool_limits(cores, "blas"):
+            job()
 
-def _on_cores(count: int) -> float:
-    """BLAS takes its number of threads at import, so each count needs a process."""
-    command = [sys.executable, "-c", "from benchmarks.reference import elapsed_check; print(elapsed_check())"]
-    return float(subprocess.check_output(command, env=os.environ | {"THREADS": str(count)}))
+    return lambda: on(2), lambda: on(1)
 
 
 def _rows(sampled: tuple[int, ...], data_type: str) -> dict[str, tuple[float, Callable[[], tuple[Job, Job]]]]:
@@ -111,6 +109,7 @@ def _rows(sampled: tuple[int, ...], data_type: str) -> dict[str, tuple[float, Ca
             ),
         ),
         f"Full check of causal attention {list(long)}": (0.55, lambda: attention(long, sample=False)),
+        "Attention's full check on two cores, beside one, in elapsed time": (0.6, on_two_cores_and_one),
         "Full check of matmul 2048³": (
             0.55,
             lambda: checked(workloads.matmul(2048, 2048, 2048, data_type), lambda a, b: a @ b),
@@ -130,7 +129,7 @@ def _rows(sampled: tuple[int, ...], data_type: str) -> dict[str, tuple[float, Ca
     }
 
 
-def _seconds(job: Job, clock: Callable[[], float] = time.process_time) -> float:
+def _seconds(job: Job, clock: Callable[[], float]) -> float:
     start = clock()
     job()
     return clock() - start
@@ -159,13 +158,10 @@ def main() -> None:
         (4, 32, 8192, 128) if arguments.full else (1, 4, 8192, 128), arguments.type
     ).items():
         if arguments.only in name:
-            jobs = prepare()
-            rounds = sorted(
-                ([*map(_seconds, jobs)] for _ in range(arguments.rounds)), key=lambda pair: pair[0] / pair[1]
-            )
+            jobs, clock = prepare(), time.perf_counter if "elapsed" in name else time.process_time
+            rounds = [[_seconds(job, clock) for job in jobs] for _ in range(arguments.rounds)]
+            rounds.sort(key=lambda pair: pair[0] / pair[1])
             _print_row(name, *rounds[len(rounds) // 2], target)
-    if arguments.only in (name := "Attention's full check on two cores, beside one, in elapsed time"):
-        _print_row(name, _on_cores(2), _on_cores(1), 0.6)
 
 
 if __name__ == "__main__":

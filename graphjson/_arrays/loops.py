@@ -77,14 +77,11 @@ def in_threads(work: Callable[[T], R], items: Sequence[T], size: int, label: str
 
 def _blas_threads() -> int:
     """Returns 1 for a BLAS that cannot be limited, which is then left to use the cores itself."""
-    try:
-        return min((library["num_threads"] or 1 for library in _blas().info()), default=1)
-    except ImportError:
-        return 1
+    return min((library["num_threads"] or 1 for library in _blas().info()), default=1)
 
 
 @cache
 def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController  # type: ignore[import-not-found]
+    from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
     return ThreadpoolController().select(user_api="blas")

@@ -4,12 +4,11 @@ import threading
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import graphjson
 from graphjson._arrays import loops
 from tests.compare import workloads
-
-threadpoolctl = pytest.importorskip("threadpoolctl")
 
 LARGE = 2**18
 
