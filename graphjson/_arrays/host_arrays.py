@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graphjson._arrays.rounding import Array, numpy_type
@@ -23,7 +22,9 @@ def as_numpy(array: Any) -> Array:
     if name == "float4_e2m1fn_x2":  # two values in each byte, so this one is a copy
         pairs = tensor.view(torch.uint8).numpy()
         return unpack(pairs.ravel(), 4).view(numpy_type("FP4_E2M1")).reshape(*pairs.shape[:-1], -1)
-    if tensor.is_floating_point() and hasattr(ml_dtypes, name):
+    if tensor.is_floating_point() and not hasattr(np, name):
+        import ml_dtypes
+
         bits: Array = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8).numpy()
         return np.asarray(bits.view(getattr(ml_dtypes, name)))
     return np.asarray(tensor)

@@ -1,9 +1,9 @@
 """NumPy types for cuDNN's, and the one rounding into them."""
 
 from functools import cache
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -13,26 +13,26 @@ from graphjson._ir.dtypes import ARRAY_TYPES, BITS, BOOLEANS, INTEGERS
 Array = NDArray[Any]
 Arrays = dict[Tensor, Array]
 
-_TYPES: dict[DataType, np.dtype[Any]] = {
-    data_type: np.dtype(scalar)
-    for data_type, name in ARRAY_TYPES.items()
-    if (scalar := getattr(np, name, None) or getattr(ml_dtypes, name, None))
-}
+
+def _library(data_type: DataType) -> Any:
+    """Returns NumPy if it has the type. Importing ml_dtypes can take half a second, so only other types pay for it."""
+    return np if hasattr(np, ARRAY_TYPES[data_type]) else import_module("ml_dtypes")
 
 
+@cache
 def unsupported_type(data_type: DataType) -> str | None:
     """Returns why a type has no arrays, if it has none."""
-    if data_type in _TYPES:
-        return None
     if data_type in ARRAY_TYPES:
-        return f"{data_type} needs ml_dtypes 0.7 or later"
+        is_known = hasattr(_library(data_type), ARRAY_TYPES[data_type])
+        return None if is_known else f"{data_type} needs ml_dtypes 0.7 or later"
     if data_type in INTEGERS:
         return f"the document does not record which axis of an {data_type} tensor is vectorized"
     return f"no node kind gives a tensor of type {data_type} a meaning"
 
 
+@cache
 def numpy_type(data_type: DataType) -> np.dtype[Any]:
-    return _TYPES[data_type]
+    return np.dtype(getattr(_library(data_type), ARRAY_TYPES[data_type]))  # type: ignore[no-any-return]
 
 
 def is_floating(data_type: DataType) -> bool:
@@ -40,7 +40,7 @@ def is_floating(data_type: DataType) -> bool:
 
 
 def is_whole(array: Array) -> bool:
-    return array.dtype.kind in "biu" or array.dtype == _TYPES["INT4"]
+    return array.dtype.kind in "biu" or array.dtype.type.__name__ == ARRAY_TYPES["INT4"]
 
 
 @cache
@@ -49,22 +49,22 @@ def limits(data_type: DataType) -> tuple[float, float]:
     if data_type in BOOLEANS:
         return 0, 1
     if data_type in INTEGERS:
-        whole = ml_dtypes.iinfo(_TYPES[data_type])  # type: ignore[no-untyped-call]
+        whole = _library(data_type).iinfo(numpy_type(data_type))
         return int(whole.min), int(whole.max)
-    real = ml_dtypes.finfo(_TYPES[data_type])  # type: ignore[no-untyped-call]
+    real = _library(data_type).finfo(numpy_type(data_type))
     return float(real.min), float(real.max)
 
 
 @cache
 def epsilon(data_type: DataType) -> float:
     """Returns the largest distance between neighbouring values of a floating type, as a share of the smaller."""
-    return float(ml_dtypes.finfo(_TYPES[data_type]).eps)  # type: ignore[no-untyped-call]
+    return float(_library(data_type).finfo(numpy_type(data_type)).eps)
 
 
 @cache
 def smallest(data_type: DataType) -> float:
     """Returns the smallest positive value of a floating type."""
-    return float(ml_dtypes.finfo(_TYPES[data_type]).smallest_subnormal)  # type: ignore[no-untyped-call]
+    return float(_library(data_type).finfo(numpy_type(data_type)).smallest_subnormal)
 
 
 def compact(array: Array) -> Array:
@@ -95,7 +95,7 @@ def all_finite(array: Array) -> bool:
 
 def store(values: ArrayLike, data_type: DataType) -> Array:
     """Rounds to nearest even. Integers and floats of up to 8 bits saturate, as cuDNN's do; NaN becomes integer 0."""
-    array, dtype = np.asarray(values), _TYPES[data_type]
+    array, dtype = np.asarray(values), numpy_type(data_type)
     if array.dtype == dtype:
         return array
     if data_type in BOOLEANS:
@@ -116,7 +116,7 @@ def store(values: ArrayLike, data_type: DataType) -> Array:
 def _to_bfloat16(array: Array) -> Array:
     """Going through float32 is four times as fast. It rounds twice, which matters only where it lands on a tie."""
     single = array.astype(np.float32)
-    rounded = single.astype(_TYPES["BFLOAT16"])
+    rounded = single.astype(numpy_type("BFLOAT16"))
     if (ties := single.view(np.uint32).astype(np.uint16) == 0x8000).any():
         rounded[ties] = array[ties].astype(rounded.dtype)
     return rounded

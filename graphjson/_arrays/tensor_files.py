@@ -18,7 +18,7 @@ from graphjson._arrays.rounding import Array, Arrays, is_whole, numpy_type
 from graphjson._arrays.storage import unpack
 from graphjson._diagnostics import GraphError, quote
 from graphjson._diagnostics.rules import values
-from graphjson._ir import Tensor, type_of
+from graphjson._ir import DataType, Tensor, type_of
 from graphjson._os.files import StrPath, write_atomically
 from graphjson._serde.file_kinds import NPZ, SAFETENSORS, file_kind
 
@@ -29,12 +29,12 @@ _NUMPY_TYPES = {
     **{f"{kind.upper()}{bits}": np.dtype(f"<{kind}{bits // 8}") for kind in "iu" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
 }
-_SAFETENSORS_TYPES = {
-    **_NUMPY_TYPES,
-    "BF16": numpy_type("BFLOAT16"),
-    "F8_E4M3": numpy_type("FP8_E4M3"),
-    "F8_E5M2": numpy_type("FP8_E5M2"),
-    "F8_E8M0": numpy_type("FP8_E8M0"),
+#: The types that safetensors has and NumPy lacks.
+_NARROW_TYPES: dict[str, DataType] = {
+    "BF16": "BFLOAT16",
+    "F8_E4M3": "FP8_E4M3",
+    "F8_E5M2": "FP8_E5M2",
+    "F8_E8M0": "FP8_E8M0",
 }
 
 
@@ -77,7 +77,7 @@ def require_memory_to_write(path: StrPath, tensors: Collection[Tensor], known: A
 
 def _written_type(dtype: np.dtype[Any], as_npz: bool) -> np.dtype[Any]:
     """A type that the format lacks is written as float32 or int8, which hold its values exactly."""
-    if dtype in (_NUMPY_TYPES if as_npz else _SAFETENSORS_TYPES).values():
+    if dtype in _NUMPY_TYPES.values() or (not as_npz and dtype in map(numpy_type, _NARROW_TYPES.values())):
         return dtype
     return np.dtype(np.int8 if is_whole(np.empty(0, dtype)) else np.float32)
 
@@ -102,8 +102,10 @@ def _decoded(entries: list[tuple[str, dict[str, Any]]]) -> dict[str, Array]:
         raw = np.frombuffer(entry["data"], np.uint8)
         if entry["dtype"] == "F4":
             flat = unpack(raw, 4).view(numpy_type("FP4_E2M1"))
-        elif entry["dtype"] in _SAFETENSORS_TYPES:
-            flat = raw.view(_SAFETENSORS_TYPES[entry["dtype"]])
+        elif entry["dtype"] in _NUMPY_TYPES:
+            flat = raw.view(_NUMPY_TYPES[entry["dtype"]])
+        elif entry["dtype"] in _NARROW_TYPES:
+            flat = raw.view(numpy_type(_NARROW_TYPES[entry["dtype"]]))
         else:
             raise ValueError(f"{quote(key)} is of type {entry['dtype']}, which no tensor takes")
         arrays[key] = flat.reshape(entry["shape"])

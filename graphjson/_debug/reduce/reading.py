@@ -12,7 +12,7 @@ import numpy as np
 
 from graphjson._arrays.groups import groups_of
 from graphjson._arrays.packed import token_ranges
-from graphjson._arrays.ragged import is_placed, packing, strided
+from graphjson._arrays.ragged import by_sequence, is_placed, leading_rows, packing, strided
 from graphjson._arrays.rounding import Array, Arrays
 from graphjson._diagnostics import GraphError
 from graphjson._inputs.undefined import defined_rows
@@ -53,9 +53,7 @@ def with_indices(graph: Graph, inputs: Arrays) -> Arrays:
 def defined_outputs(graph: Graph, known: Arrays) -> Arrays:
     rows, masks = defined_rows(graph, known)
     return {
-        tensor: _fitted(
-            _rows(tensor, [range(n) for n in rows[tensor]]) if tensor in rows else masks.get(tensor, _ALL), tensor
-        )
+        tensor: _fitted(leading_rows(tensor, rows[tensor]) if tensor in rows else masks.get(tensor, _ALL), tensor)
         for tensor in graph.outputs
     }
 
@@ -119,9 +117,7 @@ def _fitted(mask: Array, tensor: Tensor) -> Array:
 
 def _rows(tensor: Tensor, tokens: list[range]) -> Array:
     """Marks a run of tokens in each sequence."""
-    starts, stops = (np.reshape(ends, (-1, 1, 1, 1)) for ends in zip(*((r.start, r.stop) for r in tokens), strict=True))
-    index = np.arange(tensor.dim[2])[:, None]
-    return np.asarray((starts <= index) & (index < stops))
+    return leading_rows(tensor, [each.stop for each in tokens]) & ~leading_rows(tensor, [each.start for each in tokens])
 
 
 def _blocks(mask: Array, data: Tensor, block: Dims, scale: Tensor) -> Array:
@@ -160,7 +156,7 @@ def _of_attention(op: Attention, node: Node, known: Arrays) -> Masks:
 
 def _pages(pool: Tensor, table: Tensor, keys: list[range], known: Arrays) -> Array:
     mask = np.zeros((pool.dim[0], 1, pool.dim[2], 1), bool)
-    entries = packing(table, known).sequences(known[table]) if table.ragged_offset else known[table]
+    entries = by_sequence(table, known[table], known)
     for pages, own in zip(entries, keys, strict=True):
         page, place = np.divmod(np.arange(own.start, own.stop), pool.dim[2])
         mask[pages.ravel()[page], 0, place] = True

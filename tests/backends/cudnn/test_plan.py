@@ -123,13 +123,13 @@ def test_auto_takes_the_reference_and_cudnn_never_falls_back():
         compile(graph, backend="cudnn")
 
 
-def test_the_reference_imports_nothing_of_nvidias_or_of_the_other_backend():
+def test_the_reference_imports_nothing_that_half_attention_does_not_need():
     script = f"""
 import sys
 from graphjson import Plan
 from graphjson._cli.main import main
 assert main(["run", {str(path_of("sdpa"))!r}, "--backend", "reference"]) == 0
-assert not {{"cuda", "cudnn", "graphjson._backends.cudnn"}} & sys.modules.keys()
+assert not {{"cuda", "cudnn", "graphjson._backends.cudnn", "ml_dtypes"}} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 
