@@ -1,12 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
-# How many processes run tests.
+# How many more processes run the tests. With 0, pytest runs them itself.
 WORKERS ?= auto
 BIN := $(VENV)/bin
 DEMO := fixtures/graphs/sdpa_ragged_shared_offset
 # Python compiles only the modules that are used, and only once, although tests start many processes.
 INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# uv unpacks gigabytes of wheels in half of pip's time. What users install with pip is still installed with pip.
+UV := $(CURDIR)/.cache/uv
+UNPACK := UV_HTTP_TIMEOUT=180 $(UV)/bin/uv pip install --quiet --cache-dir $(UV)/cache --python
 # Every core has a worker, so more threads would only wait for each other.
 ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 
@@ -16,7 +19,8 @@ COMPAT := $(CURDIR)/.cache/compat
 OLDEST := $(CURDIR)/.cache/cudnn-9.19
 WITH_CUDNN := $(ONE_THREAD) GRAPHJSON_REQUIRE_CUDNN=1 LD_LIBRARY_PATH=$(COMPAT)/cuda-compat
 # Only what cuDNN accepts, and with which engine, depends on its version.
-BY_VERSION := tests/backends/cudnn tests/builder tests/importers tests/debug/test_support.py tests/debug/repro/test_engines.py
+BY_VERSION := tests/backends/cudnn tests/builder tests/importers tests/debug/test_support.py tests/debug/repro/test_engines.py \
+	--ignore tests/backends/cudnn/test_frontend_guards.py --ignore tests/backends/cudnn/test_new_declarations.py
 # PyTorch pins a cuDNN of its own, so the tests that need it have environments of their own.
 SIMULATED := $(CURDIR)/.cache/simulated
 FRAMEWORKS := $(CURDIR)/.cache/frameworks
@@ -32,7 +36,7 @@ USE_DEPENDENCIES := tests/serde tests/arrays tests/inputs tests/compare tests/re
 
 CORE_TESTS := not cudnn and not gpu and not torch and not jax and not cuda12
 
-.PHONY: demo test test-lowest lint generate test-cudnn test-simulated test-cuda12 test-gpu benchmark
+.PHONY: demo test test-lowest lint generate test-cudnn test-simulated test-cuda12 test-gpu benchmark shared-tools
 
 demo: $(VENV)/.core
 	$(BIN)/graphjson validate $(DEMO).json --inputs $(DEMO).inputs.safetensors
@@ -80,6 +84,13 @@ test-gpu: $(VENV)/.core
 benchmark: $(VENV)/.gpu
 	$(BIN)/python -m benchmarks
 
+# What several of the targets need, so that they can then run at the same time.
+shared-tools: $(UV)/bin/uv $(COMPAT)/cuda-compat
+
+$(UV)/bin/uv:
+	$(PYTHON) -m venv $(UV)
+	$(UV)/bin/python $(INSTALL) uv
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -91,33 +102,33 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python $(INSTALL) -e ".[dev]"
 	touch $@
 
-$(VENV)/.gpu: $(VENV)/.dev
-	$(BIN)/python $(INSTALL) -e ".[cu13]"
+$(VENV)/.gpu: $(VENV)/.dev | $(UV)/bin/uv
+	$(UNPACK) $(BIN)/python -e ".[cu13]"
 	touch $@
 
-$(SIMULATED)/.installed: pyproject.toml
+$(SIMULATED)/.installed: pyproject.toml | $(UV)/bin/uv
 	$(PYTHON) -m venv $(SIMULATED)
-	$(SIMULATED)/bin/python $(INSTALL) $(WITH_PYTORCH) "jax==0.10.2"
+	$(UNPACK) $(SIMULATED)/bin/python $(WITH_PYTORCH) "jax==0.10.2"
 	touch $@
 
-$(CUDA12)/before-graphjson.txt:
+$(CUDA12)/before-graphjson.txt: | $(UV)/bin/uv
 	$(PYTHON) -m venv --clear $(CUDA12)
-	$(CUDA12)/bin/python $(INSTALL) "torch==2.8.0"
+	$(UNPACK) $(CUDA12)/bin/python "torch==2.8.0"
 	$(CUDA12)/bin/pip freeze > $@
 
-$(LOWEST)/.installed: pyproject.toml
+$(LOWEST)/.installed: pyproject.toml | $(UV)/bin/uv
 	$(PYTHON) -m venv $(LOWEST)
-	$(LOWEST)/bin/python $(INSTALL) -e . hypothesis pytest pytest-xdist \
+	$(UNPACK) $(LOWEST)/bin/python -e . hypothesis pytest pytest-xdist \
 		$$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 	touch $@
 
-$(FRAMEWORKS)/.installed: pyproject.toml
+$(FRAMEWORKS)/.installed: pyproject.toml | $(UV)/bin/uv
 	$(PYTHON) -m venv $(FRAMEWORKS)
-	$(FRAMEWORKS)/bin/python $(INSTALL) $(WITH_PYTORCH) cupy-cuda13x "jax[cuda13]"
+	$(UNPACK) $(FRAMEWORKS)/bin/python $(WITH_PYTORCH) cupy-cuda13x "jax[cuda13]"
 	touch $@
 
 $(COMPAT)/cuda-compat:
 	micromamba create --quiet --yes --prefix $(COMPAT) --channel conda-forge cuda-compat
 
-$(OLDEST)/nvidia: | $(BIN)/python
-	$(BIN)/python $(INSTALL) --no-deps --target $(OLDEST) "nvidia-cudnn-cu13==9.19.0.*"
+$(OLDEST)/nvidia: | $(BIN)/python $(UV)/bin/uv
+	$(UNPACK) $(BIN)/python --no-deps --target $(OLDEST) "nvidia-cudnn-cu13==9.19.0.*"

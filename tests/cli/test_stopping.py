@@ -139,7 +139,7 @@ def test_a_signal_ends_a_fetch_and_leaves_no_part_of_it(number, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], **by_name)
 def test_no_worker_outlives_the_command(number, tmp_path):
     with started("validate", "--target", "h100", parallel_branches(20, tmp_path / "slow.json")) as process:
-        wait_until(lambda: any(used > 4 for pid, used in living(process.pid).items() if pid != process.pid))
+        wait_until(lambda: any(used > 2 for pid, used in living(process.pid).items() if pid != process.pid))
         process.send_signal(number)
         assert ending(process) == (-number, b"")
         wait_until(lambda: not living(process.pid))

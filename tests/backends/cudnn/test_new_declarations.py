@@ -12,7 +12,8 @@ _SCRIPT = """
 from pydantic.fields import FieldInfo
 from graphjson import ops
 from graphjson._ir import Port, Ports, Tensor
-from graphjson._ir.op import _declared_ports, defaults_of
+from graphjson._ir.op import defaults_of
+from graphjson._ir.ports import declared_ports
 from graphjson._arrays.errors import RunError
 from tests.backends.cudnn.support import compiled, kinds
 from tests.support import resolved
@@ -25,7 +26,7 @@ for name, kind, steps in [
     node = next(node for node in graph.nodes if type(node.op) is kind)
     kind.model_fields["softcap"] = FieldInfo(annotation=int, default=0)
     kind.inputs = Ports(*kind.inputs.required, optional=(*kind.inputs.optional, Port("Cap", "A cap.")))
-    defaults_of.cache_clear(), _declared_ports.cache_clear()
+    defaults_of.cache_clear(), declared_ports.cache_clear()
     unset = node.op = node.op.model_copy(update={"softcap": 0})
     assert kinds(compiled(graph)) == steps
     for key in ("softcap", "Cap"):
