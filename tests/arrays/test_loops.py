@@ -1,5 +1,7 @@
 """Threads change no result, and leave nothing behind."""
 
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -101,3 +103,25 @@ def test_results_and_reports_are_those_of_one_thread(name, monkeypatch):
         found.append([*reports, *(array.tobytes() for array in outputs.values())])
 
     assert found[0] == found[1]
+
+
+LOADING_LIBRARIES = """
+import _ctypes, shutil, sys, threading
+from graphjson._arrays import loops
+
+def load():
+    for n in range(200):
+        _ctypes.dlopen(shutil.copy(sys.argv[1], f"./{n}.so"))
+
+(loader := threading.Thread(target=load)).start()
+while loader.is_alive():
+    loops._blas.cache_clear()
+    print(loops._blas_threads())
+"""
+
+
+def test_finding_blas_does_not_deadlock_with_a_thread_that_imports(tmp_path):
+    command = sys.executable, "-c", LOADING_LIBRARIES, np.random._sfc64.__file__
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert len(set(done.stdout.split())) == 1
