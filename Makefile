@@ -36,7 +36,8 @@ USE_DEPENDENCIES := tests/serde tests/arrays tests/inputs tests/compare tests/re
 
 CORE_TESTS := not cudnn and not gpu and not torch and not jax and not cuda12
 
-.PHONY: demo test test-lowest lint generate test-cudnn test-simulated test-cuda12 test-gpu benchmark shared-tools
+.PHONY: demo test test-lowest lint generate test-cudnn test-newest-cudnn test-oldest-cudnn test-simulated test-cuda12 \
+	test-gpu benchmark shared-tools
 
 demo: $(VENV)/.core
 	$(BIN)/graphjson validate $(DEMO).json --inputs $(DEMO).inputs.safetensors
@@ -62,8 +63,12 @@ generate: $(VENV)/.dev
 	$(BIN)/python -m tools.backend_table
 	$(BIN)/python -m tools.known_bugs_page
 
-test-cudnn: $(VENV)/.gpu $(COMPAT)/cuda-compat $(OLDEST)/nvidia
+test-cudnn: test-newest-cudnn test-oldest-cudnn
+
+test-newest-cudnn: $(VENV)/.gpu $(COMPAT)/cuda-compat $(OLDEST)/nvidia
 	$(WITH_CUDNN) $(BIN)/pytest -n $(WORKERS) --dist worksteal -m "cudnn and not gpu and not torch"
+
+test-oldest-cudnn: $(VENV)/.gpu $(COMPAT)/cuda-compat $(OLDEST)/nvidia
 	$(WITH_CUDNN):$(OLDEST)/nvidia/cudnn/lib $(BIN)/pytest -n $(WORKERS) --dist worksteal -m "cudnn and not gpu and not torch" $(BY_VERSION)
 
 test-simulated: $(SIMULATED)/.installed $(COMPAT)/cuda-compat
