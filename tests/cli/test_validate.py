@@ -111,6 +111,12 @@ def test_exit_status(arguments, status):
     assert cli("validate", *arguments).status == status
 
 
+def test_ignoring_a_name_leaves_out_every_rule_that_has_it(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps(json.loads(path_of("built/sdpa").read_text()) | {"gidd": 1}))
+    assert "GJ107" in cli("validate", path, "--ignore", "GJ602").out
+    assert "GJ107" not in cli("validate", path, "--ignore", "unknown-key").out
+
+
 def test_a_bad_file_does_not_stop_the_rest(tmp_path):
     (tmp_path / "deep").mkdir()
     shutil.copy(BAD, tmp_path / "deep/z.json")

@@ -28,7 +28,3 @@ def find_rules(word: str) -> list[Rule]:
     if not (found := [rule for rule in rules if key in (rule.code, rule.code.removeprefix("GJ"), rule.name.upper())]):
         raise UsageError(f"there is no rule {quote(word)}{did_you_mean(closest(word, (rule.name for rule in rules)))}")
     return found
-
-
-def find_rule(word: str) -> Rule:
-    return find_rules(word)[-1]

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from graphjson._backends.errors import InstallationError, ProfileError
 from graphjson._cli import UsageError
-from graphjson._cli.commands.explain import find_rule
+from graphjson._cli.commands.explain import find_rules
 from graphjson._cli.paths import Batch, add_paths
 from graphjson._cli.project import Projects, add_cuda
 from graphjson._cli.report import FORMATS, write_text
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    ignored = {find_rule(code).code for codes in arguments.ignore for code in codes.split(",")}
+    ignored = {rule.code for words in arguments.ignore for word in words.split(",") for rule in find_rules(word)}
     check_values = None if arguments.inputs is None else _value_checker(arguments.inputs)
     schema = None
     if arguments.schema is not None:
