@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Node, Tensor
@@ -188,7 +189,8 @@ def test_memory_does_not_grow_with_the_scores():
     inputs = {port: tensor((1, 2, 4096, 8), "HALF") for port in "QKV"}
     graph = graph_of(Node(Sdpa(), inputs, {"O": Tensor()}), data_type="HALF")
 
-    assert peak_bytes(graph, {}) < 4096 * 4096 * 8
+    with threadpool_limits(1, "blas"):  # each thread holds a tile
+        assert peak_bytes(graph, {}) < 4096 * 4096 * 8
 
 
 def dequantized(node, inputs, port):
