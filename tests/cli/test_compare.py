@@ -140,6 +140,7 @@ def test_comparing_takes_less_memory_than_the_output():
     expected = np.ones((1, 16, 8192, 128), np.float16)
     got = expected.copy()
     got[0, 5] = 0
+    graphjson.compare(graph, {"o": got}, {"o": expected})  # so that no import is counted
     tracemalloc.start()
 
     result = graphjson.compare(graph, {"o": got}, {"o": expected})

@@ -169,6 +169,7 @@ def test_ragged_queries_with_gaps_and_a_ragged_page_table():
 
 
 def peak_bytes(graph, given):
+    execute(graph, random_inputs(graph, given))  # so that no import is counted
     tracemalloc.start()
     try:
         execute(graph, random_inputs(graph, given))
