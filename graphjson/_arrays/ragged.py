@@ -1,6 +1,6 @@
 """Locates the sequences of a ragged tensor in its packed buffer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -117,6 +117,15 @@ def packing(tensor: Tensor, arrays: Arrays) -> Packing:
 def by_sequence(tensor: Tensor, array: Array, arrays: Arrays) -> Any:
     """Returns an array in host form as something that is indexed by sequence first: a list, if it is ragged."""
     return list(packing(tensor, arrays).sequences(array)) if tensor.ragged_offset else array
+
+
+def places_in_pool(pool: Tensor, table: Tensor, keys: Iterable[range], arrays: Arrays) -> Array:
+    """Marks the places in a pool of pages that hold these keys of each sequence."""
+    mask = np.zeros((pool.dim[0], 1, pool.dim[2], 1), bool)
+    for pages, own in zip(by_sequence(table, arrays[table], arrays), keys, strict=True):
+        page, place = np.divmod(np.arange(own.start, own.stop), pool.dim[2])
+        mask[pages.ravel()[page], 0, place] = True
+    return mask
 
 
 def leading_rows(tensor: Tensor, rows: list[int]) -> Array:

@@ -54,8 +54,7 @@ def write_graphs(reader: LogReader, folder: Path) -> int:
         write_together(folder, output.new)
     if files:
         print(*_table(files, has_several_logs=len(reader.signs) > 1), sep="\n", flush=True)
-    for line in (*dumps, *reader.without_graphs()):
-        remark(line)
+    remark(*dumps, *reader.without_graphs())
     _remark_on(files, census.stray_error)
     diagnosis = _diagnosis(reader, files)
     if diagnosis:

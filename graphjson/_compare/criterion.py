@@ -138,8 +138,7 @@ class Measures(NamedTuple):
 
 def judge(got: Array, expected: Array, bound: Array | float, limit: Limit, spread: float = 0) -> Measures:
     width, nans = got.shape[-1], 0
-    starts = np.arange(0, width, SEGMENT)
-    counts = np.minimum(width - starts, SEGMENT)
+    starts, counts = np.arange(0, width, SEGMENT), segment_lengths(width)
     error = np.subtract(got, expected, dtype=float)
     if is_whole(got) and is_whole(expected):  # two large integers that differ may be one float
         error = np.where(got == expected, 0, np.maximum(np.abs(error), 1))
@@ -180,6 +179,10 @@ def judge(got: Array, expected: Array, bound: Array | float, limit: Limit, sprea
     return found._replace(columns=_wrong_columns(wrong, starts))
 
 
+def segment_lengths(width: int) -> Array:
+    return np.asarray(np.minimum(width - np.arange(0, width, SEGMENT), SEGMENT))
+
+
 def segment_norms(values: Array) -> Array:
     return np.asarray(np.sqrt(_segment_products(values, values)))
 
@@ -215,7 +218,7 @@ def segment_limits(expected: Array, bound: Array, limit: Limit) -> tuple[Array, 
     size, largest = segment_norms(magnitude), np.maximum.reduceat(magnitude, starts, -1)
     if not is_floating(limit.data_type):
         return slack, np.zeros(size.shape)
-    return slack, _allowed(limit, size, largest, np.diff(starts, append=expected.shape[-1]))
+    return slack, _allowed(limit, size, largest, segment_lengths(expected.shape[-1]))
 
 
 def _wrong_columns(wrong: Array, starts: Array) -> Array:

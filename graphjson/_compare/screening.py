@@ -15,7 +15,7 @@ from typing import cast
 import numpy as np
 
 from graphjson._arrays.rounding import Array, Arrays, epsilon, limits, numpy_type
-from graphjson._compare.criterion import SEGMENT, matters, segment_norms
+from graphjson._compare.criterion import SEGMENT, matters, segment_lengths, segment_norms
 from graphjson._compare.output import Output, any_in_row, count
 from graphjson._ir import Graph, Node, has, tensors_of, type_of
 from graphjson._ops.attention import attention_of
@@ -85,7 +85,7 @@ def _magnitudes(node: Node, known: Arrays) -> Array:
 def _settle_product(graph: Graph, node: Node, known: Arrays, output: Output, radius: Array) -> None:
     """Measures again in float64 the rows that could fail, and then ever more of the worst, until one stays so."""
     (scores,), tensor = output.scores, output.tensor
-    lengths = np.minimum(tensor.dim[-1] - np.arange(0, tensor.dim[-1], SEGMENT), SEGMENT)
+    lengths = segment_lengths(tensor.dim[-1])
     with np.errstate(all="ignore"):
         greatest = scores.error + epsilon(type_of(tensor)) + radius * np.sqrt(lengths) / scores.size
     doubtful = any_in_row(~(greatest < _MARGIN * output.limit.share))

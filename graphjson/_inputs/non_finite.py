@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphjson._arrays.ragged import by_sequence, is_placed, leading_rows, packing, token_stride
+from graphjson._arrays.ragged import is_placed, leading_rows, packing, places_in_pool, token_stride
 from graphjson._arrays.rounding import Array, Arrays, all_finite
 from graphjson._arrays.sides import attentions, rows_in_use
-from graphjson._diagnostics import Finding, listing
+from graphjson._diagnostics import Finding, counted, listing
 from graphjson._diagnostics.rules import values
 from graphjson._inputs.undefined import defined
 from graphjson._ir import Graph, Node, Role, Tensor, Uses, connected, label, operand, title
@@ -34,8 +34,7 @@ def check_finite(graph: Graph, known: Arrays) -> Iterator[Finding]:
 
 
 def _elements(places: Array) -> str:
-    count = int(np.count_nonzero(places))
-    return f"{count:,} element{'s' * (count > 1)}"
+    return counted(int(np.count_nonzero(places)), "element")
 
 
 def _special(uses: Uses, tensor: Tensor, array: Array, mask: Array) -> dict[str, Array]:
@@ -60,16 +59,13 @@ def _used(graph: Graph, uses: Uses, tensor: Tensor, known: Arrays) -> Array:
 
 
 def _used_pages(graph: Graph, pool: Tensor, known: Arrays) -> Array:
-    used = None
+    masks = []
     for node, _, keys in attentions(graph):
         for table in (table for port, table in connected(node, Role.PAGE_TABLE) if node[port.like or port] is pool):
             if table not in known or not is_placed(table, known) or (lengths := keys.lengths(known)) is None:
                 return np.array(True)
-            used = np.zeros((pool.dim[0], 1, pool.dim[2], 1), bool) if used is None else used
-            for pages, length in zip(by_sequence(table, known[table], known), lengths, strict=True):
-                page, place = np.divmod(np.arange(length), pool.dim[2])
-                used[pages.ravel()[page], 0, place] = True
-    return np.array(True) if used is None else used
+            masks.append(places_in_pool(pool, table, map(range, lengths), known))
+    return np.asarray(np.logical_or.reduce(masks) if masks else True)
 
 
 def _place(uses: Uses, tensor: Tensor, places: Array, known: Arrays, *, is_used: bool = True) -> str:

@@ -24,6 +24,7 @@ from graphjson._ir import (
     tensors_of,
 )
 from graphjson._ir.dtypes import INDEX_TYPES
+from graphjson._ir.node import set_attributes
 from graphjson._ir.scalars import Float32
 from graphjson._ir.strides import as_column, row_major
 from graphjson._ops.attention import attention_of, page_tables, ports
@@ -99,7 +100,7 @@ def _drop_padding_workaround(graph: Graph, node: Node) -> Iterator[str]:
     lengths = present(node, ports.SEQ_LEN_Q, ports.SEQ_LEN_KV)
     if [tensor.name for _, tensor in lengths] == [f"{_WORKAROUND}_q", f"{_WORKAROUND}_kv"]:
         _set_inputs(graph, node, {port: None for port, _ in lengths})
-        node.op = node.op.model_copy(update={"padding_mask": False})
+        set_attributes(node, padding_mask=False)
         yield "dropped the padding mask that it added"
 
 

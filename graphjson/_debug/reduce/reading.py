@@ -12,7 +12,7 @@ import numpy as np
 
 from graphjson._arrays.groups import groups_of
 from graphjson._arrays.packed import token_ranges
-from graphjson._arrays.ragged import by_sequence, is_placed, leading_rows, packing, strided
+from graphjson._arrays.ragged import is_placed, leading_rows, packing, places_in_pool, strided
 from graphjson._arrays.rounding import Array, Arrays
 from graphjson._diagnostics import GraphError
 from graphjson._inputs.undefined import defined_rows
@@ -140,7 +140,7 @@ def _of_attention(op: Attention, node: Node, known: Arrays) -> Masks:
     masks, tables = dict[str, Array](), page_tables(node)
     for port, tensor in connected(node):
         if port in tables:
-            masks[port] = _pages(tensor, node[tables[port]], keys, known)
+            masks[port] = places_in_pool(tensor, node[tables[port]], keys, known)
         elif port in (ports.BIAS, ports.DROPOUT_MASK):
             batch, _, rows, columns = tensor.dim
             masks[port] = np.zeros((batch, 1, rows, columns), bool)
@@ -152,15 +152,6 @@ def _of_attention(op: Attention, node: Node, known: Arrays) -> Masks:
         if port.like and port.like not in tables:
             masks[port] = _blocks(masks[port.like], node[port.like], mx_block(node, port), scale)
     return masks
-
-
-def _pages(pool: Tensor, table: Tensor, keys: list[range], known: Arrays) -> Array:
-    mask = np.zeros((pool.dim[0], 1, pool.dim[2], 1), bool)
-    entries = by_sequence(table, known[table], known)
-    for pages, own in zip(entries, keys, strict=True):
-        page, place = np.divmod(np.arange(own.start, own.stop), pool.dim[2])
-        mask[pages.ravel()[page], 0, place] = True
-    return mask
 
 
 def _of_groups(node: Node, known: Arrays) -> Masks:

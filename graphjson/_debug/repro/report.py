@@ -13,7 +13,7 @@ from graphjson._ir import Graph
 from graphjson._ir.graph import NEWEST_FRONTEND, NO_BACKEND
 from graphjson._serde.provenance import recorded_frontend
 from graphjson._verify.known_bugs import Version, dotted, parse_version, stack_of
-from graphjson._verify.known_bugs.record import parse_number
+from graphjson._verify.known_bugs.record import version_text
 from graphjson._version import __version__
 
 _MOST_KINDS = 4
@@ -95,7 +95,7 @@ def failing_cudnn(graph: Graph, *, was_asked_here: bool) -> Version | None:
 
 
 def _installation(cudnn: Version | None, torch: str) -> list[str]:
-    frontend = dotted(parse_number(NEWEST_FRONTEND)) if missing_installation() else versions()["cudnn-frontend"]
+    frontend = version_text(NEWEST_FRONTEND) if missing_installation() else versions()["cudnn-frontend"]
     lines = [f"pip install nvidia-cudnn-frontend=={frontend} {torch} safetensors"]
     if cudnn:
         is_cuda_12 = cudnn < FIRST_FOR_CUDA_13 or any(metadata.distributions(name="nvidia-cudnn-cu12"))
@@ -106,7 +106,7 @@ def _installation(cudnn: Version | None, torch: str) -> list[str]:
 
 def _versions(graph: Graph, gpu: str | None) -> Iterable[str]:
     if (recorded := graph._envelope.cudnn_backend_version) != NO_BACKEND:
-        frontend = f" and cudnn-frontend {dotted(parse_number(number))}" if (number := recorded_frontend(graph)) else ""
+        frontend = f" and cudnn-frontend {version_text(number)}" if (number := recorded_frontend(graph)) else ""
         yield f"The graph was recorded with cuDNN {recorded}{frontend}."
     libraries = [] if missing_installation() else [f"{name} {version}" for name, version in versions().items()]
     yield f"This folder was written with {listing([f'graphjson {__version__}', *libraries])}."

@@ -47,12 +47,8 @@ def version_of(release: CudnnRelease) -> Version:
     """Needs neither a driver nor an extra."""
     if release.too_old:
         return release.too_old
-    worker = new_worker(release.folder, release.cuda)
-    try:
-        with _blaming(release):
-            return call_fetching(worker, calls.identify_cudnn)[0]
-    finally:
-        worker.stop()
+    with new_worker(release.folder, release.cuda) as worker, _blaming(release):
+        return call_fetching(worker, calls.identify_cudnn)[0]
 
 
 def ask_cudnn(graphs: Sequence[Graph], targets: Sequence[str], release: CudnnRelease) -> Answers:

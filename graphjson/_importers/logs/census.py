@@ -11,13 +11,14 @@ from graphjson._diagnostics import Diagnostic, Finding, any_error, quote
 from graphjson._diagnostics.rules import structure
 from graphjson._importers.logs.dumps import DumpIndex, Inputs, Slot, SlotNames, dumpable_inputs
 from graphjson._importers.logs.finder import MAX_DOCUMENT, Logged
-from graphjson._importers.logs.outcome import Outcome, version_text
+from graphjson._importers.logs.outcome import Outcome
 from graphjson._importers.opgraph import Translation, translate
 from graphjson._importers.opgraph.summary import AttentionSummary, summary_of_document
 from graphjson._ir import Graph
 from graphjson._serde.document import OffsetType, read
 from graphjson._serde.upgraded import upgraded
 from graphjson._verify import check
+from graphjson._verify.known_bugs.record import version_text
 
 MOST_REMEMBERED = 4096
 _MOST_PROCESSES = 64

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from graphjson._importers.logs.outcome import version_text
+from graphjson._verify.known_bugs.record import version_text
 
 _FRONTEND_VARIABLES = "CUDNN_FRONTEND_LOG_INFO=1 CUDNN_FRONTEND_LOG_FILE=frontend.log"
 _BACKEND_VARIABLES = "CUDNN_LOGLEVEL_DBG=3 CUDNN_LOGDEST_DBG=backend.log"

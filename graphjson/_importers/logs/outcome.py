@@ -15,12 +15,6 @@ END = r'\\n"|(?<!\\)"(?:,|}|, ?"\w+":.*)?$|$'
 REASON = re.compile(rf"(CUDNN_STATUS_\w+); Reason: (.{{0,400}}?)(?:{END}|(?<=.{{400}}))")
 
 
-def version_text(version: int) -> str:
-    """Spells the number of a cuDNN version. The major version's factor changed with cuDNN 9."""
-    major, rest = divmod(version, 10000 if version >= 90000 else 1000)
-    return f"{major}.{rest // 100}.{rest % 100}"
-
-
 @dataclass(eq=False)
 class Outcome:
     """Describes the attempts of one process to build and run one graph. A later success clears a failure."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphjson._importers.logs.outcome import version_text
 from graphjson._importers.torch.flex_calls import FlexForm
 from graphjson._importers.torch.graphs import (
     MOST_ALIGNMENT,
@@ -18,6 +17,7 @@ from graphjson._importers.torch.graphs import (
     PackedBatch,
 )
 from graphjson._importers.torch.origins import is_compiled_for_training
+from graphjson._verify.known_bugs.record import version_text
 
 #: Tensors and numbers by their names in the graph. Packed attention has "cu_q" and "cu_k" in place of its offsets.
 Values = dict[str, Any]

@@ -35,9 +35,13 @@ def dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
 
+def version_text(number: int) -> str:
+    return dotted(parse_number(number))
+
+
 def spelled_out(name: str) -> str:
     """Turns a version that a user gives as PyTorch's number into `9.10.2`. Any other name is returned as it is."""
-    return dotted(parse_number(int(name))) if re.fullmatch(r"8\d{3}|9\d{4}", name, re.ASCII) else name
+    return version_text(int(name)) if re.fullmatch(r"8\d{3}|9\d{4}", name, re.ASCII) else name
 
 
 class Stack(NamedTuple):

@@ -10,6 +10,7 @@ from graphjson._backends.cudnn.compiler.form import Edit, Form
 from graphjson._backends.cudnn.compiler.score_mod_forms import fold_into_score_mod
 from graphjson._ir import Node, Role, Tensor, connected, has, present, type_of
 from graphjson._ir.dtypes import BITS
+from graphjson._ir.node import set_attributes
 from graphjson._ir.scalars import Embedded
 from graphjson._ir.strides import row_major
 from graphjson._ops.attention import attention_of, token_axis
@@ -73,7 +74,7 @@ def _fold_sink(form: Form) -> None:
     column = (*result.dim[:3], 1)
     stats, share = (Tensor(column, row_major(column), "FLOAT", is_virtual=True) for _ in range(2))
     unscaled = Tensor(result.dim, row_major(result.dim), node[Q].data_type, is_virtual=True)
-    node.op = node.op.model_copy(update={"generate_stats": True, "stats_use_log2": False})
+    set_attributes(node, generate_stats=True, stats_use_log2=False)
     for port, tensor in {SINK: None, O: unscaled, STATS: stats}.items():
         form.set_port(node, port, tensor)
     multiply = ops.Pointwise(mode="MUL", compute_data_type="FLOAT")

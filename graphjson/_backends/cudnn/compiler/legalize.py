@@ -14,6 +14,7 @@ from graphjson._backends.cudnn.compiler.form import Edit, Form
 from graphjson._backends.cudnn.compiler.subgraphs import is_foldable
 from graphjson._ir import Dims, Node, Port, Role, Tensor, connected, element_count, type_of
 from graphjson._ir.dtypes import BITS
+from graphjson._ir.node import set_attributes
 from graphjson._ir.strides import channels_last, packed, row_major
 from graphjson._ops.attention import attention_of
 from graphjson._ops.attention.ports import BIAS
@@ -55,9 +56,9 @@ def _simplify(form: Form) -> None:
     if node.op.is_backward and EPSILON in node:
         form.set_port(node, EPSILON, None)
     if node.op.is_attention and not node.op.draws_random_numbers() and SEED not in node:
-        node.op = node.op.model_copy(update={"dropout_probability": None})
+        set_attributes(node, dropout_probability=None)
     if node.op.own_compute_type() in ("HALF", "BFLOAT16"):
-        node.op = node.op.model_copy(update={"compute_data_type": "FLOAT"})
+        set_attributes(node, compute_data_type="FLOAT")
 
 
 def _widen(form: Form) -> None:

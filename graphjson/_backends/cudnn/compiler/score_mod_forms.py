@@ -6,6 +6,7 @@ from graphjson._backends.cudnn.compiler.emitter import real_scalar
 from graphjson._backends.cudnn.compiler.form import Form
 from graphjson._ir import DataType, Node, Tensor, Uses, present, type_of
 from graphjson._ir.dtypes import BOOLEANS, INTEGERS
+from graphjson._ir.node import set_attributes
 from graphjson._ir.scalars import Embedded
 from graphjson._ops.attention.ports import CAPTURES, CUMULATIVE_LENGTHS, SEQ_LEN_KV, SEQ_LEN_Q
 from graphjson._ops.attention.score_mod import inline, score_mod_of, with_callbacks
@@ -50,7 +51,7 @@ class _Body:
         shapes = {tensor: tensor.dim for node in nodes for tensor in node.inputs.values()}
         for node in nodes:
             if node.op.own_compute_type() in BOOLEANS:
-                node.op = node.op.model_copy(update={"compute_data_type": "FLOAT"})
+                set_attributes(node, compute_data_type="FLOAT")
             first, axis = node[IN_0], vars(node.op)["axis"]
             if node.op.depends_on_position() and (1, 1, 1, *shapes[first])[axis - 4] != self.scores.dim[axis]:
                 # The operand is broadcast along the axis, so every coordinate is 0.
