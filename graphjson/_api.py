@@ -13,7 +13,7 @@ from graphjson._serde.document import FROM_PYGRAPH, Document, OffsetType, is_pyg
 from graphjson._serde.json_text import render
 from graphjson._serde.originals import require_replaceable
 from graphjson._serde.writer import serialize
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 
 def load(path: StrPath, *, offset_type: OffsetType | None = None) -> Graph:
@@ -77,7 +77,7 @@ def validate(graph: Graph | StrPath | Mapping[str, object]) -> list[Diagnostic]:
     Raises:
         OSError: The path cannot be read.
     """
-    return check(document_of(graph)).diagnostics()
+    return check_graph(document_of(graph)).diagnostics()
 
 
 def document_of(source: Graph | StrPath | Mapping[str, object]) -> Document:

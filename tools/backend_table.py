@@ -53,7 +53,7 @@ def on_gpu(kind: type[Op]) -> str:
 
 def page() -> str:
     rows = []
-    for tag, (runs, note) in sorted(reference.support().items()):
+    for tag, (runs, note) in sorted(reference.support_by_tag().items()):
         on_host = f"{'Yes' if runs else 'No'}{'. ' if note else ''}{note}"
         rows.append(f"| `{tag}` | {on_gpu(KINDS[tag])} | {as_written(KINDS[tag])} | {on_host} |\n")
     return _INTRODUCTION + "".join(rows)

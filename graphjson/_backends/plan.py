@@ -15,7 +15,7 @@ from graphjson._diagnostics import GraphError
 from graphjson._diagnostics.rules.shapes import WIDENED_WEIGHTS
 from graphjson._ir import Graph, Tensor
 from graphjson._serde.document import FROM_PYGRAPH, is_pygraph
-from graphjson._verify import Checked, check, require_runnable
+from graphjson._verify import Checked, check_graph, require_runnable
 
 Backend = Literal["auto", "cudnn", "reference"]
 #: Values by a tensor's name, its uid, or the tensor itself. A narrower key type would reject a dict that mixes them.
@@ -182,7 +182,7 @@ def checked_graph(graph: Graph) -> Checked:
         raise TypeError(f"expected a Graph, not a cudnn.pygraph. {FROM_PYGRAPH}")
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph, as graphjson.load returns, not {type(graph).__name__}")
-    checked = check(graph)
+    checked = check_graph(graph)
     require_runnable(checked)
     return checked
 

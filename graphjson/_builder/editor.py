@@ -10,7 +10,7 @@ from graphjson._diagnostics.rules import structure, tensors
 from graphjson._ir import Graph, Node, Rewriter, Tensor, Uses, label
 from graphjson._ir.arguments import graph_error, wrong_value
 from graphjson._ir.watched import WatchedList
-from graphjson._verify import check
+from graphjson._verify import check_graph
 from graphjson._verify.blame import blame
 from graphjson._verify.nodes import Verifier
 from graphjson._verify.ragged import check_ragged, check_shared_offsets
@@ -37,7 +37,7 @@ def _attributes(item: Any) -> dict[str, object]:
 
 def infer_in_place(graph: Graph) -> None:
     """Does to the graph what `resolve` does to a copy, except that it gives out no uids."""
-    checked = check(graph)
+    checked = check_graph(graph)
     resolved = checked.require()
     origin: dict[Any, Any] = checked.analysis.origins()
     for filled, tensor in origin.items():

@@ -15,7 +15,7 @@ from graphjson._ir.layouts import Layout, strides
 from graphjson._ir.operators import Key
 from graphjson._ir.tensor import DEFAULT_ALIGNMENT
 from graphjson._ops import KINDS
-from graphjson._verify import check, resolve
+from graphjson._verify import check_graph, resolve
 
 
 class Graph(NodeMethods, EditableGraph):
@@ -258,7 +258,7 @@ class Graph(NodeMethods, EditableGraph):
         from graphjson._show.svg import as_svg
 
         try:
-            return as_svg(Picture(check(self).analysis.resolved)) if self.nodes else None
+            return as_svg(Picture(check_graph(self).analysis.resolved)) if self.nodes else None
         except TooLarge:
             return None
 

@@ -11,7 +11,7 @@ from graphjson._ir.strides import overlaps, packed
 from graphjson._ops.attention import choose_implementation
 from graphjson._ops.layout import packed_view
 from graphjson._ops.pointwise import Pointwise
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 _STORAGE = ("data_type", "stride", "ragged_offset", "ragged_offset_multiplier", "reordering_type")
 
@@ -55,7 +55,7 @@ def make_output(editor: Editor, tensor: Tensor, wanted: Tensor) -> Tensor:
         for affected in editor.nodes_on(tensor):
             editor.verify(affected)
         if "ragged_offset" in changes and tensor.ragged_offset and editor.producer(tensor.ragged_offset):
-            check(editor.graph).require()  # the offsets might depend on this very node
+            check_graph(editor.graph).require()  # the offsets might depend on this very node
     editor.revive(tensor)
     editor.commit_offsets(tensor)
     return tensor

@@ -12,7 +12,7 @@ from graphjson._builder.graph import Graph
 from graphjson._os.files import write_atomically
 from graphjson._os.stopping import deferred_signals
 from graphjson._serde.models import LOG_KEY
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 
 def save_document(folder: Path, graph: Graph, since: float) -> tuple[Path, bool]:
@@ -21,7 +21,7 @@ def save_document(folder: Path, graph: Graph, since: float) -> tuple[Path, bool]
     An equal document that is there already is shared. One of a `cudnn.pygraph` names the plan that it ran with, so it
     is shared only if it was written `since` this capture began.
     """
-    root, checked = next((node for node in graph.nodes if node.op.is_contraction), graph.nodes[0]), check(graph)
+    root, checked = next((node for node in graph.nodes if node.op.is_contraction), graph.nodes[0]), check_graph(graph)
     shape = "x".join(map(str, next((tensor.dim for tensor in root.inputs.values()), ())))
     stem = "-".join(filter(None, (root.tag.lower(), shape, graph.fingerprint()[:8] if checked.is_valid else "invalid")))
     data = dumps(graph).encode()

@@ -37,13 +37,13 @@ def _judge(document: str, tensors: str) -> Judgement:
     from graphjson._checking import compare
     from graphjson._diagnostics import GraphError
     from graphjson._serde.provenance import provenance, recorded_gpu
-    from graphjson._verify import check
+    from graphjson._verify import check_graph
     from graphjson._verify.known_bugs import parse_version
 
     os.nice(max(0, _NICENESS - os.nice(0)))
     try:
         graph, arrays = load(document), read_tensors(tensors)
-        checked, record = check(graph), provenance(graph)
+        checked, record = check_graph(graph), provenance(graph)
         outputs = [key for tensor, key in keys_of(checked.require()).items() if tensor in checked.require().outputs]
         only = [key for key in outputs if key in arrays]
         result = compare(graph, arrays, sample=True, only=only)

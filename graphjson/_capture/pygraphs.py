@@ -25,7 +25,7 @@ from graphjson._os.files import write_atomically
 from graphjson._reference import with_derived
 from graphjson._serde.provenance import provenance, set_provenance
 from graphjson._serde.writer import serialize
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 _ORIGIN = "cudnn.pygraph"
 #: Reading a pygraph validates a copy, which no recorder should see.
@@ -94,7 +94,7 @@ class _Watcher:
             graph = copy_context().run(_read, pygraph)
         for loss in losses:
             self._recorder.fault(str(loss.message))
-        checked = check(graph)
+        checked = check_graph(graph)
         identity = identify(checked.require()) if checked.is_valid else None
         key = identity.fingerprint if identity else repr(serialize(graph) | {"gid": None})
         if key not in self._saved and graph.nodes:

@@ -19,7 +19,7 @@ from graphjson._inputs.random_inputs import random_inputs
 from graphjson._inputs.random_inputs.consistency import make_consistent
 from graphjson._ir import Graph, Tensor
 from graphjson._reference import with_derived
-from graphjson._verify import Checked, check, require_runnable
+from graphjson._verify import Checked, check_graph, require_runnable
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def runnable(path: str, *, has_values: bool = False) -> Iterator[tuple[Graph, Ch
 
     With `has_values`, the command checks real offsets, and so the warning that they might wrap is left out.
     """
-    checked = check(open_document(path))
+    checked = check_graph(open_document(path))
     graph = require_runnable(checked)
     warnings = [found for found in checked.diagnostics() if not has_values or found.code != OFFSETS_MAY_WRAP.code]
     write_text(warnings, sys.stderr, checked.document.text)

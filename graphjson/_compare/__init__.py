@@ -34,7 +34,7 @@ __all__ = [
     "Comparison",
     "Status",
     "check_outputs",
-    "compare",
+    "compare_outputs",
     "doubted",
     "has_bounds",
     "poisoned",
@@ -88,7 +88,7 @@ def check_outputs(
     return list(doubted(graph, [found[tensor] for tensor in wanted], spoilt, spare=spared))
 
 
-def compare(
+def compare_outputs(
     graph: Graph, inputs: Arrays, got: Arrays, expected: Arrays, only: Collection[Tensor] | None = None
 ) -> list[Comparison]:
     """Compares the outputs that both sides have. Without all the inputs, a share of each output's size is its bound."""
@@ -136,7 +136,7 @@ def reached_by_padding(
     if not padded:
         return None
     again = run(poisoned(graph, inputs) | padded)
-    return [found.tensor for found in compare(graph, inputs, again, got) if found.regions]
+    return [found.tensor for found in compare_outputs(graph, inputs, again, got) if found.regions]
 
 
 def _outputs(graph: Graph, inputs: Arrays, tensors: list[Tensor]) -> tuple[list[Output], Arrays]:

@@ -10,7 +10,7 @@ from graphjson._arrays.errors import refuse
 from graphjson._arrays.ragged import offsets_of
 from graphjson._arrays.rounding import Arrays, is_whole
 from graphjson._arrays.sides import attentions
-from graphjson._compare import Comparison, check_outputs, compare, has_bounds, random_outputs
+from graphjson._compare import Comparison, check_outputs, compare_outputs, has_bounds, random_outputs
 from graphjson._compare.confusions import on_hidden_callbacks
 from graphjson._compare.saved_inputs import distrust
 from graphjson._diagnostics import Finding, abridged, listing, quote
@@ -95,7 +95,7 @@ def compare_dumps(
         comparisons = check_outputs(graph, inputs, outputs[0], sample=sample, only=shared)
         remarks += on_hidden_callbacks(graph, comparisons)
     else:
-        comparisons = compare(graph, inputs, outputs[0], outputs[1], shared)
+        comparisons = compare_outputs(graph, inputs, outputs[0], outputs[1], shared)
         remarks += _on_two_sides(graph, known, comparisons, sample)
     if not trust_inputs and has_bounds(graph, inputs):
         comparisons = distrust(graph, inputs, comparisons, raw, sample=sample)

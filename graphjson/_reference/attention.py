@@ -51,7 +51,7 @@ def _masked_product(weights: Array, operand: Array, visible: Array | None) -> Ar
     return result
 
 
-def softmax(problem: Problem, tile: Tile, scores: Array) -> tuple[Array, Array, Array]:
+def softmax_terms(problem: Problem, tile: Tile, scores: Array) -> tuple[Array, Array, Array]:
     """Returns exp(scores - top), which overwrites the scores, with each row's top and the softmax's denominator."""
     sink = problem.sink(tile)
     top = scores.max(1, keepdims=True, initial=sink)
@@ -67,7 +67,7 @@ def forward_tile(problem: Problem, tile: Tile) -> Values:
     scores, (keep, factor) = problem.scores(tile), problem.dropout(tile)
     visible = scores != -math.inf if tile.is_careful else None
     if tile.is_careful or problem.is_scaled or has(problem.node, ports.MAX, ports.SUM_EXP):
-        weights, top, total = softmax(problem, tile, scores)
+        weights, top, total = softmax_terms(problem, tile, scores)
         divisor = np.where(total == 0, 1, total)
     else:
         # In float64, the usual scores need no maximum taken off. A NaN sends any others down the careful path.

@@ -12,7 +12,7 @@ from graphjson._arrays.rounding import Array, epsilon, smallest
 from graphjson._ir import Node, Port, type_of
 from graphjson._ops.attention import Attention, ports
 from graphjson._ops.attention.ports import DK, DO, DQ, DV, STATS, K, O, Q, V
-from graphjson._reference.attention import exp_below, log_base, softmax
+from graphjson._reference.attention import exp_below, log_base, softmax_terms
 from graphjson._reference.kernels import Values
 from graphjson._reference.sweep import sweep
 from graphjson._reference.tiles import Problem, Tile
@@ -90,7 +90,7 @@ class _Model:
 def _forward(model: _Model, problem: Problem, tile: Tile) -> Values:
     scores, value, (keep, factor) = problem.scores(tile), model.values(V, tile), problem.dropout(tile)
     of_scores = model.of_scores(tile, scores)
-    weights, _, total = softmax(problem, tile, scores)
+    weights, _, total = softmax_terms(problem, tile, scores)
     divisor, dropout = np.where(total == 0, 1, total), 1 if keep is None else keep * factor
     p, of_weights = weights / divisor, model.rounding(weights * dropout, "S", Q) / divisor**2
     moved, attended = p**2 * of_scores, (p * dropout) @ value

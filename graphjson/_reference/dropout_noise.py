@@ -13,7 +13,7 @@ from graphjson._arrays.rounding import Array, widen
 from graphjson._ir import Port
 from graphjson._ops.attention import token_axis
 from graphjson._ops.attention.ports import DBIAS, DK, DO, DQ, DV, KEYS, STATS, K, O, Q, V
-from graphjson._reference.attention import exp_below, softmax
+from graphjson._reference.attention import exp_below, softmax_terms
 from graphjson._reference.tiles import Problem, Tile, Tokens
 
 #: The outputs that are linear in the mask.
@@ -93,7 +93,7 @@ def _shares(
 def _factors(problem: Problem, tile: Tile, wanted: Mapping[Port, object]) -> Iterator[tuple[Port, Array, Array | None]]:
     scores = problem.scores(tile)
     if not problem.op.is_backward:
-        weights, _, total = softmax(problem, tile, scores)
+        weights, _, total = softmax_terms(problem, tile, scores)
         yield O, weights / np.where(total == 0, 1, total), problem.read(V, tile)
         return
     p = exp_below(scores, problem.read(STATS, tile))

@@ -29,7 +29,7 @@ class Support(NamedTuple):
     note: str
 
 
-def support() -> dict[str, Support]:
+def support_by_tag() -> dict[str, Support]:
     """Returns, for each tag, whether the reference runs it and what it refuses."""
     table = {}
     for tag, kind in KINDS.items():

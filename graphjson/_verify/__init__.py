@@ -85,7 +85,7 @@ class Checked:
         return [traced(finding) for finding in findings]
 
 
-def check(source: Graph | Document) -> Checked:
+def check_graph(source: Graph | Document) -> Checked:
     document = source if isinstance(source, Document) else Document(source)
     graph = document.graph if document.is_checkable else Graph()
     with collector_paused():
@@ -121,4 +121,4 @@ def resolve(graph: Graph) -> Graph:
     Its nodes are in dependency order; every uid, type, extent and stride is filled; what a build changed is undone;
     colliding ports are repaired; and the results of elementwise nodes are ragged where their operands are.
     """
-    return check(graph).require()
+    return check_graph(graph).require()

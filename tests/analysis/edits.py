@@ -6,11 +6,11 @@ import json
 import graphjson
 from graphjson._analysis.canonical import canonical
 from graphjson._analysis.differences import differences
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 
 def filled(doc):
-    return check(graphjson.loads(json.dumps(doc))).analysis.resolved
+    return check_graph(graphjson.loads(json.dumps(doc))).analysis.resolved
 
 
 def fingerprint(doc):

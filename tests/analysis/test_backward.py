@@ -4,7 +4,7 @@ import pytest
 
 import graphjson
 from graphjson._analysis.backward import disagreements
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 DIM = [2, 4, 16, 32]
 
@@ -38,5 +38,5 @@ def backward(dim=DIM):
     ids=["alike", "Stats", "nearest", "one of two fits", "other shapes", "one head"],
 )
 def test_the_ports_that_differ_are_named(graphs, expected):
-    found = disagreements({str(at): check(graph).analysis.resolved for at, graph in enumerate(graphs())})
+    found = disagreements({str(at): check_graph(graph).analysis.resolved for at, graph in enumerate(graphs())})
     assert [finding.message.split(" reads ")[1].split()[0] for _, finding in found] == expected

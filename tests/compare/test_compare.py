@@ -7,7 +7,7 @@ import pytest
 
 import graphjson
 from graphjson._arrays.binding import bind
-from graphjson._compare import check_outputs, compare, poisoned, reached_by_padding
+from graphjson._compare import check_outputs, compare_outputs, poisoned, reached_by_padding
 from graphjson._inputs.non_finite import trace
 from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir import Node, Tensor
@@ -23,7 +23,7 @@ WITH_GAPS = {"q_offset": [0, 128, 256, 384], "seq_len_q": [1, 2, 1], "seq_len_kv
 def compared(got, expected, data_type="FLOAT"):
     source = tensor([len(got)], data_type)
     graph = graph_of(Node(Pointwise(mode="IDENTITY"), {"IN_0": source}, {"OUT_0": Tensor()}), data_type=data_type)
-    return compare(graph, {}, *({graph.outputs[0]: np.array(side)} for side in (got, expected)))[0]
+    return compare_outputs(graph, {}, *({graph.outputs[0]: np.array(side)} for side in (got, expected)))[0]
 
 
 def test_the_worst_element_is_named():

@@ -108,7 +108,7 @@ def test_every_document_runs_on_drawn_inputs_or_is_refused(path):
 
 
 def test_every_tag_is_implemented_or_refused_with_a_reason():
-    table = reference.support()
+    table = reference.support_by_tag()
 
     assert table.keys() == KINDS.keys()
     assert {tag: note for tag, (runs, note) in table.items() if not runs} == {

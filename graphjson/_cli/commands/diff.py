@@ -9,7 +9,7 @@ from graphjson._cli.paths import STANDARD_INPUT, open_document
 from graphjson._cli.report import write_text
 from graphjson._diagnostics import counted
 from graphjson._serde.document import Document
-from graphjson._verify import Checked, check
+from graphjson._verify import Checked, check_graph
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,6 @@ def main(arguments: argparse.Namespace) -> int:
 def inspected(document: Document) -> Checked:
     """Infers what it can, and prints the errors and warnings. The document has to load, but need not be valid."""
     document.require()
-    checked = check(document)
+    checked = check_graph(document)
     write_text([found for found in checked.diagnostics() if found.severity != "note"], sys.stderr, document.text)
     return checked

@@ -19,7 +19,7 @@ from graphjson._debug.support.matrix import escaped, matrix_as_markdown, matrix_
 from graphjson._debug.support.overview import overview_as_markdown, overview_as_text
 from graphjson._diagnostics import counted
 from graphjson._serde.json_text import UnreadableText, decode
-from graphjson._verify import Checked, check
+from graphjson._verify import Checked, check_graph
 
 _MOST_IN_FULL = 3
 
@@ -74,10 +74,10 @@ def _documents(batch: Batch) -> tuple[dict[str, Checked], bool]:
     documents, has_strays = {}, False
     for path, document in batch:
         if document.is_checkable or (document.is_json and not document.is_foreign):
-            documents[path] = check(document)
+            documents[path] = check_graph(document)
             continue
         has_strays = True
-        write_text(check(document).diagnostics(), sys.stderr, document.text)
+        write_text(check_graph(document).diagnostics(), sys.stderr, document.text)
         if path.endswith(".py"):
             remark(f"To get the graphs of a program, run: graphjson capture -o graphs -- python {path}")
     return documents, has_strays

@@ -9,7 +9,7 @@ from graphjson._cli.paths import STANDARD_INPUT, check_output, open_document
 from graphjson._cli.report import write_text
 from graphjson._os.files import write_atomically
 from graphjson._serde.upgraded import upgraded
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
     source, output = arguments.document, arguments.output
     check_output(None if output == STANDARD_INPUT else output, "JSON", (".json", ".txt", ".log", ".yaml", ".yml"))
     document = open_document(source, arguments.offset_type)
-    checked = check(document)
+    checked = check_graph(document)
     write_text(checked.diagnostics(), sys.stderr, document.text)
     if not checked.is_valid:
         remark("nothing was written")

@@ -16,7 +16,7 @@ from graphjson._cli.report import FORMATS, write_text
 from graphjson._diagnostics import Diagnostic, Finding, counted
 from graphjson._diagnostics.rules import ragged
 from graphjson._ir import Graph
-from graphjson._verify import Checked, check, unknown_parts
+from graphjson._verify import Checked, check_graph, unknown_parts
 from graphjson._verify.known_bugs import Version, dotted, parse_version
 from graphjson._verify.known_bugs.record import spelled_out
 
@@ -114,7 +114,7 @@ def _held_to_projects(
 ) -> Iterator[tuple[Checked, Version | None]]:
     """Gives each document with the version that it was held to. Options come before its project's settings."""
     for project, entries in groupby(batch, lambda entry: projects.of(entry[0])):
-        documents = (check(document) for _, document in entries)
+        documents = (check_graph(document) for _, document in entries)
         cudnn, cuda = next(iter(arguments.cudnn), project.cudnn), arguments.cuda or project.cuda
         if (project.targets and not arguments.target) or (project.cudnn and not arguments.cudnn):
             used.add(project.file)

@@ -23,7 +23,7 @@ from graphjson._inputs.random_inputs.consistency import make_consistent
 from graphjson._ir import Graph, Node, Rewriter, Tensor, Uses, type_of
 from graphjson._ir.node import set_attributes
 from graphjson._ir.strides import as_column, span
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 #: No kernel reads further past the last sequence than one tile.
 _LONGEST_TAIL = 128
@@ -45,7 +45,7 @@ class Case:
     def changed(self, graph: Graph, values: Mapping[Tensor, Array]) -> "Case":
         """Returns the case of an edited copy of the graph. Raises GraphError unless it and the values are valid."""
         graph._declared = []
-        checked = check(graph)
+        checked = check_graph(graph)
         resolved, by_uid = checked.require(), {tensor.uid: array for tensor, array in values.items()}
         inputs, findings = {}, list(checked.findings)
         if self.inputs:

@@ -15,7 +15,7 @@ from graphjson._debug.support.probe import Answers, TooOld, ask_cudnn, ask_oldes
 from graphjson._debug.support.releases import CudnnName, CudnnRelease, find_release
 from graphjson._ir import graph as _graph
 from graphjson._os.files import StrPath
-from graphjson._verify import Checked, check, unknown_parts
+from graphjson._verify import Checked, check_graph, unknown_parts
 from graphjson._verify.known_bugs import Stack, Version, dotted, explain_refusal, matches, parse_version, stack_of
 
 
@@ -83,7 +83,7 @@ def support(
     """
     sources = [graphs] if isinstance(graphs, Graph | str | os.PathLike) else list(graphs)
     names = [f"graph {n}" if isinstance(source, Graph) else os.fspath(source) for n, source in enumerate(sources)]
-    checked = {name: check(document_of(source)) for name, source in zip(names, sources, strict=True)}
+    checked = {name: check_graph(document_of(source)) for name, source in zip(names, sources, strict=True)}
     gpus = [targets] if isinstance(targets, str | os.PathLike) else targets
     releases = [cudnn] if isinstance(cudnn, int | str | os.PathLike) else list(cudnn)
     return verdicts(checked, [os.fspath(target) for target in gpus], releases, str(cuda or ""))

@@ -17,7 +17,7 @@ from graphjson._importers.opgraph.summary import AttentionSummary, summary_of_do
 from graphjson._ir import Graph
 from graphjson._serde.document import OffsetType, read
 from graphjson._serde.upgraded import upgraded
-from graphjson._verify import check
+from graphjson._verify import check_graph
 from graphjson._verify.known_bugs.record import version_text
 
 MOST_REMEMBERED = 4096
@@ -64,7 +64,7 @@ class Entry:
 
     def set_graph(self, graph: Graph) -> str:
         """Gives the entry a graph that graphjson made, with the findings about it, and returns its fingerprint."""
-        checked = check(graph)
+        checked = check_graph(graph)
         form, findings = canonical(checked.analysis.resolved), checked.diagnostics()
         self.document, self.stem, self.errors = upgraded(graph), _stem(checked.analysis.resolved, form), []
         self.pending = [replace(found, file=self.log, line=self.line) for found in findings]
@@ -138,7 +138,7 @@ class Census:
         return sighting
 
     def _read(self, logged: Logged, log: str, digest: bytes) -> Sighting:
-        checked = check(read(logged.json.text, Graph(), log, offset_type=self._offset_type))
+        checked = check_graph(read(logged.json.text, Graph(), log, offset_type=self._offset_type))
         resolved, value = checked.analysis.resolved, checked.document.value
         form = None if any_error(checked.document.findings) else canonical(resolved)
         key = form.fingerprint if form else digest.hex()

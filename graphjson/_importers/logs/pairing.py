@@ -17,7 +17,7 @@ from graphjson._ir.node import set_attributes
 from graphjson._ir.scalars import Embedded
 from graphjson._ops.attention import ports
 from graphjson._serde.document import read
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 
 def pair(entries: list[Entry]) -> list[Entry]:
@@ -66,7 +66,7 @@ def _pair_others(documents: list[Entry], translated: list[Entry]) -> set[Entry]:
 
 def _without_values(entry: Entry) -> str:
     """Returns a fingerprint that ignores what cuDNN's own log lacks."""
-    graph = check(read(entry.document or b"", Graph())).analysis.resolved
+    graph = check_graph(read(entry.document or b"", Graph())).analysis.resolved
     graph.context = replace(graph.context, sm_count=-1)
     for tensor in graph.tensors:
         if tensor.is_pass_by_value and (tensor.scalar is None or isinstance(tensor.scalar, Embedded)):

@@ -16,7 +16,7 @@ from graphjson._ir import Graph
 from graphjson._serde.document import read
 from graphjson._serde.provenance import set_provenance
 from graphjson._serde.upgraded import upgraded
-from graphjson._verify import check
+from graphjson._verify import check_graph
 
 _MOST_REMEMBERED = 64
 _MOST_CHANGES = 4
@@ -52,7 +52,7 @@ def extracted(census: Census, condense: Callable[[str], str]) -> Iterator[tuple[
         if entry.document is None:
             yield result, None
             continue
-        checked = check(read(entry.document, graph := Graph()))
+        checked = check_graph(read(entry.document, graph := Graph()))
         result.varies = variants.add(f"#{number}", checked.analysis.resolved)
         if not entry.errors and any(node.op.is_attention for node in graph.nodes):
             attention[f"#{number}"] = entry, checked.analysis.resolved

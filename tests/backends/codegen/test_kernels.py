@@ -10,7 +10,7 @@ from graphjson import _reference as reference
 from graphjson._arrays.rounding import is_floating, numpy_type
 from graphjson._backends.cudnn.codegen.nvrtc import compile_kernel
 from graphjson._ir import label
-from graphjson._verify import check
+from graphjson._verify import check_graph
 from tests.backends.codegen import cases
 from tests.backends.codegen.launching import GpuLibrary, HostLibrary, Program, by_uid, one_program
 
@@ -62,7 +62,7 @@ def assert_equal_to_reference(group, run):
 def test_rewritten_graphs_are_valid_and_equal_on_the_reference(group):
     def run(program, inputs):
         graph, origins = program.rewritten.graph, program.rewritten.origins
-        assert check(graph).is_valid, check(graph).diagnostics()
+        assert check_graph(graph).is_valid, check_graph(graph).diagnostics()
         assert {origins[node] for node in graph.nodes} == set(program.original.nodes)
         return by_uid(program.original, reference.execute(graph, by_uid(graph, inputs)))
 

@@ -10,7 +10,7 @@ from graphjson._backends.cudnn.compiler.describe import describe
 from graphjson._backends.cudnn.compiler.identity import identify
 from graphjson._backends.cudnn.compiler.pipeline import Compilation, compile_program
 from graphjson._backends.cudnn.frontend.targets import load_target
-from graphjson._compare import check_outputs, compare
+from graphjson._compare import check_outputs, compare_outputs
 from graphjson._inputs.random_inputs import random_inputs
 from graphjson._ir.scalars import Float32
 from graphjson._ops.matmul import Matmul
@@ -94,7 +94,9 @@ def test_offsets_and_lengths_are_converted_for_a_cudnn_that_needs_it(name):
     graph = resolved(name)
     host, inputs = HostProgram(graph), recorded_inputs(graph, name)
     assert kinds(host.program) == ("kc" if cudnn_is_before(24) else "c")
-    assert all(found.matches for found in compare(graph, inputs, host.run(inputs), recorded_outputs(graph, name)))
+    assert all(
+        found.matches for found in compare_outputs(graph, inputs, host.run(inputs), recorded_outputs(graph, name))
+    )
 
 
 def test_what_has_no_effect_is_left_out_where_the_frontend_cannot_set_it():

@@ -9,7 +9,7 @@ from graphjson._arrays.tensor_files import read_tensors
 from graphjson._backends.cudnn.frontend.libraries import versions
 from graphjson._backends.cudnn.provider import CudnnProvider
 from graphjson._backends.interface import Options
-from graphjson._compare import check_outputs, compare, poisoned
+from graphjson._compare import check_outputs, compare_outputs, poisoned
 from graphjson._inputs.random_inputs import random_inputs
 from tests.backends.codegen.random_graphs import random_graph
 from tests.backends.cudnn.graphs import SPLIT_GRAPHS
@@ -47,7 +47,7 @@ def test_the_corpus_gives_its_recorded_outputs_when_launched_and_when_replayed(n
     with started(graph) as session, session.device, session.prepare(inputs, {}) as buffers:
         for _ in ("launched", "recorded", "replayed"):
             buffers.poison_outputs()
-            assert mismatches(compare(graph, inputs, session.execute(buffers), expected)) == []
+            assert mismatches(compare_outputs(graph, inputs, session.execute(buffers), expected)) == []
         assert (session.executable.replay_count, session.executable.replay_failure) == (2, None)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import graphjson
 from graphjson._importers.opgraph import translate
-from graphjson._verify import check
+from graphjson._verify import check_graph
 from tests.importers.logs.support import corpus, extract, graph_entry, logged
 
 
@@ -147,4 +147,4 @@ def test_a_damaged_entry_gives_a_graph_or_a_refusal(name, data):
 
     translation = translate(value)
 
-    assert translation.refusal or translation.is_subgraph or check(translation.graph).analysis.resolved.nodes
+    assert translation.refusal or translation.is_subgraph or check_graph(translation.graph).analysis.resolved.nodes

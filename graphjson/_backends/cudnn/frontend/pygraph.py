@@ -17,7 +17,7 @@ from graphjson._ir import report
 from graphjson._ops.attention.score_mod import in_usual_order
 from graphjson._passes.normalize import normalize
 from graphjson._serde.document import read
-from graphjson._verify import check, require_runnable
+from graphjson._verify import check_graph, require_runnable
 
 
 def from_pygraph(pygraph: Any) -> Graph:
@@ -66,7 +66,7 @@ def to_pygraph(graph: Graph, **options: Any) -> Any:
     Raises:
         GraphError: The graph is invalid, or the frontend's Python API cannot express it. Nothing is dropped or split.
     """
-    checked = check(graph)
+    checked = check_graph(graph)
     wanted = require_runnable(checked)
     if unreachable := {node: reason for node in wanted.nodes if (reason := why_unreachable(node))}:
         raise GraphError(checked.place(report(legacy.NO_COUNTERPART, n, "tag", why) for n, why in unreachable.items()))
@@ -93,7 +93,7 @@ def changes_in(pygraph: Any, wanted: _graph.Graph) -> list[str]:
     """Returns the ways in which a pygraph differs from the resolved graph that it was built from."""
     # A recording has its steps in the order in which the result needs them, and a document may have them in another.
     wanted = _graph.Graph([in_usual_order(n) if n.op.has_score_mod else n for n in wanted.nodes], wanted.context)
-    return list(map(str, differences(wanted, check(from_pygraph(pygraph)).analysis.resolved)))
+    return list(map(str, differences(wanted, check_graph(from_pygraph(pygraph)).analysis.resolved)))
 
 
 def would_change(change: str) -> Finding:

@@ -14,7 +14,7 @@ from graphjson._backends.cudnn.frontend.engines import Built, build, list_engine
 from graphjson._backends.cudnn.frontend.reasons import Refusal
 from graphjson._backends.cudnn.frontend.targets import Target
 from graphjson._backends.errors import CudaError
-from graphjson._compare import compare
+from graphjson._compare import compare_outputs
 
 if TYPE_CHECKING:
     from graphjson._backends.cudnn.launch.buffers import Buffers
@@ -41,7 +41,7 @@ class Trials:
         self._buffers.poison_outputs()
         with self._untuned.with_program(program) as candidate:
             got = candidate.execute(self._buffers)
-        return all(result.matches for result in compare(candidate.graph, self._inputs, got, self._expected))
+        return all(result.matches for result in compare_outputs(candidate.graph, self._inputs, got, self._expected))
 
 
 def tune(program: Program, target: Target, trials: Trials, log: Callable[[str], None]) -> Program:
