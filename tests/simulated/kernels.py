@@ -13,7 +13,7 @@ from graphjson._os.files import write_atomically
 from tests import store
 from tests.backends.codegen.launching import load_for_host
 from tests.simulated.driver import put
-from tests.simulated.gpu import GPU, Fault
+from tests.simulated.gpu import GPU, INVALID_IMAGE, Failure, Fault
 from tests.simulated.hooks import replaces
 
 _SIGNATURE = re.compile(r"__launch_bounds__\(\d+\) (\w+)\((.*)\) \{")
@@ -45,6 +45,8 @@ def _source_path(image):
 def _load(result, image):
     GPU.require_context()
     GPU.potentially_unsafe()
+    if ctypes.string_at(image, 4) != b"\x7fELF":
+        raise Failure(INVALID_IMAGE)
     source = _source_path(image).read_text()
     parameters = {name: listed.split(",") for name, listed in _SIGNATURE.findall(source)}
     counts = {name: len(listed) for name, listed in parameters.items()}

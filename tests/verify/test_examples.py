@@ -14,8 +14,6 @@ import graphjson
 from graphjson._diagnostics.rules import catalogue, examples
 from tests.support import COMMAND, TIMEOUT, cli
 
-#: Only a broken installation or a fault on the GPU gives this, and a fault spoils every later call of its process.
-CANNOT_BE_PROVOKED = {"GJ710"}
 MARKERS = {"# This needs cuDNN": pytest.mark.cudnn, "# This needs a GPU": pytest.mark.gpu}
 SHOWN = examples()
 
@@ -76,7 +74,7 @@ def test_the_bad_example_breaks_its_rule_and_the_good_one_does_not(code, tmp_pat
 
 
 def test_every_rule_has_an_example():
-    missing = sorted(catalogue().keys() - SHOWN.keys() - CANNOT_BE_PROVOKED)
+    missing = sorted(catalogue().keys() - SHOWN.keys())
     assert not missing, f"Add an example of {', '.join(missing)} to graphjson/_diagnostics/rules/examples.toml."
 
 
