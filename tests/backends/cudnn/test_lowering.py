@@ -77,7 +77,7 @@ SIDES = ("inputs", "outputs")
 
 def test_each_kind_is_implemented_or_refused_in_each_backend():
     assert sorted(kind.tag for kind in (*METHODS, *UNREACHABLE)) == sorted(KINDS)
-    assert {tag for tag in KINDS if not reference.support()[tag][0]} == {"CUSTOM_REDUCTION"}
+    assert {tag for tag in KINDS if not reference.support_by_tag()[tag][0]} == {"CUSTOM_REDUCTION"}
 
 
 def test_a_misspelt_name_in_the_table_is_an_error():
